@@ -1,0 +1,134 @@
+"""The compile report: what was compiled, what was not and why, how it was checked, and how fast it is."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Record(BaseModel):
+    """Stored data. Unknown fields are ignored, so that an older Kiln reads what a newer one wrote."""
+
+    # An error may be infinite, and JSON has no number for that.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", use_attribute_docstrings=True)
+
+
+class Summary(Record):
+    """The figures that a pipeline gates on."""
+
+    verified: Literal["model", "partitions", "no"] = "no"
+    """What was compared with the original: the whole model, only its partitions, or nothing."""
+    max_error: float | None = None
+    """The largest error, as a share of the reference output's largest magnitude."""
+    speedup: float | None = None
+    """ONNX Runtime's time over the artifact's at the usual shape; null where the target could not run."""
+    speedup_min: float | None = None
+    """The same ratio at the worst shape timed."""
+    compiled_share: float = 0.0
+    """The share of the model's arithmetic inside partitions."""
+
+
+class ReportWarning(Record):
+    code: str
+    message: str
+
+
+class Node(Record):
+    """A node of the uploaded graph."""
+
+    name: str
+    op_type: str
+    position: int | None = None
+    """Its index in the uploaded graph, as `blocklist_nodes` takes it."""
+
+
+class FallbackNode(Node):
+    """A node left on ONNX Runtime."""
+
+    code: str = "unsupported"
+    """The kind of reason, for programs."""
+    reason: str
+    remedy: str | None = None
+    """The hint or option that would get it compiled, where one exists."""
+
+
+class Tensor(Record):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None = None
+    """Sizes, or expressions in the input dimensions; null where the rank is unknown."""
+
+
+class Timing(Record):
+    """Latency beside the original's at one shape, from interleaved pairs of runs."""
+
+    label: str = "usual"
+    """Which shape this is: smallest, usual, largest, a profile or a sample."""
+    dimensions: dict[str, int] = Field(default_factory=dict)
+    original_ms: float
+    compiled_ms: float
+    speedup: float
+    """The median of the pairs' ratios, which need not be the ratio of the two medians."""
+    pairs: int = 0
+
+
+class Partition(Record):
+    """Nodes that became one custom op."""
+
+    name: str
+    nodes: tuple[Node, ...] = ()
+    kernels: tuple[str, ...] = ()
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    compiled_share: float | None = None
+    """Its share of the model's arithmetic."""
+    max_error: float | None = None
+    timing: Timing | None = None
+
+
+class Fusion(Record):
+    """Nodes that became one operation or kernel."""
+
+    kind: str
+    nodes: tuple[str, ...] = ()
+    partition: str | None = None
+
+
+class Check(Record):
+    """One comparison with the original."""
+
+    label: str = "usual"
+    dimensions: dict[str, int] = Field(default_factory=dict)
+    input_shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    max_error: float | None = None
+    output_errors: dict[str, float] = Field(default_factory=dict)
+    skipped: str | None = None
+    """Why these inputs proved nothing, if so."""
+
+
+class Environment(Record):
+    """Where the checks and timings were made."""
+
+    processor: str
+    threads: int
+    onnxruntime_version: str
+
+
+class Stage(Record):
+    name: str
+    seconds: float
+
+
+class Report(Record):
+    summary: Summary = Field(default_factory=Summary)
+    warnings: tuple[ReportWarning, ...] = ()
+    target: str | None = None
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+    fallback_nodes: tuple[FallbackNode, ...] = ()
+    fusions: tuple[Fusion, ...] = ()
+    checks: tuple[Check, ...] = ()
+    timings: tuple[Timing, ...] = ()
+    """The whole model, before and after."""
+    environment: Environment | None = None
+    stages: tuple[Stage, ...] = ()

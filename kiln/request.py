@@ -1,0 +1,225 @@
+"""What a caller asks for. The API, the command line and the docs all derive from these fields."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+
+from kiln.errors import InvalidOptionsError, did_you_mean, quote
+from kiln.hints import MAX_SIZE, ShapeHints, hints_to_json, parse_hints
+from kiln.targets import DEFAULT_TARGET, canonical_target
+
+MAX_OPTIONS_LENGTH = 1024 * 1024
+_EXAMPLE = '{"keep": "all", "threads": 2}'
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it takes a number")
+    return value
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("it must be one line of text without control characters")
+    return text
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | int | Mapping) else value
+
+
+def _comma_separated(value: object) -> object:
+    """Split "Conv, Relu". Only for op types and passes: a node's or tensor's name may hold a comma."""
+    items = _listed(value)
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return items
+    return [word.strip() for item in items for word in item.split(",") if word.strip()]
+
+
+def _node(value: object) -> str | int:
+    if isinstance(value, str) and value:
+        return _printable(value)
+    if isinstance(value, int) and not isinstance(value, bool) and value >= 0:
+        return value
+    raise ValueError('each item is a node\'s name, its position from 0, or a range such as "0-50"')
+
+
+_Number = BeforeValidator(_not_boolean)
+_Name = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
+_Node = Annotated[str | int, BeforeValidator(_node)]
+_Size = Annotated[int, Field(ge=0, le=MAX_SIZE), _Number]
+_Count = Annotated[int, Field(ge=1, le=MAX_SIZE), _Number]
+_Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+_Words = Annotated[tuple[_Name, ...], BeforeValidator(_comma_separated)]
+
+
+class Options(BaseModel):
+    """How to compile. An unknown option is an error, and null means the default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    keep: Literal["faster", "all"] = Field(
+        default="faster",
+        description='"faster" keeps only what wins against ONNX Runtime; "all" keeps every correct partition.',
+    )
+    profiles: Annotated[tuple[dict[_Name, _Size], ...], BeforeValidator(_listed)] = Field(
+        default=(),
+        description="Sets of dimension sizes to check and time at, in place of generated ones, "
+        'such as [{"batch_size": 1, "sequence_length": 128}].',
+    )
+    min_ops: _Count = Field(default=1, description="The fewest compute nodes worth a partition.")
+    blocklist_ops: _Words = Field(default=(), description="Op types that stay on ONNX Runtime.")
+    blocklist_nodes: Annotated[tuple[_Node, ...], BeforeValidator(_listed)] = Field(
+        default=(),
+        description="Nodes that stay on ONNX Runtime: names, positions in the uploaded graph, "
+        'or ranges of positions such as "0-50".',
+    )
+    require_full: bool = Field(
+        default=False,
+        description="Fail, naming the nodes in the way, unless the whole graph becomes one partition. "
+        'Implies keep "all".',
+    )
+    max_batch_size: _Count | None = Field(
+        default=None, description="An upper bound for free leading dimensions that have no hint."
+    )
+    max_seq_size: _Count | None = Field(
+        default=None, description="An upper bound for the other free dimensions that have no hint."
+    )
+    on_shape_miss: Literal["error", "fallback"] = Field(
+        default="error",
+        description='Outside the hinted range the artifact raises an error, or with "fallback" '
+        "runs the original graph.",
+    )
+    verify: bool = Field(
+        default=True,
+        description="Compare and time the artifact against the original. Switching this off allows a target "
+        'that the worker cannot run, and implies keep "all".',
+    )
+    rtol: _Tolerance | None = Field(
+        default=None,
+        description="The allowed error, as a share of an output's largest magnitude. "
+        "The default follows the output's type: 1e-3 for fp32.",
+    )
+    atol: _Tolerance | None = Field(
+        default=None,
+        description="The allowed absolute error, added to rtol's share. "
+        "The default follows the output's type: 1e-5 for fp32.",
+    )
+    threads: Annotated[int, Field(ge=1, le=1024), _Number] | None = Field(
+        default=None, description="The thread count to tune and time for. The default is the worker's cores."
+    )
+    outputs: Annotated[tuple[_Name, ...], BeforeValidator(_listed)] = Field(
+        default=(), description="The tensors to output, inner ones included. The rest of the graph is pruned."
+    )
+    disable_passes: _Words = Field(default=(), description="Compiler passes to switch off.")
+    debug: bool = Field(default=False, description="Add the graph or IR after each stage to the artifact.")
+    timeout_seconds: Annotated[float, Field(gt=0, le=7 * 24 * 3600), _Number] = Field(
+        default=3600.0, description="The deadline for running the job. Time in the queue does not count."
+    )
+    model_id: Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)] | None = Field(
+        default=None, description="The caller's label, by which jobs can be listed."
+    )
+    cache: bool = Field(default=True, description="Whether an earlier identical result may be reused.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+    @model_validator(mode="after")
+    def _apply_implications(self) -> Self:
+        if self.require_full or not self.verify:
+            object.__setattr__(self, "keep", "all")
+        return self
+
+    @classmethod
+    def parse(cls, source: str | Mapping[str, object] | None) -> Self:
+        """Read a JSON object or a mapping, and name every fault in one InvalidOptionsError."""
+        try:
+            return cls.model_validate(_read_json(source) if isinstance(source, str) else source or {})
+        except ValidationError as error:
+            faults = dict.fromkeys(_explain(fault) for fault in error.errors()[:10])
+            raise InvalidOptionsError(" ".join(faults)) from None
+
+
+class CompileRequest(BaseModel):
+    """Everything about a job but its files. Equal requests have equal JSON."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    shape_hints: Annotated[
+        ShapeHints,
+        PlainValidator(parse_hints, json_schema_input_type=dict[str, Any]),
+        PlainSerializer(hints_to_json, return_type=dict[str, Any]),
+    ] = Field(default_factory=dict, description="Sizes or ranges for inputs and named dimensions.")
+    target: Annotated[str, AfterValidator(canonical_target)] = Field(
+        default=DEFAULT_TARGET, description="The processor to build for."
+    )
+    options: Options = Field(default_factory=Options)
+
+    @classmethod
+    def parse(
+        cls,
+        shape_hints: str | Mapping[str, object] | None = None,
+        target: str | None = None,
+        options: str | Mapping[str, object] | None = None,
+    ) -> Self:
+        """Build a request from what a caller typed. A missing or blank part means its default."""
+        return cls(
+            shape_hints=parse_hints(shape_hints),
+            target=canonical_target(target),
+            options=Options.parse(options),
+        )
+
+
+def _read_json(text: str) -> dict[str, object]:
+    if len(text) > MAX_OPTIONS_LENGTH:
+        raise InvalidOptionsError(
+            f'The options are over {MAX_OPTIONS_LENGTH} characters long. Block nodes by ranges such as "0-50".'
+        )
+    text = text.removeprefix("\ufeff")
+    try:
+        document = json.loads(text.strip() or "null", object_pairs_hook=_without_conflicts)
+    except (ValueError, RecursionError) as error:
+        raise InvalidOptionsError(
+            f"The options are not valid JSON ({error}). Use straight double quotes, true and false in "
+            f"lower case and no trailing comma, as in {_EXAMPLE}."
+        ) from None
+    if not isinstance(document, dict | None):
+        raise InvalidOptionsError(f"The options must be a JSON object such as {_EXAMPLE}, not {quote(text)}.")
+    return document or {}
+
+
+def _without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    members: dict[str, object] = {}
+    for key, value in pairs:
+        if key in members and members[key] != value:
+            raise InvalidOptionsError(f"The options give {quote(key)} two different values. Keep one.")
+        members[key] = value
+    return members
+
+
+def _explain(fault: Mapping[str, Any]) -> str:
+    if not fault["loc"]:
+        return f"The options must be an object with names for keys, such as {_EXAMPLE}."
+    name = str(fault["loc"][0])
+    if name not in Options.model_fields:
+        advice = did_you_mean(name, Options.model_fields)
+        return f"Unknown option {quote(name)}." + (advice or f" Use {', '.join(Options.model_fields)}.")
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    reason = reason.replace("valid tuple", "list").replace("valid dictionary", "JSON object")
+    return f"Option {name} cannot take {quote(fault['input'])}: {reason}."
