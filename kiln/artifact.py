@@ -157,7 +157,7 @@ def install(source: Path, directory: Path) -> Manifest:
     for name in names:
         if name not in earlier and (directory / name).exists():
             raise ArtifactError(
-                f"{directory / name} exists and is not part of a Kiln artifact. Move it, or choose another folder."
+                f"{directory / name} exists and is not from a Kiln artifact. Move it, or use another folder."
             )
     for name in names:
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
@@ -179,7 +179,7 @@ def _parse_manifest(content: bytes) -> Manifest:
         version = _Versioned.model_validate_json(content).format_version
         if version > FORMAT_VERSION:
             raise ArtifactError(
-                f"The artifact has format {version}, and this Kiln reads up to {FORMAT_VERSION}. Upgrade Kiln."
+                f"The artifact has format {version}; this Kiln reads up to {FORMAT_VERSION}. Upgrade Kiln."
             )
         return Manifest.model_validate_json(content)
     except ValidationError as error:

@@ -212,6 +212,8 @@ def _record(members: Iterable[tuple[object, object]]) -> Extent:
     for key, value in members:
         if key not in keys:
             raise ValueError(f"a range has the keys min, opt and max, not {quote(key)}")
+        if value in (None, "None", "null"):
+            continue
         size = _size(_unquote(value) if isinstance(value, str) else value)
         if sizes.setdefault(key, size) != size:
             raise ValueError(f"{key} is given twice; keep one")

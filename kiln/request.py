@@ -62,6 +62,7 @@ _Node = Annotated[str | int, BeforeValidator(_node)]
 _Size = Annotated[int, Field(ge=0, le=MAX_SIZE), _Number]
 _Count = Annotated[int, Field(ge=1, le=MAX_SIZE), _Number]
 _Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+_Profile = Annotated[dict[_Name, _Size], AfterValidator(lambda sizes: dict(sorted(sizes.items())))]
 _Words = Annotated[tuple[_Name, ...], BeforeValidator(_comma_separated)]
 
 
@@ -72,9 +73,9 @@ class Options(BaseModel):
 
     keep: Literal["faster", "all"] = Field(
         default="faster",
-        description='"faster" keeps only what wins against ONNX Runtime; "all" keeps every correct partition.',
+        description='"faster" keeps only what wins against ONNX Runtime; "all", every correct partition.',
     )
-    profiles: Annotated[tuple[dict[_Name, _Size], ...], BeforeValidator(_listed)] = Field(
+    profiles: Annotated[tuple[_Profile, ...], BeforeValidator(_listed)] = Field(
         default=(),
         description="Sets of dimension sizes to check and time at, in place of generated ones, "
         'such as [{"batch_size": 1, "sequence_length": 128}].',
@@ -189,7 +190,7 @@ class CompileRequest(BaseModel):
 def _read_json(text: str) -> dict[str, object]:
     if len(text) > MAX_OPTIONS_LENGTH:
         raise InvalidOptionsError(
-            f'The options are over {MAX_OPTIONS_LENGTH} characters long. Block nodes by ranges such as "0-50".'
+            f'The options are over {MAX_OPTIONS_LENGTH} characters long. Give nodes as ranges like "0-50".'
         )
     text = text.removeprefix("\ufeff")
     try:

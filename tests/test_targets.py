@@ -1,0 +1,70 @@
+import os
+
+import pytest
+
+from kiln import targets
+from kiln.errors import InvalidTargetError
+
+NEHALEM = "fpu sse2 cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"
+HASWELL = f"{NEHALEM} abm avx avx2 bmi1 bmi2 f16c fma movbe xsave"
+SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
+
+
+@pytest.fixture
+def host(monkeypatch):
+    def pretend(machine, cpuinfo):
+        monkeypatch.setattr(targets.platform, "machine", lambda: machine)
+        monkeypatch.setattr(targets, "_cpuinfo", lambda: cpuinfo)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("flags", "levels"),
+    [
+        (SKYLAKE, [4, 3, 2]),
+        (f"{HASWELL} avx512f avx512cd", [3, 2]),
+        (SKYLAKE.replace(" fma", ""), [2]),
+        (NEHALEM, [2]),
+    ],
+)
+def test_cpu_is_the_best_level_with_every_feature(host, flags, levels):
+    host("x86_64", {"flags": flags})
+    assert targets.runnable_targets() == tuple(f"x86-64-v{level}" for level in levels)
+    assert targets.resolve_target("cpu") == f"x86-64-v{levels[0]}"
+
+
+def test_an_arm_host(host):
+    host("aarch64", {"CPU implementer": "0x41", "CPU part": "0xd0c"})
+    assert targets.resolve_target("cpu") == "aarch64"
+    assert "0xd0c" in targets.processor_name()
+
+
+def test_a_host_below_every_level_can_still_name_a_target(host):
+    host("x86_64", {"flags": "fpu sse2", "model name": "Athlon 64"})
+    assert targets.resolve_target(" ARM64\n") == "aarch64"
+    with pytest.raises(InvalidTargetError, match="Athlon 64"):
+        targets.resolve_target("cpu")
+
+
+def test_this_host_runs_a_target():
+    assert targets.resolve_target(None) in targets.CPU_TARGETS
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("arch64", "Did you mean 'aarch64'"), ("cuda-sm_90", "CPUs only")]
+)
+def test_a_wrong_target_is_explained(name, cause):
+    with pytest.raises(InvalidTargetError, match=cause):
+        targets.canonical_target(name)
+
+
+@pytest.mark.parametrize(
+    ("quota", "cores"), [(None, 8), ("max 100000", 8), ("250000 100000", 2), ("1 10", 1)]
+)
+def test_cores_follow_the_containers_quota(monkeypatch, tmp_path, quota, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr(targets, "_CPU_QUOTA", tmp_path / "cpu.max")
+    if quota:
+        (tmp_path / "cpu.max").write_text(quota + "\n")
+    assert targets.core_count() == cores
