@@ -1,0 +1,1 @@
+"""Real models, compiled through the service and timed beside ONNX Runtime."""

@@ -1,0 +1,72 @@
+"""Compare an artifact with its original in stock ONNX Runtime, without the compiler's own checking code."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+WARM_UP_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class Speed:
+    original_ms: float
+    artifact_ms: float
+    ratio: float  # The median over pairs of the original's time over the artifact's.
+
+
+def open_session(model: Path, threads: int, library: Path | None = None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Otherwise the idle session's threads keep spinning, and take a core from the one being timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if library is not None:
+        options.register_custom_ops_library(str(library))
+    return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+
+
+def relative_error(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> float:
+    """The worst output's largest error over its largest magnitude; infinite for a NaN or a wrong shape."""
+    if [(array.shape, array.dtype) for array in actual] != [(array.shape, array.dtype) for array in expected]:
+        return math.inf
+    worst = 0.0
+    for got, wanted in zip(actual, expected, strict=True):
+        error = float(np.abs(got - wanted).max(initial=0))
+        if not math.isfinite(error):
+            return math.inf
+        worst = max(worst, error / (float(np.abs(wanted).max(initial=0)) or 1.0))
+    return worst
+
+
+def time_pairs(
+    original: Callable[[], object],
+    artifact: Callable[[], object],
+    pairs: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> Speed:
+    """Time both in turn. A shared machine's speed drifts, so only neighbouring runs are comparable."""
+
+    def seconds(run: Callable[[], object]) -> float:
+        start = clock()
+        run()
+        return clock() - start
+
+    def pair(index: int) -> tuple[float, float]:
+        if index % 2:  # Neither side always goes first.
+            artifact_seconds = seconds(artifact)
+            return seconds(original), artifact_seconds
+        return seconds(original), seconds(artifact)
+
+    times = [pair(index) for index in range(WARM_UP_PAIRS + pairs)][WARM_UP_PAIRS:]
+    return Speed(
+        original_ms=1000 * statistics.median(before for before, _ in times),
+        artifact_ms=1000 * statistics.median(after for _, after in times),
+        ratio=statistics.median(before / after for before, after in times),
+    )

@@ -1,0 +1,121 @@
+"""Start a Kiln service and compile on it, through the public HTTP routes alone."""
+
+import json
+import os
+import socket
+import subprocess
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import httpx2
+
+from kiln.artifact import unpack
+from kiln.report import Report
+
+START_SECONDS = 120
+STOP_SECONDS = 30
+POLL_SECONDS = 20
+
+# These would join the private service to a deployment's queue and data, or lock the benchmark out.
+_DEPLOYMENT_SETTINGS = {"KILN_BROKER_URL", "KILN_DATABASE_URL", "KILN_STORAGE_URL", "KILN_API_KEYS"}
+
+
+class ServiceError(Exception):
+    """The service did not start, refused a request or failed a job."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    report: Report
+    seconds: float  # From the worker's claim to the result, so without the upload and the queue.
+
+
+@contextmanager
+def private_service() -> Iterator[str]:
+    """Run `kiln serve` on a free loopback port with an empty data folder, and yield its URL."""
+    kiln = Path(sysconfig.get_path("scripts"), "kiln")
+    if not kiln.exists():
+        raise ServiceError("Kiln is not installed in this environment. Run: pip install -e '.[benchmark]'")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    environment = {name: value for name, value in os.environ.items() if name not in _DEPLOYMENT_SETTINGS}
+    with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
+        log = Path(scratch, "serve.log")
+        command = [str(kiln), "serve", "--host", "127.0.0.1", "--port", str(port)]
+        command += ["--data-dir", str(Path(scratch, "data"))]
+        with log.open("wb") as output:
+            process = subprocess.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+        try:
+            if not _becomes_ready(url, process):
+                raise ServiceError(f"`kiln serve` did not start:\n{log.read_text(errors='replace')[-4000:]}")
+            yield url
+        finally:
+            _stop(process)
+
+
+def connect(url: str, api_key: str | None = None) -> httpx2.Client:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    return httpx2.Client(base_url=url, headers=headers, timeout=POLL_SECONDS + 100)
+
+
+def compile_over_http(
+    client: httpx2.Client,
+    model: Path,
+    hints: Mapping[str, object],
+    options: Mapping[str, object],
+    out_dir: Path,
+) -> Compiled:
+    """Post `model`, wait for the job, and unpack its artifact into `out_dir`."""
+    with model.open("rb") as file:
+        fields = {"shape_hints": json.dumps(hints), "options": json.dumps(options)}
+        job = _checked(client.post("/compile", files={"model": (model.name, file)}, data=fields)).json()
+    path = f"/jobs/{job['id']}"
+    while job["state"] in ("queued", "running"):
+        job = _checked(client.get(path, params={"wait": POLL_SECONDS})).json()
+    if job["state"] != "succeeded":
+        message = job["error"]["message"] if job.get("error") else "no reason was given"
+        raise ServiceError(f"The job {job['state']}: {message}")
+
+    with tempfile.NamedTemporaryFile(suffix=".zip") as archive:
+        with client.stream("GET", f"{path}/artifact") as response:
+            archive.writelines(_checked(response).iter_bytes())
+        archive.flush()
+        unpack(Path(archive.name), out_dir)
+    report = Report.model_validate_json(_checked(client.get(f"{path}/report")).content)
+    elapsed = datetime.fromisoformat(job["finished_at"]) - datetime.fromisoformat(job["started_at"])
+    return Compiled(report, elapsed.total_seconds())
+
+
+def _checked(response: httpx2.Response) -> httpx2.Response:
+    if not response.is_success:
+        response.read()
+        raise ServiceError(f"{response.url.path} answered {response.status_code}: {response.text[:2000]}")
+    return response
+
+
+def _becomes_ready(url: str, process: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            if httpx2.get(f"{url}/readyz").is_success:
+                return True
+        except httpx2.TransportError:
+            pass
+        time.sleep(0.2)
+    return False
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        process.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

@@ -1,0 +1,173 @@
+"""The models that Kiln is measured on. `python -m benchmarks.zoo [NAME...]` builds them into .cache/zoo."""
+
+import argparse
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+CACHE_DIR = Path(__file__).resolve().parents[1] / ".cache" / "zoo"
+
+Feeds = dict[str, NDArray[Any]]
+
+_BATCH_RANGE = {"min": 1, "opt": 1, "max": 8}
+
+
+class ZooError(Exception):
+    """A model cannot be built here."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The inputs of a text model."""
+
+    vocabulary: int
+    names: tuple[str, ...] = ("input_ids", "attention_mask")
+
+    axes: ClassVar[Mapping[int, str]] = {0: "batch_size", 1: "sequence_length"}
+    usual: ClassVar[Mapping[str, int]] = {"batch_size": 1, "sequence_length": 128}
+    ranges: ClassVar[Mapping[str, object]] = {
+        "batch_size": _BATCH_RANGE,
+        "sequence_length": {"min": 1, "opt": 128, "max": 512},
+    }
+
+    def generate(self, rng: np.random.Generator, batch_size: int, sequence_length: int) -> Feeds:
+        shape = (batch_size, sequence_length)
+        positions = np.arange(sequence_length)
+        # Rows end in padding, as a tokenizer's batches do, so that a mishandled mask shows.
+        lengths = rng.integers((sequence_length + 1) // 2, max(sequence_length, 2), size=(batch_size, 1))
+        feeds = {
+            "input_ids": rng.integers(self.vocabulary, size=shape),
+            "attention_mask": positions < lengths,
+            "token_type_ids": positions >= lengths // 2,
+        }
+        return {name: feeds[name].astype(np.int64) for name in self.names}
+
+
+@dataclass(frozen=True)
+class Images:
+    """The input of an image model."""
+
+    side: int = 224
+    names: tuple[str, ...] = ("pixel_values",)
+
+    axes: ClassVar[Mapping[int, str]] = {0: "batch_size"}
+    usual: ClassVar[Mapping[str, int]] = {"batch_size": 1}
+    ranges: ClassVar[Mapping[str, object]] = {"batch_size": _BATCH_RANGE}
+
+    def generate(self, rng: np.random.Generator, batch_size: int) -> Feeds:
+        shape = (batch_size, 3, self.side, self.side)
+        return {name: rng.standard_normal(shape, dtype=np.float32) for name in self.names}
+
+
+@dataclass(frozen=True)
+class ZooModel:
+    """A model on the hub: an ONNX file published there, or weights to export with a transformers class."""
+
+    name: str
+    repository: str
+    signature: Tokens | Images
+    published_file: str = ""
+    model_class: str = ""
+
+    @property
+    def fixed_hints(self) -> dict[str, object]:
+        return dict(self.signature.usual)
+
+    @property
+    def ranged_hints(self) -> dict[str, object]:
+        return dict(self.signature.ranges)
+
+    def inputs(self, *, seed: int = 0, **sizes: int) -> Feeds:
+        """Seeded inputs at the usual shape, or with `batch_size` or `sequence_length` changed."""
+        return self.signature.generate(np.random.default_rng(seed), **{**self.signature.usual, **sizes})
+
+    def build(self, cache_dir: Path = CACHE_DIR) -> Path:
+        """Return the ONNX file, fetching or exporting it on first use."""
+        path = cache_dir / f"{self.name}.onnx"
+        if path.exists():
+            return path
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        # By rename, so that an interrupted build never looks finished.
+        with tempfile.TemporaryDirectory(dir=cache_dir) as scratch:
+            partial = Path(scratch, path.name)
+            try:
+                self._write(partial)
+            except ModuleNotFoundError as error:
+                raise ZooError(
+                    f"Building {self.name} needs {error.name}. Run: pip install -e '.[benchmark]'"
+                ) from error
+            partial.replace(path)
+        return path
+
+    def _write(self, path: Path) -> None:
+        if self.published_file:
+            from huggingface_hub import hf_hub_download
+
+            shutil.copyfile(hf_hub_download(self.repository, self.published_file), path)
+        else:
+            from benchmarks.export import export
+
+            # The exporter takes a size of 1 for a constant.
+            example = self.inputs(batch_size=2)
+            export(
+                self.repository, self.model_class, example, dict.fromkeys(example, self.signature.axes), path
+            )
+
+
+_WORDPIECES = 30522
+
+ZOO = {
+    model.name: model
+    for model in (
+        ZooModel(
+            "minilm",
+            "Xenova/all-MiniLM-L6-v2",
+            Tokens(_WORDPIECES, ("input_ids", "attention_mask", "token_type_ids")),
+            published_file="onnx/model.onnx",
+        ),
+        ZooModel("resnet50", "microsoft/resnet-50", Images(), model_class="AutoModelForImageClassification"),
+        ZooModel(
+            "vit", "google/vit-base-patch16-224", Images(), model_class="AutoModelForImageClassification"
+        ),
+        ZooModel(
+            "distilbert",
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            Tokens(_WORDPIECES),
+            model_class="AutoModelForSequenceClassification",
+        ),
+        ZooModel("distilgpt2", "distilbert/distilgpt2", Tokens(50257), model_class="AutoModelForCausalLM"),
+    )
+}
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `models`: the zoo entries named on the command line, or all of them."""
+
+    def named(name: str) -> ZooModel:
+        if name not in ZOO:
+            raise argparse.ArgumentTypeError(f"no model is called {name!r}; choose from {', '.join(ZOO)}")
+        return ZOO[name]
+
+    parser.add_argument(
+        "models", nargs="*", type=named, default=list(ZOO.values()), metavar="NAME", help=", ".join(ZOO)
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo", description=__doc__)
+    add_model_argument(parser)
+    for model in parser.parse_args(arguments).models:
+        try:
+            print(model.build(), flush=True)
+        except ZooError as error:
+            raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()
