@@ -15,6 +15,7 @@ from kiln.errors import InvalidHintsError, quote
 
 MAX_TEXT_LENGTH = 256 * 1024
 MAX_SIZE = 2**63 - 1  # ONNX dimensions are int64.
+CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # Or half of a surrogate pair.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def parse_hints(source: str | Mapping[str, object] | None) -> ShapeHints:
         return {}
     hints: dict[str, Hint] = {}
     for name, value in source.items() if isinstance(source, Mapping) else _read_text(source):
-        if not isinstance(name, str) or not name or not name.isprintable():
+        if not isinstance(name, str) or not name or CONTROL_CHARACTER.search(name):
             raise InvalidHintsError(f"{quote(name)} cannot name an input or a dimension. {_EXAMPLES}")
         try:
             hint = _hint(value)

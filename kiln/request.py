@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from kiln.errors import InvalidOptionsError, did_you_mean, quote
-from kiln.hints import MAX_SIZE, ShapeHints, hints_to_json, parse_hints
+from kiln.hints import CONTROL_CHARACTER, MAX_SIZE, ShapeHints, hints_to_json, parse_hints
 from kiln.targets import DEFAULT_TARGET, canonical_target
 
 MAX_OPTIONS_LENGTH = 1024 * 1024
@@ -31,9 +31,13 @@ def _not_boolean(value: object) -> object:
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
+    if CONTROL_CHARACTER.search(text):
         raise ValueError("it must be one line of text without control characters")
     return text
+
+
+def _folded(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _listed(value: object) -> object:
@@ -67,11 +71,11 @@ _Words = Annotated[tuple[_Name, ...], BeforeValidator(_comma_separated)]
 
 
 class Options(BaseModel):
-    """How to compile. An unknown option is an error, and null means the default."""
+    """How to compile. An unknown option is an error, and null or empty text means the default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    keep: Literal["faster", "all"] = Field(
+    keep: Annotated[Literal["faster", "all"], BeforeValidator(_folded)] = Field(
         default="faster",
         description='"faster" keeps only what wins against ONNX Runtime; "all", every correct partition.',
     )
@@ -98,7 +102,7 @@ class Options(BaseModel):
     max_seq_size: _Count | None = Field(
         default=None, description="An upper bound for the other free dimensions that have no hint."
     )
-    on_shape_miss: Literal["error", "fallback"] = Field(
+    on_shape_miss: Annotated[Literal["error", "fallback"], BeforeValidator(_folded)] = Field(
         default="error",
         description='Outside the hinted range the artifact raises an error, or with "fallback" '
         "runs the original graph.",
@@ -136,10 +140,14 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, data: Any) -> Any:
+    def _blank_means_default(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        return {
+            key: value
+            for key, value in data.items()
+            if value not in (None, "") or key not in cls.model_fields
+        }
 
     @model_validator(mode="after")
     def _apply_implications(self) -> Self:

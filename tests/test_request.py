@@ -55,6 +55,11 @@ def test_spellings_of_options_agree(text):
     assert Options.parse(text) == Options(threads=2, blocklist_ops=("Conv", "Relu"))
 
 
+def test_choices_ignore_case_and_labels_stay_as_typed():
+    assert Options.parse({"keep": " ALL ", "model_id": ""}) == Options(keep="all")
+    assert Options.parse({"model_id": "Model\u00a01"}).model_id == "Model\u00a01"
+
+
 def test_a_tensor_name_keeps_its_comma():
     assert Options.parse({"outputs": "a,b"}).outputs == ("a,b",)
 
