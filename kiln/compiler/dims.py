@@ -1,0 +1,441 @@
+"""Integer arithmetic on sizes and indices that may be unknown until the call.
+
+A `Dim` is an int, or a `Term`: a polynomial over atoms, kept in one normal form so that `==` is
+structural. A remainder is spelled `x - d * (x // d)`, which makes a split index cancel when it is
+flattened again. Terms have no `<`: ask `at_most`, which answers true only when it has a proof.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TypeAlias
+
+Dim: TypeAlias = "int | Term"
+Shape: TypeAlias = "tuple[int | Term, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Substitution: TypeAlias = "Mapping[Atom, int | Term]"
+
+LARGEST_SIZE = 2**40
+
+
+class Keyed:
+    """Equal when the canonical spelling is; the spelling is computed once."""
+
+    @cached_property
+    def key(self) -> str:
+        return self.spell()
+
+    def spell(self) -> str:
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Keyed) and type(self) is type(other) and self.key == other.key)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return self.key
+
+
+class Atom(Keyed):
+    """An integer that the polynomial cannot see into."""
+
+    @property
+    def dim(self) -> Term:
+        return Term((((self,), 1),))
+
+    @cached_property
+    def variables(self) -> frozenset[Atom]:
+        return frozenset((self,))
+
+    def interval(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def substitute(self, values: Substitution) -> Dim:
+        return values.get(self, self.dim)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol(Atom):
+    """A size that is read from a tensor's shape at each call."""
+
+    name: str
+    low: int = 0
+    high: int = LARGEST_SIZE
+
+    def spell(self) -> str:
+        return f"{self.name!r}[{self.low},{self.high}]"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def interval(self) -> tuple[int, int]:
+        return self.low, self.high
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Axis(Atom):
+    """A loop variable, from 0 up to `extent`."""
+
+    name: str
+    extent: Dim
+
+    def spell(self) -> str:
+        return f"{self.name}<{self.extent!r}>"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def interval(self) -> tuple[int, int]:
+        return 0, max(interval(self.extent)[1] - 1, 0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Binary(Atom):
+    """`div` (rounding down; 0 for a zero divisor), `min`, `max`, or `stretch` (right if left is 1, else left)."""
+
+    op: str
+    left: Dim
+    right: Dim
+
+    def spell(self) -> str:
+        return f"{self.op}({self.left!r},{self.right!r})"
+
+    def __str__(self) -> str:
+        return f"{self.op}({self.left}, {self.right})"
+
+    @cached_property
+    def variables(self) -> frozenset[Atom]:
+        return variables(self.left) | variables(self.right)
+
+    def interval(self) -> tuple[int, int]:
+        (a, b), (c, d) = interval(self.left), interval(self.right)
+        if self.op == "min":
+            return min(a, c), min(b, d)
+        if self.op == "max":
+            return max(a, c), max(b, d)
+        if self.op == "stretch":
+            return min(a, c), max(b, d)
+        if c < 0:
+            return -max(-a, b), max(-a, b)
+        corners = [x // max(y, 1) for x in (a, b) for y in (c, d)] + [0] * (c == 0)
+        return min(corners), max(corners)
+
+    def substitute(self, values: Substitution) -> Dim:
+        build = {"div": floor_div, "min": minimum, "max": maximum, "stretch": stretch}[self.op]
+        return build(substitute(self.left, values), substitute(self.right, values))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Term(Keyed):
+    """A sum of products of atoms that is not a constant."""
+
+    parts: tuple[tuple[Monomial, int], ...]
+
+    def spell(self) -> str:
+        return "+".join("*".join([str(factor), *(atom.key for atom in atoms)]) for atoms, factor in self.parts)
+
+    def __str__(self) -> str:
+        products = (
+            "*".join([str(factor)] * (factor != 1 or not atoms) + [str(atom) for atom in atoms])
+            for atoms, factor in reversed(self.parts)
+        )
+        return " + ".join(products).replace("+ -1*", "- ").replace("+ -", "- ")
+
+    @cached_property
+    def variables(self) -> frozenset[Atom]:
+        return frozenset().union(*(atom.variables for atoms, _ in self.parts for atom in atoms))
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        low = high = 0
+        for atoms, factor in self.parts:
+            corners = [factor]
+            for atom in atoms:
+                corners = [x * y for x in (min(corners), max(corners)) for y in atom.interval()]
+            low, high = low + min(corners), high + max(corners)
+        return low, high
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.parts, *parts(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _collect(
+            (tuple(sorted(a + b, key=repr)), x * y) for a, x in self.parts for b, y in parts(other)
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_div(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_div(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+
+def parts(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.parts if isinstance(dim, Term) else (((), int(dim)),) if dim else ()
+
+
+def _collect(products: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for atoms, factor in products:
+        sums[atoms] = sums.get(atoms, 0) + factor
+    kept = sorted(((atoms, factor) for atoms, factor in sums.items() if factor), key=lambda part: repr(part[0])[1:-1])
+    return Term(tuple(kept)) if kept and kept[-1][0] else sums.get((), 0)
+
+
+def variables(dim: Dim) -> frozenset[Atom]:
+    """The symbols and axes that `dim` depends on."""
+    return dim.variables if isinstance(dim, Term) else frozenset()
+
+
+def symbols(dims: Iterable[Dim]) -> list[Symbol]:
+    found = {atom for dim in dims for atom in variables(dim) if isinstance(atom, Symbol)}
+    return sorted(found, key=repr)
+
+
+def atoms_in(dim: Dim) -> Iterator[Atom]:
+    """Every atom, those nested in others included."""
+    for atoms, _ in parts(dim):
+        for atom in atoms:
+            yield atom
+            if isinstance(atom, Binary):
+                yield from atoms_in(atom.left)
+                yield from atoms_in(atom.right)
+
+
+def as_atom(dim: Dim) -> Atom | None:
+    match parts(dim):
+        case (((atom,), 1),):
+            return atom
+    return None
+
+
+def interval(dim: Dim) -> tuple[int, int]:
+    return dim.interval if isinstance(dim, Term) else (dim, dim)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def substitute(dim: Dim, values: Substitution) -> Dim:
+    """Replace symbols or axes, all at once."""
+    if not isinstance(dim, Term) or dim.variables.isdisjoint(values):
+        return dim
+    products: list[tuple[Monomial, int]] = []
+    for atoms, factor in dim.parts:
+        replaced = (atom.dim if atom.variables.isdisjoint(values) else atom.substitute(values) for atom in atoms)
+        products += parts(product(replaced) * factor)
+    return _collect(products)
+
+
+def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
+    value = substitute(dim, {symbol: size for symbol, size in sizes.items()})
+    if isinstance(value, Term):
+        raise KeyError(f"no size is given for {value}")
+    return value
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b is proved for every size and index."""
+    return _nonnegative(b - a, 8)
+
+
+@lru_cache(maxsize=1 << 16)
+def _nonnegative(dim: Dim, depth: int) -> bool:
+    low, high = interval(dim)
+    if low >= 0 or high < 0 or depth == 0:
+        return low >= 0
+    return any(_nonnegative(bound, depth - 1) for bound in _lower_bounds(dim))
+
+
+def _lower_bounds(dim: Dim) -> Iterator[Dim]:
+    """Simpler dims that are negative whenever `dim` is, each with one atom replaced by its extreme."""
+    candidates = [
+        (atom, atoms, factor)
+        for atoms, factor in parts(dim)
+        for atom in atoms
+        if not isinstance(atom, Symbol) and all(other.interval()[0] >= 0 for other in _without(atoms, atom))
+    ]
+    if not candidates:
+        return
+    # Compound atoms go first: the axes inside them may cancel against those outside.
+    atom, atoms, factor = min(candidates, key=lambda candidate: isinstance(candidate[0], Axis))
+    weight = _collect([(_without(atoms, atom), factor)])
+    rest = dim - weight * atom.dim
+    if isinstance(atom, Axis) and factor < 0:
+        yield rest + weight * (atom.extent - 1)
+        return
+    if isinstance(atom, Binary) and atom.op == ("min" if factor < 0 else "max"):
+        yield rest + weight * atom.left
+        yield rest + weight * atom.right
+    if isinstance(atom, Binary) and atom.op == "div" and isinstance(atom.right, int):
+        yield rest * atom.right + weight * (atom.left if factor < 0 else atom.left - atom.right + 1)
+    yield rest + weight * atom.interval()[factor < 0]
+
+
+def _without(atoms: Monomial, atom: Atom) -> Monomial:
+    position = atoms.index(atom)
+    return atoms[:position] + atoms[position + 1 :]
+
+
+def _divide(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """(q, r) with dim == q * divisor + r, where q takes the products that are whole multiples."""
+    lead_atoms, lead_factor = max(parts(divisor), key=lambda part: len(part[0]))
+    quotient: Dim = 0
+    for _ in range(4 * len(parts(dim))):
+        for atoms, factor in parts(dim):
+            if factor % lead_factor == 0 and all(atoms.count(a) >= lead_atoms.count(a) for a in lead_atoms):
+                for atom in lead_atoms:
+                    atoms = _without(atoms, atom)
+                step = _collect([(atoms, factor // lead_factor)])
+                quotient, dim = quotient + step, dim - step * divisor
+                break
+        else:
+            break
+    return quotient, dim
+
+
+def exact_div(dim: Dim, divisor: Dim) -> Dim | None:
+    """The quotient, where `divisor` divides `dim` as a polynomial."""
+    if divisor == 0:
+        return None
+    quotient, rest = _divide(dim, divisor)
+    return quotient if rest == 0 else None
+
+
+@lru_cache(maxsize=1 << 16)
+def floor_div(dim: Dim, divisor: Dim) -> Dim:
+    """Rounds down. A symbolic divisor is taken not to be zero: `a * b // b` is `a`."""
+    if isinstance(divisor, int):
+        if isinstance(dim, int) or divisor == 0:
+            return dim // divisor if divisor else 0
+        if divisor < 0:
+            return floor_div(-dim, -divisor)
+    quotient, rest = _divide(dim, divisor)
+    if rest == 0 or (at_most(0, rest) and at_most(rest, divisor - 1)):
+        return quotient
+    if isinstance(divisor, Term):
+        return quotient + Binary("div", rest, divisor).dim
+    low, high = interval(rest)
+    if low // divisor == high // divisor:
+        return quotient + low // divisor
+    # (g*x + y) // (g*d) is x // d when 0 <= y < g: a vector's lanes never straddle a boundary.
+    for common in sorted({math.gcd(factor, divisor) for atoms, factor in parts(rest) if atoms} - {1}, reverse=True):
+        coarse, fine = _divide(rest, common)
+        carry = interval(fine)[0] // common
+        if carry == interval(fine)[1] // common:
+            return quotient + floor_div(coarse + carry, divisor // common)
+    inner = as_atom(rest)
+    if isinstance(inner, Binary) and inner.op == "div" and isinstance(inner.right, int):
+        return quotient + floor_div(inner.left, inner.right * divisor)
+    return quotient + Binary("div", rest, divisor).dim
+
+
+def ceil_div(dim: Dim, divisor: Dim) -> Dim:
+    return floor_div(dim + divisor - 1, divisor)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a if at_most(a, b) else b if at_most(b, a) else Binary("min", *sorted((a, b), key=repr)).dim
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if at_most(a, b) else a if at_most(b, a) else Binary("max", *sorted((a, b), key=repr)).dim
+
+
+def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
+    return minimum(maximum(dim, low), high)
+
+
+def stretch(a: Dim, b: Dim) -> Dim:
+    """The size that `a` and `b` broadcast to, given that they do."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    a, b = sorted((a, b), key=lambda dim: (isinstance(dim, Term), repr(dim)))
+    for this, other in ((a, b), (b, a)):
+        low, high = interval(this)
+        if low > 1 or high < 1 or other in _stretched(this) or is_capped(other, this):
+            return this
+    return Binary("stretch", a, b).dim
+
+
+def _stretched(dim: Dim) -> list[Dim]:
+    atom = as_atom(dim)
+    if isinstance(atom, Binary) and atom.op == "stretch":
+        return [atom.left, atom.right, *_stretched(atom.left), *_stretched(atom.right)]
+    return []
+
+
+def is_capped(dim: Dim, whole: Dim) -> bool:
+    """Whether `dim` is min(c, whole) with c > 1, as a slice of a table is. Such sizes broadcast only if equal."""
+    atom = as_atom(dim)
+    if not (isinstance(atom, Binary) and atom.op == "min"):
+        return False
+    return any(x == whole and interval(y)[0] > 1 for x, y in ((atom.left, atom.right), (atom.right, atom.left)))
+
+
+def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
+    result: list[Dim] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for position in range(-len(shape), 0):
+            result[position] = stretch(result[position], shape[position])
+    return tuple(result)
+
+
+def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    flat: Dim = 0
+    for position, size in zip(index, shape, strict=True):
+        flat = flat * size + position
+    return flat
+
+
+def unravel(flat: Dim, shape: Sequence[Dim]) -> Shape:
+    index: list[Dim] = []
+    outer: Dim = 0
+    for axis, size in enumerate(shape):
+        if size == 1:
+            index.append(0)
+            continue
+        inner = floor_div(flat, product(shape[axis + 1 :]))
+        index.append(inner - outer * size)
+        outer = inner
+    return tuple(index)
+
+
+def stride_of(dim: Dim, axis: Atom) -> Dim | None:
+    """How much `dim` grows with each step of `axis`; None unless that is the same for every step."""
+    steps = []
+    for atoms, factor in parts(dim):
+        users = [atom for atom in atoms if axis in atom.variables]
+        if users and users != [axis]:
+            return None
+        if users:
+            steps.append((_without(atoms, axis), factor))
+    return _collect(steps)

@@ -1,0 +1,107 @@
+"""The ops of a tensor program, and the program itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Axis, Dim, Shape
+from kiln.compiler.program.expr import Expr, Tensor, loads
+
+Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
+
+
+def axes_of(shape: Sequence[Dim], prefix: str = "i") -> tuple[Axis, ...]:
+    """The loop variables that a body over `shape` is written in: `i` for outputs, `r` for reductions."""
+    return tuple(Axis(f"{prefix}{position}", size) for position, size in enumerate(shape))
+
+
+def index_of(axes: Sequence[Axis]) -> Shape:
+    return tuple(0 if axis.extent == 1 else axis.dim for axis in axes)
+
+
+def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim], result: Sequence[Dim]) -> Shape:
+    """Where element `index` of a broadcast `result` lies in an operand of this `shape`."""
+
+    def position(i: Dim, size: Dim, whole: Dim) -> Dim:
+        if size == whole or dims.interval(size)[0] > 1 or dims.is_capped(size, whole):
+            return i
+        return i * dims.clamp(size - 1, 0, 1)  # a stride of 0 or 1, settled at the call
+
+    skip = len(result) - len(shape)
+    return tuple(map(position, index[skip:], shape, result[skip:]))
+
+
+@dataclass(frozen=True)
+class Compute:
+    """output[i...] = body, or the reduction of body over r...; min and max pass NaN on."""
+
+    output: Tensor
+    body: Expr
+    reducer: Reducer | None = None
+    extents: Shape = ()
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(load.tensor for load in loads(self.body)))
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """float32 [..., M, K] times [..., K, N]. Leading axes broadcast."""
+
+    output: Tensor
+    left: Tensor
+    right: Tensor
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.left, self.right
+
+
+@dataclass(frozen=True)
+class Conv:
+    """float32 [N, C, spatial...] by [O, C / groups, window...], with zeros outside the image.
+
+    `pads` are those before each spatial axis; the output's shape implies the ones after.
+    """
+
+    output: Tensor
+    image: Tensor
+    weights: Tensor
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Shape
+    groups: int
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.image, self.weights
+
+
+Op: TypeAlias = Compute | MatMul | Conv
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """What lowering assumed about sizes: the call fails with `message` unless `zero` is 0."""
+
+    zero: Dim
+    message: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """One partition. Its inputs and outputs are those of its node in the artifact, by name and in order.
+
+    Every symbol in it is a whole dimension of some input. An input that no op reads is there for its
+    shape alone, and may be of any dtype. An output may also be an input, a constant or another output.
+    """
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    ops: tuple[Op, ...]
+    requirements: tuple[Requirement, ...]
+    origins: Mapping[Tensor, str]  # the name of the node that each op came from, for the report
