@@ -1,0 +1,87 @@
+"""The Celery queue. A message carries only a job's id, so it may be lost or doubled without harm."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from celery import Celery
+from filelock import FileLock
+from kombu.transport import sqlalchemy as sql_transport
+from sqlalchemy import delete, make_url
+
+from kiln.request import CompileRequest
+
+TASK = "kiln.compile"
+UNVERIFIED_QUEUE = "kiln.unverified"
+
+_PUBLISH_TIMEOUT_SECONDS = 2
+
+logger = logging.getLogger(__name__)
+
+
+def queue_for(request: CompileRequest) -> str:
+    """A checked build needs a worker that runs its target. Any worker can make an unchecked one."""
+    return f"kiln.{request.target}" if request.options.verify else UNVERIFIED_QUEUE
+
+
+def queues_of(targets: Iterable[str]) -> list[str]:
+    return [*(f"kiln.{target}" for target in targets), UNVERIFIED_QUEUE]
+
+
+class SqliteTransport(sql_transport.Transport):  # type: ignore[misc]
+    """kombu's SQL transport, quicker to notice a message or a shutdown."""
+
+    # As a transport option, this would also be handed to SQLAlchemy, which rejects it.
+    polling_interval = 0.2
+
+    def drain_events(self, connection: Any, timeout: float | None = None) -> Any:
+        return super().drain_events(connection, timeout=self.polling_interval)
+
+
+class Doorbell:
+    def __init__(self, url: str) -> None:
+        self._sqlite_file = make_url(url).database if url.startswith("sqlite:") else None
+        self.app = Celery("kiln", set_as_current=False)
+        self.app.conf.update(
+            broker_url=url,
+            broker_transport=SqliteTransport if self._sqlite_file else None,
+            broker_transport_options={"connect_args": {"timeout": 30}} if self._sqlite_file else {},
+            broker_connection_max_retries=None,
+            broker_connection_retry_on_startup=True,
+            task_acks_late=True,
+            task_ignore_result=True,
+            task_publish_retry=False,
+            worker_enable_remote_control=False,
+            worker_hijack_root_logger=False,
+            worker_prefetch_multiplier=1,
+        )
+
+    def declare(self, queues: Iterable[str]) -> None:
+        """Create the queues. On SQLite, kombu's own first use of a table or a queue races with others'."""
+        if self._sqlite_file:
+            with FileLock(f"{self._sqlite_file}.lock"), self.app.connection_for_write() as connection:
+                for queue in queues:
+                    self.app.amqp.queues[queue](connection.default_channel).declare()
+
+    def ring(self, job_id: str, queue: str) -> bool:
+        """Publish, and give up quickly: a frozen broker must not hold up the caller."""
+        options = {"max_retries": 0}
+        if not self._sqlite_file:
+            options |= dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _PUBLISH_TIMEOUT_SECONDS)
+        try:
+            self.declare([queue])
+            with self.app.connection_for_write(transport_options=options) as connection:
+                self.app.send_task(TASK, args=[job_id], queue=queue, connection=connection)
+        except Exception as error:  # Each transport raises its own driver's errors.
+            logger.warning("Job %s waits until the broker takes its message: %s", job_id, error)
+            return False
+        return True
+
+    def drop_delivered(self) -> None:
+        """kombu's SQL transport only hides the messages that it has delivered."""
+        if self._sqlite_file:
+            self.declare([UNVERIFIED_QUEUE])
+            with self.app.connection_for_write() as connection:
+                channel = connection.default_channel
+                channel.session.execute(delete(channel.message_cls).filter_by(visible=False))
+                channel.session.commit()

@@ -1,0 +1,148 @@
+"""A job's changes of state, each one conditional update.
+
+    queued ── claim ──▶ running ── succeed, fail, cancel ──▶ ended
+       ▲── release, expiry ──┘
+
+A claim raises `attempts`, and every later write names that number. So a duplicate message, or a worker
+that wakes after its job was handed on, changes nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Engine, and_, insert, select, update
+
+from kiln.job import Notice, State
+from kiln.report import Report
+from kiln.store.database import Now
+from kiln.store.jobs import JobFile, attach_files
+from kiln.store.schema import job_logs, jobs
+
+MAX_ATTEMPTS = 3
+
+_WORKER_LOST = Notice(
+    code="worker_lost",
+    message=f"The worker died or stopped answering in each of {MAX_ATTEMPTS} attempts. "
+    "The model may need more memory than the workers have; see the job's log.",
+)
+_REQUEUED: dict[str, Any] = {
+    "state": State.QUEUED,
+    "stage": None,
+    "progress": 0,
+    "worker": None,
+    "rung_at": None,
+    "started_at": None,
+    "lease_expires_at": None,
+}
+
+
+@dataclass(frozen=True)
+class Lease:
+    job_id: str
+    attempt: int
+    worker: str
+    request_json: str
+
+
+class Standing(Enum):
+    HELD = auto()
+    CANCEL_REQUESTED = auto()
+    LOST = auto()
+
+
+class Leases:
+    def __init__(self, engine: Engine, lease_seconds: float, retention_seconds: float) -> None:
+        self._engine = engine
+        self._renewed = {"heartbeat_at": Now(), "lease_expires_at": Now() + lease_seconds}
+        self._ended: dict[str, Any] = {
+            "stage": None,
+            "lease_expires_at": None,
+            "finished_at": Now(),
+            "expires_at": Now() + retention_seconds,
+        }
+
+    def claim(self, job_id: str, worker: str) -> Lease | None:
+        claim = (
+            update(jobs)
+            .where(jobs.c.id == job_id, jobs.c.state == State.QUEUED)
+            .values(state=State.RUNNING, attempts=jobs.c.attempts + 1, worker=worker, started_at=Now())
+            .values(self._renewed)
+            .returning(jobs.c.attempts, jobs.c.request)
+        )
+        with self._engine.begin() as connection:
+            row = connection.execute(claim).first()
+            if row is None:
+                return None
+            _append_log(connection, job_id, f"Attempt {row.attempts} on {worker}\n")
+        return Lease(job_id, row.attempts, worker, row.request)
+
+    def renew(self, lease: Lease, stage: str | None, progress: float, log: str = "") -> Standing:
+        renewal = update(jobs).where(_held(lease)).values(stage=stage, progress=progress, **self._renewed)
+        with self._engine.begin() as connection:
+            cancel_requested = connection.scalar(renewal.returning(jobs.c.cancel_requested))
+            if cancel_requested is None:
+                return Standing.LOST
+            _append_log(connection, lease.job_id, log)
+        return Standing.CANCEL_REQUESTED if cancel_requested else Standing.HELD
+
+    def succeed(self, lease: Lease, report: Report, files: Sequence[JobFile]) -> bool:
+        return self._write(
+            lease,
+            files,
+            state=State.SUCCEEDED,
+            progress=1,
+            summary=report.summary.model_dump(mode="json"),
+            warnings=[warning.model_dump(mode="json") for warning in report.warnings],
+            **self._ended,
+        )
+
+    def fail(self, lease: Lease, error: Notice) -> bool:
+        return self._write(lease, state=State.FAILED, error=error.model_dump(), **self._ended)
+
+    def cancel(self, lease: Lease) -> bool:
+        return self._write(lease, state=State.CANCELLED, **self._ended)
+
+    def release(self, lease: Lease) -> bool:
+        """Hand the job back without spending an attempt. The lease must not be used again."""
+        return self._write(lease, attempts=jobs.c.attempts - 1, **_REQUEUED)
+
+    def reap(self) -> None:
+        """End or requeue every job whose lease has run out."""
+        expired = and_(jobs.c.state == State.RUNNING, jobs.c.lease_expires_at < Now())
+        cancelled = update(jobs).where(expired, jobs.c.cancel_requested)
+        exhausted = update(jobs).where(expired, jobs.c.attempts >= MAX_ATTEMPTS)
+        retried = update(jobs).where(expired, ~jobs.c.cancel_requested, jobs.c.attempts < MAX_ATTEMPTS)
+        with self._engine.begin() as connection:
+            # Look first: in SQLite even an update of no rows takes the write lock.
+            if connection.scalar(select(jobs.c.id).where(expired).limit(1)) is None:
+                return
+            connection.execute(cancelled.values(state=State.CANCELLED, **self._ended))
+            connection.execute(
+                exhausted.values(state=State.FAILED, error=_WORKER_LOST.model_dump(), **self._ended)
+            )
+            connection.execute(retried.values(_REQUEUED))
+
+    def _write(self, lease: Lease, files: Sequence[JobFile] = (), **values: Any) -> bool:
+        with self._engine.begin() as connection:
+            held = connection.execute(update(jobs).where(_held(lease)).values(values)).rowcount == 1
+            if held:
+                attach_files(connection, lease.job_id, files)
+        return held
+
+
+def _held(lease: Lease) -> ColumnElement[bool]:
+    # A release hands its number back for reuse, so the worker's name is part of the fence.
+    return and_(
+        jobs.c.id == lease.job_id,
+        jobs.c.state == State.RUNNING,
+        jobs.c.attempts == lease.attempt,
+        jobs.c.worker == lease.worker,
+    )
+
+
+def _append_log(connection: Connection, job_id: str, text: str) -> None:
+    if text:
+        # PostgreSQL's text cannot hold NUL.
+        connection.execute(insert(job_logs).values(job_id=job_id, text=text.replace("\0", "\ufffd")))

@@ -1,0 +1,74 @@
+"""Repairs and housekeeping. Every API and worker process sweeps; each step is safe beside the others'."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from kiln.settings import Settings
+from kiln.store import Store
+
+_BATCH = 100
+_TIDY_SECONDS = 3600
+# Ringing often for a long backlog would only flood the broker with duplicates.
+_BACKLOG_RING_SECONDS = 600
+# An upload's first file is named by no row until its last has arrived.
+_ORPHAN_GRACE_SECONDS = 24 * 3600
+
+logger = logging.getLogger(__name__)
+
+
+def sweep(store: Store) -> None:
+    """Requeue expired leases, ring for jobs that wait, and remove expired jobs."""
+    store.leases.reap()
+    ring_again(store, _BACKLOG_RING_SECONDS)
+    _delete_unnamed(store, store.jobs.remove_expired(_BATCH))
+
+
+def ring_again(store: Store, seconds: float, queues: Collection[str] | None = None) -> None:
+    for job_id, queue in store.jobs.unanswered(seconds, queues, _BATCH):
+        if not store.ring(job_id, queue):
+            return
+
+
+def tidy(store: Store) -> None:
+    """Remove what crashed processes left behind. This lists every blob, so it runs seldom."""
+    store.workers.forget_dead()
+    store.doorbell.drop_delivered()
+    _delete_unnamed(store, store.blobs.older_than(_ORPHAN_GRACE_SECONDS))
+
+
+def _delete_unnamed(store: Store, keys: Iterable[str]) -> None:
+    for key in keys:
+        if not store.jobs.names_blob(key):
+            store.blobs.delete(key)
+
+
+@contextmanager
+def sweeping(store: Store, settings: Settings) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(repeating("sweep", lambda: sweep(store), settings.sweep_seconds))
+        stack.enter_context(repeating("tidy", lambda: tidy(store), _TIDY_SECONDS))
+        yield
+
+
+@contextmanager
+def repeating(name: str, step: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Run `step` in a thread, at once and then at intervals, while the block lasts."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.is_set():
+            try:
+                step()
+            except Exception as error:  # The database or the disk may be back by the next turn.
+                logger.warning("The %s failed, and will run again: %r", name, error)
+            done.wait(seconds)
+
+    thread = threading.Thread(target=repeat, name=name, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
