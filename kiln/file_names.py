@@ -1,0 +1,16 @@
+"""The one rule for file names that come from a caller or from a model."""
+
+from pathlib import PurePosixPath
+
+_MAX_PART_BYTES = 255
+_MAX_NAME_BYTES = 1024
+
+
+def safe_name(name: str) -> str | None:
+    """The normal form of a relative path that stays inside its folder, or None for any other name."""
+    path = PurePosixPath(name)
+    if not name.isprintable() or path.is_absolute() or not path.parts or ".." in path.parts:
+        return None
+    if len(name.encode()) > _MAX_NAME_BYTES or any(len(p.encode()) > _MAX_PART_BYTES for p in path.parts):
+        return None
+    return str(path)

@@ -1,0 +1,122 @@
+"""The Celery worker. It runs one job at a time, since timing needs the processor to itself."""
+
+import logging
+import os
+import socket
+import threading
+import uuid
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from celery import signals
+
+from kiln.errors import KilnError
+from kiln.settings import Settings
+from kiln.store import Store
+from kiln.store.doorbell import TASK, queues_of
+from kiln.store.sweeper import repeating, ring_again, sweeping
+from kiln.store.workers import Announcement
+from kiln.targets import DEFAULT_TARGET, core_count, processor_name, runnable_targets
+from kiln_worker.attempt import run_attempt
+from kiln_worker.scratch import scratch_folder
+
+_FINGERPRINTED_PACKAGES = ("onnx-kiln", "apache-tvm", "onnxruntime")
+
+logger = logging.getLogger(__name__)
+
+
+def run_worker(settings: Settings, name: str | None = None) -> None:
+    """Take jobs until SIGTERM or SIGINT, which hand a running job back to the queue."""
+    announcement = _describe_host(name or new_worker_name())
+    store = Store.open(settings)
+    with scratch_folder(settings.data_dir / "scratch") as scratch:
+        _Worker(store, settings, announcement, scratch).run()
+
+
+def new_worker_name() -> str:
+    # Containers repeat host names and process ids, and the name is part of a lease's fence.
+    return f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
+
+
+def _describe_host(name: str) -> Announcement:
+    try:
+        versions = {package: version(package) for package in _FINGERPRINTED_PACKAGES}
+    except PackageNotFoundError as error:
+        raise KilnError(f"A worker needs {error.name}. Install Kiln with its dependencies.") from None
+    levels = runnable_targets()
+    return Announcement(
+        name=name,
+        targets=[DEFAULT_TARGET, *levels] if levels else [],
+        fingerprint={"processor": processor_name(), "threads": core_count(), **versions},
+    )
+
+
+class _Worker:
+    def __init__(self, store: Store, settings: Settings, announcement: Announcement, scratch: Path) -> None:
+        self._store = store
+        self._settings = settings
+        self._announcement = announcement
+        self._scratch = scratch
+        self._queues = queues_of(announcement.targets)
+        self._stopping = threading.Event()
+        self._busy = False
+
+    def run(self) -> None:
+        def compile_job(job_id: str) -> None:  # Celery takes only a plain function as a task.
+            self._answer(job_id)
+
+        app = self._store.doorbell.app
+        app.task(name=TASK, shared=False)(compile_job)
+        self._store.doorbell.declare(self._queues)
+        signals.worker_shutting_down.connect(self._stop)
+        # The solo pool runs the task in this thread. The isolation of prefork comes from the compile child.
+        celery_worker = app.Worker(
+            hostname=f"kiln@{self._announcement.name}",
+            pool_cls="solo",
+            concurrency=1,
+            queues=self._queues,
+            quiet=True,
+            loglevel=logging.WARNING,
+            redirect_stdouts=False,
+            without_gossip=True,
+            without_heartbeat=True,
+            without_mingle=True,
+        )
+        interval = min(self._settings.sweep_seconds, self._settings.lease_seconds / 4)
+        logger.info(
+            "Worker %s (process %d) takes %s",
+            self._announcement.name,
+            os.getpid(),
+            ", ".join(self._announcement.targets),
+        )
+        try:
+            with (
+                sweeping(self._store, self._settings),
+                repeating("announcement", lambda: self._store.workers.announce(self._announcement), interval),
+                repeating("search for lost messages", self._ring_if_idle, self._settings.sweep_seconds),
+            ):
+                celery_worker.start()
+        finally:
+            self._store.workers.retire(self._announcement.name)
+        if celery_worker.exitcode and not self._stopping.is_set():
+            raise KilnError("The worker stopped on the error above.")
+
+    def _answer(self, job_id: str) -> None:
+        lease = None if self._stopping.is_set() else self._store.leases.claim(job_id, self._announcement.name)
+        if lease is None:
+            return
+        logger.info("Job %s: attempt %d", job_id, lease.attempt)
+        self._busy = True
+        try:
+            run_attempt(self._store, self._settings, lease, self._scratch / uuid.uuid4().hex, self._stopping)
+        finally:
+            self._busy = False
+
+    def _ring_if_idle(self) -> None:
+        """If a job waits while a worker that could take it is idle, its message was lost."""
+        if not self._busy and not self._stopping.is_set():
+            ring_again(self._store, self._settings.sweep_seconds, self._queues)
+
+    def _stop(self, **_: Any) -> None:
+        self._stopping.set()

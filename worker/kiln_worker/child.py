@@ -1,0 +1,97 @@
+"""The process that compiles one job: `python -m kiln_worker.child WORKSPACE`.
+
+It is the only part of the service that opens a model. It leads a process group of its own.
+"""
+
+import faulthandler
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from kiln import artifact
+from kiln.errors import KilnError
+from kiln.job import Notice
+from kiln_worker.workspace import Task, Workspace
+
+logger = logging.getLogger("kiln")
+
+
+def main(workspace: Workspace) -> int:
+    _die_with_worker()
+    faulthandler.enable()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    task = Task.model_validate_json(workspace.task.read_bytes())
+    _limit_memory(task.max_memory_bytes)
+    try:
+        _compile(task, workspace)
+    except Exception as error:  # Whatever it is, the job must end with a message.
+        notice = _explain(error, task, workspace)
+        logger.error("%s", notice.message, exc_info=not isinstance(error, KilnError))
+        workspace.error.write_bytes(notice.model_dump_json().encode())
+        return 1
+    return 0
+
+
+def _compile(task: Task, workspace: Workspace) -> None:
+    # Imported here, so that the watchdog is small and a failed import is reported as the job's error.
+    from kiln.compiler.pipeline import compile_model
+    from kiln.external_data import place_by_base_name
+
+    if task.has_external_data:
+        place_by_base_name(task.model)
+    workspace.unpacked.mkdir()
+    report = compile_model(
+        task.model, task.request, workspace.unpacked, samples=task.samples, progress=workspace.write_progress
+    )
+    workspace.write_progress("store", 1)
+    artifact.pack(workspace.unpacked, workspace.archive)
+    workspace.report.write_bytes(report.model_dump_json(indent=2).encode())
+
+
+def _explain(error: Exception, task: Task, workspace: Workspace) -> Notice:
+    if isinstance(error, KilnError):
+        # The caller knows their files by name, not by where this worker put them.
+        return Notice(code=error.code, message=error.message.replace(f"{workspace.inputs}/", ""))
+    if isinstance(error, MemoryError):
+        return Notice(
+            code="out_of_memory",
+            message=f"Compiling needed more than the worker's {task.max_memory_bytes / 2**30:.3g} GiB. "
+            "Hint smaller shapes, or use a worker with more memory and a higher KILN_MAX_MEMORY_BYTES.",
+        )
+    return Notice(
+        code=KilnError.code,
+        message=f"The compiler failed with {type(error).__name__}: {error}. The job's log has the details.",
+    )
+
+
+def _die_with_worker() -> None:
+    """Fork a watchdog that kills the whole group when the worker's end of standard input closes.
+
+    PR_SET_PDEATHSIG would end this process alone, and leave its builds and linkers running.
+    """
+    group = os.getpid()
+    if os.fork() == 0:
+        try:
+            sys.stdin.buffer.read()
+            os.killpg(group, signal.SIGKILL)
+        finally:
+            os._exit(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+
+
+def _limit_memory(limit: int) -> None:
+    # RLIMIT_AS would also count the address space that thread pools and allocators only reserve.
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    with suppress(OSError):  # If the host runs out first, the kernel should take us and spare the worker.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+if __name__ == "__main__":
+    sys.exit(main(Workspace(Path(sys.argv[1]))))
