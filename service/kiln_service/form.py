@@ -1,0 +1,131 @@
+"""The parts of `POST /compile`: what each may hold, and where its bytes go."""
+
+from itertools import pairwise
+from pathlib import PurePosixPath
+
+from kiln.errors import InvalidModelError, InvalidRequestError, LimitExceededError, did_you_mean, quote
+from kiln.file_names import safe_name
+from kiln.request import CompileRequest
+from kiln.store.blobs import Blobs, BlobWriter
+from kiln.store.jobs import JobFile, Role
+
+MAX_PARTS = 10_000
+MAX_TEXT_BYTES = 2**20
+
+_FILE_PARTS = {
+    Role.MODEL: "The ONNX file.",
+    Role.DATA: "An external-data file, named by its location in the model or by an unambiguous base name.",
+    Role.SAMPLES: "An .npz of real inputs, to check and time with.",
+}
+_TEXT_PARTS = {
+    "shape_hints": "Sizes or ranges for inputs and named dimensions, such as input_ids:1x128.",
+    "target": "The processor to build for. The default is cpu.",
+    "options": "A JSON object of options.",
+}
+
+
+def openapi_schema() -> dict[str, object]:
+    file = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
+    files = {
+        role.value: {
+            **(file if role is Role.MODEL else {"type": "array", "items": file}),
+            "description": text,
+        }
+        for role, text in _FILE_PARTS.items()
+    }
+    texts = {name: {"type": "string", "default": "", "description": t} for name, t in _TEXT_PARTS.items()}
+    return {"type": "object", "required": [Role.MODEL.value], "properties": files | texts}
+
+
+class Form:
+    """Takes the parts one after another, and refuses a bad one as soon as that shows."""
+
+    def __init__(self, blobs: Blobs) -> None:
+        self.files: list[JobFile] = []
+        self._blobs = blobs
+        self._texts: dict[str, str] = {}
+        self._writers: list[BlobWriter] = []
+        self._part = ""
+        self._filename = ""
+        self._text = bytearray()
+
+    def begin(self, part: str, filename: str) -> None:
+        self._part, self._filename = part, filename
+        if part in _TEXT_PARTS:
+            self._text.clear()
+        elif part in _FILE_PARTS:
+            if len(self._writers) == MAX_PARTS:
+                raise LimitExceededError(f"An upload may have {MAX_PARTS} files. Join the external data.")
+            self._writers.append(self._blobs.writer())
+        else:
+            known = [*map(str, _FILE_PARTS), *_TEXT_PARTS]
+            raise InvalidRequestError(
+                f"Unknown part {quote(part)}.{did_you_mean(part, known)} The parts are {', '.join(known)}."
+            )
+
+    def write(self, chunk: bytes) -> None:
+        if self._part in _FILE_PARTS:
+            self._writers[-1].write(chunk)
+            return
+        self._text += chunk
+        if len(self._text) > MAX_TEXT_BYTES:
+            raise LimitExceededError(f"The part {self._part} may have {MAX_TEXT_BYTES} bytes at most.")
+
+    def end(self) -> None:
+        if self._part in _FILE_PARTS:
+            self._end_file(Role(self._part), self._writers[-1])
+        else:
+            self._end_text()
+
+    def finish(self) -> CompileRequest:
+        if sum(file.role is Role.MODEL for file in self.files) != 1:
+            raise InvalidRequestError("Send exactly one part named model, as in: curl -F model=@model.onnx")
+        _check_paths([file.name for file in self.files if file.role is not Role.SAMPLES])
+        return CompileRequest.parse(**self._texts)
+
+    def discard(self) -> None:
+        for writer in self._writers:
+            writer.discard()
+
+    def _end_text(self) -> None:
+        if self._part in self._texts:
+            raise InvalidRequestError(f"The part {self._part} was sent twice. Send it once.")
+        try:
+            self._texts[self._part] = self._text.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InvalidRequestError(f"The part {self._part} is not UTF-8 text. Save it as UTF-8.") from None
+        CompileRequest.parse(**self._texts)
+
+    def _end_file(self, role: Role, writer: BlobWriter) -> None:
+        if not self._filename:
+            if writer.size == 0:  # A browser sends this for a file field that was left alone.
+                writer.discard()
+                return
+            raise InvalidRequestError(
+                f"The part {role} has no filename, so it is text and not a file. With curl, put an @ before "
+                f"the path: -F {role}=@PATH"
+            )
+        if role is Role.MODEL and writer.size == 0:
+            raise InvalidModelError(f"{quote(self._filename)} is empty, so it is not an ONNX model.")
+        self.files.append(JobFile(role, self._stored_name(role), writer.finish()))
+
+    def _stored_name(self, role: Role) -> str:
+        if role is not Role.DATA:  # Only messages use these names.
+            return safe_name(PurePosixPath(self._filename).name) or role.value
+        if name := safe_name(self._filename):
+            return name
+        raise InvalidRequestError(
+            f"The data file's name {quote(self._filename)} must be a path inside the model's folder, "
+            "such as weights/0.bin."
+        )
+
+
+def _check_paths(names: list[str]) -> None:
+    """The model and its data must fit in one folder: no name twice, and no file where a folder is."""
+    paths = sorted(PurePosixPath(name).parts for name in names)
+    for first, second in pairwise(paths):
+        if second[: len(first)] == first:
+            raise InvalidRequestError(
+                f"Two files claim the name {quote('/'.join(first))}. Send each data file once, with its "
+                "whole location as the filename."
+            )
