@@ -1,0 +1,62 @@
+"""`kiln serve`, and its two halves."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kiln.logs import log_to_stderr
+
+if TYPE_CHECKING:
+    from kiln.settings import Settings
+
+Host = Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")]
+Port = Annotated[
+    int | None, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.", show_default="8000")
+]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(file_okay=False, help="Where jobs and files are kept.", show_default="kiln-data"),
+]
+
+
+def serve(host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
+    """Run the HTTP API and one worker. No other server is needed."""
+    from kiln.store import Store
+    from kiln_service.app import listen, run_api
+    from kiln_worker.embedded import embedded_worker
+
+    settings = _start(host=host, port=port, data_dir=data_dir)
+    with listen(settings) as listener:
+        store = Store.open(settings)
+        with embedded_worker(store, settings):
+            run_api(store, settings, listener)
+
+
+def api(host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
+    """Run the HTTP API alone, on KILN_BROKER_URL, KILN_DATABASE_URL and KILN_STORAGE_URL."""
+    from kiln.store import Store
+    from kiln_service.app import listen, run_api
+
+    settings = _start(host=host, port=port, data_dir=data_dir)
+    with listen(settings) as listener:
+        run_api(Store.open(settings), settings, listener)
+
+
+def worker(data_dir: DataDir = None) -> None:
+    """Run one worker alone, on KILN_BROKER_URL, KILN_DATABASE_URL and KILN_STORAGE_URL."""
+    from kiln_worker.app import run_worker
+
+    run_worker(_start(data_dir=data_dir))
+
+
+def _start(**flags: object) -> "Settings":
+    from kiln.settings import Settings
+
+    log_to_stderr()
+    # uvicorn raises the signal again once it has stopped. The default action would skip our clean-up.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    return Settings.load(**flags)

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_deployment_settings():
+    """A developer's KILN_* variables must not point a test at a real deployment. The caches are kept."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("KILN_") and name != "KILN_CACHE_DIR":
+                patch.delenv(name)
+        yield

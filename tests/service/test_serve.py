@@ -1,0 +1,50 @@
+"""Jobs through a real `kiln serve` and the real compiler."""
+
+import io
+
+import numpy as np
+
+from tests.service.support import PIXELS, assert_job_gives_right_artifact, finish, save_model, submit
+
+
+def test_bad_jobs_name_their_cause_and_the_next_job_runs(service, model, tmp_path):
+    notes = tmp_path / "notes.onnx"
+    notes.write_text("These are my notes, not a model.\n")
+    not_a_model = submit(service, notes)
+    bad_hint = submit(service, model, shape_hints="nope:4x16")
+    too_slow = submit(service, model, options='{"timeout_seconds": 0.01}')
+    good = submit(service, model)
+
+    error = finish(service, not_a_model)["error"]
+    assert error["code"] == "invalid_model"
+    assert "ONNX" in error["message"]
+    assert "scratch" not in error["message"]
+    assert error["message"] in service.get(f"{not_a_model}/log").text
+    assert error["message"] in service.get(f"{not_a_model}/artifact").json()["detail"]
+
+    error = finish(service, bad_hint)["error"]
+    assert error["code"] == "invalid_shape_hints"
+    assert "nope" in error["message"]
+    assert "pixels" in error["message"]
+
+    assert finish(service, too_slow)["error"]["code"] == "deadline_exceeded"
+
+    job = assert_job_gives_right_artifact(service, good, tmp_path)
+    assert (job["attempts"], job["progress"], job["error"]) == (1, 1, None)
+    assert job["created_at"] <= job["started_at"] <= job["finished_at"] < job["expires_at"]
+    assert job["summary"]["verified"] == "model"
+    assert service.get(f"{good}/report").json()["summary"] == job["summary"]
+    assert "cpu" in [target["name"] for target in service.get("/targets").json()["targets"]]
+
+
+def test_external_data_by_base_name_and_samples_reach_the_compiler(service, tmp_path):
+    model = save_model(tmp_path, "weights/dense.bin")
+    sample = io.BytesIO()
+    np.savez(sample, pixels=PIXELS)
+    parts = [
+        ("data", ("dense.bin", (tmp_path / "weights/dense.bin").read_bytes())),
+        ("samples", ("real.npz", sample.getvalue())),
+    ]
+    location = submit(service, model, parts)
+    assert_job_gives_right_artifact(service, location, tmp_path)
+    assert any("sample" in check["label"] for check in service.get(f"{location}/report").json()["checks"])
