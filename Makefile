@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: test demo lint test-install benchmark constraints
+
+test: $(VENV)/.extra-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+demo: $(VENV)/.extra-demo
+	$(BIN)/python -m examples.demo
+
+lint: $(VENV)/.extra-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs the wheel, and the last commit by git URL, into fresh environments.
+test-install: $(VENV)/.extra-dev
+	$(BIN)/python -m pytest -m install $(ARGS)
+
+benchmark: $(VENV)/.extra-benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Keeps the pins that pyproject.toml still allows. ARGS=--upgrade renews them all.
+constraints: $(VENV)/.extra-dev
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --extra demo --python $(BIN)/python \
+		--no-annotate --custom-compile-command "make constraints" --output-file constraints.txt $(ARGS)
+
+$(VENV)/.extra-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Kiln needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,29 @@
+# Build from the repository's root: docker build -f docker/Dockerfile --target api .
+ARG PYTHON_IMAGE=python:3.11-slim-bookworm
+
+FROM ${PYTHON_IMAGE} AS wheel
+COPY . /source
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /source
+
+FROM ${PYTHON_IMAGE} AS base
+ENV PIP_NO_CACHE_DIR=1 KILN_DATA_DIR=/var/lib/kiln KILN_CACHE_DIR=/var/cache/kiln
+# A named volume takes its owner from the folder that it is mounted on.
+RUN useradd --create-home --uid 10001 kiln \
+    && install -d -o kiln -g kiln /var/lib/kiln /var/lib/kiln/blobs /var/cache/kiln
+COPY pyproject.toml constraints.txt /install/
+COPY --from=wheel /dist /install/
+WORKDIR /var/lib/kiln
+
+# Without TVM, onnx or ONNX Runtime. pip reads dependency groups from 25.1 on.
+FROM base AS api
+RUN pip install 'pip>=25.1' \
+    && pip install --constraint /install/constraints.txt --group /install/pyproject.toml:api \
+    && pip install --no-deps /install/*.whl
+USER kiln
+EXPOSE 8000
+CMD ["kiln", "api", "--host", "0.0.0.0"]
+
+FROM base AS worker
+RUN pip install --constraint /install/constraints.txt /install/*.whl
+USER kiln
+CMD ["kiln", "worker"]
