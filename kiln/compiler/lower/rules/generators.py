@@ -1,0 +1,46 @@
+"""Ops whose values follow from the position of each element."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kiln.compiler.dims import Shape
+from kiln.compiler.lower.builder import Builder
+from kiln.compiler.lower.operation import Operation
+from kiln.compiler.lower.registry import ANY_VALUE, NUMBERS, rule
+from kiln.compiler.lower.scalars import size_as
+from kiln.compiler.program.expr import FLOATS, Expr, Tensor, const, equal, index_value, select
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(b: Builder, op: Operation, *, value: np.ndarray[Any, Any] | None = None) -> Tensor:
+    return b.compute(op.sizes(0), lambda _: const(0 if value is None else value.item(), op.dtype))
+
+
+@rule("Range", dtypes=NUMBERS, attributes={"stash_type": (1,)})
+def arithmetic_range(b: Builder, op: Operation) -> Tensor:
+    if op.dtype in FLOATS:
+        first, _, stride = (op.array(position).item() for position in range(3))
+        dtype = op.tensor(0).dtype
+        return b.compute(op.shape, lambda i: first + size_as(i[0], dtype) * stride)
+    (start,), _, (step,) = (op.sizes(position) for position in range(3))
+    return b.compute(op.shape, lambda i: size_as(start + i[0] * step, op.dtype))
+
+
+@rule("EyeLike", attributes={"dtype": ANY_VALUE})
+def eye_like(b: Builder, op: Operation, *, k: int = 0) -> Tensor:
+    return b.compute(op.shape, lambda i: equal(index_value(i[1] - i[0]), k).astype(op.dtype))
+
+
+@rule("Trilu", widens=False)
+def triangle(b: Builder, op: Operation, *, upper: int = 1) -> Tensor:
+    x = op.tensor(0)
+    k = b.reshape(op.tensor(1), ())[()] if op.has(1) else index_value(0)
+
+    def element(i: Shape) -> Expr:
+        diagonal = index_value(i[-1] - i[-2])
+        return select(diagonal >= k if upper else diagonal <= k, x[i], 0)
+
+    return b.compute(x.shape, element)

@@ -1,0 +1,67 @@
+"""Pad, in every mode. A negative pad crops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Dim, Shape
+from kiln.compiler.lower.builder import Builder, is_empty, replaced
+from kiln.compiler.lower.operation import Operation, axes_in
+from kiln.compiler.lower.registry import rule
+from kiln.compiler.program.expr import Expr, Tensor, const, if_inside
+
+_MODES: dict[str, tuple[Any, ...]] = {"mode": ("constant", "edge", "reflect", "wrap")}
+
+
+@rule("Pad", since=2, until=10, attributes=_MODES, widens=False)
+def pad_by_attributes(
+    b: Builder, op: Operation, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+) -> Tensor:
+    x = op.tensor(0)
+    return _pad(b, x, range(x.rank), pads, mode, const(value, x.dtype))
+
+
+@rule("Pad", since=11, attributes=_MODES, widens=False)
+def pad_by_inputs(b: Builder, op: Operation, *, mode: str = "constant") -> Tensor:
+    x = op.tensor(0)
+    fill = b.reshape(op.tensor(2), ())[()] if op.has(2) else const(0, x.dtype)
+    return _pad(
+        b, x, axes_in(op.integers(3), x.rank) if op.has(3) else range(x.rank), op.sizes(1), mode, fill
+    )
+
+
+def _pad(b: Builder, x: Tensor, axes: Sequence[int], pads: Sequence[Dim], mode: str, fill: Expr) -> Tensor:
+    margins = {axis: (pads[n], pads[len(axes) + n]) for n, axis in enumerate(axes)}
+    if mode != "constant":
+        for axis, (before, after) in margins.items():
+            x = x if before == after == 0 else _extend(b, x, axis, before, after, mode)
+        return x
+
+    def element(i: Shape) -> Expr:
+        index = [position - margins.get(axis, (0, 0))[0] for axis, position in enumerate(i)]
+        return if_inside(index, x.shape, x[index], fill)
+
+    return b.compute([size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape)], element)
+
+
+def _extend(b: Builder, x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
+    """Pads one axis with its own elements, after cropping it."""
+    first = dims.maximum(-before, 0)
+    kept = x.shape[axis] - first - dims.maximum(-after, 0)
+    shape = replaced(x.shape, axis, x.shape[axis] + before + after)
+    b.require_at_most(0, kept, "more is cropped than there is")
+    b.require(is_empty(kept) * shape[axis], "an empty axis has nothing to pad with")
+    if mode == "reflect":
+        reach = dims.maximum(kept - 1, 0)
+        b.require_at_most(dims.maximum(before, after), reach, "a reflection must be shorter than its axis")
+
+    def source(position: Dim) -> Dim:
+        if mode == "edge":
+            return dims.clamp(position, 0, kept - 1)
+        if mode == "wrap":
+            return position % kept
+        return dims.minimum(dims.maximum(position, -position), 2 * (kept - 1) - position)
+
+    return b.compute(shape, lambda i: x[replaced(i, axis, first + source(i[axis] - before - first))])

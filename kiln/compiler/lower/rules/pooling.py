@@ -1,0 +1,139 @@
+"""Pooling: a reduction over a window that slides across the spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Dim, Shape
+from kiln.compiler.graph.geometry import window
+from kiln.compiler.lower.builder import Builder, is_empty
+from kiln.compiler.lower.operation import Operation
+from kiln.compiler.lower.registry import ANY_VALUE, rule
+from kiln.compiler.lower.rules.convolution import WINDOW_ATTRIBUTES
+from kiln.compiler.lower.rules.reductions import mean_along
+from kiln.compiler.lower.scalars import finite_range, size_as
+from kiln.compiler.program.expr import (
+    FLOATS,
+    Expr,
+    Operand,
+    Tensor,
+    call,
+    if_inside,
+    index_value,
+    select,
+)
+from kiln.compiler.program.ops import Reducer
+
+_ATTRIBUTES = {**WINDOW_ATTRIBUTES, "ceil_mode": ANY_VALUE}
+
+
+class _Pool:
+    """The window of one pooling node."""
+
+    def __init__(self, b: Builder, op: Operation) -> None:
+        self.b, self.image, self.shape = b, op.tensor(0), op.shape
+        self.kernel: Sequence[int] = op.node.attributes["kernel_shape"]
+        self.window = window(op.node, self.image.shape[2:], tuple(self.kernel))
+
+    def start(self, i: Shape, axis: int) -> Dim:
+        return i[2 + axis] * self.window.strides[axis] - self.window.pads_before[axis]
+
+    def reduce(self, reducer: Reducer, element: Callable[[Shape, Shape], Expr], padding: Operand) -> Tensor:
+        """Reduces `element(output index, image index)` over each window."""
+
+        def tap(i: Shape, r: Shape) -> Expr:
+            pixel = [self.start(i, axis) + n * self.window.dilations[axis] for axis, n in enumerate(r)]
+            return if_inside(pixel, self.image.shape[2:], element(i, (*i[:2], *pixel)), padding)
+
+        return self.b.reduce(reducer, self.shape, self.kernel, tap)
+
+    def count(self, i: Shape, axis: int, with_padding: bool) -> Dim:
+        """How many taps along an axis lie in the image, or in the padded image."""
+        low = -self.window.pads_before[axis] if with_padding else 0
+        high = self.image.shape[2 + axis] + (self.window.pads_after[axis] if with_padding else 0)
+        first, end = (
+            dims.ceil_div(edge - self.start(i, axis), self.window.dilations[axis]) for edge in (low, high)
+        )
+        return dims.minimum(end, self.kernel[axis]) - dims.maximum(first, 0)
+
+
+@rule("MaxPool", dtypes=(*FLOATS, "int8", "uint8"), attributes=_ATTRIBUTES)
+def max_pool(b: Builder, op: Operation, *, storage_order: int = 0) -> list[Tensor]:
+    pool = _Pool(b, op)
+    x = pool.image
+    largest = pool.reduce("max", lambda _, j: x[j], finite_range(x.dtype)[0])
+    if not op.wants(1):
+        return [largest]
+    spatial = x.shape[2:]
+    area = dims.product(spatial)
+
+    def candidate(i: Shape, j: Shape) -> Expr:
+        return select(x[j] < largest[i], index_value(area), index_value(dims.ravel(j[2:], spatial)))
+
+    first = pool.reduce("min", candidate, index_value(area))
+
+    def position(i: Shape) -> Expr:
+        offset = _column_major(first[i], spatial) if storage_order else first[i]
+        return index_value(dims.ravel(i[:2], x.shape[:2]) * area) + offset
+
+    return [largest, b.compute(op.shape, position)]
+
+
+def _column_major(offset: Expr, shape: Shape) -> Expr:
+    result = index_value(0)
+    for size in map(index_value, reversed(shape)):
+        result, offset = result * size + call("rem", offset, size), offset / size
+    return result
+
+
+@rule("AveragePool", dtypes=FLOATS, attributes=_ATTRIBUTES)
+def average_pool(b: Builder, op: Operation, *, count_include_pad: int = 0) -> Tensor:
+    pool = _Pool(b, op)
+    total = pool.reduce("add", lambda _, j: pool.image[j], 0)
+
+    def average(i: Shape) -> Expr:
+        count = dims.product(pool.count(i, axis, bool(count_include_pad)) for axis in range(len(pool.kernel)))
+        return total[i] / size_as(dims.maximum(count, 1), total.dtype)
+
+    return b.compute(op.shape, average)
+
+
+@rule("LpPool", since=2, dtypes=FLOATS, attributes=_ATTRIBUTES)
+def lp_pool(b: Builder, op: Operation, *, p: int = 2) -> Tensor:
+    pool = _Pool(b, op)
+    return _root(b, pool.reduce("add", lambda _, j: _magnitude(pool.image[j], p), 0), p)
+
+
+@rule("GlobalAveragePool", dtypes=FLOATS)
+def global_average_pool(b: Builder, op: Operation) -> Tensor:
+    x = op.tensor(0)
+    return mean_along(b, x.shape, _spatial_axes(b, x), x.__getitem__)
+
+
+@rule("GlobalMaxPool", dtypes=FLOATS)
+def global_max_pool(b: Builder, op: Operation) -> Tensor:
+    x = op.tensor(0)
+    return b.reduce_axes("max", x.shape, _spatial_axes(b, x), x.__getitem__)
+
+
+@rule("GlobalLpPool", since=2, dtypes=FLOATS)
+def global_lp_pool(b: Builder, op: Operation, *, p: int = 2) -> Tensor:
+    x = op.tensor(0)
+    return _root(b, b.reduce_axes("add", x.shape, _spatial_axes(b, x), lambda i: _magnitude(x[i], p)), p)
+
+
+def _spatial_axes(b: Builder, x: Tensor) -> range:
+    for size in x.shape[2:]:
+        b.require(is_empty(size) * x.shape[0], "only the batch may be empty")
+    return range(2, x.rank)
+
+
+def _magnitude(x: Expr, p: int) -> Expr:
+    return x * x if p == 2 else call("abs", x) if p == 1 else call("pow", call("abs", x), p)
+
+
+def _root(b: Builder, total: Tensor, p: int) -> Tensor:
+    if p == 1:
+        return total
+    return b.map(lambda x: call("sqrt", x) if p == 2 else call("pow", x, 1 / p), total)
