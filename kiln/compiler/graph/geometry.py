@@ -1,4 +1,4 @@
-"""Size arithmetic that shape rules and lowering rules share. Where ORT departs from ONNX, this follows ORT."""
+"""Size arithmetic that shape rules and lowering rules share. Where ORT departs from ONNX, ORT wins."""
 
 from __future__ import annotations
 
@@ -10,10 +10,6 @@ from kiln.compiler.graph.model import Node
 
 # ORT reads these as "to the end, whichever way the step goes".
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
-
-
-class Undecided(ValueError):
-    """The answer depends on something that is not known until the call."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,8 @@ def window(node: Node, spatial_shape: Sequence[Dim], kernel_shape: Sequence[Dim]
     for axis, (size, kernel) in enumerate(zip(spatial_shape, kernel_shape, strict=True)):
         stride, reach = strides[axis], dilations[axis] * (kernel - 1) + 1
         if auto_pad.startswith("SAME"):
-            total = (ceil_div(size, stride) - 1) * stride + reach - size
+            # ORT pads a pooling as if it had no dilation.
+            total = (ceil_div(size, stride) - 1) * stride + (kernel if is_pool else reach) - size
             pads[axis], pads[rank + axis] = _halves(maximum(total, 0), auto_pad)
         room = size + pads[axis] + pads[rank + axis] - reach
         if node.attributes.get("ceil_mode"):
@@ -44,11 +41,20 @@ def window(node: Node, spatial_shape: Sequence[Dim], kernel_shape: Sequence[Dim]
             count = ceil_div(room, stride) + 1
             output.append(maximum(minimum(count, ceil_div(size + pads[axis], stride)), count - 1))
         elif is_pool:
-            # ORT rounds towards zero, so an input slightly smaller than the kernel still gives a window.
-            output.append(truncated_div(room, stride) + 1)
+            output.append(_pool_steps(room, size, stride) + 1)
         else:
             output.append(floor_div(room, stride) + 1)
     return Window(tuple(output), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
+
+
+def _pool_steps(room: Dim, size: Dim, stride: int) -> Dim:
+    """ORT rounds towards zero, so an input slightly smaller than the kernel still gives a window."""
+    least_room = room - size + 1  # ORT refuses an empty spatial axis.
+    if at_most(0, least_room):
+        return floor_div(room, stride)
+    if at_most(1 - stride, least_room):
+        return floor_div(maximum(room, 0), stride)
+    return truncated_div(room, stride)
 
 
 def transposed_window(node: Node, spatial_shape: Sequence[Dim], kernel_shape: Sequence[Dim]) -> Window:

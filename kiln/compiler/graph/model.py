@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kiln.compiler.dims import Dim, Shape, Symbol
+from kiln.report import ReportWarning
 
 
 @dataclass(eq=False)
@@ -53,6 +54,14 @@ class SymbolSource:
 
 
 @dataclass(frozen=True)
+class UploadedNode:
+    """A node as the caller knows it, before inlining and pruning."""
+
+    name: str  # may be empty
+    op_type: str
+
+
+@dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]  # in topological order, nodes with known outputs included
     inputs: tuple[Value, ...]  # overridable initializers included
@@ -62,3 +71,7 @@ class Graph:
     # Sizes that broadcasting or a contraction expects to be equal; generated inputs should satisfy them.
     equalities: tuple[tuple[Dim, Dim], ...]
     source: ir.Model = field(repr=False)  # inlined and pruned, with hinted sizes; ORT runs it as it is
+    uploaded: tuple[UploadedNode, ...] = field(default=(), repr=False)  # indexed by `Node.origin`
+    overridable: frozenset[str] = frozenset()  # the inputs that have an initializer, and so need no feed
+    free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
+    warnings: tuple[ReportWarning, ...] = ()
