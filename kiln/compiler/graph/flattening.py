@@ -69,7 +69,7 @@ def _can_inline(model: ir.Model) -> bool:
     versions = dict(model.opset_imports)
     for function in model.functions.values():
         versions = function.opset_imports | versions
-    for body in (model.graph, *model.functions.values()):
+    for body in [model.graph, *(function.graph for function in model.functions.values())]:
         for node in body.all_nodes():
             if node.op_identifier() in model.functions:
                 if any(subgraphs(node)):

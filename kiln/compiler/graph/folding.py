@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -67,6 +68,8 @@ class Folder:
         written = read if is_selection else sum(map(_byte_count, outputs))
         if written > min(max(SMALL_BYTES, _MOST_GROWTH * read), self._bytes_left) or _may_trap(op):
             return []
+        if any(array.dtype == np.float16 for array in inputs) and outputs[0].dtype == "float16":
+            return []  # ORT runs a chain of such nodes in float32, and rounds only at its end.
         session = self._session(op.node)
         if session is None:
             return []
@@ -80,7 +83,7 @@ class Folder:
         return arrays
 
     def _session(self, node: Node) -> Session | None:
-        """The operands are fed, not embedded, so weights are not serialised and like nodes share a session."""
+        """The operands are fed, not embedded, so no weight is serialised and like nodes share a session."""
         proto = lone_node(node)
 
         def declare(names: list[str], values: tuple[Value | None, ...]) -> list[onnx.ValueInfoProto]:
@@ -113,12 +116,12 @@ def _view(op: Operands, output: Value) -> Array | None:
     if op.node.op_type == "Transpose":
         return array.transpose(op.attribute("perm") or None)
     if op.node.op_type == "Slice":
-        index = [slice(None)] * array.ndim
+        index: list[Any] = [slice(None)] * array.ndim + [...]
         for axis, taken, step in slices(op):
             first, count = map(fixed, taken or ())
             stop = first + count * step
-            index[axis] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
-        return array[(*index, ...)]
+            index[axis % array.ndim] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
+        return array[tuple(index)]
     return None
 
 

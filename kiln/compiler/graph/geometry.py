@@ -14,7 +14,7 @@ _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 @dataclass(frozen=True)
 class Window:
-    """How a kernel slides over the spatial axes. Under ceil_mode the last window may pass `pads_after`."""
+    """How a kernel slides over the spatial axes. Pads may be negative; ceil_mode may pass `pads_after`."""
 
     output: Shape
     strides: tuple[int, ...]
@@ -32,9 +32,9 @@ def window(node: Node, spatial_shape: Sequence[Dim], kernel_shape: Sequence[Dim]
     for axis, (size, kernel) in enumerate(zip(spatial_shape, kernel_shape, strict=True)):
         stride, reach = strides[axis], dilations[axis] * (kernel - 1) + 1
         if auto_pad.startswith("SAME"):
-            # ORT pads a pooling as if it had no dilation.
+            # ORT ignores the dilation of a pooling here, and crops where the total is negative.
             total = (ceil_div(size, stride) - 1) * stride + (kernel if is_pool else reach) - size
-            pads[axis], pads[rank + axis] = _halves(maximum(total, 0), auto_pad)
+            pads[axis], pads[rank + axis] = _halves(total, auto_pad)
         room = size + pads[axis] + pads[rank + axis] - reach
         if node.attributes.get("ceil_mode"):
             # The last window must start inside the input or its leading padding.
@@ -82,8 +82,8 @@ def _window_attributes(node: Node, rank: int) -> tuple[tuple[int, ...], tuple[in
 
 
 def _halves(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
-    half = floor_div(total, 2)
-    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+    before = truncated_div(total if auto_pad == "SAME_UPPER" else total + 1, 2)
+    return before, total - before
 
 
 def truncated_div(dim: Dim, divisor: Dim) -> Dim:

@@ -126,7 +126,7 @@ class _Binder:
                 self._narrow(dim, extent)
             elif extent is not None and extent != Extent.fixed(dim):
                 raise self._error(
-                    f"The model fixes axis {axis} of {quote(name)} at {dim}, but the shape hint says {extent}. "
+                    f"The model fixes axis {axis} of {quote(name)} at {dim}, but the hint says {extent}. "
                     f"Hint {dim} there, or export the model with that axis dynamic."
                 )
 

@@ -17,7 +17,17 @@ from kiln.compiler.graph.tensors import DTYPE_NAMES, ELEMENT_TYPES, lone_node
 
 # Their schemas pass on declared shapes, which may be stale, or sizes that ORT does not keep to.
 _RANK_ONLY = frozenset(
-    "If Loop Scan SequenceAt ConcatFromSequence OptionalGetElement MaxUnpool STFT StringNormalizer".split()
+    [
+        "If",
+        "Loop",
+        "Scan",
+        "SequenceAt",
+        "ConcatFromSequence",
+        "OptionalGetElement",
+        "MaxUnpool",
+        "STFT",
+        "StringNormalizer",
+    ]
 )
 
 

@@ -52,7 +52,8 @@ def load_graph(model: Path, hints: ShapeHints, options: Options) -> Graph:
     equalities = tuple(pair for pair in inference.facts.equalities if given.issuperset(symbols(pair)))
     preferred = _default_sizes(fed, inference.values) | dict(bound.preferred)
     usual = usual_sizes(inference.symbols, preferred, equalities)
-    _check_tensor_sizes(inference.values.values(), {symbol: usual[symbol] for symbol in given})
+    # Only sizes that the model or the caller chose can be past the limit; a guess of Kiln's cannot.
+    _check_tensor_sizes(inference.values.values(), {s: preferred.get(s, max(s.low, 1)) for s in given})
     declare_shapes(source.graph, inference.values, bound.named, given)
     overridable = frozenset(str(value.name) for value in fed if value.is_initializer())
     free = {
@@ -84,14 +85,14 @@ def _default_sizes(fed: Iterable[ir.Value], values: Mapping[ir.Value, Value]) ->
     }
 
 
-def _check_tensor_sizes(values: Iterable[Value], usual: Mapping[Symbol, int]) -> None:
+def _check_tensor_sizes(values: Iterable[Value], sizes: Mapping[Symbol, int]) -> None:
     seen = set()
     for value in values:
         if value.shape is None or (value.shape, value.dtype) in seen:
             continue
         seen.add((value.shape, value.dtype))
-        if all(symbol in usual for symbol in symbols(value.shape)):
-            shape = [evaluate(size, usual) for size in value.shape]
+        if all(symbol in sizes for symbol in symbols(value.shape)):
+            shape = [evaluate(size, sizes) for size in value.shape]
             width = np.dtype(object if value.dtype in (None, "string") else value.dtype).itemsize
             if evaluate(product(shape), {}) * width > MAX_TENSOR_BYTES:
                 raise LimitExceededError(
@@ -107,19 +108,19 @@ def _warnings(
         sizes = _listed([f"{quote(symbol.name)} = {size}" for symbol, size in free.items()])
         yield ReportWarning(
             code="free_dimension",
-            message=f"Dimensions without a hint stay free. The usual size for checking and timing is {sizes}. "
+            message=f"Dimensions without a hint stay free. Checking and timing use {sizes}. "
             "Give shape hints to tune for the sizes that you use.",
         )
     if unranked := [quote(value.name) for value in inputs if value.dtype and value.shape is None]:
         yield ReportWarning(
             code="unknown_rank",
-            message=f"The model declares no shape for {_listed(unranked)}, so the nodes that depend on it stay "
+            message=f"The model declares no shape for {_listed(unranked)}, so what depends on it stays "
             'on ONNX Runtime. Give a shape hint, with "?" for each size that varies.',
         )
     if overridable:
         yield ReportWarning(
             code="overridable_initializers",
-            message=f"A caller may override {_listed([quote(name) for name in sorted(overridable)])}, so they "
+            message=f"A caller may override {_listed(list(map(quote, sorted(overridable))))}, so they "
             "are not folded or packed. If they are plain weights, remove them from the graph's inputs.",
         )
 
