@@ -1,0 +1,118 @@
+"""Build partitions into a folder, in a disposable process."""
+
+import importlib
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.artifact import LIBRARY_FILE
+from kiln.compiler import lower
+from kiln.compiler.check import Edges, Stopwatch
+from kiln.compiler.disposable import Failure, attempt
+from kiln.compiler.graph import PASSES as GRAPH_PASSES
+from kiln.compiler.graph.model import Graph
+from kiln.compiler.partition import Call, Group, Plan, calls_alone, contract, write_model
+from kiln.compiler.partition.model_file import Contents
+from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
+from kiln.request import Options
+
+# A build has hung once it takes this long, plus so much for each node and each byte of weights.
+BUILD_SECONDS = 180.0
+SECONDS_PER_NODE = 1.0
+SECONDS_PER_BYTE = 1e-7
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    family: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    """A model and its library on disk, with each partition's edges and kernels."""
+
+    directory: Path
+    edges: tuple[Edges, ...]
+    kernels: tuple[tuple[Kernel, ...], ...]
+
+
+@dataclass(frozen=True)
+class Builder:
+    graph: Graph
+    options: Options
+    target: str
+    threads: int
+    scratch: Path
+    stopwatch: Stopwatch
+
+    def __post_init__(self) -> None:
+        # TVM takes seconds to import: once here, before the forks, and not at all for who only partitions.
+        passes = {*importlib.import_module("kiln.compiler.link").PASSES, *GRAPH_PASSES}
+        for name in self.options.disable_passes:
+            if name not in passes:
+                raise InvalidOptionsError(
+                    f"disable_passes names {quote(name)}, which is not a pass.{did_you_mean(name, passes)} "
+                    f"Choose from {', '.join(sorted(passes))}."
+                )
+
+    def artifact(self, plan: Plan) -> Built | Failure:
+        return self._build(plan.groups, lambda calls: contract(self.graph, plan, calls), self.options.debug)
+
+    def alone(self, groups: Sequence[Group]) -> Built | Failure:
+        """These groups without the rest of the model."""
+        return self._build(groups, lambda calls: calls_alone(self.graph, calls), debug=False)
+
+    def require_toolchain(self) -> None:
+        """Fail the job if even an empty library does not build, as no node is to blame for that."""
+        if isinstance(failure := self.alone(()), Failure):
+            raise CompileError(
+                f"The toolchain cannot build a library for {self.target}: {failure.message}. "
+                "Check the installation, the free disk space and KILN_CACHE_DIR."
+            )
+
+    def _build(
+        self, groups: Sequence[Group], contents: Callable[[Sequence[Call]], Contents], debug: bool
+    ) -> Built | Failure:
+        directory = Path(tempfile.mkdtemp(dir=self.scratch))
+        values = {value for group in groups for node in group.nodes for value in node.inputs if value}
+        weights = sum(value.constant.nbytes for value in values if value.constant is not None)
+        nodes = sum(len(group.nodes) for group in groups)
+        seconds = BUILD_SECONDS + SECONDS_PER_NODE * nodes + SECONDS_PER_BYTE * weights
+
+        def build() -> Built:
+            from kiln.compiler import link
+
+            programs = [lower.lower_nodes(self.graph, group.nodes, group.outputs) for group in groups]
+            if debug:
+                (directory / "debug").mkdir()
+            settings = link.BuildSettings(
+                target=self.target,
+                threads=self.threads,
+                usual=self.graph.usual,
+                disabled_passes=frozenset(self.options.disable_passes).difference(GRAPH_PASSES),
+                debug_dir=directory / "debug" if debug else None,
+            )
+            library = link.build_library(programs, settings, directory / LIBRARY_FILE)
+            calls = [
+                Call(
+                    library.domain,
+                    op.op_type,
+                    op.attributes,
+                    tuple(program.inputs),
+                    group.outputs,
+                    op.weights,
+                )
+                for group, program, op in zip(groups, programs, library.ops, strict=True)
+            ]
+            write_model(self.graph, contents(calls), directory)
+            return Built(
+                directory,
+                tuple(Edges(tuple(program.inputs), tuple(program.outputs)) for program in programs),
+                tuple(tuple(Kernel(k.name, k.family, k.nodes) for k in op.kernels) for op in library.ops),
+            )
+
+        with self.stopwatch.sharing():
+            return attempt(build, seconds)

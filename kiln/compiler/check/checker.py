@@ -1,0 +1,211 @@
+"""Check partitions on the tensors at their edges, then the whole model; and time both."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from kiln.artifact import LIBRARY_FILE, MODEL_FILE
+from kiln.compiler.check import variants
+from kiln.compiler.check.compare import Difference, Tolerance, compare, worst
+from kiln.compiler.check.inputs import Feeds
+from kiln.compiler.check.reference import Reference
+from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.timing import Stopwatch
+from kiln.compiler.disposable import Failure, attempt, attempt_each
+from kiln.compiler.graph.model import Graph
+from kiln.errors import quote
+from kiln.report import Timing
+
+Tensors: TypeAlias = Mapping[str, Any]
+Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each output
+
+# A kernel has hung once it takes this long, plus so many times the original's time.
+PATIENCE_SECONDS = 60.0
+PATIENCE_FACTOR = 100
+_NOISE_TRIALS = 4
+_USUAL_SECONDS, _OTHER_SECONDS = 3.0, 0.7  # for timing one shape
+_MOST_TIMED_SHAPES = 8
+
+
+@dataclass(frozen=True)
+class Edges:
+    """The names of the tensors that a partition's node reads and writes."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a partition or a model fared."""
+
+    errors: tuple[Mapping[str, float], ...] = ()  # for each case, for each output
+    fault: str | None = None
+    code: str = "wrong_values"
+    amplifies: bool = False  # it passed only because the original differs as much from itself
+    comparable: bool = True
+
+    @property
+    def max_error(self) -> float | None:
+        return max((error for case in self.errors for error in case.values()), default=None)
+
+
+@dataclass(frozen=True)
+class Checker:
+    graph: Graph
+    reference: Reference
+    tolerance: Tolerance
+
+    def partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
+        """Check each of the partitions that are built in `directory`."""
+        if not partitions:
+            return []
+        tensors = attempt(lambda: self._edge_tensors(partitions), self._patience)
+        if isinstance(tensors, Failure):
+            if len(partitions) > 1:
+                return [self.partitions(directory, [edges])[0] for edges in partitions]
+            fault = f"the original does not give the tensors at its edges: {tensors.message}"
+            return [Outcome(fault=fault, code="unchecked")]
+        built = cache(lambda: variants.Slicer(directory))
+
+        def check(edges: Edges) -> Outcome:
+            given = {name: tensors[0][name] for name in edges.inputs}
+            runner = self._runner(directory, built().cut(edges.outputs, given), directory / LIBRARY_FILE)
+            expected = [{name: case[name] for name in edges.outputs} for case in tensors]
+            return self._judge(runner, tensors, expected, lambda: self._original().cut(edges.outputs, given))
+
+        return [_outcome(result) for result in attempt_each(check, partitions, self._patience)]
+
+    def model(self, directory: Path) -> Outcome:
+        """Check the whole artifact in `directory`."""
+        answers = self.reference.answers
+
+        def check() -> Outcome:
+            feeds, expected = [each.case.feeds for each in answers], [each.outputs for each in answers]
+            outputs = list(expected[0])
+            return self._judge(
+                self._whole(directory), feeds, expected, lambda: self._original().cut(outputs, {})
+            )
+
+        return _outcome(attempt(check, self._patience))
+
+    def time_model(self, directory: Path, stopwatch: Stopwatch) -> tuple[Timing, ...] | Failure:
+        """The whole artifact beside the original, at the usual shape first."""
+        first, *others = (answer.case for answer in self.reference.answers)
+        cases = [first, *(case for case in others if case.label not in ("awkward", "empty"))]
+        shapes = {tuple(case.dimensions.items()): case for case in reversed(cases)}
+        cases = [case for case in cases if shapes[tuple(case.dimensions.items())] is case]
+
+        def race() -> tuple[Timing, ...]:
+            original, compiled = Runner(self.reference.model, self.reference.threads), self._whole(directory)
+            return tuple(
+                stopwatch.race(
+                    original.bound(case.feeds),
+                    compiled.bound(case.feeds),
+                    case,
+                    _USUAL_SECONDS if case is first else _OTHER_SECONDS,
+                )
+                for case in cases[:_MOST_TIMED_SHAPES]
+            )
+
+        with stopwatch.alone():
+            return attempt(race, 4 * self._patience)
+
+    def time_partitions(
+        self, directory: Path, partitions: Sequence[Edges], stopwatch: Stopwatch
+    ) -> list[Timing | None]:
+        """Each partition beside the nodes that it replaces, at the usual shape, in one shape's budget."""
+        case = self.reference.answers[0].case
+        usual = replace(self, reference=replace(self.reference, answers=self.reference.answers[:1]))
+        prepared = cache(
+            lambda: (usual._edge_tensors(partitions)[0], variants.Slicer(directory), self._original())
+        )
+
+        def race(edges: Edges) -> Timing:
+            tensors, built, original = prepared()
+            given = {name: tensors[name] for name in edges.inputs}
+            before = self._runner(self.reference.directory, original.cut(edges.outputs, given), optimize=True)
+            after = self._runner(directory, built.cut(edges.outputs, given), directory / LIBRARY_FILE)
+            budget = _USUAL_SECONDS / len(partitions)
+            return stopwatch.race(before.bound(tensors), after.bound(tensors), case, budget)
+
+        with stopwatch.alone():
+            results = attempt_each(race, partitions, self._patience)
+        return [None if isinstance(result, Failure) else result for result in results]
+
+    @property
+    def _patience(self) -> float:
+        return PATIENCE_SECONDS + PATIENCE_FACTOR * sum(answer.seconds for answer in self.reference.answers)
+
+    def _original(self) -> variants.Slicer:
+        return variants.Slicer(self.reference.directory)
+
+    def _whole(self, directory: Path) -> Runner:
+        is_random = self.reference.is_random
+        model = variants.save_in(directory, variants.load(directory)) if is_random else directory / MODEL_FILE
+        return Runner(model, self.reference.threads, directory / LIBRARY_FILE, is_random=is_random)
+
+    def _runner(
+        self, directory: Path, model: onnx.ModelProto, library: Path | None = None, *, optimize: bool = False
+    ) -> Runner:
+        is_random = self.reference.is_random and library is None
+        return Runner(
+            variants.save_in(directory, model), self.reference.threads, library, optimize, is_random
+        )
+
+    def _edge_tensors(self, partitions: Sequence[Edges]) -> list[Tensors]:
+        """For each case, its inputs and every tensor at these edges, from one run of the original."""
+        names = dict.fromkeys(name for edges in partitions for name in (*edges.inputs, *edges.outputs))
+        runner = self._runner(self.reference.directory, self._original().cut(list(names), {}))
+        return [{**answer.case.feeds, **runner.run(answer.case.feeds)} for answer in self.reference.answers]
+
+    def _judge(
+        self,
+        runner: Runner,
+        feeds: Sequence[Feeds],
+        expected: Sequence[Tensors],
+        original: Callable[[], onnx.ModelProto],
+    ) -> Outcome:
+        found = self._differences(runner, feeds, expected)
+        errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
+        misses = [(n, name) for n, case in enumerate(found) for name in case if not case[name].passes]
+        if not misses:
+            return Outcome(errors)
+        model = original()
+        trials: list[Differences] = []
+        for trial in range(_NOISE_TRIALS):
+            nudged = self._runner(self.reference.directory, variants.nudged(model, self.graph, trial))
+            trials.append(self._differences(nudged, feeds, expected))
+        # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
+        noise = {name: worst([case[name] for trial in trials for case in trial]) for _, name in misses}
+        comparable = not any(each.is_overwhelming for each in noise.values())
+        for number, name in misses:
+            if not found[number][name].is_within(noise[name]):
+                label = self.reference.answers[number].case.label
+                fault = (
+                    f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
+                )
+                comparable = any(
+                    not found[n][other].is_within(noise[other]) and not noise[other].is_overwhelming
+                    for n, other in misses
+                )
+                return Outcome(errors, fault, comparable=comparable)
+        return Outcome(errors, amplifies=True, comparable=comparable)
+
+    def _differences(
+        self, runner: Runner, feeds: Sequence[Feeds], expected: Sequence[Tensors]
+    ) -> Differences:
+        return [
+            {name: compare(actual[name], tensor, self.tolerance) for name, tensor in wanted.items()}
+            for actual, wanted in zip(map(runner.run, feeds), expected, strict=True)
+        ]
+
+
+def _outcome(result: Outcome | Failure) -> Outcome:
+    if isinstance(result, Failure):
+        return Outcome(fault=f"running it failed: {result.message}", code="run_failed")
+    return result

@@ -1,0 +1,147 @@
+"""Models derived from a written one for checking. Each lies beside it, and shares its data file."""
+
+import tempfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from kiln.artifact import MODEL_FILE
+from kiln.compiler.graph.model import Graph
+from kiln.compiler.partition.edges import writes
+from kiln.compiler.partition.model_file import all_nodes
+
+_RANDOM_OPS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+# Ops that two correct implementations round differently. The rest are exact, or rounded by IEEE 754.
+_ROUNDING_OPS = frozenset(
+    {"Acos", "Add", "Asin", "Atan", "Attention", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose"}
+    | {"Cos", "Cosh", "CumSum", "Div", "Einsum", "Elu", "Erf", "Exp", "Gelu", "Gemm", "GlobalAveragePool"}
+    | {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "Log", "LogSoftmax", "MatMul"}
+    | {"Mean", "Pow", "RMSNormalization", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean"}
+    | {
+        "ReduceProd",
+        "ReduceSum",
+        "ReduceSumSquare",
+        "Resize",
+        "Sigmoid",
+        "Sin",
+        "Sinh",
+        "Softmax",
+        "Softplus",
+    }
+    | {"Sub", "Sum", "Tan", "Tanh"}
+)
+_NUDGES = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
+
+
+def draws_at_random(graph: Graph) -> bool:
+    return any(_is_random(node.op_type, len(node.inputs)) for node in graph.source.graph.all_nodes())
+
+
+def _is_random(op_type: str, operands: int) -> bool:
+    return op_type in _RANDOM_OPS or (op_type == "Dropout" and operands > 2)
+
+
+def load(directory: Path) -> onnx.ModelProto:
+    """The model in `directory`, with each random op seeded by its output's name."""
+    model = onnx.load(directory / MODEL_FILE, format="protobuf", load_external_data=False)
+    for node in all_nodes(model.graph.node):
+        if _is_random(node.op_type, len(node.input)) and all(each.name != "seed" for each in node.attribute):
+            seed = zlib.crc32(node.output[0].encode()) >> 8
+            node.attribute.append(
+                onnx.helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
+            )
+    return model
+
+
+class Slicer:
+    """Cuts models out of a written one, each in time that follows its own size."""
+
+    def __init__(self, directory: Path) -> None:
+        self._model = load(directory)
+        graph = self._model.graph
+        self._makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self._inputs = {value.name: value for value in graph.input}
+
+    def cut(self, outputs: Sequence[str], given: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        """What computes `outputs` from tensors like those `given`, and from the model's inputs if need be."""
+        source = self._model
+        model = onnx.ModelProto(
+            ir_version=max(source.ir_version, 4), opset_import=source.opset_import, functions=source.functions
+        )
+        graph = model.graph
+        graph.name = "slice"
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+        kept: set[int] = set()
+        pending = list(outputs)
+        seen = set(pending)
+        while pending:
+            name = pending.pop()
+            if name in given:
+                element = onnx.helper.np_dtype_to_tensor_dtype(given[name].dtype)
+                graph.input.append(
+                    onnx.helper.make_tensor_value_info(name, element, [None] * given[name].ndim)
+                )
+            elif name in self._makers:
+                kept.add(self._makers[name])
+                node = source.graph.node[self._makers[name]]
+                names = [name for name in dict.fromkeys(_names_read(node)) if name not in seen]
+                pending += names
+                seen.update(names)
+            else:
+                if name in self._initializers:
+                    graph.initializer.append(self._initializers[name])
+                if name in self._inputs and (name not in self._initializers or source.ir_version >= 4):
+                    graph.input.append(self._inputs[name])
+        graph.node.extend(source.graph.node[index] for index in sorted(kept))
+        for node in graph.node:
+            node.output[:] = [f"{name} (replaced)" if name in given else name for name in node.output]
+        return model
+
+
+def _names_read(node: onnx.NodeProto) -> Iterable[str]:
+    for inner in all_nodes([node]):
+        yield from inner.input
+        yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
+
+
+def nudged(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:
+    """The model with the last bits of its arithmetic changed at random, as another kernel's would be."""
+    dtypes = {
+        value.name: value.dtype
+        for node in graph.nodes
+        for value in writes(node)
+        if node.op_type in _ROUNDING_OPS and value.dtype in _NUDGES and not value.is_known
+    }
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    del result.graph.node[:]
+    make_node = onnx.helper.make_node
+    for position, original in enumerate(model.graph.node):
+        result.graph.node.append(original)
+        if (name := next(iter(original.output), "")) not in dtypes:
+            continue
+        exact, draw, factor = (f"{name} ({role})" for role in ("exact", "draw", "factor"))
+        result.graph.node[-1].output[0] = exact
+        nudge, element = _NUDGES[dtypes[name]], onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtypes[name]))
+        bounds: dict[str, Any] = {
+            "low": 1 - nudge,
+            "high": 1 + nudge,
+            "seed": float(position * 16 + trial + 1),
+        }
+        result.graph.node.append(make_node("RandomUniformLike", [exact], [draw], dtype=1, **bounds))
+        result.graph.node.append(make_node("Cast", [draw], [factor], to=element))
+        result.graph.node.append(make_node("Mul", [exact, factor], [name]))
+    return result
+
+
+def save_in(directory: Path, model: onnx.ModelProto) -> Path:
+    with tempfile.NamedTemporaryFile(dir=directory, suffix=".onnx", delete=False) as file:
+        file.write(model.SerializeToString())
+    return Path(file.name)

@@ -1,0 +1,110 @@
+"""Run work in forked processes, so that a crash or a hang is a result like any other.
+
+The child inherits the graph and its weights without a copy, and only results are pickled. The caller must
+have no other threads, so it never opens a multi-threaded ONNX Runtime session itself.
+"""
+
+import ctypes
+import errno
+import faulthandler
+import logging
+import os
+import resource
+import signal
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from typing import Literal, NoReturn, TypeVar
+
+from kiln.errors import CompileError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+log = logging.getLogger("kiln")
+
+_PR_SET_PDEATHSIG = 1
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_LONGEST_MESSAGE = 600
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a piece of work gave no result. A `disk` failure is the host's fault, and is raised."""
+
+    kind: Literal["error", "crash", "timeout", "disk"]
+    message: str
+    trace: str = ""
+
+
+def attempt(work: Callable[[], Result], seconds: float) -> Result | Failure:
+    return attempt_each(lambda _: work(), [None], seconds)[0]
+
+
+def attempt_each(
+    work: Callable[[Item], Result], items: Sequence[Item], seconds: float
+) -> list[Result | Failure]:
+    """Apply `work` to each item, within `seconds` each. One process serves until it dies; then the next."""
+    results: list[Result | Failure] = []
+    while len(results) < len(items):
+        results += _until_death(work, items[len(results) :], seconds)
+    for failure in results:
+        if isinstance(failure, Failure) and failure.kind == "disk":
+            raise CompileError(f"Cannot write to disk ({failure.message}). Free some space and try again.")
+        if isinstance(failure, Failure) and failure.trace:
+            log.debug("%s", failure.trace)
+    return results
+
+
+def _until_death(
+    work: Callable[[Item], Result], items: Sequence[Item], seconds: float
+) -> list[Result | Failure]:
+    receiver, sender = Pipe(duplex=False)
+    parent = os.getpid()
+    child = os.fork()
+    if child == 0:
+        _serve(work, items, sender, parent)
+    sender.close()
+    results: list[Result | Failure] = []
+    died = False
+    try:
+        while len(results) < len(items):
+            if not receiver.poll(seconds):
+                return [*results, Failure("timeout", f"no answer in {seconds:.3g} s")]
+            results.append(receiver.recv())
+    except (EOFError, OSError):
+        died = True
+    finally:
+        receiver.close()
+        os.kill(child, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if died:
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        results.append(Failure("crash", f"the process died ({cause})"))
+    return results
+
+
+def _serve(
+    work: Callable[[Item], Result], items: Sequence[Item], sender: Connection, parent: int
+) -> NoReturn:
+    try:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        # A crash here is expected and reported: it needs neither a core file nor a dump on stderr.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.disable()
+        if os.getppid() == parent:  # Or else it died before the signal was armed.
+            for item in items:
+                try:
+                    sender.send(work(item))
+                except Exception as error:
+                    sender.send(_describe(error))
+    finally:
+        os._exit(1)  # Never return into the parent's stack or run its exit handlers.
+
+
+def _describe(error: Exception) -> Failure:
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return Failure("disk", str(error))
+    message = " ".join(f"{type(error).__name__}: {error}".split())
+    return Failure("error", message[:_LONGEST_MESSAGE], "".join(traceback.format_exception(error)))

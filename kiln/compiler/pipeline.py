@@ -1,0 +1,184 @@
+"""Compile one model: load it, then partition, build, check and time until an artifact passes."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kiln.compiler import check, partition
+from kiln.compiler.building import Builder, Built
+from kiln.compiler.check import Checker, Outcome, Stopwatch, Tolerance
+from kiln.compiler.disposable import Failure
+from kiln.compiler.graph import load_graph
+from kiln.compiler.graph.model import Node
+from kiln.compiler.partition import Plan, Reason
+from kiln.compiler.repair import Fault, Repair, give_back_half
+from kiln.compiler.reporting import Evidence, assemble_report
+from kiln.compiler.sealing import gather, seal
+from kiln.compiler.stages import Progress, Stages
+from kiln.errors import CompileError, InvalidTargetError, NotFullyCompiledError, VerificationError, quote
+from kiln.report import Report, Timing
+from kiln.request import CompileRequest, Options
+from kiln.targets import core_count, resolve_target, runnable_targets
+
+log = logging.getLogger("kiln")
+
+LEAST_SPEEDUP = 1.03
+
+_HOST_STOPWATCH = Stopwatch()
+_NEEDS_SAMPLES = Reason(
+    "needs_samples", "There are no inputs to check it on.", "Send samples of real inputs."
+)
+
+
+def compile_model(
+    model: Path,
+    request: CompileRequest,
+    out_dir: Path,
+    *,
+    samples: Sequence[Path] = (),
+    progress: Progress = lambda stage, fraction: None,
+    stopwatch: Stopwatch = _HOST_STOPWATCH,
+) -> Report:
+    """Write the unpacked artifact into `out_dir`. This forks, so call it from a process without threads."""
+    options, stage = request.options, Stages(progress)
+    target, threads = _target(request), options.threads or core_count()
+    out_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
+        scratch = Path(folder)
+        with stage("load"):
+            graph = load_graph(model, request.shape_hints, options)
+            blocked = partition.blocklisted(graph, options)
+            options = check.without_fixed_profile_sizes(options, request.shape_hints)
+            given = check.read_samples(graph, samples)
+            graph = check.with_usual_sizes(graph, options, given)
+            builder = Builder(graph, options, target, threads, scratch, stopwatch)
+        with stage("reference"), stopwatch.sharing():
+            reference = check.run_reference(graph, model, scratch / "original", options, given, threads)
+        with stage("partition"):
+            excluded = partition.judge(graph, blocked)
+            if options.verify and not reference.answers:
+                excluded = dict.fromkeys(graph.nodes, _NEEDS_SAMPLES) | excluded
+        checker = Checker(graph, reference, Tolerance(options.rtol, options.atol))
+        built, evidence = _search(builder, checker, excluded, stage)
+        with stage("write"):
+            directory = gather(built, reference, scratch / "artifact")
+        report = assemble_report(graph, target, reference, built, evidence, stage.durations())
+        seal(graph, report, directory, out_dir)
+    return report
+
+
+def _search(
+    builder: Builder, checker: Checker, excluded: dict[Node, Reason], stage: Stages
+) -> tuple[Built, Evidence]:
+    """Every round that does not return excludes more nodes, and with all of them excluded none can fail."""
+    graph, options, stopwatch = builder.graph, builder.options, builder.stopwatch
+    runs = builder.target in runnable_targets() and bool(checker.reference.answers)
+    verifies = options.verify and runs
+    repair = Repair(builder, checker if verifies else None)
+    while True:
+        with stage("partition"):
+            plan = partition.plan_partitions(graph, options, excluded)
+            _require_full(plan, options)
+        log.info("%d partitions; %d nodes stay on ONNX Runtime", len(plan.groups), len(plan.reasons))
+
+        with stage("build"):
+            built = builder.artifact(plan)
+        if isinstance(built, Failure):
+            with stage("repair"):
+                excluded |= _after_failed_build(repair, plan, built)
+            continue
+
+        with stage("check"), stopwatch.sharing():
+            parts, whole = _check(checker, plan, built) if verifies else ((), None)
+        if any(part.fault for part in parts) or (whole and whole.fault and whole.comparable):
+            with stage("repair"):
+                shutil.rmtree(built.directory)
+                excluded |= _after_failed_check(repair, plan, parts, whole)
+            continue
+
+        with stage("time"):
+            timings, part_timings = _time(checker, plan, built, stopwatch) if runs else ((), ())
+        if options.keep == "faster" and plan.groups and not (timings and timings[0].speedup >= LEAST_SPEEDUP):
+            shutil.rmtree(built.directory)
+            excluded = dict.fromkeys(graph.nodes, _too_slow(timings)) | excluded | dict(plan.reasons)
+            continue
+        return built, Evidence(plan, parts, whole, timings, part_timings)
+
+
+def _target(request: CompileRequest) -> str:
+    target = resolve_target(request.target)
+    if request.options.verify and target not in runnable_targets():
+        raise InvalidTargetError(
+            f"This host cannot run {target}, so it cannot check the artifact. Compile on a host that can, "
+            "or set the option verify to false."
+        )
+    return target
+
+
+def _require_full(plan: Plan, options: Options) -> None:
+    if not options.require_full or not plan.reasons:
+        return
+    consequences = ("nothing_compiled", "size_arithmetic")
+    causes = [(node, why) for node, why in plan.reasons.items() if why.code not in consequences]
+    causes = causes or list(plan.reasons.items())
+    lines = [
+        f"{quote(node.name)} ({quote(node.op_type)}): {why.message} {why.remedy or ''}".strip()
+        for node, why in causes[:10]
+    ]
+    more = [f"and {len(causes) - 10} more."] if len(causes) > 10 else []
+    raise NotFullyCompiledError(
+        "\n".join(["require_full is set, but these nodes are in the way:", *lines, *more])
+    )
+
+
+def _check(checker: Checker, plan: Plan, built: Built) -> tuple[Sequence[Outcome], Outcome | None]:
+    """The outcome for each partition, and for the whole model unless a partition has failed."""
+    if plan.groups and not plan.reasons:  # One partition is the whole model, so one check serves for both.
+        whole = checker.model(built.directory)
+        if not whole.fault:
+            return [whole], whole
+    parts = checker.partitions(built.directory, built.edges)
+    return parts, None if any(part.fault for part in parts) else checker.model(built.directory)
+
+
+def _time(
+    checker: Checker, plan: Plan, built: Built, stopwatch: Stopwatch
+) -> tuple[Sequence[Timing], Sequence[Timing | None]]:
+    timings = checker.time_model(built.directory, stopwatch)
+    if isinstance(timings, Failure):
+        log.warning("The artifact could not be timed: %s", timings.message)
+        return (), ()
+    if not plan.reasons:
+        return timings, timings[:1]
+    return timings, checker.time_partitions(built.directory, built.edges, stopwatch)
+
+
+def _after_failed_build(repair: Repair, plan: Plan, failure: Failure) -> Mapping[Node, Reason]:
+    if plan.groups:
+        return repair.after_failed_build(plan.groups, failure)
+    repair.builder.require_toolchain()
+    raise CompileError(f"The artifact cannot be written: {failure.message}.")
+
+
+def _after_failed_check(
+    repair: Repair, plan: Plan, parts: Sequence[Outcome], whole: Outcome | None
+) -> Mapping[Node, Reason]:
+    blamed: dict[Node, Reason] = {}
+    for group, part in zip(plan.groups, parts, strict=True):
+        if fault := Fault.of(part):
+            blamed |= repair.nodes_at_fault(group, fault)
+    if whole is None or (fault := Fault.of(whole)) is None:
+        return blamed
+    if plan.groups:
+        errors = {group: part.max_error or 0.0 for group, part in zip(plan.groups, parts, strict=True)}
+        return give_back_half(sorted(errors, key=errors.__getitem__, reverse=True), fault)
+    raise VerificationError(f"Even with nothing compiled, {fault.message}.")
+
+
+def _too_slow(timings: Sequence[Timing]) -> Reason:
+    measured = f"ran at {timings[0].speedup:.2f}x ONNX Runtime's speed" if timings else "could not be timed"
+    message = f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x."
+    log.info("%s", message)
+    return Reason("not_faster", message, 'Set keep to "all".')

@@ -1,0 +1,69 @@
+"""Turn a build that has passed into the artifact: add test vectors, the report and the manifest."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from kiln import artifact
+from kiln.compiler import dims
+from kiln.compiler.building import Built
+from kiln.compiler.check import Reference
+from kiln.compiler.check.reference import Answer
+from kiln.compiler.check.sizes import input_symbols
+from kiln.compiler.graph.model import Graph
+from kiln.report import Report
+
+VECTORS_FOLDER = "test_vectors"
+
+_SMALL_VECTOR_BYTES = 1 << 20
+_LARGEST_VECTOR_BYTES = 32 << 20
+_MOST_VECTORS = 3
+_TOOLS = ("onnx-kiln", "apache-tvm", "onnx", "onnxruntime", "ziglang")
+
+
+def gather(built: Built, reference: Reference, directory: Path) -> Path:
+    """Move the files that ship into `directory`, leaving behind the models that checking derived."""
+    directory.mkdir()
+    for name in (artifact.MODEL_FILE, artifact.DATA_FILE, artifact.LIBRARY_FILE, "debug"):
+        if (built.directory / name).exists():
+            (built.directory / name).rename(directory / name)
+    for number, answer in enumerate(_vectors(reference)):
+        # The layout of ONNX's own test data, which its tools and ONNX Runtime's read.
+        folder = directory / VECTORS_FOLDER / f"test_data_set_{number}"
+        folder.mkdir(parents=True)
+        for role, tensors in (("input", answer.case.feeds), ("output", answer.outputs)):
+            for position, (name, array) in enumerate(tensors.items()):
+                onnx.save_tensor(onnx.numpy_helper.from_array(array, name), folder / f"{role}_{position}.pb")
+    return directory
+
+
+def seal(graph: Graph, report: Report, directory: Path, out_dir: Path) -> None:
+    (directory / artifact.REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    artifact.write_manifest(
+        directory,
+        requires=artifact.HostRequirements(target=str(report.target)),
+        tools={name: version(name) for name in _TOOLS},
+        shape_ranges={
+            symbol.name: artifact.ShapeRange(
+                min=symbol.low,
+                opt=graph.usual[symbol],
+                max=symbol.high if symbol.high < dims.LARGEST_SIZE else None,
+            )
+            for symbol in input_symbols(graph)
+        },
+    )
+    artifact.install(directory, out_dir)
+
+
+def _vectors(reference: Reference) -> list[Answer]:
+    """A few small cases. Samples are the caller's data, so they do not travel; random draws do not repeat."""
+    sized: list[tuple[int, Answer]] = []
+    for answer in () if reference.is_random else reference.answers:
+        tensors = [*answer.case.feeds.values(), *answer.outputs.values()]
+        is_plain = all(isinstance(tensor, np.ndarray) for tensor in tensors)
+        if is_plain and not answer.case.is_sample and answer.case.label != "empty":
+            sized.append((sum(tensor.nbytes for tensor in tensors), answer))
+    limit = min(max(min((size for size, _ in sized), default=0), _SMALL_VECTOR_BYTES), _LARGEST_VECTOR_BYTES)
+    return [answer for size, answer in sized if size <= limit][:_MOST_VECTORS]

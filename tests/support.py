@@ -1,0 +1,104 @@
+"""Build small models from text, compile them, and compare them with ONNX Runtime."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from kiln.artifact import LIBRARY_FILE, MODEL_FILE
+from kiln.compiler.check import Stopwatch
+from kiln.compiler.check.inputs import InputGenerator
+from kiln.compiler.graph import load_graph
+from kiln.compiler.graph.runtime import open_session
+from kiln.compiler.pipeline import compile_model
+from kiln.report import Report
+from kiln.request import CompileRequest
+
+TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
+
+
+def model(text, *, opset=20, initializers=None):
+    """Parse a graph in onnx.parser's syntax. An initializer that is also an input can be overridden."""
+    domains = {"": opset} | {name: 1 for name in ("com.microsoft", "ai.onnx.ml") if name in text}
+    imports = [onnx.helper.make_opsetid(name, version) for name, version in domains.items()]
+    ir_version = max(onnx.helper.find_min_ir_version_for(imports[:1]), 9)
+    graph = onnx.parser.parse_graph(text)
+    for name, array in (initializers or {}).items():
+        graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return onnx.helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
+
+
+def fixed_timer(speedup):
+    """A timer by which the artifact is always this much faster."""
+    return lambda side, run: speedup if side == "original" else 1.0
+
+
+@dataclass(frozen=True)
+class Artifact:
+    dir: Path
+    report: Report
+    original: Path
+
+    def session(self, threads=1):
+        """More than one thread is safe only in a test that compiles nothing while the session lives."""
+        return open_session(self.dir / MODEL_FILE, library=self.dir / LIBRARY_FILE, threads=threads)
+
+    def run(self, feeds):
+        return self.session().run(None, feeds)
+
+    def assert_matches(self, feeds):
+        expected = open_session(self.original).run(None, feeds)
+        for ours, theirs in zip(self.run(feeds), expected, strict=True):
+            assert_equal_values(ours, theirs)
+
+
+def compile_artifact(model, tmp_path, *, hints=None, target="cpu", samples=(), timer=None, **options):
+    """Compile with keep "all" unless told otherwise. Each call has a folder of its own."""
+    folder = Path(tempfile.mkdtemp(dir=tmp_path))
+    original = folder / "original.onnx"
+    onnx.save(model, original)
+    request = CompileRequest.parse(hints, target, {"keep": "all", **options})
+    stopwatch = Stopwatch(timer or fixed_timer(2.0), folder / "timing.lock")
+    report = compile_model(original, request, folder / "out", samples=samples, stopwatch=stopwatch)
+    return Artifact(folder / "out", report, original)
+
+
+def assert_compiles(model, tmp_path, *feeds, hints=None):
+    """The whole graph is one partition, unrepaired, with ORT's values on `feeds` or on generated ones."""
+    artifact = compile_artifact(model, tmp_path, hints=hints, samples=_as_samples(feeds[:1], tmp_path))
+    report = artifact.report
+    assert not report.fallback_nodes, [(node.op_type, node.reason) for node in report.fallback_nodes]
+    assert len(report.partitions) == 1, "every output is known at compile time, so no kernel was tested"
+    assert report.summary.verified != "no"
+    if not feeds:
+        request = CompileRequest.parse(hints)
+        graph = load_graph(artifact.original, request.shape_hints, request.options)
+        feeds = [InputGenerator(graph).feeds({}, seed=1234)]
+    for each in feeds:
+        artifact.assert_matches(each)
+    return artifact
+
+
+def _as_samples(feeds, tmp_path):
+    """Some graphs take no generated input, and would not be compiled without a sample."""
+    paths = []
+    for each in feeds:
+        with tempfile.NamedTemporaryFile(dir=tmp_path, suffix=".npz", delete=False) as file:
+            np.savez(file, **each)
+        paths.append(Path(file.name))
+    return paths
+
+
+def assert_equal_values(actual, expected):
+    """The contract's rule, written apart from the checker that it backs up."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if expected.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    rtol, atol = TOLERANCES[expected.dtype.name]
+    ordinary = abs(expected) < np.finfo(expected.dtype).max / 4
+    peak = float(np.max(abs(expected), initial=0, where=ordinary))
+    np.testing.assert_allclose(actual[ordinary], expected[ordinary], rtol=0, atol=atol + rtol * peak)
+    np.testing.assert_allclose(actual[~ordinary], expected[~ordinary], rtol=rtol)
