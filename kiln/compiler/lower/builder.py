@@ -40,11 +40,6 @@ def replaced(items: Sequence[Dim], position: int, item: Dim) -> Shape:
     return (*items[:position], item, *items[position + 1 :])
 
 
-def is_empty(size: Dim) -> Dim:
-    """1 where `size` is 0, else 0. A requirement multiplied by it holds only for that case."""
-    return 1 - dims.minimum(size, 1)
-
-
 class Builder:
     """Collects the ops and requirements of one program."""
 
@@ -69,6 +64,11 @@ class Builder:
 
     def require_at_most(self, a: Dim, b: Dim, message: str) -> None:
         self.require(dims.maximum(a - b, 0), message)
+
+    def require_if_empty(self, size: Dim, zero: Dim, message: str) -> None:
+        """Like `require`, but only for calls in which `size` is 0."""
+        if dims.exact_div(zero, size) is None:
+            self.require((1 - dims.minimum(size, 1)) * zero, message)
 
     def require_shape(self, shape: Sequence[Dim], expected: Sequence[Dim], message: str) -> None:
         self.require(len(shape) - len(expected), message)

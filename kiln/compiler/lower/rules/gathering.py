@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.lower.builder import Builder, Unsupported, is_empty
+from kiln.compiler.lower.builder import Builder, Unsupported
 from kiln.compiler.lower.operation import Operation, axis_in
 from kiln.compiler.lower.registry import rule
 from kiln.compiler.program.expr import Const, Expr, Tensor, equal, index_value, lookup, select
@@ -52,7 +52,7 @@ def gather_nd(b: Builder, op: Operation, *, batch_dims: int = 0) -> Tensor:
 
 def _require_filled(b: Builder, sizes: Sequence[Dim], indices: Tensor) -> None:
     for size in sizes:
-        b.require(is_empty(size) * indices.size, "an index into an empty axis is out of bounds")
+        b.require_if_empty(size, indices.size, "an index into an empty axis is out of bounds")
 
 
 def _fetch(x: Tensor, index: Shape, positions: Mapping[int, Expr]) -> Expr:

@@ -22,10 +22,9 @@ def constant_of_shape(b: Builder, op: Operation, *, value: np.ndarray[Any, Any] 
 @rule("Range", dtypes=NUMBERS, attributes={"stash_type": (1,)})
 def arithmetic_range(b: Builder, op: Operation) -> Tensor:
     if op.dtype in FLOATS:
-        first, _, stride = (op.array(position).item() for position in range(3))
-        dtype = op.tensor(0).dtype
-        return b.compute(op.shape, lambda i: first + size_as(i[0], dtype) * stride)
-    (start,), _, (step,) = (op.sizes(position) for position in range(3))
+        first, stride = (b.reshape(op.tensor(position), ())[()] for position in (0, 2))
+        return b.compute(op.shape, lambda i: first + size_as(i[0], first.dtype) * stride)
+    (start,), (step,) = op.sizes(0), op.sizes(2)
     return b.compute(op.shape, lambda i: size_as(start + i[0] * step, op.dtype))
 
 

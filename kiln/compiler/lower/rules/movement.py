@@ -8,7 +8,7 @@ from itertools import accumulate
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.graph.geometry import slice_range
-from kiln.compiler.lower.builder import Builder, Unsupported, is_empty, replaced
+from kiln.compiler.lower.builder import Builder, Unsupported, replaced
 from kiln.compiler.lower.operation import Operation, axes_in, axis_in
 from kiln.compiler.lower.registry import ANY_VALUE, rule
 from kiln.compiler.lower.scalars import piecewise
@@ -39,7 +39,7 @@ def reshape(b: Builder, op: Operation, *, allowzero: int = 0) -> Tensor:
     for asked, size, old in zip(op.sizes(1), op.shape, x.shape, strict=False):
         # A computed size that turns out to be 0 means "as in the input", like one that is written so.
         if not allowzero and not isinstance(asked, int):
-            b.require(is_empty(asked) * (size - old), "a size of 0 in the shape copies the input's size")
+            b.require_if_empty(asked, size - old, "a size of 0 in the shape copies the input's size")
     return b.reshape(x, op.shape)
 
 
@@ -93,7 +93,9 @@ def concat(b: Builder, op: Operation, *, axis: int) -> Tensor:
     axis = axis_in(axis, len(op.shape))
     parts = [x for x in op.tensors() if x.shape[axis] != 0]
     for x in parts:
-        b.require_shape(x.shape, replaced(op.shape, axis, x.shape[axis]), "the other axes must be equal")
+        for size, wanted in zip(x.shape, replaced(op.shape, axis, x.shape[axis]), strict=True):
+            # ORT lets a part that adds nothing have any shape.
+            b.require((size - wanted) * dims.minimum(x.shape[axis], 1), "the other axes must be equal")
     *starts, total = accumulate((x.shape[axis] for x in parts), initial=0)
     shape = replaced(op.shape, axis, total)
     if len(parts) < 2:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.lower.builder import Builder, is_empty, replaced
+from kiln.compiler.lower.builder import Builder, replaced
 from kiln.compiler.lower.operation import Operation, axes_in
 from kiln.compiler.lower.registry import rule
 from kiln.compiler.program.expr import Expr, Tensor, const, if_inside
@@ -51,11 +51,10 @@ def _extend(b: Builder, x: Tensor, axis: int, before: Dim, after: Dim, mode: str
     first = dims.maximum(-before, 0)
     kept = x.shape[axis] - first - dims.maximum(-after, 0)
     shape = replaced(x.shape, axis, x.shape[axis] + before + after)
-    b.require_at_most(0, kept, "more is cropped than there is")
-    b.require(is_empty(kept) * shape[axis], "an empty axis has nothing to pad with")
-    if mode == "reflect":
-        reach = dims.maximum(kept - 1, 0)
-        b.require_at_most(dims.maximum(before, after), reach, "a reflection must be shorter than its axis")
+    # The fewest elements that the mode needs; an empty result needs none.
+    needed = dims.maximum(dims.maximum(before, after), 0) + 1 if mode == "reflect" else 1
+    shortfall = dims.maximum(needed - kept, 0) * dims.minimum(dims.product(shape), 1)
+    b.require(shortfall, f"the axis is too short for these pads in {mode} mode")
 
     def source(position: Dim) -> Dim:
         if mode == "edge":

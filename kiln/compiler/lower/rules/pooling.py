@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.graph.geometry import window
-from kiln.compiler.lower.builder import Builder, is_empty
+from kiln.compiler.lower.builder import Builder, Unsupported
 from kiln.compiler.lower.operation import Operation
 from kiln.compiler.lower.registry import ANY_VALUE, rule
 from kiln.compiler.lower.rules.convolution import WINDOW_ATTRIBUTES
@@ -20,6 +21,7 @@ from kiln.compiler.program.expr import (
     Tensor,
     call,
     if_inside,
+    if_less,
     index_value,
     select,
 )
@@ -35,6 +37,10 @@ class _Pool:
         self.b, self.image, self.shape = b, op.tensor(0), op.shape
         self.kernel: Sequence[int] = op.node.attributes["kernel_shape"]
         self.window = window(op.node, self.image.shape[2:], tuple(self.kernel))
+        _require_pixels(b, self.image)
+        skips = any(stride > size for stride, size in zip(self.window.strides, self.kernel, strict=True))
+        if skips and op.node.attributes.get("auto_pad", "").startswith("SAME"):
+            raise Unsupported("ORT departs from the standard where SAME padding has a stride over the kernel")
 
     def start(self, i: Shape, axis: int) -> Dim:
         return i[2 + axis] * self.window.strides[axis] - self.window.pads_before[axis]
@@ -48,21 +54,28 @@ class _Pool:
 
         return self.b.reduce(reducer, self.shape, self.kernel, tap)
 
-    def count(self, i: Shape, axis: int, with_padding: bool) -> Dim:
-        """How many taps along an axis lie in the image, or in the padded image."""
-        low = -self.window.pads_before[axis] if with_padding else 0
-        high = self.image.shape[2 + axis] + (self.window.pads_after[axis] if with_padding else 0)
-        first, end = (
-            dims.ceil_div(edge - self.start(i, axis), self.window.dilations[axis]) for edge in (low, high)
-        )
-        return dims.minimum(end, self.kernel[axis]) - dims.maximum(first, 0)
+    def count(self, i: Shape, with_padding: bool = False) -> Dim:
+        """How many of a window's taps lie in the image, or in the padded image."""
+        total: Dim = 1
+        for axis, dilation in enumerate(self.window.dilations):
+            low = -self.window.pads_before[axis] if with_padding else 0
+            high = self.image.shape[2 + axis] + (self.window.pads_after[axis] if with_padding else 0)
+            first, end = (dims.ceil_div(edge - self.start(i, axis), dilation) for edge in (low, high))
+            total *= dims.minimum(end, self.kernel[axis]) - dims.maximum(first, 0)
+        return total
 
 
 @rule("MaxPool", dtypes=(*FLOATS, "int8", "uint8"), attributes=_ATTRIBUTES)
 def max_pool(b: Builder, op: Operation, *, storage_order: int = 0) -> list[Tensor]:
     pool = _Pool(b, op)
     x = pool.image
-    largest = pool.reduce("max", lambda _, j: x[j], finite_range(x.dtype)[0])
+    lowest, _ = finite_range(op.dtype)
+    largest = pool.reduce("max", lambda _, j: x[j], -math.inf if x.dtype in FLOATS else lowest)
+    if any(dilation > 1 for dilation in pool.window.dilations):
+        # A dilated window can miss the image altogether, and then ORT gives the lowest finite value.
+        if op.wants(1):
+            raise Unsupported("the indices of a dilated MaxPool are not implemented")
+        return [b.compute(op.shape, lambda i: if_less(0, pool.count(i), largest[i], lowest.astype(x.dtype)))]
     if not op.wants(1):
         return [largest]
     spatial = x.shape[2:]
@@ -93,7 +106,7 @@ def average_pool(b: Builder, op: Operation, *, count_include_pad: int = 0) -> Te
     total = pool.reduce("add", lambda _, j: pool.image[j], 0)
 
     def average(i: Shape) -> Expr:
-        count = dims.product(pool.count(i, axis, bool(count_include_pad)) for axis in range(len(pool.kernel)))
+        count = pool.count(i, with_padding=bool(count_include_pad))
         return total[i] / size_as(dims.maximum(count, 1), total.dtype)
 
     return b.compute(op.shape, average)
@@ -124,9 +137,12 @@ def global_lp_pool(b: Builder, op: Operation, *, p: int = 2) -> Tensor:
 
 
 def _spatial_axes(b: Builder, x: Tensor) -> range:
-    for size in x.shape[2:]:
-        b.require(is_empty(size) * x.shape[0], "only the batch may be empty")
+    _require_pixels(b, x)
     return range(2, x.rank)
+
+
+def _require_pixels(b: Builder, x: Tensor) -> None:
+    b.require_if_empty(dims.product(x.shape[1:]), x.shape[0], "only the batch may be empty")
 
 
 def _magnitude(x: Expr, p: int) -> Expr:

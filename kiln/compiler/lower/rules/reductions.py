@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Shape
-from kiln.compiler.lower.builder import Builder, is_empty, replaced
+from kiln.compiler.lower.builder import Builder
 from kiln.compiler.lower.operation import Operation, axes_in, axis_in
 from kiln.compiler.lower.registry import ANY_VALUE, NUMBERS, rule
 from kiln.compiler.lower.rules.arithmetic import absolute
 from kiln.compiler.lower.scalars import is_finite, size_as
-from kiln.compiler.program.expr import DTYPES, FLOATS, Expr, Tensor, call, equal, index_value, select
+from kiln.compiler.program.expr import DTYPES, FLOATS, Expr, Tensor, call, equal, if_less, index_value, select
 from kiln.compiler.program.ops import Reducer
 
 Reduction: TypeAlias = Callable[[Builder, Tensor, Sequence[int]], Tensor]
@@ -107,14 +107,14 @@ def reduce_log_sum_exp(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 def arg_extreme(b: Builder, op: Operation, *, axis: int = 0, select_last_index: int = 0) -> Tensor:
     x = op.tensor(0)
     reducer: Reducer = "max" if op.node.op_type == "ArgMax" else "min"
-    found = position_of_extreme(b, reducer, x, axis_in(axis, x.rank), last=bool(select_last_index))
+    axis = axis_in(axis, x.rank)
+    b.require_if_empty(x.shape[axis], dims.product(op.shape), "the axis must not be empty")
+    found = position_of_extreme(b, reducer, x, axis, last=bool(select_last_index))
     return b.reshape(found, op.shape)
 
 
 def position_of_extreme(b: Builder, reducer: Reducer, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
     """As a scan that compares with the best so far finds it: a NaN wins only by coming first."""
-    size = x.shape[axis]
-    b.require(is_empty(size) * dims.product(replaced(x.shape, axis, 1)), "the axis must not be empty")
 
     def comparable(i: Shape) -> Expr:
         if x.dtype not in FLOATS:
@@ -122,7 +122,7 @@ def position_of_extreme(b: Builder, reducer: Reducer, x: Tensor, axis: int, *, l
         return select(call("isnan", x[i]), -math.inf if reducer == "max" else math.inf, x[i])
 
     best = b.reduce_axes(reducer, x.shape, [axis], comparable)
-    miss = index_value(0 if last else size)
+    miss = index_value(0 if last else x.shape[axis])
     found = b.reduce_axes(
         "max" if last else "min",
         x.shape,
@@ -131,4 +131,6 @@ def position_of_extreme(b: Builder, reducer: Reducer, x: Tensor, axis: int, *, l
     )
     if x.dtype not in FLOATS:
         return found
-    return b.compute(found.shape, lambda i: select(call("isnan", x[i]), 0, found[i]))
+    return b.compute(
+        found.shape, lambda i: if_less(0, x.shape[axis], select(call("isnan", x[i]), 0, found[i]), 0)
+    )

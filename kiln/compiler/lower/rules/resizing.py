@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.lower.builder import Builder, Unsupported, is_empty, replaced
+from kiln.compiler.lower.builder import Builder, Unsupported, replaced
 from kiln.compiler.lower.operation import Operation, axes_in
 from kiln.compiler.lower.registry import ANY_VALUE, NUMBERS, rule
 from kiln.compiler.lower.scalars import clip, size_as
@@ -113,7 +113,7 @@ def _stretches(
     stretches = []
     for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
         if old != new or scales.get(axis, 1) != 1:
-            b.require(is_empty(old) * new, "an empty axis cannot be stretched")
+            b.require_if_empty(old, new, "an empty axis cannot be stretched")
             stretches.append(_Stretch(axis, old, new, scales.get(axis), transform))
     return stretches
 
@@ -142,7 +142,8 @@ def _nearest(b: Builder, x: Tensor, stretch: _Stretch, rounding: str) -> Tensor:
 def _linear(b: Builder, x: Tensor, stretch: _Stretch) -> Tensor:
     last = size_as(stretch.old - 1, "float32")
     at = b.compute([stretch.new], lambda i: clip(stretch.coordinate(i[0]), 0, last))
-    fraction = b.map(lambda element: element - call("floor", element), at)
+    # On the last element both taps coincide, and a weight of 0 would turn an infinity into NaN.
+    fraction = b.map(lambda element: select(element < last, element - call("floor", element), 0.5), at)
     return _blend(b, x, stretch, at, {0: b.map(lambda f: 1 - f, fraction), 1: fraction})
 
 
