@@ -29,22 +29,21 @@ _HOW_TO_SAVE = "Save it with numpy.savez(path, **inputs)."
 @dataclass(frozen=True)
 class Case:
     label: str
-    sizes: Sizes
+    dimensions: dict[str, int]
     feeds: Feeds
     is_sample: bool = False
 
-    @property
-    def dimensions(self) -> dict[str, int]:
-        return {symbol.name: size for symbol, size in self.sizes.items()}
+
+def _by_name(sizes: Sizes) -> dict[str, int]:
+    return {symbol.name: size for symbol, size in sizes.items()}
 
 
 def with_usual_sizes(graph: Graph, options: Options, samples: Sequence[Case]) -> Graph:
     """The usual shape is the first profile's, or else the median sample's, or else what the hints say."""
     profiles = [_profile_sizes(graph, profile) for profile in options.profiles]
-    chosen = [*profiles, *(sample.sizes for sample in samples)]
-    if not chosen:
+    if not profiles and not samples:
         return graph
-    usual = {**graph.usual, **chosen[0]}
+    usual = {**graph.usual, **(profiles[0] if profiles else _profile_sizes(graph, samples[0].dimensions))}
     free = {symbol.name: usual[symbol] for symbol in input_symbols(graph) if symbol in graph.free}
     message = (
         "Dimensions without a hint stay free. The usual sizes for checking and timing are those of "
@@ -74,7 +73,7 @@ def candidates(graph: Graph, options: Options, samples: Sequence[Case]) -> dict[
         for sizes in choices:
             _check_size(graph, sizes)
             for style in STYLES:
-                yield Case(label, sizes, generator.feeds(sizes, style, seed))
+                yield Case(label, _by_name(sizes), generator.feeds(sizes, style, seed))
 
     if options.profiles:
         plans = {
@@ -137,7 +136,7 @@ def _sample(graph: Graph, label: str, path: Path) -> Case:
     for name, array in arrays.items():
         _bind_sizes(title, inputs[name], array.shape, sizes)
     feeds = {name: _converted(title, inputs[name], array) for name, array in arrays.items()}
-    return Case(label, sizes, feeds, is_sample=True)
+    return Case(label, _by_name(sizes), feeds, is_sample=True)
 
 
 def _load(title: str, path: Path) -> dict[str, np.ndarray]:

@@ -16,6 +16,8 @@ Sizes: TypeAlias = Mapping[Symbol, int]
 MOST_ARITHMETIC = 30_000_000_000
 MOST_ELEMENTS = 64 << 20
 
+_SEVERAL_VECTORS = 70  # A free size that is usually 1 must still reach the kernels' main loops.
+
 # No vector width or tile size divides these, and no two dimensions get the same one.
 _PRIMES = (3, 5, 7, 11, 13, 19, 23, 37, 41, 67, 71, 101, 103, 131, 197, 263, 389, 521, 1031)
 
@@ -30,7 +32,7 @@ def generated_sizes(graph: Graph) -> dict[str, list[Sizes]]:
     usual = {symbol: graph.usual[symbol] for symbol in input_symbols(graph)}
     smallest = {symbol: min(max(symbol.low, 1), symbol.high) for symbol in usual}
     largest = {
-        symbol: symbol.high if symbol.high < dims.LARGEST_SIZE else max(2 * size, 2)
+        symbol: symbol.high if symbol.high < dims.LARGEST_SIZE else max(2 * size, _SEVERAL_VECTORS)
         for symbol, size in usual.items()
     }
     wishes: dict[str, list[Sizes]] = {

@@ -60,7 +60,7 @@ class Stopwatch:
         while pairs < _FEWEST_PAIRS or (
             spent < budget and (pairs < _ENOUGH_PAIRS or spent < _ENOUGH_SECONDS)
         ):
-            for side in sorted(runs, reverse=pairs % 2 == 1):
+            for side in sorted(runs, reverse=pairs % 2 == 0):
                 seconds[side].append(self.timer(side, runs[side]))
                 spent += seconds[side][-1]
             pairs += 1

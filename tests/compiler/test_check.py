@@ -1,0 +1,168 @@
+import fcntl
+
+import numpy as np
+import onnx
+import pytest
+
+from kiln.compiler import check
+from kiln.compiler.check import Case, Stopwatch, Tolerance, sizes
+from kiln.compiler.check.compare import compare
+from kiln.compiler.check.inputs import InputGenerator
+from kiln.compiler.graph import load_graph
+from kiln.errors import InvalidOptionsError, InvalidSamplesError
+from kiln.request import CompileRequest
+from tests.support import model
+
+LOWEST = np.finfo(np.float32).min
+ENCODER = """g (int64[batch, seq] ids, int64[batch, seq] attention_mask) => (float[batch, seq] y) {
+    flat = Identity (ids)  e = Gather (table, flat)  m = Cast <to = 1> (attention_mask)  y = Mul (e, m) }"""
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def loaded(tmp_path, text=ENCODER, hints=None, **options):
+    onnx.save(model(text, initializers={"table": np.arange(50, dtype=np.float32)}), tmp_path / "m.onnx")
+    request = CompileRequest.parse(hints, None, options)
+    return load_graph(tmp_path / "m.onnx", request.shape_hints, request.options), request.options
+
+
+def reference(tmp_path, graph, options, samples=()):
+    graph = check.with_usual_sizes(graph, options, samples)
+    return check.run_reference(graph, tmp_path / "m.onnx", tmp_path / "original", options, samples, 1)
+
+
+def dimensions(found):
+    return {answer.case.label: answer.case.dimensions for answer in found.answers}
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "passes"),
+    [
+        (floats(100, 0.09), floats(100, 0), True),
+        (floats(100, 0.11), floats(100, 0), False),
+        (floats(LOWEST, 1), floats(LOWEST, 1), True),
+        (floats(LOWEST, 2), floats(LOWEST, 1), False),
+        (floats(0, 1), floats(LOWEST, 1), False),
+        (floats(np.nan, -np.inf), floats(np.nan, -np.inf), True),
+        (floats(np.nan, 1), floats(0, 1), False),
+        (floats(0, 1), floats(np.nan, 1), False),
+        (floats(np.inf), floats(-np.inf), False),
+        (floats(), floats(), True),
+        (floats(1, 1), floats(1), False),
+        (floats(1).astype(np.float64), floats(1), False),
+        (np.array(2**60 + 1), np.array(2**60), False),
+        ([{"cat": 0.5}], [{"cat": 0.5001}], True),
+        ([{"cat": 0.5}], [{"dog": 0.5}], False),
+        ([floats(1)], [floats(1), floats(1)], False),
+    ],
+)
+def test_outputs_pass_by_the_contracts_rule(actual, expected, passes):
+    assert compare(actual, expected, Tolerance()).passes == passes
+
+
+def test_the_caller_sets_the_tolerance():
+    difference = compare(floats(10, 1), floats(10, 0), Tolerance(rtol=0.2))
+    assert difference.passes and difference.error == pytest.approx(0.1)
+
+
+def test_ids_fill_their_table_and_masks_end_in_zeros(tmp_path):
+    feeds = InputGenerator(loaded(tmp_path, hints="batch=8,seq=200")[0]).feeds({})
+    assert (feeds["ids"].min(), feeds["ids"].max()) == (0, 49)
+    assert feeds["attention_mask"][:, 0].all() and not feeds["attention_mask"][:, -1].any()
+
+
+def test_a_range_is_checked_at_its_ends_and_at_an_awkward_size(tmp_path):
+    hints = {"batch": "1..8", "seq": {"min": 1, "opt": 64, "max": 512}}
+    assert dimensions(reference(tmp_path, *loaded(tmp_path, hints=hints))) == {
+        "usual": {"batch": 1, "seq": 64},
+        "smallest": {"batch": 1, "seq": 1},
+        "largest": {"batch": 8, "seq": 512},
+        "awkward": {"batch": 3, "seq": 37},
+    }
+
+
+def test_the_largest_shape_stays_within_the_memory_budget(tmp_path):
+    graph, _ = loaded(tmp_path, hints="batch=1..1000000,seq=1..1000000")
+    batch, sequence = sizes.generated_sizes(graph)["largest"][0].values()
+    assert sizes.MOST_ELEMENTS / 8 < batch * sequence <= sizes.MOST_ELEMENTS
+
+
+def test_generated_sizes_satisfy_the_graphs_equalities(tmp_path):
+    text = """g (float[1, past] a, float[1, new] b, float[1, total] c) => (float[1, total] y) {
+        both = Concat <axis = 1> (a, b)  y = Add (both, c) }"""
+    found = reference(tmp_path, *loaded(tmp_path, text))
+    assert len(found.answers) == 5
+    assert all(each["past"] + each["new"] == each["total"] for each in dimensions(found).values())
+
+
+def test_profiles_replace_generated_sizes(tmp_path):
+    found = reference(tmp_path, *loaded(tmp_path, profiles=[{"seq": 9}, {"batch": 4, "seq": 1}]))
+    assert dimensions(found) == {"profile 1": {"batch": 1, "seq": 9}, "profile 2": {"batch": 4, "seq": 1}}
+
+
+@pytest.mark.parametrize(("profile", "message"), [({"sq": 2}, "Did you mean 'seq'"), ({"seq": 9}, "1..8")])
+def test_a_profile_must_fit_the_model(tmp_path, profile, message):
+    with pytest.raises(InvalidOptionsError, match=message):
+        reference(tmp_path, *loaded(tmp_path, hints="seq=1..8", profiles=[profile]))
+
+
+def test_sizes_that_the_original_rejects_are_skipped(tmp_path):
+    text = "g (float[1, n] x) => (float[1] y) <int64 i = {100}> { y = Gather <axis = 1> (x, i) }"
+    found = reference(tmp_path, *loaded(tmp_path, text))
+    assert set(dimensions(found)) == {"usual", "largest"}
+    assert "rejects" in found.skipped["smallest"]
+
+
+def test_the_median_sample_is_the_usual_shape(tmp_path):
+    graph, options = loaded(tmp_path)
+    paths = [tmp_path / f"{length}.npz" for length in (30, 2, 7)]
+    for path in paths:
+        shape = (1, int(path.stem))
+        np.savez(path, ids=np.zeros(shape, np.int32), attention_mask=np.ones(shape))
+    samples = check.read_samples(graph, paths)
+    assert "'seq': 7" in check.with_usual_sizes(graph, options, samples).warnings[0].message
+    first = reference(tmp_path, graph, options, samples).answers[0].case
+    assert (first.label, first.dimensions) == ("sample 3", {"batch": 1, "seq": 7})
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"ids": [[1]]}, "lacks the input 'attention_mask'"),
+        ({"id": [[1]], "attention_mask": [[1]]}, "Did you mean 'ids'"),
+        ({"ids": [[1, 2]], "attention_mask": [[1]]}, "one size for each name"),
+        ({"ids": [1], "attention_mask": [1]}, r"the shape \[1\]"),
+        ({"ids": [[1.5]], "attention_mask": [[1]]}, "do not fit its type"),
+        ({"ids": np.array([[None]]), "attention_mask": [[1]]}, "not an .npz of plain arrays"),
+        ({"ids": [[50]], "attention_mask": [[1]]}, "the original rejects"),
+    ],
+)
+def test_a_bad_sample_is_named(tmp_path, arrays, message):
+    graph, options = loaded(tmp_path)
+    np.savez(tmp_path / "sample.npz", **arrays)
+    with pytest.raises(InvalidSamplesError, match=message):
+        reference(tmp_path, graph, options, check.read_samples(graph, [tmp_path / "sample.npz"]))
+
+
+def test_timing_alternates_the_order_and_takes_the_median_ratio():
+    order, seconds = [], iter([2, 1, 1, 30, 3, 1])
+
+    def timer(side, run):
+        order.append(side)
+        return next(seconds)
+
+    timing = Stopwatch(timer).race(lambda: None, lambda: None, Case("usual", {}, {}), budget=1)
+    assert order == ["original", "compiled", "compiled", "original", "original", "compiled"]
+    assert (timing.speedup, timing.pairs) == (3, 3)
+
+
+def test_builds_share_the_lock_that_timing_takes_alone(tmp_path):
+    stopwatch = Stopwatch(lock=tmp_path / "timing.lock")
+    with stopwatch.sharing(), stopwatch.sharing(), stopwatch.lock.open() as other:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    with stopwatch.alone(), stopwatch.lock.open() as other, pytest.raises(BlockingIOError):
+        fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
