@@ -111,6 +111,22 @@ def test_inlined_nodes_remember_their_call(opset, tmp_path):
     assert_agrees_with_ort(graph, run_everything(graph, feeds_at(graph)))
 
 
+def test_inlining_binds_attributes_and_reaches_into_branches(tmp_path):
+    text = f"""g (bool c, float[2] x) => (y, z) {{
+                 y, unused = local.pick<slope=0.5>(c, x) z, b = local.pick(c, y) }}
+               {FUNCTION} pick <slope: float = 0.25> (c, p) => (r, q) {{
+                 q = Neg(p)
+                 r = If(c) <then_branch = a () => (float[2] t) {{ t = local.leak<alpha: float = @slope>(q) }},
+                            else_branch = b () => (float[2] e) {{ e = Relu(p) }}>
+               }}
+               {FUNCTION} leak <alpha> (p) => (q) {{ q = LeakyRelu<alpha: float = @alpha>(p) }}"""
+    graph = load(text, tmp_path)
+    assert [node.op_type for node in graph.nodes] == ["Neg", "If", "Neg", "If"]
+    assert not graph.source.functions
+    real = run_everything(graph, {"c": np.array(True), "x": np.float32([8, -8])})
+    assert (real["y"].tolist(), real["z"].tolist()) == ([-4, 8], [4, -2])
+
+
 def test_nodes_out_of_order_are_sorted(tmp_path):
     graph = load("g (float[2] x) => (y) { y = Neg(r) r = Relu(x) }", tmp_path)
     assert [(node.op_type, node.origin) for node in graph.nodes] == [("Relu", 1), ("Neg", 0)]

@@ -5,7 +5,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from kiln.compiler.dims import Symbol, evaluate
-from kiln.compiler.graph.geometry import slice_range
+from kiln.compiler.graph.geometry import slice_range, window
 from tests.compiler.graph_support import (
     assert_agrees_with_ort,
     feeds_at,
@@ -162,8 +162,8 @@ def test_sizes_do_not_survive_a_sequence(tmp_path):
 def test_pooled_sizes_are_orts(op, padding, tmp_path):
     compared = 0
     for kernel, stride, dilation, ceil in itertools.product((2, 3), (1, 3), (1, 2), (0, 1)):
-        window = f"kernel_shape=[{kernel}], strides=[{stride}], dilations=[{dilation}], ceil_mode={ceil}"
-        graph = load(f"g (float[1, 1, w] x) => (y) {{ y = {op}<{window}, {padding}>(x) }}", tmp_path)
+        sliding = f"kernel_shape=[{kernel}], strides=[{stride}], dilations=[{dilation}], ceil_mode={ceil}"
+        graph = load(f"g (float[1, 1, w] x) => (y) {{ y = {op}<{sliding}, {padding}>(x) }}", tmp_path)
         for width in (1, 2, 5, 6, 7):
             try:
                 real = run_everything(graph, feeds_at(graph, w=width))
@@ -172,6 +172,17 @@ def test_pooled_sizes_are_orts(op, padding, tmp_path):
             assert_agrees_with_ort(graph, real)
             compared += 1
     assert compared > 60
+
+
+@pytest.mark.parametrize("call", ["Conv<{}>(x, k)", "AveragePool<kernel_shape=[1], {}>(x)"])
+@pytest.mark.parametrize("side", ["UPPER", "LOWER"])
+def test_same_padding_crops_as_ort_does(call, side, tmp_path):
+    node = call.format(f'strides=[7], auto_pad="SAME_{side}"')
+    model = parse(f"g (float[1, 1, w] x) => (y) {{ y = {node} }}", k=np.ones((1, 1, 1), np.float32))
+    graph = load(model, tmp_path)
+    for width in range(1, 9):
+        real = run_everything(graph, {"x": np.arange(width, dtype=np.float32)[None, None]})
+        assert real["y"][0, 0, 0] == -window(graph.nodes[0], [width], [1]).pads_before[0]
 
 
 def test_symbolic_slices_are_pythons():

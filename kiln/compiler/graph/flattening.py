@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
+from kiln.compiler.graph.inlining import inline_functions
+from kiln.compiler.graph.scopes import captured, unique_name
 from kiln.errors import InvalidOptionsError, did_you_mean, quote
 
 _ORIGIN = "kiln.origin"  # The inliner copies a call's metadata to the nodes that replace it.
@@ -18,8 +18,7 @@ def flatten(model: ir.Model, outputs: Sequence[str]) -> dict[ir.Node, int]:
     graph = model.graph
     for position, node in enumerate(graph):
         node.metadata_props[_ORIGIN] = str(position)
-    if model.functions and _can_inline(model):
-        InlinePass()(model)
+    inline_functions(model)
     if outputs:
         _choose_outputs(graph, outputs)
     graph.sort()
@@ -29,63 +28,6 @@ def flatten(model: ir.Model, outputs: Sequence[str]) -> dict[ir.Node, int]:
         node.metadata_props.pop(_ORIGIN, None)
     _name_nodes(origins)
     return origins
-
-
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.as_graphs()
-
-
-def captured(node: ir.Node) -> list[ir.Value]:
-    """What the node's bodies, at any depth, read from the graph around it."""
-    read: dict[ir.Value | None, None] = {}
-    defined: set[ir.Value] = set()
-    pending = list(subgraphs(node))
-    while pending:
-        body = pending.pop()
-        defined.update(body.inputs, body.initializers.values())
-        read.update(dict.fromkeys(body.outputs))
-        for inner in body:
-            defined.update(inner.outputs)
-            read.update(dict.fromkeys(inner.inputs))
-            pending.extend(subgraphs(inner))
-    return [value for value in read if value is not None and value not in defined]
-
-
-def unique_name(wanted: str, taken: set[str]) -> str:
-    """Reserve `wanted`, or a longer name if that is in use."""
-    name, suffix = wanted, len(taken)
-    while name in taken:
-        name, suffix = f"{wanted}_{suffix}", suffix + 1
-    taken.add(name)
-    return name
-
-
-def _can_inline(model: ir.Model) -> bool:
-    """Give the functions the model's opsets, if no operator changes by it. Otherwise ORT runs the calls."""
-    versions = dict(model.opset_imports)
-    for function in model.functions.values():
-        versions = function.opset_imports | versions
-    for body in [model.graph, *(function.graph for function in model.functions.values())]:
-        for node in body.all_nodes():
-            if node.op_identifier() in model.functions:
-                if any(subgraphs(node)):
-                    return False
-            elif _revision(node, body.opset_imports) != _revision(node, versions):
-                return False
-    for function in model.functions.values():
-        function.opset_imports.update({domain: versions[domain] for domain in function.opset_imports})
-    return True
-
-
-def _revision(node: ir.Node, versions: dict[str, int]) -> int:
-    version = versions.get(node.domain, 1)
-    if onnx.defs.has(node.op_type, version, node.domain):
-        return onnx.defs.get_schema(node.op_type, version, node.domain).since_version
-    return version
 
 
 def _choose_outputs(graph: ir.Graph, names: Sequence[str]) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from kiln.compiler.graph.flattening import subgraphs
 from kiln.compiler.graph.model import Node, Value
 from kiln.compiler.graph.operands import Array, Operands, fixed
 from kiln.compiler.graph.runtime import Session, open_session
+from kiln.compiler.graph.scopes import subgraphs
 from kiln.compiler.graph.shapes.movement import slices
 from kiln.compiler.graph.tensors import ELEMENT_TYPES, lone_node
 
@@ -121,7 +121,7 @@ def _view(op: Operands, output: Value) -> Array | None:
             first, count = map(fixed, taken or ())
             stop = first + count * step
             index[axis % array.ndim] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
-        return array[tuple(index)]
+        return np.asarray(array[tuple(index)])
     return None
 
 

@@ -34,6 +34,8 @@ def window(node: Node, spatial_shape: Sequence[Dim], kernel_shape: Sequence[Dim]
         if auto_pad.startswith("SAME"):
             # ORT ignores the dilation of a pooling here, and crops where the total is negative.
             total = (ceil_div(size, stride) - 1) * stride + (kernel if is_pool else reach) - size
+            if not is_pool:
+                total = maximum(total, minimum(total + 1, 0))  # A convolution crops by one less.
             pads[axis], pads[rank + axis] = _halves(total, auto_pad)
         room = size + pads[axis] + pads[rank + axis] - reach
         if node.attributes.get("ceil_mode"):

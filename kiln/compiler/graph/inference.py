@@ -10,11 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from kiln.compiler.dims import Dim, Shape, Symbol, as_atom
-from kiln.compiler.graph.flattening import captured, unique_name
 from kiln.compiler.graph.folding import Folder, literal
 from kiln.compiler.graph.model import Node, SymbolSource, Value
 from kiln.compiler.graph.operands import Array, Contradiction, Facts, Operands, PartialShape, Undecided
 from kiln.compiler.graph.schemas import SchemaInference
+from kiln.compiler.graph.scopes import captured, unique_name
 from kiln.compiler.graph.shapes import shape_rule
 from kiln.compiler.graph.sizes import LONGEST_SPELLING, follow
 from kiln.compiler.graph.tensors import DTYPE_NAMES, TensorReader

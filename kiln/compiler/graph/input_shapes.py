@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from kiln.compiler.dims import LARGEST_SIZE, Dim, Shape, Symbol
-from kiln.compiler.graph.flattening import unique_name
+from kiln.compiler.graph.scopes import unique_name
 from kiln.errors import InvalidHintsError, did_you_mean, quote
 from kiln.hints import Extent, Hint, ShapeHints
 from kiln.request import Options

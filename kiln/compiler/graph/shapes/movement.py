@@ -16,6 +16,9 @@ def _reshape(op: Operands) -> Shapes:
     """A symbolic entry is taken to be a size, though one that comes out as 0 would mean "copy" to ORT."""
     target = op.dims_or_unknown(1, "shape")
     source = op.value(0).shape
+    entries = [size for size in target if size is not None and size != 0 and size != -1]
+    if source is not None and len(entries) == len(target) and product(entries) == product(source):
+        return [target]
     for axis, size in enumerate(target):
         if size == 0 and not op.attribute("allowzero"):
             target[axis] = None if source is None else source[axis]
