@@ -10,7 +10,6 @@ import numpy as np
 # (rtol, atol). ONNX Runtime computes several float64 ops in float32, so float64 cannot be much tighter.
 _TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
 _NOISE_MARGIN = 4  # A few trials sample the noise; they do not find its worst.
-_OVERWHELMING_NOISE = 0.25  # As a share of the peak: with the margin, any output at all would pass.
 _CHUNK = 1 << 20
 
 
@@ -32,6 +31,7 @@ class Difference:
     inexact: int = 0  # finite floats beyond the tolerance
     unequal: int = 0  # other values that differ: integers, strings, NaN and infinities
     misfit: str | None = None  # set where the two cannot be compared element by element
+    size: int = 0
 
     @property
     def passes(self) -> bool:
@@ -48,8 +48,9 @@ class Difference:
 
     @property
     def is_overwhelming(self) -> bool:
-        """Whether noise of this size leaves nothing to compare."""
-        return self.misfit is not None or (self.inexact > 0 and self.error > _OVERWHELMING_NOISE)
+        """Whether noise of this size, with the margin, would let any output at all pass."""
+        far_off = self.unequal + (self.inexact if self.error * _NOISE_MARGIN > 1 else 0)
+        return self.misfit is not None or far_off * _NOISE_MARGIN > self.size
 
     def __str__(self) -> str:
         if self.misfit or self.unequal:
@@ -63,6 +64,7 @@ def worst(differences: Sequence[Difference]) -> Difference:
         max((each.inexact for each in differences), default=0),
         max((each.unequal for each in differences), default=0),
         next((each.misfit for each in differences if each.misfit), None),
+        max((each.size for each in differences), default=0),
     )
 
 
@@ -91,7 +93,7 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
         ours, theirs = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         return Difference(misfit=f"it is {ours} in place of {theirs}")
     if expected.dtype.kind != "f":
-        return Difference(unequal=int(np.count_nonzero(actual != expected)))
+        return Difference(unequal=int(np.count_nonzero(actual != expected)), size=expected.size)
     rtol, atol = tolerance.of(expected.dtype)
     extreme = float(np.finfo(expected.dtype).max) / 4  # Where additive masks land, scaled or not.
     peak = max(
@@ -108,7 +110,7 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
         unequal += int(np.count_nonzero(~same))
     # An all-zero reference has no magnitude to take a share of.
     error = largest / peak if peak else math.inf if inexact else largest
-    return Difference(error, inexact, unequal)
+    return Difference(error, inexact, unequal, size=expected.size)
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:

@@ -109,5 +109,7 @@ def _affordable(graph: Graph, wished: Sizes, usual: Sizes) -> Sizes:
 def _cost(graph: Graph, sizes: Sizes) -> tuple[int, int]:
     sizes = {**graph.usual, **sizes}
     values = [*graph.inputs, *(value for node in graph.nodes for value in writes(node) if not value.is_known)]
-    elements = max((math.prod(shape_at(value, sizes)) for value in values), default=0)
+    counts = [math.prod(shape_at(value, sizes)) for value in values]
+    # The tensors at partitions' edges are all held at once, and about one in sixteen lies at an edge.
+    elements = max([sum(counts) // 16, *counts])
     return sum(arithmetic(node, sizes) for node in graph.nodes), elements
