@@ -319,7 +319,12 @@ def if_inside(index: Sequence[Dim], shape: Sequence[Dim], then: Expr, otherwise:
 
 
 def rewrite(expr: Expr, on_load: Callable[[Load], Expr]) -> Expr:
-    """Replace every load, those that feed a lookup included."""
+    """Replace every load."""
+    return transform(expr, lambda node: on_load(node) if isinstance(node, Load) else node)
+
+
+def transform(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Apply `change` to each subexpression, operands first, those that feed a lookup included."""
     done: dict[Expr, Expr] = {}
 
     def visit_dim(dim: Dim) -> Dim:
@@ -335,7 +340,7 @@ def rewrite(expr: Expr, on_load: Callable[[Load], Expr]) -> Expr:
     def visit(node: Expr) -> Expr:
         if node not in done:
             new = node.rebuild([visit(e) for e in node.operands], tuple(map(visit_dim, node.indices)))
-            done[node] = on_load(new) if isinstance(node, Load) and isinstance(new, Load) else new
+            done[node] = change(new) if type(new) is type(node) else new  # else it folded into an operand
         return done[node]
 
     return visit(expr)

@@ -1,0 +1,71 @@
+"""Writes a kernel as a TIR function and compiles it with TVM's LLVM backend."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import tvm
+from tvm import ir, tirx
+
+from kiln.compiler import dims
+from kiln.compiler.cpu.emitter import Emitter
+from kiln.compiler.cpu.kernel import Kernel
+from kiln.compiler.cpu.loops import Span, write_loops
+from kiln.compiler.cpu.stages import Contraction
+from kiln.compiler.cpu.tiles import Block, ContractionWriter, deal_rows
+from kiln.compiler.cpu.tir import Tir, int64
+from kiln.compiler.dims import Axis, Dim
+
+
+def prim_func(kernel: Kernel, name: str) -> Tir:
+    """The function has a plain C signature: the host has checked every size, once for each shape."""
+    code, split = Emitter(kernel.machine), kernel.split
+    arguments, task, scratch = (tirx.Var(label, "int64") for label in ("arguments", "task", "scratch"))
+    table = code.array_at(arguments, "int64")
+    values = (tirx.BufferLoad(table, [int64(slot)]) for slot in range(len(kernel.parameters) + len(kernel.symbols)))
+    for parameter in kernel.parameters:
+        code.declare(parameter, next(values))
+    for symbol in kernel.symbols:
+        code.known[symbol] = code.bind(next(values))
+
+    task_axis = Axis("task", kernel.tasks)
+    code.known[task_axis] = task
+    place = zip(dims.unravel(task_axis.dim, split.grid), split.grid, strict=True)
+    *outer, row_block, panel_block = (code.name(position, extent) for position, extent in place)
+    row_tiles = deal_rows(code, split)
+    tiles = _nth_block(row_block, split.block_tiles, split.tiles)
+    top = row_tiles.start(tiles.start)
+    rows = Span(top, row_tiles.start(tiles.start + tiles.count) - top)
+
+    *private, partial_sums, zeros, _ = (tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets)
+    for tensor, address in zip(kernel.private, private, strict=True):
+        # Shifted, so that the tensor's own offsets of this block's rows land in the scratch memory.
+        skipped = dims.ravel((*outer, top), split.rows) * kernel.row_bytes(tensor)
+        code.declare(tensor, tirx.Sub(address, code.integer(skipped)))
+    panels = _nth_block(panel_block, split.block_panels, split.panels) if split.block_panels else None
+    for stage in kernel.stages:
+        if isinstance(stage.core, Contraction):
+            write = ContractionWriter(code, stage, split, row_tiles, Block(outer, tiles, panels, partial_sums, zeros)).write
+            code.emit(code.block(write))
+        else:
+            spans = [*(Span(position, 1) for position in outer), rows]
+            code.emit(code.block(lambda stage=stage, spans=spans: write_loops(code, stage, spans)))  # type: ignore[misc]
+    code.save_faults(scratch)
+    code.emit(tirx.Return(tirx.IntImm("int32", 0)))
+
+    function = tirx.PrimFunc([arguments, task, scratch], code.finish(), ir.PrimType("int32"))
+    return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
+
+
+def _nth_block(nth: Dim, size: int, whole: Dim) -> Span:
+    return Span(nth * size, dims.minimum(size, whole - nth * size))
+
+
+def _target(kernel: Kernel) -> tvm.target.Target:
+    return tvm.target.Target({"kind": "llvm", "mtriple": kernel.machine.triple, "mcpu": kernel.machine.cpu})
+
+
+def write_object(kernel: Kernel, name: str, path: Path) -> None:
+    # The function is already flat, unrolled and vectorised, so TVM's passes have nothing to do.
+    module = tvm.IRModule({name: prim_func(kernel, name)})
+    tvm.get_global_func("target.build.llvm")(module, _target(kernel)).write_to_file(str(path), "o")

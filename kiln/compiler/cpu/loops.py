@@ -1,0 +1,196 @@
+"""The schedule of element-wise stages and of reductions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from kiln.compiler import dims
+from kiln.compiler.cpu import operations
+from kiln.compiler.cpu.approximations import fma
+from kiln.compiler.cpu.emitter import Emitter, lanes_from
+from kiln.compiler.cpu.stages import Reduction, Stage, Total, operation_count
+from kiln.compiler.cpu.tir import Tir, vector_type
+from kiln.compiler.dims import Atom, Axis, Dim, Substitution
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Call, Expr, When
+from kiln.compiler.program.ops import Reducer, axes_of
+
+# Independent running totals, enough to hide the latency of an addition.
+TOTALS_IN_FLIGHT = 4
+
+Point = dict[Atom, Dim]
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Dim
+    count: Dim
+
+
+def sweep(code: Emitter, span: Span, lanes: int, together: int, body: Callable[[list[Dim], int], None]) -> None:
+    """Covers a span with calls of body(positions, lanes): `together` vectors at a time, then what is left."""
+    start, count = span.start, span.count
+    for vectors, width in dict.fromkeys([(together, lanes), (1, lanes), (1, 1)]):
+        if isinstance(count, int) and count < together * lanes and vectors == 1:
+            # A known remainder needs no loop: LLVM splits a vector of any width.
+            vectors, width = (count // lanes, lanes) if width > 1 and count >= lanes else (1, count)
+        step = vectors * width
+        if step == 0 or (trips := count // step) == 0:
+            continue
+        with code.loop(trips) as trip:
+            body([lanes_from(start + trip * step + v * width, width) for v in range(vectors)], width)
+        start, count = start + trips * step, count - trips * step
+
+
+def finish(code: Emitter, stage: Stage, point: Substitution, total: Expr | None, lanes: int) -> None:
+    """Computes and stores the stage's value at one point, given its core's result there."""
+    value = expr.substitute(stage.value, point)
+    if total is not None:
+        value = _with_total(value, total)
+
+    def store() -> None:
+        code.store(stage.output, dims.substitute(stage.offset, point), code.value(value, lanes), lanes)
+
+    margin: Dim = 0
+    for guard in stage.guards:
+        margin = dims.minimum(margin, dims.substitute(guard, point))
+    code.branch(margin, store)
+
+
+def _with_total(value: Expr, total: Expr) -> Expr:
+    return expr.transform(value, lambda node: total if isinstance(node, Total) else node)
+
+
+def write_loops(code: Emitter, stage: Stage, spans: Sequence[Span]) -> None:
+    """`spans` bound the leading axes; the others run whole."""
+    spans = [*spans, *(Span(0, size) for size in stage.shape[len(spans) :])]
+    axes, core, lanes = stage.axes, stage.core, code.machine.lanes
+    assert core is None or isinstance(core, Reduction)
+    across = core is not None and _reduces_along_memory(core, axes[-1])
+    looped = len(axes) - (0 if across else 1 + stage.unrolled)
+    with ExitStack() as loops:
+        point: Point = {
+            axis: span.start + loops.enter_context(code.loop(span.count))
+            for axis, span in zip(axes[:looped], spans, strict=False)
+        }
+        if core is None:
+            unrolled = axes[looped:-1]
+            corners = itertools.product(*(range(dims.interval(axis.extent)[1]) for axis in unrolled))
+            points = [point | dict(zip(unrolled, corner, strict=True)) for corner in corners]
+
+            def compute(positions: list[Dim], width: int) -> None:
+                for position, corner in itertools.product(positions, points):
+                    finish(code, stage, corner | {axes[-1]: position}, None, width)
+
+            sweep(code, spans[-1], lanes, 1, compute)
+        elif across:
+            finish(code, stage, point, _reduce_across_lanes(code, core, point), 1)
+        else:
+
+            def reduce(positions: list[Dim], width: int) -> None:
+                points = [point | {axes[-1]: position} for position in positions]
+                for at, total in zip(points, _reduce_each_lane(code, core, points, width), strict=True):
+                    finish(code, stage, at, total, width)
+
+            sweep(code, spans[-1], lanes, _together(core), reduce)
+
+
+def _together(core: Reduction) -> int:
+    return TOTALS_IN_FLIGHT if operation_count(core.body) < 12 else 1
+
+
+def _reduces_along_memory(core: Reduction, last_output: Axis) -> bool:
+    """Whether vectors should lie along the reduction rather than along the results."""
+    if not core.extents:
+        return False
+    offsets = [load.index[0] for load in expr.loads(core.body)]
+
+    def scattered(axis: Axis) -> int:
+        return sum(dims.stride_of(offset, axis) not in (0, 1) for offset in offsets)
+
+    last = axes_of(core.extents, "r")[-1]
+    is_short = dims.interval(last.extent)[1] < 4
+    return last_output.extent == 1 or (not is_short and scattered(last) < scattered(last_output))
+
+
+def _neutral(reducer: Reducer, dtype: str) -> Expr:
+    if reducer in ("add", "mul"):
+        return expr.const(int(reducer == "mul"), dtype)
+    if dtype == "bool":
+        return expr.const(reducer == "min", dtype)
+    low, high = (-math.inf, math.inf) if dtype in expr.FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return expr.const(low if reducer == "max" else high, dtype)
+
+
+def _new_totals(code: Emitter, core: Reduction, count: int, lanes: int) -> list[Tir]:
+    totals = [code.local(vector_type(core.body.dtype, lanes)) for _ in range(count)]
+    for total in totals:
+        code.set(total, code.value(_neutral(core.reducer, core.body.dtype), lanes))
+    return totals
+
+
+def _accumulate(code: Emitter, core: Reduction, totals: Sequence[Tir], terms: Sequence[Expr], lanes: int) -> None:
+    first = terms[0]
+    whens = [term for term in terms if isinstance(term, When)]
+    if (
+        isinstance(first, When)
+        and first.otherwise == _neutral(core.reducer, first.dtype)
+        and [when.margin for when in whens] == [first.margin] * len(terms)
+        and not any(atom.key.startswith("lane<") for atom in first.margin.variables)
+    ):
+        # Padding adds nothing, so one test skips it for every total.
+        code.branch(first.margin, lambda: _accumulate(code, core, totals, [when.then for when in whens], lanes))
+        return
+    for total, term in zip(totals, terms, strict=False):
+        before = code.hold(code.get(total), term.dtype, lanes)
+        if core.reducer == "add" and term.dtype in expr.FLOATS and isinstance(term, Call) and term.op == "mul":
+            after = fma(term.args[0], term.args[1], before)
+        else:
+            after = expr.call(core.reducer, term, before)
+        code.set(total, code.value(after, lanes))
+
+
+def _reduce_each_lane(code: Emitter, core: Reduction, points: Sequence[Point], lanes: int) -> list[Expr]:
+    totals = _new_totals(code, core, len(points), lanes)
+    with ExitStack() as loops:
+        step: Point = {axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(core.extents, "r")}
+        _accumulate(code, core, totals, [expr.substitute(core.body, point | step) for point in points], lanes)
+    return [code.hold(code.get(total), core.body.dtype, lanes) for total in totals]
+
+
+def _reduce_across_lanes(code: Emitter, core: Reduction, point: Point) -> Expr:
+    lanes, dtype = code.machine.lanes, core.body.dtype
+    *outer, last = axes_of(core.extents, "r")
+    totals: dict[int, list[Tir]] = {}
+    widths = (lanes, last.extent % lanes if isinstance(last.extent, int) else 1)
+    for width in filter(None, widths):
+        assert isinstance(width, int)
+        totals[width] = _new_totals(code, core, _together(core) if width == lanes else 1, width)
+    with ExitStack() as loops:
+        step = point | {axis: loops.enter_context(code.loop(axis.extent)) for axis in outer}
+
+        def add(positions: list[Dim], width: int) -> None:
+            terms = [expr.substitute(core.body, step | {last: position}) for position in positions]
+            _accumulate(code, core, totals[width], terms, width)
+
+        sweep(code, Span(0, last.extent), lanes, _together(core), add)
+    scalars = [_fold(code, core, [code.get(total) for total in group], width) for width, group in totals.items()]
+    return code.hold(_fold(code, core, scalars, 1), dtype, 1)
+
+
+def _fold(code: Emitter, core: Reduction, values: list[Tir], lanes: int) -> Tir:
+    """Combines vectors, then their lanes, pairwise."""
+    while len(values) > 1:
+        values.append(code.bind(operations.operate(core.reducer, core.body.dtype, [values.pop(0), values.pop(0)], lanes)))
+    if lanes == 1:
+        return values[0]
+    width = 1 if lanes % 2 else lanes // 2
+    pieces = [code.bind(tirx.Shuffle(values, list(range(at, at + width)))) for at in range(0, lanes, width)]
+    return _fold(code, core, pieces, width)

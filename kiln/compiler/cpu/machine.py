@@ -1,0 +1,46 @@
+"""What schedules know about a processor and about the calls that they are tuned for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Dim, Symbol
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Cache sizes are those of the smallest processors in common use at each level."""
+
+    triple: str
+    cpu: str
+    lanes: int  # float32 values in a vector
+    registers: int
+    has_fma: bool
+    l1_bytes: int
+    l2_bytes: int
+
+
+MACHINES = {
+    "x86-64-v2": Machine("x86_64-linux-gnu", "x86-64-v2", 4, 16, False, 32 * KIB, 256 * KIB),
+    "x86-64-v3": Machine("x86_64-linux-gnu", "x86-64-v3", 8, 16, True, 32 * KIB, 512 * KIB),
+    "x86-64-v4": Machine("x86_64-linux-gnu", "x86-64-v4", 16, 32, True, 32 * KIB, 1024 * KIB),
+    "aarch64": Machine("aarch64-linux-gnu", "generic", 4, 32, True, 64 * KIB, 1024 * KIB),
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Steers choices between schedules. No result may depend on it, only speed."""
+
+    machine: Machine
+    threads: int
+    usual: Mapping[Symbol, int]
+    disabled_passes: frozenset[str] = frozenset()
+
+    def expect(self, dim: Dim) -> int:
+        """The usual value of a size, and at least 1."""
+        return max(dims.evaluate(dim, self.usual), 1)

@@ -1,0 +1,139 @@
+"""Divides a kernel's work into tasks for the thread pool, and into blocks for the caches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kiln.compiler import dims
+from kiln.compiler.cpu.machine import Tuning
+from kiln.compiler.cpu.stages import Contraction, Stage, operation_count
+from kiln.compiler.dims import Dim, Shape
+
+# Several tasks for each thread let the others take over from one that the system has paused.
+TASKS_FOR_A_THREAD = 8
+# Vector instructions, about two microseconds' worth: claiming a smaller task costs too large a share.
+LEAST_WORK_IN_A_TASK = 4096
+
+
+@dataclass(frozen=True)
+class Split:
+    """A task is one index of rows[:-1], one block of rows[-1], and one block of a contraction's panels."""
+
+    rows: Shape
+    tile_rows: int  # rows are dealt out in whole tiles of at most this height
+    block_tiles: int
+    block_panels: int | None = None  # None: every panel
+    panels: Dim = 1
+    depth_block: int | None = None  # the sum proceeds in runs of about this length; None: in one
+
+    @property
+    def tiles(self) -> Dim:
+        return dims.ceil_div(self.rows[-1], self.tile_rows)
+
+    @property
+    def grid(self) -> Shape:
+        panel_blocks = dims.ceil_div(self.panels, self.block_panels) if self.block_panels else 1
+        return (*self.rows[:-1], dims.ceil_div(self.tiles, self.block_tiles), panel_blocks)
+
+    @property
+    def block_rows(self) -> int:
+        return self.block_tiles * self.tile_rows
+
+
+def panel_count(stage: Stage) -> Dim:
+    assert isinstance(stage.core, Contraction)
+    inner = stage.shape[stage.core.row_axis + 1 : -1]
+    return dims.product(inner) * dims.ceil_div(stage.shape[-1], stage.core.tile.columns)
+
+
+def work(stages: Sequence[Stage]) -> Dim:
+    """Roughly the scalar operations that the stages take."""
+    total: Dim = 0
+    for stage in stages:
+        each = dims.product(stage.extents) if stage.core else 0
+        if stage.core and not isinstance(stage.core, Contraction):
+            each = each * (2 + operation_count(stage.core.body))
+        shared = dims.product(stage.shape[-1 - stage.unrolled : -1])
+        assert isinstance(shared, int)
+        total = total + dims.product(stage.shape) * (each + 4 + operation_count(stage.value) // shared)
+    return total
+
+
+def split_work(stages: Sequence[Stage], rows: Shape, tuning: Tuning) -> Split:
+    wanted = tuning.expect(work(stages)) // (tuning.machine.lanes * LEAST_WORK_IN_A_TASK)
+    wanted = max(min(wanted, TASKS_FOR_A_THREAD * tuning.threads), 1)
+    if len(stages) > 1:
+        return _split_group(stages, rows, wanted, tuning)
+    if isinstance(stages[0].core, Contraction):
+        return _split_contraction(stages[0], stages[0].core, wanted, tuning)
+    return _split_loops(stages[0], wanted, tuning)
+
+
+def _even_block(count: int, largest: int, multiple: int = 1) -> int:
+    """The block size, up to `largest`, that cuts `count` most evenly into a multiple of `multiple` blocks."""
+    blocks = -(-count // max(largest, 1))
+    return -(-count // (-(-blocks // multiple) * multiple))
+
+
+def _split_loops(stage: Stage, wanted: int, tuning: Tuning) -> Split:
+    splittable = len(stage.shape) - (stage.unrolled + 1 if stage.unrolled else 0)
+    length = 1
+    while length < splittable and tuning.expect(dims.product(stage.shape[:length])) < wanted:
+        length += 1
+    rows = stage.shape[:length]
+    outer, count = tuning.expect(dims.product(rows[:-1])), tuning.expect(rows[-1])
+    block = -(-count // -(-wanted // outer))
+    if isinstance(rows[-1], dims.Term):
+        # A usual size of 1 must not leave a large call with a task for every element.
+        row_work = tuning.expect(work([stage])) // (outer * count)
+        block = max(block, tuning.machine.lanes * LEAST_WORK_IN_A_TASK // max(row_work, 1))
+    if length == len(stage.shape):
+        step = 4 * tuning.machine.lanes  # whole vectors and whole cache lines
+        block = -(-block // step) * step
+    return Split(rows, 1, block)
+
+
+def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuning) -> Split:
+    heights = [stage.core.tile.rows for stage in stages if isinstance(stage.core, Contraction)]
+    height = min(heights, default=1)
+    total_bytes = 4 * sum(tuning.expect(stage.output.size) for stage in stages)
+    room = tuning.machine.l2_bytes // 4 if heights else tuning.machine.l1_bytes // 2
+    while not heights and len(rows) > 1 and isinstance(rows[-1], int):
+        if tuning.expect(dims.product(rows[:-1])) < max(wanted, total_bytes // room):
+            break
+        rows = rows[:-1]
+    outer, tiles = tuning.expect(dims.product(rows[:-1])), -(-tuning.expect(rows[-1]) // height)
+    fitting = max(room // max(total_bytes // tuning.expect(dims.product(rows)) * height, 1), 1)
+    if isinstance(rows[-1], dims.Term) and tiles < 4:
+        return Split(rows, height, min(fitting, 4))
+    block = _even_block(tiles, min(fitting, -(-tiles // -(-wanted // outer))))
+    if not heights and any(stage.shape == rows and stage.core is None for stage in stages) and block > tuning.machine.lanes:
+        block -= block % -tuning.machine.lanes  # these rows are the lanes of vectors
+    return Split(rows, height, block)
+
+
+def _split_contraction(stage: Stage, core: Contraction, wanted: int, tuning: Tuning) -> Split:
+    """A run of one panel stays in L1 while a block of rows, in L2, passes over it."""
+    machine, tile = tuning.machine, core.tile
+    rows = stage.shape[: core.row_axis + 1]
+    outer, tiles = tuning.expect(dims.product(rows[:-1])), -(-tuning.expect(rows[-1]) // tile.rows)
+    panels, depth = tuning.expect(panel_count(stage)), tuning.expect(dims.product(core.extents))
+    # Each run reloads the sums, so a panel of a few times L1's size is better streamed from L2.
+    longest = machine.l2_bytes // 8 // (4 * tile.columns)
+    run = _even_block(depth, longest) if tiles > 1 else depth
+    fitting = max(machine.l2_bytes * 3 // 4 // (4 * run * tile.rows), 1)
+    wanted = -(-wanted // outer)
+    if tiles * tile.rows > panels * tile.columns:
+        # More rows than columns: the activations are the larger operand, so each task reads its own.
+        block_tiles = _even_block(tiles, min(fitting // 4, -(-tiles // wanted)), tuning.threads)
+    else:
+        block_tiles = _even_block(tiles, fitting)
+    row_blocks = -(-tiles // block_tiles)
+    block_panels = -(-panels // -(-wanted // row_blocks))
+    if run < depth:
+        block_panels = min(block_panels, 8)  # their partial sums wait in L2
+    block_panels = _even_block(panels, block_panels, tuning.threads if row_blocks * outer == 1 else 1)
+    if isinstance(rows[-1], dims.Term) and block_tiles == tiles:
+        block_tiles = max(fitting, tiles)
+    return Split(rows, tile.rows, block_tiles, block_panels, panel_count(stage), run if run < depth else None)

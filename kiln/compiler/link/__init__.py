@@ -1,0 +1,110 @@
+"""Builds programs into one library of ONNX Runtime custom ops, which needs only glibc to run."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from kiln.compiler.cpu import PASSES, Schedule, schedule_program
+from kiln.compiler.cpu.codegen import prim_func, write_object
+from kiln.compiler.cpu.kernel import Kernel
+from kiln.compiler.cpu.machine import MACHINES, Tuning
+from kiln.compiler.dims import Symbol
+from kiln.compiler.link import toolchain
+from kiln.compiler.link.emit_c import op_type, plans_source
+from kiln.compiler.link.plan import Plan, make_plan
+from kiln.compiler.link.weights import Weights
+from kiln.compiler.program.ops import Program
+from kiln.errors import quote
+
+__all__ = ["PASSES", "BuildSettings", "CustomOp", "KernelInfo", "Library", "Weights", "build_library"]
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    target: str
+    threads: int
+    usual: Mapping[Symbol, int]
+    disabled_passes: frozenset[str] = frozenset()
+    debug_dir: Path | None = None
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    family: str
+    nodes: tuple[str, ...]
+    flops: int
+    reused: bool  # it came from the cache of an earlier build
+
+
+@dataclass(frozen=True)
+class CustomOp:
+    """Its node takes the program's inputs and then the weights."""
+
+    op_type: str
+    attributes: Mapping[str, str]
+    weights: Weights
+    kernels: tuple[KernelInfo, ...]
+
+
+@dataclass(frozen=True)
+class Library:
+    domain: str
+    ops: tuple[CustomOp, ...]
+
+
+def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
+    tuning = Tuning(MACHINES[settings.target], settings.threads, settings.usual, settings.disabled_passes)
+    schedules = [schedule_program(program, tuning) for program in programs]
+    plans = [make_plan(program, schedule, tuning) for program, schedule in zip(programs, schedules, strict=True)]
+    named = [(_name(call.kernel), call.kernel) for schedule in schedules for call in schedule.calls]
+    names = {id(kernel): name for name, kernel in named}
+    objects = {name: toolchain.cached_object(name, partial(write_object, kernel, name)) for name, kernel in dict(named).items()}
+    source = plans_source(plans, names, settings.threads)
+    # A library and a model from different builds then fail to load, instead of running the wrong kernels.
+    domain = "ai.kiln." + _digest(toolchain.compiler_fingerprint(), settings.target, source)
+    toolchain.link(source, domain, [file for file, _ in objects.values()], settings.target, path)
+    if settings.debug_dir:
+        settings.debug_dir.mkdir(parents=True, exist_ok=True)
+        (settings.debug_dir / "plans.c").write_text(source)
+        for name, kernel in dict(named).items():
+            (settings.debug_dir / f"{name}.tir").write_text(prim_func(kernel, name).script())
+
+    def kernels(schedule: Schedule) -> tuple[KernelInfo, ...]:
+        calls = ((call, names[id(call.kernel)]) for call in schedule.calls)
+        return tuple(
+            KernelInfo(name, call.kernel.family, call.origins, tuning.expect(call.kernel.flops), objects[name][1])
+            for call, name in calls
+        )
+
+    ops = (
+        CustomOp(op_type(position), {"labels": _labels(program, plan)}, plan.weights, kernels(schedule))
+        for position, (program, schedule, plan) in enumerate(zip(programs, schedules, plans, strict=True))
+    )
+    return Library(domain, tuple(ops))
+
+
+def _digest(*items: object) -> str:
+    return hashlib.sha256(repr(items).encode()).hexdigest()[:20]
+
+
+def _name(kernel: Kernel) -> str:
+    return f"kernel_{_digest(kernel)}"
+
+
+def _labels(program: Program, plan: Plan) -> str:
+    """What the host's error messages say, a line for each input, symbol and requirement.
+
+    These hold the model's own names, so they travel in the node's attribute and never in C.
+    """
+    shapes = (", ".join(map(str, port.shape)) for port in plan.inputs)
+    lines = [
+        *(f"{quote(name)} [{shape}]" for name, shape in zip([*program.inputs, "weights"], shapes, strict=True)),
+        *(quote(binding.symbol.name) for binding in plan.bindings),
+        *(requirement.message for requirement in plan.requirements),
+    ]
+    return "".join("".join(c if c.isprintable() else "?" for c in line[:400]) + "\n" for line in lines)

@@ -1,0 +1,102 @@
+"""Prints plans as the C tables that the host walks. No text from the model enters them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from kiln.compiler import dims
+from kiln.compiler.cpu.kernel import Kernel
+from kiln.compiler.dims import Atom, Dim
+from kiln.compiler.link.plan import Plan, Port
+from kiln.compiler.program.expr import DTYPES
+
+
+class _Sizes:
+    """Numbers each size, as an instruction over earlier ones. The host runs these when a shape changes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.instructions: list[str] = []
+        self._numbers: dict[object, int] = {}
+        for binding in plan.bindings:
+            self._numbers[binding.symbol] = self._add("READ", binding.input, binding.axis)
+
+    def _add(self, op: str, left: int, right: int) -> int:
+        instruction = f"{{{op}, {left}, {right}}}"
+        if instruction not in self._numbers:
+            self._numbers[instruction] = len(self.instructions)
+            self.instructions.append(instruction)
+        return self._numbers[instruction]
+
+    def __call__(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return self._add("CONSTANT", max(min(dim, 2**63 - 1), 1 - 2**63), 0)
+        if dim not in self._numbers:
+            total = self(0)
+            for atoms, factor in dim.parts:
+                term = self(factor)
+                for atom in atoms:
+                    term = self._add("MUL", term, self.atom(atom))
+                total = self._add("ADD", total, term)
+            self._numbers[dim] = total
+        return self._numbers[dim]
+
+    def atom(self, atom: Atom) -> int:
+        if isinstance(atom, dims.Binary):
+            return self._add(atom.op.upper(), self(atom.left), self(atom.right))
+        return self._numbers[atom]
+
+
+def _table(kind: str, rows: Iterable[object]) -> str:
+    """A count and an array. C has no empty arrays, so one blank row follows."""
+    items = [str(row) for row in rows]
+    return f"{len(items)}, (const {kind}[]){{{''.join(item + ', ' for item in items)}{'0' if kind == 'int' else '{0}'}}}"
+
+
+def _port(port: Port, size: _Sizes) -> str:
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype)) if port.dtype in DTYPES else 0
+    return f"{{{element}, {_table('int', map(size, port.shape))}}}"
+
+
+def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> str:
+    size = _Sizes(plan)
+    operands: list[str] = []
+    steps = []
+    described: dict[str, str] = {}
+    for step in plan.steps:
+        kernel: Kernel = step.kernel
+        name = names[id(kernel)]
+        if name not in described:
+            described[name] = f"{size(kernel.tasks)}, {size(kernel.work)}, {size(kernel.scratch_offsets[-1])}"
+        steps.append(f"\n    {{{name}, {len(operands)}, {described[name]}}}")
+        operands += [f"{{{address.space.name}, {address.index}}}" for address in step.addresses]
+        operands += [f"{{SIZE, {size.atom(symbol)}}}" for symbol in kernel.symbols]
+    fields = [
+        f'"{op_type}", {threads}',
+        _table("Port", (_port(port, size) for port in plan.inputs)),
+        _table("Port", (_port(port, size) for port in plan.outputs)),
+        _table("Range", (f"{{{b.symbol.low}, {b.symbol.high}}}" for b in plan.bindings)),
+        _table("int", (size(requirement.zero) for requirement in plan.requirements)),
+        _table("Slot", (f"{{{_table('int', map(size, slot))}}}" for slot in plan.slots)),
+        _table("Operand", operands),
+        _table("Step", steps),
+    ]
+    return "\n  {" + ",\n   ".join([*fields, _table("Instruction", size.instructions)]) + "}"
+
+
+def op_type(position: int) -> str:
+    return f"Partition{position}"
+
+
+def plans_source(plans: Sequence[Plan], names: Mapping[int, str], threads: int) -> str:
+    """`names` gives each kernel's symbol, by the kernel's id."""
+    tables = (_plan(plan, op_type(position), names, threads) for position, plan in enumerate(plans))
+    return "\n".join(
+        [
+            '#include "plan.h"',
+            *(f"Kernel {name};" for name in sorted(set(names.values()))),
+            f"const Library kiln_library = {{KILN_DOMAIN, {_table('Plan', tables)}}};\n",
+        ]
+    )

@@ -1,0 +1,183 @@
+/* Binds a call's tensors to a frame. Sizes are worked out and checked only when a shape has changed. */
+#include "frame.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+Status *fail(int code, const char *format, ...) {
+  char message[2048] = "Kiln: ";
+  va_list values;
+  va_start(values, format);
+  vsnprintf(message + strlen(message), sizeof message - strlen(message), format, values);
+  va_end(values);
+  return ort_create_status(code, message);
+}
+
+bool memory_reserve(Memory *memory, size_t size) {
+  if (memory->data && size <= memory->size) return true;
+  size_t alignment = size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
+  free(memory->data);
+  *memory = (Memory){0};
+  if (posix_memalign((void **)&memory->data, alignment, size + CACHE_LINE)) return false;
+  if (alignment == HUGE_PAGE) madvise(memory->data, size, MADV_HUGEPAGE);
+  memory->size = size;
+  return true;
+}
+
+static int shape_length(const Plan *plan, int inputs) {
+  int length = 0;
+  for (int i = 0; i < inputs; i++) length += plan->inputs[i].rank;
+  return length;
+}
+
+Frame *frame_new(const Plan *plan, char *const *labels, bool profile) {
+  int shapes = shape_length(plan, plan->input_count);
+  size_t words = 2 * shapes + plan->instruction_count + plan->slot_count + plan->operand_count +
+                 plan->input_count + plan->output_count + plan->step_count + 1;
+  Frame *frame;
+  if (posix_memalign((void **)&frame, CACHE_LINE, sizeof *frame + 8 * words)) return NULL;
+  long processors = sysconf(_SC_NPROCESSORS_ONLN);
+  *frame = (Frame){.plan = plan, .labels = labels};
+  frame->team_size = processors < 1 ? 1 : processors > MOST_THREADS ? MOST_THREADS : processors;
+  frame->expected_threads = plan->threads < frame->team_size ? plan->threads : frame->team_size;
+  frame->shapes = (int64_t *)(frame + 1);
+  frame->prepared_shapes = frame->shapes + shapes;
+  frame->sizes = frame->prepared_shapes + shapes;
+  frame->slot_offsets = frame->sizes + plan->instruction_count;
+  frame->arguments = frame->slot_offsets + plan->slot_count;
+  frame->inputs = (void **)(frame->arguments + plan->operand_count);
+  frame->outputs = frame->inputs + plan->input_count;
+  if (profile) frame->step_ends = (double *)(frame->outputs + plan->output_count);
+  return frame;
+}
+
+void frame_free(Frame *frame) {
+  for (int i = 0; i < MOST_THREADS; i++) free(frame->seats[i].scratch.data);
+  free(frame->arena.data);
+  free(frame);
+}
+
+static Status *read_input(Frame *frame, void *context, int input, int64_t *shape) {
+  void *value, *info;
+  size_t rank = 0, expected = frame->plan->inputs[input].rank;
+  TRY(ort_input(context, input, &value));
+  if (!value) return fail(ORT_INVALID_ARGUMENT, "the input %s is missing.", frame->labels[input]);
+  TRY(ort_tensor_info(value, &info));
+  Status *status = ort_rank(info, &rank);
+  if (!status && rank == expected && rank) status = ort_dimensions(info, shape, rank);
+  ort_release_info(info);
+  TRY(status);
+  if (rank != expected)
+    return fail(ORT_INVALID_ARGUMENT, "%s was given %zu dimensions.", frame->labels[input], rank);
+  return ort_tensor_data(value, &frame->inputs[input]);
+}
+
+/* False on overflow. */
+static bool evaluate(const Frame *frame, Instruction instruction, int64_t *result) {
+  if (instruction.op == CONSTANT) return *result = instruction.left, true;
+  if (instruction.op == READ)
+    return *result = frame->shapes[shape_length(frame->plan, instruction.left) + instruction.right], true;
+  int64_t a = frame->sizes[instruction.left], b = frame->sizes[instruction.right];
+  switch (instruction.op) {
+    case ADD: return !__builtin_add_overflow(a, b, result);
+    case MUL: return !__builtin_mul_overflow(a, b, result);
+    case DIV:
+      if (b == -1) return !__builtin_mul_overflow(a, b, result);
+      return *result = b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0, true;
+    case MIN: return *result = a < b ? a : b, true;
+    case MAX: return *result = a > b ? a : b, true;
+    default: return *result = a == 1 ? b : a, true;
+  }
+}
+
+static Status *check_sizes(Frame *frame) {
+  const Plan *plan = frame->plan;
+  int64_t *sizes = frame->sizes;
+  char *const *symbols = frame->labels + plan->input_count;
+  char given[1024] = "";
+  for (int i = 0; i < plan->instruction_count; i++) {
+    if (!evaluate(frame, plan->instructions[i], &sizes[i]))
+      return fail(ORT_INVALID_ARGUMENT, "the shapes are too large%s.", given);
+    if (i >= plan->range_count) continue;
+    Range range = plan->ranges[i];
+    if (sizes[i] < range.low || sizes[i] > range.high)
+      return fail(ORT_INVALID_ARGUMENT,
+                  "%s is %" PRId64 ", outside the range %" PRId64 "..%" PRId64 " that this model was compiled for. "
+                  "Compile it with wider shape hints, or with on_shape_miss set to \"fallback\".",
+                  symbols[i], sizes[i], range.low, range.high);
+    snprintf(given + strlen(given), sizeof given - strlen(given), "%s %s = %" PRId64, i ? "," : ", where", symbols[i], sizes[i]);
+  }
+  const int64_t *shape = frame->shapes;
+  for (int i = 0; i < plan->input_count; i++)
+    for (int axis = 0; axis < plan->inputs[i].rank; axis++, shape++)
+      if (*shape != sizes[plan->inputs[i].sizes[axis]])
+        return fail(ORT_INVALID_ARGUMENT, "the shape of %s has %" PRId64 " on axis %d instead of %" PRId64 "%s.",
+                    frame->labels[i], *shape, axis, sizes[plan->inputs[i].sizes[axis]], given);
+  for (int i = 0; i < plan->requirement_count; i++)
+    if (sizes[plan->requirements[i]])
+      return fail(ORT_INVALID_ARGUMENT, "%s%s.", symbols[plan->range_count + i], given);
+  return NULL;
+}
+
+static Status *reserve_memory(Frame *frame) {
+  const Plan *plan = frame->plan;
+  int64_t end = 0, scratch = CACHE_LINE;
+  bool overflows = false;
+  for (int i = 0; i < plan->slot_count; i++) {
+    int64_t largest = 0;
+    for (int j = 0; j < plan->slots[i].count; j++)
+      if (frame->sizes[plan->slots[i].sizes[j]] > largest) largest = frame->sizes[plan->slots[i].sizes[j]];
+    frame->slot_offsets[i] = end;
+    overflows |= __builtin_add_overflow(end, largest, &end) || __builtin_add_overflow(end, -end & (CACHE_LINE - 1), &end);
+  }
+  frame->is_parallel = false;
+  for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+    if (frame->sizes[step->scratch] > scratch) scratch = frame->sizes[step->scratch];
+    frame->is_parallel |= step_is_parallel(frame, step);
+  }
+  frame->scratch_size = scratch;
+  if (overflows || !memory_reserve(&frame->arena, end) || !memory_reserve(&frame->seats[0].scratch, scratch))
+    return fail(ORT_FAIL, "there is not enough memory for these shapes.");
+  return NULL;
+}
+
+static int64_t resolve(const Frame *frame, Operand operand) {
+  switch (operand.space) {
+    case INPUT: return (int64_t)frame->inputs[operand.index];
+    case OUTPUT: return (int64_t)frame->outputs[operand.index];
+    case SLOT: return (int64_t)frame->arena.data + frame->slot_offsets[operand.index];
+    case WEIGHTS: return (int64_t)frame->inputs[frame->plan->input_count - 1] + operand.index;
+    default: return frame->sizes[operand.index];
+  }
+}
+
+Status *frame_bind(Frame *frame, void *context) {
+  const Plan *plan = frame->plan;
+  int length = 0;
+  for (int i = 0; i < plan->input_count; length += plan->inputs[i++].rank)
+    TRY(read_input(frame, context, i, frame->shapes + length));
+  if (!frame->is_prepared || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
+    frame->is_prepared = false;
+    TRY(check_sizes(frame));
+    TRY(reserve_memory(frame));
+    memcpy(frame->prepared_shapes, frame->shapes, 8 * length);
+    frame->is_prepared = true;
+  }
+  for (int i = 0; i < plan->output_count; i++) {
+    const Port *port = &plan->outputs[i];
+    int64_t shape[port->rank + 1];
+    void *value;
+    for (int axis = 0; axis < port->rank; axis++) shape[axis] = frame->sizes[port->sizes[axis]];
+    TRY(ort_output(context, i, shape, port->rank, &value));
+    TRY(ort_tensor_data(value, &frame->outputs[i]));
+  }
+  for (int i = 0; i < plan->operand_count; i++) frame->arguments[i] = resolve(frame, plan->operands[i]);
+  return NULL;
+}

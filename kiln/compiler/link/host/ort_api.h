@@ -1,0 +1,29 @@
+/* The part of ONNX Runtime's C interface that the host calls. Its table of functions only ever grows,
+ * so a slot's number holds in every release from 1.17 on. A null status means success. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
+typedef struct Status Status;
+extern void *const *ort_api;
+
+#define ORT_FUNCTION(slot, ...) ((Status * (*)(__VA_ARGS__)) ort_api[slot])
+#define ORT_RELEASE(slot) ((void (*)(void *))ort_api[slot])
+
+#define ort_create_status ORT_FUNCTION(0, int, const char *)
+#define ort_create_domain ORT_FUNCTION(26, const char *, void **)
+#define ort_add_op ORT_FUNCTION(27, void *, const void *)
+#define ort_add_domain ORT_FUNCTION(28, void *, void *)
+#define ort_tensor_data ORT_FUNCTION(51, void *, void **)
+#define ort_rank ORT_FUNCTION(61, void *, size_t *)
+#define ort_dimensions ORT_FUNCTION(62, void *, int64_t *, size_t)
+#define ort_tensor_info ORT_FUNCTION(65, void *, void **)
+#define ort_string_attribute ORT_FUNCTION(87, const void *, const char *, char *, size_t *)
+#define ort_input ORT_FUNCTION(90, void *, size_t, void **)
+#define ort_output ORT_FUNCTION(91, void *, size_t, const int64_t *, size_t, void **)
+#define ort_release_info ORT_RELEASE(99)
+#define ort_release_domain ORT_RELEASE(101)
+#define ort_parallel_for ORT_FUNCTION(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
+
+#define TRY(call) do { Status *failure = (call); if (failure) return failure; } while (0)

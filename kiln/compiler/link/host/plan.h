@@ -1,0 +1,30 @@
+/* The tables that describe each partition; emit_c.py writes them. A size is named by its instruction's number. */
+#pragma once
+#include <stdint.h>
+
+typedef int32_t Kernel(const int64_t *arguments, int64_t task, char *scratch);
+enum { INDEX_OUT_OF_BOUNDS = 1, DIVISION_BY_ZERO = 2 }; /* flags, in the first int32 of a kernel's scratch */
+
+/* READ takes axis `right` of input `left`. The first instructions read the symbols, one for each range. */
+typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH } op; int64_t left, right; } Instruction;
+typedef struct { int element_type, rank; const int *sizes; } Port;
+typedef struct { int64_t low, high; } Range;
+typedef struct { int count; const int *sizes; } Slot;
+typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE } space; int64_t index; } Operand;
+typedef struct { Kernel *kernel; int first_operand, tasks, work, scratch; } Step;
+
+typedef struct {
+  const char *op_type;
+  int threads;
+  int input_count; const Port *inputs; /* the last is the weights */
+  int output_count; const Port *outputs;
+  int range_count; const Range *ranges;
+  int requirement_count; const int *requirements; /* sizes that must be zero */
+  int slot_count; const Slot *slots;
+  int operand_count; const Operand *operands;
+  int step_count; const Step *steps;
+  int instruction_count; const Instruction *instructions;
+} Plan;
+
+typedef struct { const char *domain; int plan_count; const Plan *plans; } Library;
+extern const Library kiln_library;

@@ -1,0 +1,116 @@
+"""The typed plan of one partition: its checks on sizes, its buffers, and its kernel calls."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kiln.compiler import dims
+from kiln.compiler.cpu import Schedule
+from kiln.compiler.cpu.kernel import Kernel, KernelCall
+from kiln.compiler.cpu.machine import Tuning
+from kiln.compiler.dims import Dim, Shape, Symbol
+from kiln.compiler.link.weights import Weights, lay_out_weights
+from kiln.compiler.program.expr import Tensor
+from kiln.compiler.program.ops import Program, Requirement
+
+
+class Space(enum.Enum):
+    INPUT = enum.auto()
+    OUTPUT = enum.auto()
+    SLOT = enum.auto()
+    WEIGHTS = enum.auto()
+
+
+@dataclass(frozen=True)
+class Address:
+    space: Space
+    index: int  # of the input, output or arena slot; the byte offset of a weight
+
+
+@dataclass(frozen=True)
+class Port:
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Binding:
+    symbol: Symbol
+    input: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: Kernel
+    addresses: tuple[Address, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: tuple[Port, ...]  # the last one is the weights
+    outputs: tuple[Port, ...]
+    bindings: tuple[Binding, ...]
+    requirements: tuple[Requirement, ...]
+    slots: tuple[tuple[Dim, ...], ...]  # for each part of the arena, the byte sizes of the buffers that use it
+    steps: tuple[Step, ...]
+    weights: Weights
+
+
+def make_plan(program: Program, schedule: Schedule, tuning: Tuning) -> Plan:
+    used = dict.fromkeys(buffer for call in schedule.calls for buffer in call.buffers)
+    weights, offsets = lay_out_weights({b: schedule.constants[b] for b in used if b in schedule.constants})
+    addresses = {buffer: Address(Space.WEIGHTS, offset) for buffer, offset in offsets.items()}
+    addresses |= {buffer: Address(Space.INPUT, i) for i, buffer in enumerate(schedule.inputs)}
+    addresses |= {buffer: Address(Space.OUTPUT, i) for i, buffer in enumerate(schedule.outputs)}
+    slots = _share_slots(schedule.calls, addresses, tuning)
+    inputs = [Port(tensor.dtype, tensor.shape) for tensor in program.inputs.values()]
+    return Plan(
+        inputs=(*inputs, Port("uint8", (weights.nbytes,))),
+        outputs=tuple(Port(tensor.dtype, tensor.shape) for tensor in program.outputs.values()),
+        bindings=_bindings(inputs),
+        requirements=program.requirements,
+        slots=slots,
+        steps=tuple(Step(call.kernel, tuple(addresses[b] for b in call.buffers)) for call in schedule.calls),
+        weights=weights,
+    )
+
+
+def _bindings(inputs: Sequence[Port]) -> tuple[Binding, ...]:
+    found: dict[Symbol, Binding] = {}
+    for position, port in enumerate(inputs):
+        for axis, size in enumerate(port.shape):
+            if isinstance(symbol := dims.as_atom(size), Symbol):
+                found.setdefault(symbol, Binding(symbol, position, axis))
+    return tuple(found.values())
+
+
+def _share_slots(calls: Sequence[KernelCall], addresses: dict[Tensor, Address], tuning: Tuning) -> tuple[tuple[Dim, ...], ...]:
+    """Gives the remaining buffers their addresses. Those that are never alive together share a slot."""
+    last_use = {buffer: position for position, call in enumerate(calls) for buffer in call.buffers}
+    sizes: list[dict[Dim, None]] = []
+    usual: list[int] = []
+    free: list[int] = []
+    for position, call in enumerate(calls):
+        for buffer in call.buffers:
+            if buffer in addresses:
+                continue
+            nbytes = buffer.size * np.dtype(buffer.dtype).itemsize
+            needed = tuning.expect(nbytes)
+            # The tightest fit, else the least growth; among equals the latest freed, which is still in cache.
+            slot = min(reversed(free), key=lambda s: (usual[s] < needed, abs(usual[s] - needed)), default=len(sizes))
+            if slot == len(sizes):
+                sizes.append({})
+                usual.append(0)
+            else:
+                free.remove(slot)
+            sizes[slot][nbytes] = None
+            usual[slot] = max(usual[slot], needed)
+            addresses[buffer] = Address(Space.SLOT, slot)
+        ended = (addresses[buffer] for buffer in call.buffers if last_use[buffer] == position)
+        free += [address.index for address in ended if address.space is Space.SLOT]
+    return tuple(tuple(slot) for slot in sizes)
