@@ -32,13 +32,19 @@ class Keyed:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Keyed) and type(self) is type(other) and self.key == other.key)
+        return self is other or (
+            isinstance(other, Keyed) and type(self) is type(other) and self.key == other.key
+        )
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     def __repr__(self) -> str:
         return self.key
+
+    def __getstate__(self) -> dict[str, object]:
+        # A cached set of variables holds the object itself, which cannot be hashed while it is unpickled.
+        return {name: value for name, value in vars(self).items() if name != "variables"}
 
 
 class Atom(Keyed):
@@ -137,7 +143,9 @@ class Term(Keyed):
     parts: tuple[tuple[Monomial, int], ...]
 
     def spell(self) -> str:
-        return "+".join("*".join([str(factor), *(atom.key for atom in atoms)]) for atoms, factor in self.parts)
+        return "+".join(
+            "*".join([str(factor), *(atom.key for atom in atoms)]) for atoms, factor in self.parts
+        )
 
     def __str__(self) -> str:
         products = (
@@ -200,7 +208,9 @@ def _collect(products: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for atoms, factor in products:
         sums[atoms] = sums.get(atoms, 0) + factor
-    kept = sorted(((atoms, factor) for atoms, factor in sums.items() if factor), key=lambda part: repr(part[0])[1:-1])
+    kept = sorted(
+        ((atoms, factor) for atoms, factor in sums.items() if factor), key=lambda part: repr(part[0])[1:-1]
+    )
     return Term(tuple(kept)) if kept and kept[-1][0] else sums.get((), 0)
 
 
@@ -248,7 +258,9 @@ def substitute(dim: Dim, values: Substitution) -> Dim:
         return dim
     products: list[tuple[Monomial, int]] = []
     for atoms, factor in dim.parts:
-        replaced = (atom.dim if atom.variables.isdisjoint(values) else atom.substitute(values) for atom in atoms)
+        replaced = (
+            atom.dim if atom.variables.isdisjoint(values) else atom.substitute(values) for atom in atoms
+        )
         products += parts(product(replaced) * factor)
     return _collect(products)
 
@@ -345,7 +357,9 @@ def floor_div(dim: Dim, divisor: Dim) -> Dim:
     if low // divisor == high // divisor:
         return quotient + low // divisor
     # (g*x + y) // (g*d) is x // d when 0 <= y < g: a vector's lanes never straddle a boundary.
-    for common in sorted({math.gcd(factor, divisor) for atoms, factor in parts(rest) if atoms} - {1}, reverse=True):
+    for common in sorted(
+        {math.gcd(factor, divisor) for atoms, factor in parts(rest) if atoms} - {1}, reverse=True
+    ):
         coarse, fine = _divide(rest, common)
         carry = interval(fine)[0] // common
         if carry == interval(fine)[1] // common:
@@ -398,7 +412,9 @@ def is_capped(dim: Dim, whole: Dim) -> bool:
     atom = as_atom(dim)
     if not (isinstance(atom, Binary) and atom.op == "min"):
         return False
-    return any(x == whole and interval(y)[0] > 1 for x, y in ((atom.left, atom.right), (atom.right, atom.left)))
+    return any(
+        x == whole and interval(y)[0] > 1 for x, y in ((atom.left, atom.right), (atom.right, atom.left))
+    )
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:

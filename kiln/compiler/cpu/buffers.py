@@ -37,6 +37,7 @@ class Buffers:
         self.constants: dict[Tensor, Callable[[], Array]] = {}
         self._inlined = inlined
         self._placed: dict[Tensor, tuple[Tensor, Order]] = {}
+        self._flat: set[Tensor] = set()
         self._shared: dict[Hashable, Tensor] = {}
         self._expanded: dict[Load, Expr] = {}
 
@@ -47,10 +48,13 @@ class Buffers:
             buffer = flat_buffer(tensor.size, tensor.dtype)
         else:
             buffer = self.constant(data, "plain", data.size, lambda: data, tensor.dtype)
+        self._flat.add(buffer)
         self._placed[tensor] = buffer, order or tuple(range(tensor.rank))
         return buffer
 
-    def constant(self, source: Array, form: Hashable, size: int, pack: Callable[[], Array], dtype: str = "float32") -> Tensor:
+    def constant(
+        self, source: Array, form: Hashable, size: int, pack: Callable[[], Array], dtype: str = "float32"
+    ) -> Tensor:
         """The buffer that holds `source` packed in this `form`; a weight that is used twice is stored once."""
         key = source.__array_interface__["data"][0], source.shape, source.strides, source.dtype, form
         if key not in self._shared:
@@ -69,6 +73,8 @@ class Buffers:
         return expr.rewrite(body, self._load)
 
     def _load(self, load: Load) -> Expr:
+        if load.tensor in self._flat:  # part of an index that was flattened before it was passed down
+            return load
         if load.tensor not in self._inlined:
             buffer, offset = self.locate(load.tensor, load.index)
             return Load(load.dtype, buffer, (offset,))

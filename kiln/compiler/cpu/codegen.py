@@ -22,7 +22,9 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     code, split = Emitter(kernel.machine), kernel.split
     arguments, task, scratch = (tirx.Var(label, "int64") for label in ("arguments", "task", "scratch"))
     table = code.array_at(arguments, "int64")
-    values = (tirx.BufferLoad(table, [int64(slot)]) for slot in range(len(kernel.parameters) + len(kernel.symbols)))
+    values = (
+        tirx.BufferLoad(table, [int64(slot)]) for slot in range(len(kernel.parameters) + len(kernel.symbols))
+    )
     for parameter in kernel.parameters:
         code.declare(parameter, next(values))
     for symbol in kernel.symbols:
@@ -45,7 +47,9 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     panels = _nth_block(panel_block, split.block_panels, split.panels) if split.block_panels else None
     for stage in kernel.stages:
         if isinstance(stage.core, Contraction):
-            write = ContractionWriter(code, stage, split, row_tiles, Block(outer, tiles, panels, partial_sums, zeros)).write
+            write = ContractionWriter(
+                code, stage, split, row_tiles, Block(outer, tiles, panels, partial_sums, zeros)
+            ).write
             code.emit(code.block(write))
         else:
             spans = [*(Span(position, 1) for position in outer), rows]

@@ -42,7 +42,9 @@ def pixel_reader(op: Conv, buffers: Buffers, *, padded: bool = False) -> tuple[l
     if not padded and runs_along(buffers.flatten(op.image[index_of(axes)]), axes[1]):
         return [], in_place
     geometry = zip(op.output.shape[2:], op.strides, op.weights.shape[2:], op.dilations, strict=True)
-    reach = [dims.maximum((out - 1) * stride + (taps - 1) * gap + 1, 0) for out, stride, taps, gap in geometry]
+    reach = [
+        dims.maximum((out - 1) * stride + (taps - 1) * gap + 1, 0) for out, stride, taps, gap in geometry
+    ]
     shape = (samples, *reach, channels)
     copy = fill_stage(shape, lambda index: in_place(index[0], index[1:-1], index[-1]))
 
@@ -96,12 +98,16 @@ def _implicit_matmul(op: Conv, buffers: Buffers) -> list[Stage]:
             ("filters", op.groups, tile.columns),
             buffers.tuning.expect(op.groups * packed_size(depth, columns, tile)),
             lambda: pack_panels(
-                np.moveaxis(weights, 1, -1).reshape(op.groups, len(weights) // op.groups, -1).swapaxes(1, 2), tile
+                np.moveaxis(weights, 1, -1).reshape(op.groups, len(weights) // op.groups, -1).swapaxes(1, 2),
+                tile,
             ),
         )
     panels = Load("float32", packed, (group * packed_size(depth, columns, tile),))
     output, offset = buffers.locate(op.output, (sample, group * columns + column, *place))
-    return [*stages, Stage(output, shape, offset, Total("float32"), Contraction(extents, left, panels, 0, tile))]
+    return [
+        *stages,
+        Stage(output, shape, offset, Total("float32"), Contraction(extents, left, panels, 0, tile)),
+    ]
 
 
 def _depthwise(op: Conv, buffers: Buffers) -> list[Stage]:
@@ -118,7 +124,10 @@ def _depthwise(op: Conv, buffers: Buffers) -> list[Stage]:
         weight = Load("float32", packed, (dims.ravel((*tap, channel), (*window, op.groups)),))
     product = _where_inside(pixel(sample, _positions(op, place, tap), channel), lambda value: value * weight)
     output, _ = buffers.locate(op.output, (sample, channel, *place))
-    return [*stages, Stage(output, shape, dims.ravel(index, shape), Total("float32"), Reduction("add", window, product))]
+    return [
+        *stages,
+        Stage(output, shape, dims.ravel(index, shape), Total("float32"), Reduction("add", window, product)),
+    ]
 
 
 def _where_inside(pixel: Expr, use: Callable[[Expr], Expr]) -> Expr:

@@ -123,7 +123,9 @@ class Emitter(Builder):
         if lanes == 1:
             return self._scalar_call(node.op, dtype, args)
         each = ([self.bind(tirx.Shuffle([arg], [lane])) for arg in args] for lane in range(lanes))
-        return tirx.Shuffle([self.bind(self._scalar_call(node.op, dtype, one)) for one in each], list(range(lanes)))
+        return tirx.Shuffle(
+            [self.bind(self._scalar_call(node.op, dtype, one)) for one in each], list(range(lanes))
+        )
 
     def _scalar_call(self, op: str, dtype: str, args: list[Tir]) -> Tir:
         if dtype in expr.FLOATS:
@@ -151,7 +153,9 @@ class Emitter(Builder):
         if not isinstance(atom, Lookup):
             return super()._compute_atom(atom)
         index = self.value(atom.value, 1)
-        outside = self.bind(tirx.GE(tirx.Cast("uint64", index), tirx.Cast("uint64", self.integer(atom.extent))))
+        outside = self.bind(
+            tirx.GE(tirx.Cast("uint64", index), tirx.Cast("uint64", self.integer(atom.extent)))
+        )
         self._report(outside, Fault.INDEX_OUT_OF_BOUNDS)
         return tirx.Select(outside, int64(0), index)
 
@@ -162,7 +166,9 @@ class Emitter(Builder):
             return lambda: self.set(result, self.value(side, lanes))
 
         lane = lane_axis(lanes)
-        margin = node.margin // lanes  # the same sign, and free of the lane where vectors are aligned to the edge
+        margin = (
+            node.margin // lanes
+        )  # the same sign, and free of the lane where vectors are aligned to the edge
         step = dims.stride_of(node.margin, lane)
         if step == 0 or lane not in dims.variables(margin):
             self.branch(node.margin if step == 0 else margin, take(node.then), take(node.otherwise))
@@ -172,7 +178,11 @@ class Emitter(Builder):
             ends = [dims.substitute(node.margin, {lane: end}) for end in (0, lanes - 1)]
 
             def not_all() -> None:
-                self.branch(dims.maximum(*ends), lambda: self.set(result, self._lane_by_lane(node, lanes)), take(node.otherwise))
+                self.branch(
+                    dims.maximum(*ends),
+                    lambda: self.set(result, self._lane_by_lane(node, lanes)),
+                    take(node.otherwise),
+                )
 
             self.branch(dims.minimum(*ends), take(node.then), not_all)
         return self.get(result)

@@ -31,7 +31,9 @@ def group_stages(stages: Sequence[Stage], tuning: Tuning) -> list[Group]:
     closed: list[Group] = []
     open_groups: dict[Tensor, Group] = {}
     for stage in stages:
-        sources = dict.fromkeys(open_groups[load.tensor] for load in stage.loads if load.tensor in open_groups)
+        sources = dict.fromkeys(
+            open_groups[load.tensor] for load in stage.loads if load.tensor in open_groups
+        )
         home = None
         for group in sorted(sources, key=lambda group: -len(group.stages)):
             if home is None and (rows := _shared_rows(group, stage, tuning)):
@@ -73,14 +75,20 @@ def _stays_in_rows(members: Sequence[Stage], rows: Shape) -> bool:
 
     def is_local(tensor: Tensor, offset: Dim) -> bool:
         width = row_width(tensor, rows)
-        return width is not None and dims.at_most(row * width, offset) and dims.at_most(offset, (row + 1) * width - 1)
+        return (
+            width is not None
+            and dims.at_most(row * width, offset)
+            and dims.at_most(offset, (row + 1) * width - 1)
+        )
 
     writes = {member.output: member.offset for member in members}
     for member in members:
         if isinstance(member.core, Contraction) and member.core.panels.tensor in writes:
             return False
         for load in member.loads:
-            if load.tensor in writes and not all(is_local(load.tensor, at) for at in (*load.index, writes[load.tensor])):
+            if load.tensor in writes and not all(
+                is_local(load.tensor, at) for at in (*load.index, writes[load.tensor])
+            ):
                 return False
     return True
 
@@ -94,7 +102,9 @@ def _pays(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
         is_small = 4 * elements <= tuning.machine.l2_bytes
         return is_small or (count >= 2 * tuning.threads and 4 * elements // count <= tuning.machine.l2_bytes)
     # Every block of rows reads the whole right operands again, so they must stay in cache beside it.
-    right = sum(tuning.expect(core.panels.tensor.size) for core in cores) // tuning.expect(dims.product(rows[:-1]))
+    right = sum(tuning.expect(core.panels.tensor.size) for core in cores) // tuning.expect(
+        dims.product(rows[:-1])
+    )
     height = max(core.tile.rows for core in cores)
     block = 4 * elements // count * height
     return 4 * right + block <= tuning.machine.l2_bytes * 3 // 4 and count >= 4 * height * tuning.threads

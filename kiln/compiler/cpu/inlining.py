@@ -14,7 +14,7 @@ from kiln.compiler import dims
 from kiln.compiler.cpu.machine import Tuning
 from kiln.compiler.dims import Shape
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Load, Tensor
+from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Compute, MatMul, Op, axes_of, index_of
 
 # Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
@@ -28,7 +28,9 @@ class _Read:
     count: int | None  # how often it happens; None where the reader needs the operand in memory
 
 
-def choose_inlined(ops: Sequence[Op], outputs: Collection[Tensor], tuning: Tuning) -> tuple[list[Op], dict[Tensor, Compute]]:
+def choose_inlined(
+    ops: Sequence[Op], outputs: Collection[Tensor], tuning: Tuning
+) -> tuple[list[Op], dict[Tensor, Compute]]:
     """The live ops whose results are stored, in order, and the ones that are inlined."""
     reads: defaultdict[Tensor, dict[_Read, None]] = defaultdict(dict)
     absorbed: Counter[Tensor] = Counter()

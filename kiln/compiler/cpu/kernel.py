@@ -64,7 +64,11 @@ class Kernel:
         split = self.split
         cores = [stage.core for stage in self.stages if isinstance(stage.core, Contraction)]
         sizes = [self.row_bytes(tensor) * split.block_rows for tensor in self.private]
-        sizes.append(4 * split.block_rows * (split.block_panels or 0) * cores[0].tile.columns if split.depth_block else 0)
+        sizes.append(
+            4 * split.block_rows * (split.block_panels or 0) * cores[0].tile.columns
+            if split.depth_block
+            else 0
+        )
         sizes.append(sum(4 * core.extents[1] for core in cores if not isinstance(core.left, Load)))
         offsets: list[Dim] = [CACHE_LINE]
         for size in sizes:

@@ -34,7 +34,9 @@ class Span:
     count: Dim
 
 
-def sweep(code: Emitter, span: Span, lanes: int, together: int, body: Callable[[list[Dim], int], None]) -> None:
+def sweep(
+    code: Emitter, span: Span, lanes: int, together: int, body: Callable[[list[Dim], int], None]
+) -> None:
     """Covers a span with calls of body(positions, lanes): `together` vectors at a time, then what is left."""
     start, count = span.start, span.count
     for vectors, width in dict.fromkeys([(together, lanes), (1, lanes), (1, 1)]):
@@ -136,7 +138,9 @@ def _new_totals(code: Emitter, core: Reduction, count: int, lanes: int) -> list[
     return totals
 
 
-def _accumulate(code: Emitter, core: Reduction, totals: Sequence[Tir], terms: Sequence[Expr], lanes: int) -> None:
+def _accumulate(
+    code: Emitter, core: Reduction, totals: Sequence[Tir], terms: Sequence[Expr], lanes: int
+) -> None:
     first = terms[0]
     whens = [term for term in terms if isinstance(term, When)]
     if (
@@ -146,11 +150,18 @@ def _accumulate(code: Emitter, core: Reduction, totals: Sequence[Tir], terms: Se
         and not any(atom.key.startswith("lane<") for atom in first.margin.variables)
     ):
         # Padding adds nothing, so one test skips it for every total.
-        code.branch(first.margin, lambda: _accumulate(code, core, totals, [when.then for when in whens], lanes))
+        code.branch(
+            first.margin, lambda: _accumulate(code, core, totals, [when.then for when in whens], lanes)
+        )
         return
     for total, term in zip(totals, terms, strict=False):
         before = code.hold(code.get(total), term.dtype, lanes)
-        if core.reducer == "add" and term.dtype in expr.FLOATS and isinstance(term, Call) and term.op == "mul":
+        if (
+            core.reducer == "add"
+            and term.dtype in expr.FLOATS
+            and isinstance(term, Call)
+            and term.op == "mul"
+        ):
             after = fma(term.args[0], term.args[1], before)
         else:
             after = expr.call(core.reducer, term, before)
@@ -160,7 +171,9 @@ def _accumulate(code: Emitter, core: Reduction, totals: Sequence[Tir], terms: Se
 def _reduce_each_lane(code: Emitter, core: Reduction, points: Sequence[Point], lanes: int) -> list[Expr]:
     totals = _new_totals(code, core, len(points), lanes)
     with ExitStack() as loops:
-        step: Point = {axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(core.extents, "r")}
+        step: Point = {
+            axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(core.extents, "r")
+        }
         _accumulate(code, core, totals, [expr.substitute(core.body, point | step) for point in points], lanes)
     return [code.hold(code.get(total), core.body.dtype, lanes) for total in totals]
 
@@ -181,14 +194,20 @@ def _reduce_across_lanes(code: Emitter, core: Reduction, point: Point) -> Expr:
             _accumulate(code, core, totals[width], terms, width)
 
         sweep(code, Span(0, last.extent), lanes, _together(core), add)
-    scalars = [_fold(code, core, [code.get(total) for total in group], width) for width, group in totals.items()]
+    scalars = [
+        _fold(code, core, [code.get(total) for total in group], width) for width, group in totals.items()
+    ]
     return code.hold(_fold(code, core, scalars, 1), dtype, 1)
 
 
 def _fold(code: Emitter, core: Reduction, values: list[Tir], lanes: int) -> Tir:
     """Combines vectors, then their lanes, pairwise."""
     while len(values) > 1:
-        values.append(code.bind(operations.operate(core.reducer, core.body.dtype, [values.pop(0), values.pop(0)], lanes)))
+        values.append(
+            code.bind(
+                operations.operate(core.reducer, core.body.dtype, [values.pop(0), values.pop(0)], lanes)
+            )
+        )
     if lanes == 1:
         return values[0]
     width = 1 if lanes % 2 else lanes // 2

@@ -58,9 +58,7 @@ def packed_size(depth: Dim, columns: Dim, tile: Tile) -> Dim:
     return dims.ceil_div(columns, tile.columns) * depth * tile.columns
 
 
-def pack_right(
-    buffers: Buffers, shape: Shape, tile: Tile, value_at: Callable[[Shape], Expr]
-) -> Stage:
+def pack_right(buffers: Buffers, shape: Shape, tile: Tile, value_at: Callable[[Shape], Expr]) -> Stage:
     """The stage that packs a [..., K, N] operand that is not known until the call."""
     *batch, depth, columns = shape
 
@@ -81,7 +79,9 @@ def as_reduction(op: MatMul) -> Compute:
     *batch, row, column = index_of(axes_of(op.output.shape))
     (k,) = index_of(axes_of(op.left.shape[-1:], "r"))
     left, right = (broadcast_index(batch, side.shape[:-2], op.output.shape[:-2]) for side in op.inputs)
-    return Compute(op.output, op.left[(*left, row, k)] * op.right[(*right, k, column)], "add", op.left.shape[-1:])
+    return Compute(
+        op.output, op.left[(*left, row, k)] * op.right[(*right, k, column)], "add", op.left.shape[-1:]
+    )
 
 
 def is_worth_tiling(op: MatMul, tuning: Tuning) -> bool:

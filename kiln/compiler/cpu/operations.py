@@ -24,7 +24,7 @@ _PLAIN = {
     "select": tirx.Select,
     "isnan": tirx.isnan,
 }
-_LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not, "min": tirx.And, "max": tirx.Or}
+_LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not, "min": tirx.And, "max": tirx.Or}
 _BITWISE = {"and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor, "not": tirx.BitwiseNot}
 _INTRINSICS = {
     "fma": "llvm.fmuladd",
@@ -63,16 +63,20 @@ def operate(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
     if dtype in FLOATS:
         return _on_floats(op, dtype, args, lanes)
     if dtype == "bool":
+        if op in ("xor", "eq"):  # TVM compares bools as if they were floats
+            differ = tirx.Select(args[0], tirx.Not(args[1]), args[1])
+            return differ if op == "xor" else tirx.Not(differ)
         return (_LOGICAL.get(op) or _PLAIN[op])(*args)
     zero = constant(0, dtype, lanes)
     if op == "neg":
         return operate("sub", dtype, [zero, *args], lanes)
     if op == "abs":
         return tirx.Select(tirx.LT(args[0], zero), operate("neg", dtype, args, lanes), args[0])
-    if op in ("add", "sub", "mul") and dtype in SIGNED:
-        # TVM tells LLVM that signed arithmetic never overflows, but ONNX's wraps.
-        unsigned = vector_type(UNSIGNED[SIGNED.index(dtype)], lanes)
-        return tirx.Cast(vector_type(dtype, lanes), _PLAIN[op](*(tirx.Cast(unsigned, arg) for arg in args)))
+    if op in ("add", "sub", "mul"):
+        # TVM tells LLVM that integers never overflow, but ONNX's wrap. LLVM narrows this again.
+        kind = "uint" if op == "mul" and dtype in UNSIGNED else "int"
+        wide = vector_type(f"{kind}{16 * np.dtype(dtype).itemsize}", lanes)
+        return tirx.Cast(vector_type(dtype, lanes), _PLAIN[op](*(tirx.Cast(wide, arg) for arg in args)))
     if op in ("shl", "shr"):
         return _shift(op, dtype, args, lanes)
     return (_BITWISE.get(op) or _PLAIN[op])(*args)
@@ -82,7 +86,11 @@ def _shift(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
     unsigned = dtype if dtype in UNSIGNED else UNSIGNED[SIGNED.index(dtype)]
     value, distance = (tirx.Cast(vector_type(unsigned, lanes), arg) for arg in args)
     within = tirx.LT(distance, constant(8 * np.dtype(dtype).itemsize, unsigned, lanes))
-    moved = tirx.Cast(vector_type(dtype, lanes), tirx.LShift(value, distance)) if op == "shl" else tirx.RShift(*args)
+    moved = (
+        tirx.Cast(vector_type(dtype, lanes), tirx.LShift(value, distance))
+        if op == "shl"
+        else tirx.RShift(*args)
+    )
     return tirx.Select(within, moved, constant(0, dtype, lanes))
 
 

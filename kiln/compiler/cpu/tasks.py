@@ -108,7 +108,11 @@ def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuni
     if isinstance(rows[-1], dims.Term) and tiles < 4:
         return Split(rows, height, min(fitting, 4))
     block = _even_block(tiles, min(fitting, -(-tiles // -(-wanted // outer))))
-    if not heights and any(stage.shape == rows and stage.core is None for stage in stages) and block > tuning.machine.lanes:
+    if (
+        not heights
+        and any(stage.shape == rows and stage.core is None for stage in stages)
+        and block > tuning.machine.lanes
+    ):
         block -= block % -tuning.machine.lanes  # these rows are the lanes of vectors
     return Split(rows, height, block)
 

@@ -51,7 +51,9 @@ def deal_rows(code: Emitter, split: Split) -> RowTiles:
     least = code.name(rows // split.tiles, tallest + 1)
     exact = (tallest, tallest - 1)
     heights = {*exact, *(height for height in (1, 2, 4, 8) if height < tallest)}
-    return RowTiles(least, code.name(rows - least * split.tiles, rows), tuple(sorted(heights, reverse=True)), exact)
+    return RowTiles(
+        least, code.name(rows - least * split.tiles, rows), tuple(sorted(heights, reverse=True)), exact
+    )
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,14 @@ class _Run:
 class ContractionWriter:
     def __init__(self, code: Emitter, stage: Stage, split: Split, rows: RowTiles, block: Block) -> None:
         assert isinstance(stage.core, Contraction)
-        self.code, self.stage, self.core, self.split, self.rows, self.block = code, stage, stage.core, split, rows, block
+        self.code, self.stage, self.core, self.split, self.rows, self.block = (
+            code,
+            stage,
+            stage.core,
+            split,
+            rows,
+            block,
+        )
         self.tile = self.core.tile
         self.vector = vector_type("float32", self.tile.lanes)
         self.row_axis, self.column_axis = stage.axes[self.core.row_axis], stage.axes[-1]
@@ -111,10 +120,21 @@ class ContractionWriter:
                 # After a block's last panel comes its first again, one run further on.
                 wraps = dims.clamp(nth + 2 - panels.count, 0, 1) * dims.clamp(runs - 1 - turn, 0, 1)
                 back = (tap_span.count * depth_span.count - panels.count * taps * depth) * width
-                upcoming = upcoming + wraps * back - dims.clamp(nth + 2 - panels.count, 0, 1) * (1 - wraps) * (tap_span.start * depth + depth_span.start) * width
-            stretch = _Run(point, within * width, tap_span, depth_span, weights, upcoming, -turn, turn + 1 - runs)
+                upcoming = (
+                    upcoming
+                    + wraps * back
+                    - dims.clamp(nth + 2 - panels.count, 0, 1)
+                    * (1 - wraps)
+                    * (tap_span.start * depth + depth_span.start)
+                    * width
+                )
+            stretch = _Run(
+                point, within * width, tap_span, depth_span, weights, upcoming, -turn, turn + 1 - runs
+            )
             with code.loop(self.block.tiles.count) as nth_tile:
-                self._tile(stretch, nth_tile, (nth * self.split.block_tiles + nth_tile) * self.tile.rows * width)
+                self._tile(
+                    stretch, nth_tile, (nth * self.split.block_tiles + nth_tile) * self.tile.rows * width
+                )
 
     def _runs(self) -> tuple[Dim, Callable[[Dim], tuple[Span, Span]]]:
         taps, depth = self.core.extents
@@ -135,7 +155,11 @@ class ContractionWriter:
         code, rows = self.code, self.rows
         tile = self.block.tiles.start + nth
         top = code.name(rows.start(tile), self.row_axis.extent)
-        height = rows.short if rows.tall_count == 0 else code.name(rows.start(tile + 1) - rows.start(tile), self.tile.rows + 1)
+        height = (
+            rows.short
+            if rows.tall_count == 0
+            else code.name(rows.start(tile + 1) - rows.start(tile), self.tile.rows + 1)
+        )
         spilled, is_spilled = code.local("float32", self.tile.rows * self.tile.columns), code.local("bool")
         code.set(is_spilled, operations.constant(False, "bool"))
 
@@ -148,7 +172,10 @@ class ContractionWriter:
                 code.set(is_spilled, operations.constant(True, "bool"))
 
             def end() -> None:
-                if size not in rows.exact or operation_count(self.stage.value) > LONGEST_EPILOGUE_IN_REGISTERS:
+                if (
+                    size not in rows.exact
+                    or operation_count(self.stage.value) > LONGEST_EPILOGUE_IN_REGISTERS
+                ):
                     return spill()
                 room = self.column_axis.extent - stretch.column - self.tile.columns
                 return code.branch(room, lambda: self._finish_in_registers(stretch, row_list, sums), spill)
@@ -159,7 +186,9 @@ class ContractionWriter:
         def dispatch(sizes: tuple[int, ...]) -> None:
             if len(sizes) == 1:
                 return at_height(sizes[0])
-            return code.branch(height - sizes[1] - 1, partial(at_height, sizes[0]), partial(dispatch, sizes[1:]))
+            return code.branch(
+                height - sizes[1] - 1, partial(at_height, sizes[0]), partial(dispatch, sizes[1:])
+            )
 
         dispatch(rows.heights)
         from_memory = code.block(lambda: self._finish_from_memory(stretch, top, height, spilled))
@@ -192,14 +221,20 @@ class ContractionWriter:
         with code.loop(stretch.taps.count) as tap:
             at = stretch.point | {tap_axis: stretch.taps.start + tap, depth_axis: stretch.depth.start}
             lefts = [self._array(expr.substitute(self.core.left, at | {self.row_axis: row})) for row in rows]
-            right = self._array(Load("float32", self.core.panels.tensor, (stretch.weights + tap * depth_axis.extent * width,)))
+            right = self._array(
+                Load("float32", self.core.panels.tensor, (stretch.weights + tap * depth_axis.extent * width,))
+            )
             share = dims.minimum(nth_tile, sharers - 1) * stretch.taps.count + tap
-            ahead = self._array(Load("float32", self.core.panels.tensor, (stretch.upcoming + share * turns * pace,)))
+            ahead = self._array(
+                Load("float32", self.core.panels.tensor, (stretch.upcoming + share * turns * pace,))
+            )
             if turns != 0:
                 with code.loop(turns) as turn:
                     for line in range(0, pace if sharers > 1 else 0, CACHE_LINE // 4):
                         address = tirx.address_of(tirx.BufferLoad(ahead, [code.integer(turn * pace + line)]))
-                        code.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))
+                        code.emit(
+                            tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+                        )
                     for k in range(UNROLL):
                         self._step(sums, lefts, right, turn * UNROLL + k)
             if (rest := stretch.depth.count - turns * UNROLL) != 0:
@@ -228,13 +263,18 @@ class ContractionWriter:
         for left in lefts:
             value = code.bind(splat(tirx.BufferLoad(left, [code.integer(k)]), tile.lanes))
             for weight, total in zip(weights, totals, strict=False):
-                code.set(total, operations.operate("fma", "float32", [value, weight, code.get(total)], tile.lanes))
+                code.set(
+                    total, operations.operate("fma", "float32", [value, weight, code.get(total)], tile.lanes)
+                )
 
     def _finish_in_registers(self, stretch: _Run, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
         code, lanes = self.code, self.tile.lanes
         for position, total in enumerate(sums):
             row, vector = divmod(position, self.tile.vectors)
-            at: Point = {self.row_axis: rows[row], self.column_axis: lanes_from(stretch.column + vector * lanes, lanes)}
+            at: Point = {
+                self.row_axis: rows[row],
+                self.column_axis: lanes_from(stretch.column + vector * lanes, lanes),
+            }
             finish(code, self.stage, stretch.point | at, code.hold(code.get(total), "float32", lanes), lanes)
 
     def _finish_from_memory(self, stretch: _Run, top: Dim, height: Dim, spilled: Tir) -> None:
@@ -245,10 +285,16 @@ class ContractionWriter:
 
                 def body(positions: list[Dim], lanes: int) -> None:
                     for position in positions:
-                        total = code.hold(tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes)), "float32", lanes)
+                        total = code.hold(
+                            tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes)),
+                            "float32",
+                            lanes,
+                        )
                         at: Point = {self.row_axis: top + row, self.column_axis: stretch.column + position}
                         finish(code, self.stage, stretch.point | at, total, lanes)
 
                 sweep(code, Span(0, count), self.tile.lanes, together, body)
 
-        code.branch(columns - stretch.column - width, lambda: over(width, 1), lambda: over(columns % width, 1))
+        code.branch(
+            columns - stretch.column - width, lambda: over(width, 1), lambda: over(columns % width, 1)
+        )

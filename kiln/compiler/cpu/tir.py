@@ -83,13 +83,17 @@ class Builder:
             yield axis.dim
         self.emit(tirx.For(variable, int64(0), count, tirx.ForKind.SERIAL, _sequence(statements)))
 
-    def branch(self, margin: Dim, then: Callable[[], None], otherwise: Callable[[], None] | None = None) -> None:
+    def branch(
+        self, margin: Dim, then: Callable[[], None], otherwise: Callable[[], None] | None = None
+    ) -> None:
         """`then` where margin >= 0. A side that is provably never taken is not written."""
         if dims.at_most(0, margin):
             then()
         elif not dims.at_most(margin, -1):
             condition = tirx.GE(self.integer(margin), int64(0))
-            self.emit(tirx.IfThenElse(condition, self.block(then), self.block(otherwise) if otherwise else None))
+            self.emit(
+                tirx.IfThenElse(condition, self.block(then), self.block(otherwise) if otherwise else None)
+            )
         elif otherwise:
             otherwise()
 

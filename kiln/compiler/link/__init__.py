@@ -60,10 +60,15 @@ class Library:
 def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
     tuning = Tuning(MACHINES[settings.target], settings.threads, settings.usual, settings.disabled_passes)
     schedules = [schedule_program(program, tuning) for program in programs]
-    plans = [make_plan(program, schedule, tuning) for program, schedule in zip(programs, schedules, strict=True)]
+    plans = [
+        make_plan(program, schedule, tuning) for program, schedule in zip(programs, schedules, strict=True)
+    ]
     named = [(_name(call.kernel), call.kernel) for schedule in schedules for call in schedule.calls]
     names = {id(kernel): name for name, kernel in named}
-    objects = {name: toolchain.cached_object(name, partial(write_object, kernel, name)) for name, kernel in dict(named).items()}
+    objects = {
+        name: toolchain.cached_object(name, partial(write_object, kernel, name))
+        for name, kernel in dict(named).items()
+    }
     source = plans_source(plans, names, settings.threads)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
     domain = "ai.kiln." + _digest(toolchain.compiler_fingerprint(), settings.target, source)
@@ -77,7 +82,9 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
     def kernels(schedule: Schedule) -> tuple[KernelInfo, ...]:
         calls = ((call, names[id(call.kernel)]) for call in schedule.calls)
         return tuple(
-            KernelInfo(name, call.kernel.family, call.origins, tuning.expect(call.kernel.flops), objects[name][1])
+            KernelInfo(
+                name, call.kernel.family, call.origins, tuning.expect(call.kernel.flops), objects[name][1]
+            )
             for call, name in calls
         )
 
@@ -103,7 +110,10 @@ def _labels(program: Program, plan: Plan) -> str:
     """
     shapes = (", ".join(map(str, port.shape)) for port in plan.inputs)
     lines = [
-        *(f"{quote(name)} [{shape}]" for name, shape in zip([*program.inputs, "weights"], shapes, strict=True)),
+        *(
+            f"{quote(name)} [{shape}]"
+            for name, shape in zip([*program.inputs, "weights"], shapes, strict=True)
+        ),
         *(quote(binding.symbol.name) for binding in plan.bindings),
         *(requirement.message for requirement in plan.requirements),
     ]

@@ -56,7 +56,9 @@ class Plan:
     outputs: tuple[Port, ...]
     bindings: tuple[Binding, ...]
     requirements: tuple[Requirement, ...]
-    slots: tuple[tuple[Dim, ...], ...]  # for each part of the arena, the byte sizes of the buffers that use it
+    slots: tuple[
+        tuple[Dim, ...], ...
+    ]  # for each part of the arena, the byte sizes of the buffers that use it
     steps: tuple[Step, ...]
     weights: Weights
 
@@ -89,7 +91,9 @@ def _bindings(inputs: Sequence[Port]) -> tuple[Binding, ...]:
     return tuple(found.values())
 
 
-def _share_slots(calls: Sequence[KernelCall], addresses: dict[Tensor, Address], tuning: Tuning) -> tuple[tuple[Dim, ...], ...]:
+def _share_slots(
+    calls: Sequence[KernelCall], addresses: dict[Tensor, Address], tuning: Tuning
+) -> tuple[tuple[Dim, ...], ...]:
     """Gives the remaining buffers their addresses. Those that are never alive together share a slot."""
     last_use = {buffer: position for position, call in enumerate(calls) for buffer in call.buffers}
     sizes: list[dict[Dim, None]] = []
@@ -102,7 +106,9 @@ def _share_slots(calls: Sequence[KernelCall], addresses: dict[Tensor, Address], 
             nbytes = buffer.size * np.dtype(buffer.dtype).itemsize
             needed = tuning.expect(nbytes)
             # The tightest fit, else the least growth; among equals the latest freed, which is still in cache.
-            slot = min(reversed(free), key=lambda s: (usual[s] < needed, abs(usual[s] - needed)), default=len(sizes))
+            slot = min(
+                reversed(free), key=lambda s: (usual[s] < needed, abs(usual[s] - needed)), default=len(sizes)
+            )
             if slot == len(sizes):
                 sizes.append({})
                 usual.append(0)

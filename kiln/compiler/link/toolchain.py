@@ -51,12 +51,22 @@ def cached_object(name: str, write: Callable[[Path], None]) -> tuple[Path, bool]
 
 def _zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
     # The host is built for the baseline processor, so that it can say when the kernels are too new.
-    command = [Path(ziglang.__file__).with_name("zig"), "cc", "-target", f"{MACHINES[target].triple}.{OLDEST_GLIBC}"]
+    command = [
+        Path(ziglang.__file__).with_name("zig"),
+        "cc",
+        "-target",
+        f"{MACHINES[target].triple}.{OLDEST_GLIBC}",
+    ]
     flags = ["-mcpu=baseline", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-I", HOST_SOURCES]
     with tempfile.TemporaryDirectory() as local:
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(
-            [*command, *flags, *arguments], cwd=cwd, env=os.environ | caches, capture_output=True, text=True, check=False
+            [*command, *flags, *arguments],
+            cwd=cwd,
+            env=os.environ | caches,
+            capture_output=True,
+            text=True,
+            check=False,
         )
     if done.returncode:
         raise CompileError(f"The C compiler failed (exit {done.returncode}): {done.stderr[-2000:]}")
@@ -64,7 +74,9 @@ def _zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = Non
 
 def _host_object(source: Path, target: str) -> Path:
     level = f"-DKILN_X86_LEVEL={_X86_LEVELS.get(target, 0)}"
-    return cached_object(f"{source.stem}-{target}", lambda path: _zig_cc(target, [level, "-c", source, "-o", path]))[0]
+    return cached_object(
+        f"{source.stem}-{target}", lambda path: _zig_cc(target, [level, "-c", source, "-o", path])
+    )[0]
 
 
 def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, path: Path) -> None:
@@ -73,6 +85,10 @@ def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, p
         folder = Path(name).absolute()
         (folder / "plans.c").write_text(f'#define KILN_DOMAIN "{domain}"\n{plans_source}')
         exports = f"-Wl,--version-script={HOST_SOURCES / 'exports.map'}"
-        _zig_cc(target, ["-shared", "-s", "-Wl,-z,defs", exports, "plans.c", *objects, "-lm", "-o", "kernels.so"], folder)
+        _zig_cc(
+            target,
+            ["-shared", "-s", "-Wl,-z,defs", exports, "plans.c", *objects, "-lm", "-o", "kernels.so"],
+            folder,
+        )
         # A library that is loaded crashes its process when it is overwritten in place.
         (folder / "kernels.so").replace(path)

@@ -26,11 +26,36 @@ DTYPES = ("bool", *FLOATS, *INTEGERS)
 # - Integers wrap around. Their `div` and `rem` truncate as in C, and a zero divisor fails the call.
 # - `rem` on floats is fmod. `min` and `max` pass NaN on. `round` goes to the even neighbour.
 # - `and`, `or`, `xor` and `not` are logical on bool and bitwise on integers. Shifts past the width give 0.
-ARITHMETIC = frozenset("add sub mul div rem neg abs min max and or xor not shl shr".split())
-PREDICATES = frozenset("eq lt le isnan".split())
+ARITHMETIC = frozenset(
+    ["add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "and", "or", "xor", "not", "shl", "shr"]
+)
+PREDICATES = frozenset(["eq", "lt", "le", "isnan"])
 FUNCTIONS = frozenset(
-    "sqrt floor ceil round exp log erf tanh sigmoid pow log1p expm1 "
-    "sin cos tan asin acos atan sinh cosh asinh acosh atanh".split()
+    [
+        "sqrt",
+        "floor",
+        "ceil",
+        "round",
+        "exp",
+        "log",
+        "erf",
+        "tanh",
+        "sigmoid",
+        "pow",
+        "log1p",
+        "expm1",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+    ]
 )
 
 _serials = itertools.count()
@@ -285,7 +310,9 @@ def _unify(operands: Sequence[Operand]) -> tuple[Expr, ...]:
 def call(op: str, *operands: Operand) -> Expr:
     args = _unify(operands)
     dtype = args[0].dtype
-    if dtype == "float16" or op not in ARITHMETIC | PREDICATES | (FUNCTIONS if dtype in FLOATS else frozenset()):
+    if dtype == "float16" or op not in ARITHMETIC | PREDICATES | (
+        FUNCTIONS if dtype in FLOATS else frozenset()
+    ):
         raise TypeError(f"there is no {op} on {dtype}")
     return Call("bool" if op in PREDICATES else dtype, op, args)
 
