@@ -8,10 +8,10 @@ flattened again. Terms have no `<`: ask `at_most`, which answers true only when 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 Dim: TypeAlias = "int | Term"
 Shape: TypeAlias = "tuple[int | Term, ...]"
@@ -102,7 +102,7 @@ class Axis(Atom):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Binary(Atom):
-    """`div` (rounding down; 0 for a zero divisor), `min`, `max`, or `stretch` (right if left is 1, else left)."""
+    """`div` (floored; 0 for a zero divisor), `min`, `max`, or `stretch` (right if left is 1, else left)."""
 
     op: str
     left: Dim
@@ -132,8 +132,9 @@ class Binary(Atom):
         return min(corners), max(corners)
 
     def substitute(self, values: Substitution) -> Dim:
-        build = {"div": floor_div, "min": minimum, "max": maximum, "stretch": stretch}[self.op]
-        return build(substitute(self.left, values), substitute(self.right, values))
+        builders: dict[str, Callable[[Dim, Dim], Dim]]
+        builders = {"div": floor_div, "min": minimum, "max": maximum, "stretch": stretch}
+        return builders[self.op](substitute(self.left, values), substitute(self.right, values))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -266,7 +267,7 @@ def substitute(dim: Dim, values: Substitution) -> Dim:
 
 
 def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
-    value = substitute(dim, {symbol: size for symbol, size in sizes.items()})
+    value = substitute(dim, cast("Substitution", sizes))
     if isinstance(value, Term):
         raise KeyError(f"no size is given for {value}")
     return value
@@ -408,7 +409,7 @@ def _stretched(dim: Dim) -> list[Dim]:
 
 
 def is_capped(dim: Dim, whole: Dim) -> bool:
-    """Whether `dim` is min(c, whole) with c > 1, as a slice of a table is. Such sizes broadcast only if equal."""
+    """Whether `dim` is min(c, whole) with c > 1, like a table's slice. Those broadcast only if equal."""
     atom = as_atom(dim)
     if not (isinstance(atom, Binary) and atom.op == "min"):
         return False

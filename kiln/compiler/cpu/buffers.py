@@ -55,7 +55,7 @@ class Buffers:
     def constant(
         self, source: Array, form: Hashable, size: int, pack: Callable[[], Array], dtype: str = "float32"
     ) -> Tensor:
-        """The buffer that holds `source` packed in this `form`; a weight that is used twice is stored once."""
+        """The buffer that holds `source` packed in this `form`; a shared weight is stored once."""
         key = source.__array_interface__["data"][0], source.shape, source.strides, source.dtype, form
         if key not in self._shared:
             self._shared[key] = flat_buffer(size, dtype)

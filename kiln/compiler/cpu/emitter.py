@@ -41,7 +41,7 @@ class Held(Expr):
         return f"held({self.serial})"
 
     @property
-    def variables(self) -> frozenset[Atom]:  # type: ignore[override]
+    def variables(self) -> frozenset[Atom]:
         return frozenset((self.lane,))
 
 

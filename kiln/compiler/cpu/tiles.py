@@ -238,8 +238,8 @@ class ContractionWriter:
                     for k in range(UNROLL):
                         self._step(sums, lefts, right, turn * UNROLL + k)
             if (rest := stretch.depth.count - turns * UNROLL) != 0:
-                with code.loop(rest) as k:
-                    self._step(sums, lefts, right, turns * UNROLL + k)
+                with code.loop(rest) as extra:
+                    self._step(sums, lefts, right, turns * UNROLL + extra)
         return sums
 
     def _array(self, element: Expr) -> Tir:

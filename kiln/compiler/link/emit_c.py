@@ -52,7 +52,8 @@ class _Sizes:
 def _table(kind: str, rows: Iterable[object]) -> str:
     """A count and an array. C has no empty arrays, so one blank row follows."""
     items = [str(row) for row in rows]
-    return f"{len(items)}, (const {kind}[]){{{''.join(item + ', ' for item in items)}{'0' if kind == 'int' else '{0}'}}}"
+    blank = "0" if kind == "int" else "{0}"
+    return f"{len(items)}, (const {kind}[]){{{', '.join([*items, blank])}}}"
 
 
 def _port(port: Port, size: _Sizes) -> str:

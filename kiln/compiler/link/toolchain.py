@@ -51,13 +51,22 @@ def cached_object(name: str, write: Callable[[Path], None]) -> tuple[Path, bool]
 
 def _zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
     # The host is built for the baseline processor, so that it can say when the kernels are too new.
-    command = [
+    command: list[str | Path] = [
         Path(ziglang.__file__).with_name("zig"),
         "cc",
         "-target",
         f"{MACHINES[target].triple}.{OLDEST_GLIBC}",
     ]
-    flags = ["-mcpu=baseline", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-I", HOST_SOURCES]
+    flags: list[str | Path] = [
+        "-mcpu=baseline",
+        "-std=gnu11",
+        "-O2",
+        "-g0",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-I",
+        HOST_SOURCES,
+    ]
     with tempfile.TemporaryDirectory() as local:
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(
