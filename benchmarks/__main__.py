@@ -10,14 +10,13 @@ from pathlib import Path
 import httpx2
 import onnxruntime
 
-from benchmarks.measure import open_session, relative_error, time_pairs
+from benchmarks.measure import MAX_ERROR, open_session, relative_error, time_pairs
 from benchmarks.service import ServiceError, compile_over_http, connect, private_service
 from benchmarks.zoo import ZooError, ZooModel, add_model_argument
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.errors import KilnError
 from kiln.targets import core_count, processor_name
 
-MAX_ERROR = 1e-3
 COLUMNS = ("model", "partitions", "nodes on ORT", "compile s", "error", "ORT ms", "Kiln ms", "speed-up")
 
 

@@ -13,6 +13,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 WARM_UP_PAIRS = 3
+MAX_ERROR = 1e-3
 
 
 @dataclass(frozen=True)
