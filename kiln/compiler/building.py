@@ -11,8 +11,9 @@ from kiln.compiler import lower
 from kiln.compiler.check import Edges, Stopwatch
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.graph import PASSES as GRAPH_PASSES
-from kiln.compiler.graph.model import Graph
-from kiln.compiler.partition import Call, Group, Plan, calls_alone, contract, write_model
+from kiln.compiler.graph.model import Graph, Value
+from kiln.compiler.listings import DEBUG_FOLDER, write_listings
+from kiln.compiler.partition import Call, Group, Plan, calls_alone, contract, guard_program, write_model
 from kiln.compiler.partition.model_file import Contents
 from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
 from kiln.request import Options
@@ -59,11 +60,11 @@ class Builder:
                 )
 
     def artifact(self, plan: Plan) -> Built | Failure:
-        return self._build(plan.groups, lambda calls: contract(self.graph, plan, calls), self.options.debug)
+        return self._build(plan.groups, lambda calls: contract(self.graph, plan, calls), plan)
 
     def alone(self, groups: Sequence[Group]) -> Built | Failure:
         """These groups without the rest of the model."""
-        return self._build(groups, lambda calls: calls_alone(self.graph, calls), debug=False)
+        return self._build(groups, lambda calls: calls_alone(self.graph, calls))
 
     def require_toolchain(self) -> None:
         """Fail the job if even an empty library does not build, as no node is to blame for that."""
@@ -74,9 +75,13 @@ class Builder:
             )
 
     def _build(
-        self, groups: Sequence[Group], contents: Callable[[Sequence[Call]], Contents], debug: bool
+        self,
+        groups: Sequence[Group],
+        contents: Callable[[Sequence[Call]], Contents],
+        whole: Plan | None = None,
     ) -> Built | Failure:
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
+        debug_dir = directory / DEBUG_FOLDER if whole and self.options.debug else None
         values = {value for group in groups for node in group.nodes for value in node.inputs if value}
         weights = sum(value.constant.nbytes for value in values if value.constant is not None)
         nodes = sum(len(group.nodes) for group in groups)
@@ -86,32 +91,31 @@ class Builder:
             from kiln.compiler import link
 
             programs = [lower.lower_nodes(self.graph, group.nodes, group.outputs) for group in groups]
-            if debug:
-                (directory / "debug").mkdir()
+            outputs = [group.outputs for group in groups]
+            if whole and (guard := guard_program(self.graph, programs)):
+                programs.append(guard)
+                outputs.append(tuple(Value(name, t.dtype, t.shape) for name, t in guard.outputs.items()))
+            if whole and debug_dir:
+                debug_dir.mkdir()
+                write_listings(self.graph, whole, programs[: len(groups)], debug_dir)
             settings = link.BuildSettings(
                 target=self.target,
                 threads=self.threads,
                 usual=self.graph.usual,
                 disabled_passes=frozenset(self.options.disable_passes).difference(GRAPH_PASSES),
-                debug_dir=directory / "debug" if debug else None,
+                debug_dir=debug_dir,
             )
             library = link.build_library(programs, settings, directory / LIBRARY_FILE)
             calls = [
-                Call(
-                    library.domain,
-                    op.op_type,
-                    op.attributes,
-                    tuple(program.inputs),
-                    group.outputs,
-                    op.weights,
-                )
-                for group, program, op in zip(groups, programs, library.ops, strict=True)
+                Call(library.domain, op.op_type, op.attributes, tuple(program.inputs), results, op.weights)
+                for results, program, op in zip(outputs, programs, library.ops, strict=True)
             ]
             write_model(self.graph, contents(calls), directory)
+            programs, ops = programs[: len(groups)], library.ops[: len(groups)]  # A guard is no partition.
             return Built(
                 directory,
                 tuple(Edges(tuple(program.inputs), tuple(program.outputs)) for program in programs),
-                tuple(tuple(Kernel(k.name, k.family, k.nodes) for k in op.kernels) for op in library.ops),
+                tuple(tuple(Kernel(k.name, k.family, k.nodes) for k in op.kernels) for op in ops),
             )
 
         with self.stopwatch.sharing():

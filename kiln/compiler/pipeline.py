@@ -3,7 +3,8 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kiln.compiler import check, partition
@@ -13,7 +14,7 @@ from kiln.compiler.disposable import Failure
 from kiln.compiler.graph import load_graph
 from kiln.compiler.graph.model import Node
 from kiln.compiler.partition import Plan, Reason
-from kiln.compiler.repair import Fault, Repair, give_back_half
+from kiln.compiler.repair import Fault, Finding, Repair, with_reproducers
 from kiln.compiler.reporting import Evidence, assemble_report
 from kiln.compiler.sealing import gather, seal
 from kiln.compiler.stages import Progress, Stages
@@ -50,7 +51,6 @@ def compile_model(
         with stage("load"):
             graph = load_graph(model, request.shape_hints, options)
             blocked = partition.blocklisted(graph, options)
-            options = check.without_fixed_profile_sizes(options, request.shape_hints)
             given = check.read_samples(graph, samples)
             graph = check.with_usual_sizes(graph, options, given)
             builder = Builder(graph, options, target, threads, scratch, stopwatch)
@@ -64,6 +64,8 @@ def compile_model(
         built, evidence = _search(builder, checker, excluded, stage)
         with stage("write"):
             directory = gather(built, reference, scratch / "artifact")
+            if options.debug:
+                evidence = replace(evidence, findings=with_reproducers(checker, evidence.findings, directory))
         report = assemble_report(graph, target, reference, built, evidence, stage.durations())
         seal(graph, report, directory, out_dir)
     return report
@@ -77,7 +79,11 @@ def _search(
     runs = builder.target in runnable_targets() and bool(checker.reference.answers)
     verifies = options.verify and runs
     repair = Repair(builder, checker if verifies else None)
+    findings = [
+        Finding((node,), why, (node,)) for node, why in excluded.items() if why.code == "build_failed"
+    ]
     while True:
+        excluded |= {node: finding.reason for finding in findings for node in finding.nodes}
         with stage("partition"):
             plan = partition.plan_partitions(graph, options, excluded)
             _require_full(plan, options)
@@ -87,7 +93,7 @@ def _search(
             built = builder.artifact(plan)
         if isinstance(built, Failure):
             with stage("repair"):
-                excluded |= _after_failed_build(repair, plan, built)
+                findings += _after_failed_build(repair, plan, built)
             continue
 
         with stage("check"), stopwatch.sharing():
@@ -95,7 +101,7 @@ def _search(
         if any(part.fault for part in parts) or (whole and whole.fault and whole.comparable):
             with stage("repair"):
                 shutil.rmtree(built.directory)
-                excluded |= _after_failed_check(repair, plan, parts, whole)
+                findings += _after_failed_check(repair, plan, parts, whole)
             continue
 
         with stage("time"):
@@ -104,7 +110,7 @@ def _search(
             shutil.rmtree(built.directory)
             excluded = dict.fromkeys(graph.nodes, _too_slow(timings)) | excluded | dict(plan.reasons)
             continue
-        return built, Evidence(plan, parts, whole, timings, part_timings)
+        return built, Evidence(plan, parts, whole, timings, part_timings, findings)
 
 
 def _target(request: CompileRequest) -> str:
@@ -155,7 +161,7 @@ def _time(
     return timings, checker.time_partitions(built.directory, built.edges, stopwatch)
 
 
-def _after_failed_build(repair: Repair, plan: Plan, failure: Failure) -> Mapping[Node, Reason]:
+def _after_failed_build(repair: Repair, plan: Plan, failure: Failure) -> list[Finding]:
     if plan.groups:
         return repair.after_failed_build(plan.groups, failure)
     repair.builder.require_toolchain()
@@ -164,16 +170,16 @@ def _after_failed_build(repair: Repair, plan: Plan, failure: Failure) -> Mapping
 
 def _after_failed_check(
     repair: Repair, plan: Plan, parts: Sequence[Outcome], whole: Outcome | None
-) -> Mapping[Node, Reason]:
-    blamed: dict[Node, Reason] = {}
+) -> list[Finding]:
+    blamed: list[Finding] = []
     for group, part in zip(plan.groups, parts, strict=True):
         if fault := Fault.of(part):
-            blamed |= repair.nodes_at_fault(group, fault)
+            blamed += repair.nodes_at_fault(group, fault)
     if whole is None or (fault := Fault.of(whole)) is None:
         return blamed
     if plan.groups:
         errors = {group: part.max_error or 0.0 for group, part in zip(plan.groups, parts, strict=True)}
-        return give_back_half(sorted(errors, key=errors.__getitem__, reverse=True), fault)
+        return repair.give_back_half(sorted(errors, key=errors.__getitem__, reverse=True), fault)
     raise VerificationError(f"Even with nothing compiled, {fault.message}.")
 
 

@@ -1,9 +1,10 @@
 """Compare an artifact with the original, and time it. Every model is run in a disposable process."""
 
-from kiln.compiler.check.cases import Case, read_samples, with_usual_sizes, without_fixed_profile_sizes
+from kiln.compiler.check.cases import Case, read_samples, with_usual_sizes
 from kiln.compiler.check.checker import Checker, Edges, Outcome
 from kiln.compiler.check.compare import Tolerance
 from kiln.compiler.check.reference import Reference, run_reference
+from kiln.compiler.check.reproducer import write_reproducer
 from kiln.compiler.check.timing import Stopwatch
 
 __all__ = [
@@ -17,5 +18,5 @@ __all__ = [
     "read_samples",
     "run_reference",
     "with_usual_sizes",
-    "without_fixed_profile_sizes",
+    "write_reproducer",
 ]

@@ -16,7 +16,6 @@ from kiln.compiler.dims import Symbol
 from kiln.compiler.graph.model import Graph, Value
 from kiln.compiler.partition.arithmetic import shape_at
 from kiln.errors import InvalidOptionsError, InvalidSamplesError, LimitExceededError, did_you_mean, quote
-from kiln.hints import Extent, ShapeHints
 from kiln.report import ReportWarning
 from kiln.request import Options
 
@@ -56,15 +55,6 @@ def with_usual_sizes(graph: Graph, options: Options, samples: Sequence[Case]) ->
     return replace(graph, usual=usual, warnings=warnings)
 
 
-def without_fixed_profile_sizes(options: Options, hints: ShapeHints) -> Options:
-    """A profile may repeat a size that a hint has fixed, though that is no longer a dimension."""
-    profiles = tuple(
-        {name: size for name, size in profile.items() if hints.get(name) != Extent.fixed(size)}
-        for profile in options.profiles
-    )
-    return options.model_copy(update={"profiles": profiles})
-
-
 def candidates(graph: Graph, options: Options, samples: Sequence[Case]) -> dict[str, Iterator[Case]]:
     """For each check's label, the inputs to try in turn. The first check is at the usual shape."""
     generator = InputGenerator(graph)
@@ -98,7 +88,14 @@ def _check_size(graph: Graph, sizes: Sizes) -> None:
 
 def _profile_sizes(graph: Graph, profile: Mapping[str, int]) -> Sizes:
     symbols = {symbol.name: symbol for symbol in input_symbols(graph)}
+    # A profile may repeat a size that a hint has fixed, though that is no longer a dimension.
+    profile = {name: size for name, size in profile.items() if graph.fixed.get(name) != size}
     for name, size in profile.items():
+        if name in graph.fixed:
+            raise InvalidOptionsError(
+                f"A profile sets {quote(name)} to {size}, but the shape hints fix it at {graph.fixed[name]}. "
+                "Change the profile, or hint a range."
+            )
         if name not in symbols:
             raise InvalidOptionsError(
                 f"A profile names {quote(name)}, which is not a dimension that can vary."

@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import onnx
 from kiln.artifact import MODEL_FILE
 from kiln.compiler.graph.model import Graph
 from kiln.compiler.partition.edges import writes
-from kiln.compiler.partition.model_file import all_nodes
+from kiln.compiler.partition.fallback import expose_partitions
+from kiln.compiler.partition.model_file import all_nodes, names_read
 
 _RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -65,6 +66,7 @@ class Slicer:
     def __init__(self, directory: Path) -> None:
         self._model = load(directory)
         graph = self._model.graph
+        expose_partitions(graph)
         self._makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
         self._initializers = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = {value.name: value for value in graph.input}
@@ -91,7 +93,7 @@ class Slicer:
             elif name in self._makers:
                 kept.add(self._makers[name])
                 node = source.graph.node[self._makers[name]]
-                names = [name for name in dict.fromkeys(_names_read(node)) if name not in seen]
+                names = [name for name in dict.fromkeys(names_read(node)) if name not in seen]
                 pending += names
                 seen.update(names)
             else:
@@ -103,12 +105,6 @@ class Slicer:
         for node in graph.node:
             node.output[:] = [f"{name} (replaced)" if name in given else name for name in node.output]
         return model
-
-
-def _names_read(node: onnx.NodeProto) -> Iterable[str]:
-    for inner in all_nodes([node]):
-        yield from inner.input
-        yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
 
 
 def nudged(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:

@@ -6,11 +6,11 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-import onnx
 import onnx_ir as ir
 
 from kiln.compiler.dims import Dim, Shape, Symbol, as_atom
 from kiln.compiler.graph.folding import Folder, literal
+from kiln.compiler.graph.maps import declared_type
 from kiln.compiler.graph.model import Node, SymbolSource, Value
 from kiln.compiler.graph.operands import Array, Contradiction, Facts, Operands, PartialShape, Undecided
 from kiln.compiler.graph.schemas import SchemaInference
@@ -44,9 +44,7 @@ class Inference:
 
     def add_input(self, source: ir.Value, shape: Shape | None) -> Value:
         value = self.values[source] = Value(str(source.name), _declared_dtype(source), shape)
-        if value.dtype is None and source.type is not None:
-            declared = onnx.TypeProto()
-            ir.serde.serialize_type_into(declared, source.type)
+        if value.dtype is None and (declared := declared_type(source)).WhichOneof("value"):
             self._schemas.declare_container(value, declared)
         for axis, size in enumerate(shape or ()):
             if isinstance(symbol := as_atom(size), Symbol):

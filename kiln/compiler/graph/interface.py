@@ -13,7 +13,12 @@ from kiln.compiler.graph.tensors import ELEMENT_TYPES
 
 
 def declare_shapes(
-    graph: ir.Graph, values: Mapping[ir.Value, Value], named: Mapping[str, Dim], given: set[Symbol]
+    graph: ir.Graph,
+    values: Mapping[ir.Value, Value],
+    named: Mapping[str, Dim],
+    given: set[Symbol],
+    *,
+    keep_edges: bool,
 ) -> None:
     """Fill in the sizes of inputs and outputs, and forget those of inner tensors, which may be stale."""
     edges = {*graph.inputs, *graph.outputs}
@@ -21,7 +26,8 @@ def declare_shapes(
         if source in edges:
             if source.type is None and value.dtype is not None:
                 source.type = ir.TensorType(ir.DataType(ELEMENT_TYPES[value.dtype]))
-            source.shape = _edge_shape(source.shape, value, named, given)
+            if not keep_edges:
+                source.shape = _edge_shape(source.shape, value, named, given)
         elif source.producer() is not None:
             source.shape = None
 

@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from kiln.compiler.graph.maps import declarations, hide_map_types
 from kiln.compiler.graph.runtime import open_session
 from kiln.errors import InvalidModelError, LimitExceededError, quote
 
@@ -44,6 +45,7 @@ def read_model(path: Path) -> ir.Model:
             "Export it again with an opset and operators that ONNX Runtime supports."
         ) from None
     _densify(graphs, nodes)
+    hide_map_types([*declarations(graphs), *(value for each in proto.functions for value in each.value_info)])
     model = ir.serde.deserialize_model(proto)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         ir.external_data.set_base_dir(graph, path.parent)

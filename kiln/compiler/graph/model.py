@@ -74,4 +74,6 @@ class Graph:
     uploaded: tuple[UploadedNode, ...] = field(default=(), repr=False)  # indexed by `Node.origin`
     overridable: frozenset[str] = frozenset()  # the inputs that have an initializer, and so need no feed
     free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
+    fixed: Mapping[str, int] = field(default_factory=dict)  # the named dimensions that a hint gave one size
+    falls_back: bool = False  # Outside the hints the original runs, so `source` keeps its declared sizes.
     warnings: tuple[ReportWarning, ...] = ()

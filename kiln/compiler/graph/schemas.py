@@ -29,6 +29,8 @@ _RANK_ONLY = frozenset(
         "StringNormalizer",
     ]
 )
+# The preprocessors of ai.onnx.ml that work element by element, though not all their schemas say so.
+_KEEP_SHAPE = frozenset(["Binarizer", "CategoryMapper", "Imputer", "LabelEncoder", "Normalizer", "Scaler"])
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,13 @@ class SchemaInference:
             data = {name: onnx.numpy_helper.from_array(array) for name, array in constants.items()}
             self._results[key] = self._ask(node, proto, operands, data)
         results = self._results[key]
-        return [
+        inferred = [
             self._read(node, out, results.get(name))
             for name, out in zip(proto.output, node.outputs, strict=True)
         ]
+        if node.domain == "ai.onnx.ml" and node.op_type in _KEEP_SHAPE and node.inputs[0]:
+            return [Inferred(inferred[0].dtype, node.inputs[0].shape)]
+        return inferred
 
     def _ask(
         self, node: Node, proto: onnx.NodeProto, operands: dict[str, Value], data: dict[str, onnx.TensorProto]

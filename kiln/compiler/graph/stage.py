@@ -54,7 +54,8 @@ def load_graph(model: Path, hints: ShapeHints, options: Options) -> Graph:
     usual = usual_sizes(inference.symbols, preferred, equalities)
     # Only sizes that the model or the caller chose can be past the limit; a guess of Kiln's cannot.
     _check_tensor_sizes(inference.values.values(), {s: preferred.get(s, max(s.low, 1)) for s in given})
-    declare_shapes(source.graph, inference.values, bound.named, given)
+    falls_back = options.on_shape_miss == "fallback"
+    declare_shapes(source.graph, inference.values, bound.named, given, keep_edges=falls_back)
     overridable = frozenset(str(value.name) for value in fed if value.is_initializer())
     free = {
         s: usual[s] for s in inference.symbols if s in given and s.high == LARGEST_SIZE and s not in preferred
@@ -70,6 +71,8 @@ def load_graph(model: Path, hints: ShapeHints, options: Options) -> Graph:
         uploaded=uploaded,
         overridable=overridable,
         free=frozenset(free),
+        fixed={name: size for name, size in bound.named.items() if isinstance(size, int)},
+        falls_back=falls_back,
         warnings=tuple(_warnings(inputs, overridable, free)),
     )
 

@@ -3,6 +3,7 @@
 from kiln.compiler.partition.arithmetic import arithmetic
 from kiln.compiler.partition.contraction import Call, calls_alone, contract, unchanged
 from kiln.compiler.partition.grouping import Group, Plan, plan_partitions
+from kiln.compiler.partition.guard import guard_program
 from kiln.compiler.partition.model_file import write_model
 from kiln.compiler.partition.verdicts import Reason, blocklisted, judge
 
@@ -15,6 +16,7 @@ __all__ = [
     "blocklisted",
     "calls_alone",
     "contract",
+    "guard_program",
     "judge",
     "plan_partitions",
     "unchanged",

@@ -1,7 +1,7 @@
 """Replace each group by one custom-op node, and give the nodes that remain everything that they read."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.partition.edges import reads, writes
+from kiln.compiler.partition.fallback import with_fallback
 from kiln.compiler.partition.grouping import Group, Plan
 from kiln.compiler.partition.model_file import Blob, Contents
 from kiln.errors import CompileError, quote
@@ -40,9 +41,23 @@ def calls_alone(graph: Graph, calls: Sequence[Call]) -> Contents:
 
 
 def contract(graph: Graph, plan: Plan, calls: Sequence[Call]) -> Contents:
-    """The artifact's graph, given a call for each of the plan's groups."""
-    if plan.is_original:
-        return unchanged(graph)
+    """The artifact's graph, given a call for each of the plan's groups, and then any guard's."""
+    count = len(plan.groups)
+    contents = unchanged(graph) if plan.is_original else _spliced(graph, plan, calls[:count])
+    if graph.falls_back and not plan.is_original:
+        return with_fallback(graph, contents, unchanged(graph), unused_prefix(graph))
+    # Nothing reads a guard's output. Of such nodes, ONNX Runtime runs the last one first.
+    guards, blobs = _call_nodes(graph, calls[count:], "guard")
+    edges = [_value_info(value) for call in calls[count:] for value in call.outputs]
+    return replace(
+        contents,
+        nodes=(*contents.nodes, *guards),
+        blobs={**contents.blobs, **blobs},
+        value_info=(*contents.value_info, *edges),
+    )
+
+
+def _spliced(graph: Graph, plan: Plan, calls: Sequence[Call]) -> Contents:
     call_nodes, blobs = _call_nodes(graph, calls)
     call_node = dict(zip(plan.groups, call_nodes, strict=True))
     nodes = [call_node[step] if isinstance(step, Group) else _original(step) for step in plan.steps]
@@ -57,11 +72,13 @@ def _original(node: Node) -> onnx.NodeProto:
     return ir.serde.serialize_node(node.source)
 
 
-def _call_nodes(graph: Graph, calls: Sequence[Call]) -> tuple[list[onnx.NodeProto], dict[str, Blob]]:
+def _call_nodes(
+    graph: Graph, calls: Sequence[Call], role: str = "partition"
+) -> tuple[list[onnx.NodeProto], dict[str, Blob]]:
     prefix = unused_prefix(graph)
     nodes, blobs = [], {}
     for number, call in enumerate(calls):
-        name = f"{prefix}partition_{number}"
+        name = f"{prefix}{role}_{number}"
         inputs, outputs = [*call.inputs, f"{name}_weights"], [value.name for value in call.outputs]
         node = onnx.helper.make_node(call.op_type, inputs, outputs, name, domain=call.domain)
         node.attribute.extend(onnx.helper.make_attribute(key, text) for key, text in call.attributes.items())

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -12,11 +12,13 @@ import onnx
 import onnx_ir as ir
 
 from kiln.artifact import DATA_FILE, MODEL_FILE
+from kiln.compiler.graph.maps import declarations, restore_map_types
 from kiln.compiler.graph.model import Graph
 
 LARGE_MODEL_BYTES = 32 << 20
 PAGE_BYTES = 4096  # Tensors are mapped in place, so this is their alignment in memory.
 _SMALL_TENSOR_BYTES = 1024  # ORT's shape inference cannot read a shape or axes from another file.
+_OWN_OPSET = 13  # For the nodes that Kiln adds to a model that imports only other domains.
 
 
 class Blob(Protocol):
@@ -36,6 +38,8 @@ class Contents:
     initializers: Mapping[str, ir.TensorProtocol]
     blobs: Mapping[str, Blob]  # uint8 initializers
     value_info: tuple[onnx.ValueInfoProto, ...]
+    # By the name of an If node, the constants that hold only inside its else branch.
+    branch_initializers: Mapping[str, Mapping[str, ir.TensorProtocol]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,17 +61,20 @@ def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
     model = _shell(graph.source)
     model.graph.node.extend(contents.nodes)
     model.graph.value_info.extend(contents.value_info)
-    known_domains = {"", *graph.source.opset_imports}
-    for domain in sorted({node.domain for node in contents.nodes} - known_domains):
-        model.opset_import.add(domain=domain, version=1)
+    known_domains = {"" if domain == "ai.onnx" else domain for domain in graph.source.opset_imports}
+    for domain in sorted({node.domain for node in all_nodes(contents.nodes)} - known_domains):
+        model.opset_import.add(domain=domain, version=1 if domain else _OWN_OPSET)
+
+    bodies = [each.g for node in all_nodes(model.graph.node) for each in node.attribute if each.HasField("g")]
+    restore_map_types(declarations([model.graph, *bodies]))
 
     payloads = _nested_payloads(graph.source, model)
-    for name, tensor in contents.initializers.items():
-        proto = model.graph.initializer.add(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
-        if tensor.dtype == ir.DataType.STRING:
-            proto.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
-        else:
-            payloads.append((proto, _TensorBytes(tensor)))
+    payloads += _add_initializers(model.graph, contents.initializers)
+    for node in model.graph.node:
+        if node.name in contents.branch_initializers:
+            branch = next(attribute.g for attribute in node.attribute if attribute.name == "else_branch")
+            payloads += _add_initializers(branch, contents.branch_initializers[node.name])
+            model.ir_version = max(model.ir_version, 4)  # Before it, a branch could hold no initializer.
     for name, blob in contents.blobs.items():
         proto = model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[blob.nbytes])
         payloads.append((proto, blob))
@@ -81,6 +88,20 @@ def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
         for proto, blob in payloads:
             _store(proto, blob, data if blob.nbytes > _SMALL_TENSOR_BYTES else None)
     (directory / MODEL_FILE).write_bytes(model.SerializeToString())
+
+
+def _add_initializers(
+    graph: onnx.GraphProto, tensors: Mapping[str, ir.TensorProtocol]
+) -> list[tuple[onnx.TensorProto, Blob]]:
+    """Returns those whose bytes are still to be stored."""
+    payloads: list[tuple[onnx.TensorProto, Blob]] = []
+    for name, tensor in tensors.items():
+        proto = graph.initializer.add(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+        if tensor.dtype == ir.DataType.STRING:
+            proto.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
+        else:
+            payloads.append((proto, _TensorBytes(tensor)))
+    return payloads
 
 
 def _shell(source: ir.Model) -> onnx.ModelProto:
@@ -132,13 +153,14 @@ def _store(proto: onnx.TensorProto, blob: Blob, data: BinaryIO | None) -> None:
 
 def _nested_payloads(source: ir.Model, model: onnx.ModelProto) -> list[tuple[onnx.TensorProto, Blob]]:
     """The tensors in attributes and subgraphs that still point into the upload's data files."""
-    external = [proto for proto in _nested_tensors(model.graph.node) if proto.external_data]
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    external = [proto for proto in _nested_tensors(nodes) if proto.external_data]
     if not external:
         return []
-    tensors = [value.const_value for scope in source.graphs() for value in scope.initializers.values()]
-    tensors += [
-        attribute.value for node in source.graph.all_nodes() for attribute in node.attributes.values()
-    ]
+    bodies = [source.graph, *(function.graph for function in source.functions.values())]
+    scopes = [scope for body in bodies for scope in (body, *body.subgraphs())]
+    tensors = [value.const_value for scope in scopes for value in scope.initializers.values()]
+    tensors += [each.value for scope in scopes for node in scope for each in node.attributes.values()]
     folder = next(tensor.base_dir for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
     return [(proto, _TensorBytes(ir.serde.deserialize_tensor(proto, folder))) for proto in external]
 
@@ -149,6 +171,13 @@ def _nested_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProt
             if attribute.HasField("t"):
                 yield attribute.t
             yield from attribute.g.initializer
+
+
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """What the node and its bodies read, the bodies' own values included."""
+    for inner in all_nodes([node]):
+        yield from inner.input
+        yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
