@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test demo lint test-install benchmark constraints
+.PHONY: test conformance demo lint test-install benchmark models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# Compiles every node case of the onnx package. ARGS is a pattern that picks cases by name.
+conformance: $(VENV)/.extra-dev
+	$(BIN)/python -m tests.conformance $(ARGS)
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m examples.demo
@@ -22,6 +26,10 @@ test-install: $(VENV)/.extra-dev
 
 benchmark: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Downloads a quantised MiniLM and a Piper voice, and checks that they verify with no kernel blamed.
+models: $(VENV)/.extra-demo
+	$(BIN)/python -m benchmarks.rounding $(ARGS)
 
 # Keeps the pins that pyproject.toml still allows. ARGS=--upgrade renews them all.
 constraints: $(VENV)/.extra-dev

@@ -51,6 +51,16 @@ class FallbackNode(Node):
     """The hint or option that would get it compiled, where one exists."""
 
 
+class Repair(Record):
+    """Nodes that went back to ONNX Runtime because compiling them failed or gave other values."""
+
+    nodes: tuple[Node, ...]
+    code: str
+    reason: str
+    reproducer: str | None = None
+    """With `debug`, the artifact's folder that holds a model and inputs which show the fault."""
+
+
 class Tensor(Record):
     name: str
     dtype: str
@@ -126,6 +136,7 @@ class Report(Record):
     outputs: tuple[Tensor, ...] = ()
     partitions: tuple[Partition, ...] = ()
     fallback_nodes: tuple[FallbackNode, ...] = ()
+    repairs: tuple[Repair, ...] = ()
     fusions: tuple[Fusion, ...] = ()
     checks: tuple[Check, ...] = ()
     timings: tuple[Timing, ...] = ()

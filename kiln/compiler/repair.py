@@ -8,12 +8,14 @@ import logging
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from kiln.compiler.building import Builder
-from kiln.compiler.check import Checker, Outcome
+from kiln.compiler.check import Checker, Outcome, write_reproducer
 from kiln.compiler.disposable import Failure
 from kiln.compiler.graph.model import Node
+from kiln.compiler.listings import DEBUG_FOLDER
 from kiln.compiler.partition import Group, Reason
 from kiln.errors import quote
 
@@ -21,23 +23,38 @@ log = logging.getLogger("kiln")
 
 SHARE_OF_DEADLINE = 0.25  # After that, whatever fails goes back whole.
 
+_AMONG_OTHERS = "Compiled with its neighbours"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Nodes that go back to ONNX Runtime for one fault."""
+
+    nodes: tuple[Node, ...]
+    reason: Reason
+    shown_by: tuple[Node, ...]  # the fewest nodes that were seen to fail together
+    case: int = 0
+    reproducer: str | None = None  # a folder in the artifact
+
 
 @dataclass(frozen=True)
 class Fault:
     code: str
     message: str
+    case: int = 0
 
     @classmethod
     def of(cls, result: Failure | Outcome) -> "Fault | None":
         if isinstance(result, Failure):
             return cls("build_failed", f"building it failed: {result.message}")
-        return cls(result.code, result.fault) if result.fault else None
+        return cls(result.code, result.fault, result.case) if result.fault else None
 
-    def blame(self, nodes: Sequence[Node], subject: str = "Compiled alone") -> dict[Node, Reason]:
+    def blame(self, nodes: Sequence[Node], shown_by: Sequence[Node], subject: str) -> list[Finding]:
         log.warning(
             "Returning %s to ONNX Runtime: %s", quote([node.name for node in nodes], 200), self.message
         )
-        return dict.fromkeys(nodes, Reason(self.code, f"{subject}, {self.message}."))
+        reason = Reason(self.code, f"{subject}, {self.message}.")
+        return [Finding(tuple(nodes), reason, tuple(shown_by), self.case)]
 
 
 @dataclass(frozen=True)
@@ -46,37 +63,42 @@ class Repair:
     checker: Checker | None  # None where nothing is verified, so that only builds can fail
     started: float = field(default_factory=time.monotonic)
 
-    def after_failed_build(self, groups: Sequence[Group], failure: Failure) -> dict[Node, Reason]:
+    def after_failed_build(self, groups: Sequence[Group], failure: Failure) -> list[Finding]:
         self.builder.require_toolchain()
-        blamed: dict[Node, Reason] = {}
+        blamed: list[Finding] = []
         for group in groups:
             if fault := self._probe(group):
-                blamed |= self.nodes_at_fault(group, fault)
+                blamed += self.nodes_at_fault(group, fault)
         fault = Fault("build_failed", f"building failed: {failure.message}")
-        return blamed or give_back_half(sorted(groups, key=lambda group: -len(group.nodes)), fault)
+        return blamed or self.give_back_half(sorted(groups, key=lambda group: -len(group.nodes)), fault)
 
-    def nodes_at_fault(self, group: Group, fault: Fault) -> dict[Node, Reason]:
+    def nodes_at_fault(self, group: Group, fault: Fault) -> list[Finding]:
         """At least one node of a group that is known to fail."""
         count = len(group.nodes)
         if count == 1:
-            return fault.blame(group.nodes)
+            return fault.blame(group.nodes, group.nodes, "Compiled alone")
         out_of_time = (
             time.monotonic() - self.started > SHARE_OF_DEADLINE * self.builder.options.timeout_seconds
         )
         if out_of_time or fault.code == "unchecked":
-            return fault.blame(group.nodes, "Compiled with its neighbours")
+            return fault.blame(group.nodes, group.nodes, _AMONG_OTHERS)
         middle = count // 2
-        blamed: dict[Node, Reason] = {}
+        blamed: list[Finding] = []
         for half in (group.part(0, middle), group.part(middle, count)):
             if (found := self._probe(half)) and found.code != "unchecked":
-                blamed |= self.nodes_at_fault(half, found)
+                blamed += self.nodes_at_fault(half, found)
         if blamed:
             return blamed
         # Both halves work, so the fault needs nodes of each, as a bad fusion does. Close in on the cut.
         centre = group.part(count // 4, count - count // 4)
         if count >= 4 and (found := self._probe(centre)):
             return self.nodes_at_fault(centre, found)
-        return fault.blame([group.nodes[middle]], "Compiled with its neighbours")
+        return fault.blame([group.nodes[middle]], group.nodes, _AMONG_OTHERS)
+
+    def give_back_half(self, suspects: Sequence[Group], fault: Fault) -> list[Finding]:
+        """For a fault that no partition shows alone: blame the likelier half, so few rounds settle it."""
+        nodes = [node for group in suspects[: (len(suspects) + 1) // 2] for node in group.nodes]
+        return fault.blame(nodes, self.builder.graph.nodes, "In the whole model")
 
     def _probe(self, group: Group) -> Fault | None:
         built = self.builder.alone([group])
@@ -88,7 +110,12 @@ class Repair:
         return Fault.of(outcome)
 
 
-def give_back_half(suspects: Sequence[Group], fault: Fault) -> dict[Node, Reason]:
-    """For a fault that no partition shows alone: blame the likelier half, so that few rounds settle it."""
-    nodes = [node for group in suspects[: (len(suspects) + 1) // 2] for node in group.nodes]
-    return fault.blame(nodes, "In the whole model")
+def with_reproducers(checker: Checker, findings: Sequence[Finding], artifact: Path) -> list[Finding]:
+    """Add a model that shows each fault to the artifact's folder."""
+    results = []
+    for number, finding in enumerate(findings):
+        folder = f"{DEBUG_FOLDER}/fault_{number}"
+        if failure := write_reproducer(checker, finding.shown_by, finding.case, artifact / folder):
+            log.warning("No reproducer for %s: %s", quote(finding.nodes[0].name), failure.message)
+        results.append(finding if failure else replace(finding, reproducer=folder))
+    return results

@@ -14,11 +14,10 @@ from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.partition import Plan, arithmetic
 from kiln.compiler.partition.edges import writes
+from kiln.compiler.repair import Finding
 from kiln.errors import quote
 from kiln.report import Report, ReportWarning, Stage, Timing
 from kiln.targets import processor_name
-
-REPAIR_CODES = frozenset({"build_failed", "run_failed", "unchecked", "wrong_values"})
 
 _CLEAR_LOSS = 0.97
 
@@ -32,6 +31,7 @@ class Evidence:
     model: Outcome | None
     timings: Sequence[Timing]
     partition_timings: Sequence[Timing | None]
+    findings: Sequence[Finding]
 
     @property
     def verified(self) -> Literal["model", "partitions", "no"]:
@@ -58,13 +58,24 @@ def assemble_report(
         ),
         warnings=(*graph.warnings, *_warnings(reference, evidence)),
         target=target,
-        inputs=tuple(map(_tensor, graph.inputs)),
-        outputs=tuple(map(_tensor, graph.outputs)),
+        inputs=tuple(map(tensor_record, graph.inputs)),
+        outputs=tuple(map(tensor_record, graph.outputs)),
         partitions=tuple(_partitions(graph, built, evidence, shares)),
         fallback_nodes=tuple(
-            report.FallbackNode(**dict(_node(node)), code=why.code, reason=why.message, remedy=why.remedy)
+            report.FallbackNode(
+                **dict(node_record(node)), code=why.code, reason=why.message, remedy=why.remedy
+            )
             for node in graph.nodes
             if (why := plan.reasons.get(node))
+        ),
+        repairs=tuple(
+            report.Repair(
+                nodes=tuple(map(node_record, finding.nodes)),
+                code=finding.reason.code,
+                reason=finding.reason.message,
+                reproducer=finding.reproducer,
+            )
+            for finding in evidence.findings
         ),
         fusions=tuple(
             report.Fusion(kind=kernel.family, nodes=kernel.nodes, partition=f"partition_{number}")
@@ -104,10 +115,12 @@ def _partitions(
             continue
         yield report.Partition(
             name=f"partition_{number}",
-            nodes=tuple(map(_node, group.nodes)),
+            nodes=tuple(map(node_record, group.nodes)),
             kernels=tuple(kernel.name for kernel in built.kernels[number]),
-            inputs=tuple(_tensor(values.get(name) or Value(name)) for name in built.edges[number].inputs),
-            outputs=tuple(map(_tensor, group.outputs)),
+            inputs=tuple(
+                tensor_record(values.get(name) or Value(name)) for name in built.edges[number].inputs
+            ),
+            outputs=tuple(map(tensor_record, group.outputs)),
             compiled_share=min(sum(shares[node] for node in group.nodes), 1.0),
             max_error=outcome.max_error if outcome else None,
             timing=timing,
@@ -139,7 +152,7 @@ def _warnings(reference: Reference, evidence: Evidence) -> Iterator[ReportWarnin
             "The artifact was not compared with the original. Check it on the target before relying on it."
         )
         yield ReportWarning(code="not_verified", message=message)
-    if repaired := [node.name for node, why in plan.reasons.items() if why.code in REPAIR_CODES]:
+    if repaired := [node.name for finding in evidence.findings for node in finding.nodes]:
         message = (
             f"Compiling {quote(repaired, 300)} failed, so they stay on ONNX Runtime. The report says how."
         )
@@ -152,10 +165,10 @@ def _warnings(reference: Reference, evidence: Evidence) -> Iterator[ReportWarnin
         )
         yield ReportWarning(code="nothing_compiled", message=message)
     if evidence.verified == "partitions" or (evidence.model and evidence.model.amplifies):
-        outcome = "only its partitions" if evidence.verified == "partitions" else "it"
+        outcome = "only its partitions were" if evidence.verified == "partitions" else "it was"
         message = (
             "The model amplifies rounding: ONNX Runtime differs from itself by more than the tolerance when "
-            f"last bits change. So {outcome} could be compared, with an allowance of that size."
+            f"last bits change. So {outcome} compared, with an allowance of that size."
         )
         yield ReportWarning(code="amplifies_rounding", message=message)
     for timing in evidence.timings if plan.groups else ():
@@ -166,10 +179,10 @@ def _warnings(reference: Reference, evidence: Evidence) -> Iterator[ReportWarnin
             yield ReportWarning(code="slower", message=message)
 
 
-def _node(node: Node) -> report.Node:
+def node_record(node: Node) -> report.Node:
     return report.Node(name=node.name, op_type=node.op_type, position=node.origin)
 
 
-def _tensor(value: Value) -> report.Tensor:
+def tensor_record(value: Value) -> report.Tensor:
     shape = None if value.shape is None else tuple(d if isinstance(d, int) else str(d) for d in value.shape)
     return report.Tensor(name=value.name, dtype=value.dtype or "unknown", shape=shape)

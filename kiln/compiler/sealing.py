@@ -13,6 +13,7 @@ from kiln.compiler.check import Reference
 from kiln.compiler.check.reference import Answer
 from kiln.compiler.check.sizes import input_symbols
 from kiln.compiler.graph.model import Graph
+from kiln.compiler.listings import DEBUG_FOLDER
 from kiln.report import Report
 
 VECTORS_FOLDER = "test_vectors"
@@ -26,7 +27,7 @@ _TOOLS = ("onnx-kiln", "apache-tvm", "onnx", "onnxruntime", "ziglang")
 def gather(built: Built, reference: Reference, directory: Path) -> Path:
     """Move the files that ship into `directory`, leaving behind the models that checking derived."""
     directory.mkdir()
-    for name in (artifact.MODEL_FILE, artifact.DATA_FILE, artifact.LIBRARY_FILE, "debug"):
+    for name in (artifact.MODEL_FILE, artifact.DATA_FILE, artifact.LIBRARY_FILE, DEBUG_FOLDER):
         if (built.directory / name).exists():
             (built.directory / name).rename(directory / name)
     for number, answer in enumerate(_vectors(reference)):

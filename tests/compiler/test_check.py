@@ -93,7 +93,7 @@ def test_generated_sizes_satisfy_the_graphs_equalities(tmp_path):
     text = """g (float[1, past] a, float[1, new] b, float[1, total] c) => (float[1, total] y) {
         both = Concat <axis = 1> (a, b)  y = Add (both, c) }"""
     found = reference(tmp_path, *loaded(tmp_path, text))
-    assert len(found.answers) == 5
+    assert len(found.answers) == 7
     assert all(each["past"] + each["new"] == each["total"] for each in dimensions(found).values())
 
 

@@ -99,3 +99,18 @@ def test_a_model_that_onnx_runtime_cannot_load_is_refused(tmp_path):
 def test_an_unknown_pass_is_refused(tmp_path):
     with pytest.raises(InvalidOptionsError, match="Did you mean 'fold_constants'"):
         compile_artifact(model(CHAIN), tmp_path, disable_passes=["fold_constant"])
+
+
+def test_passes_can_be_switched_off_and_debug_lists_each_stage(tmp_path):
+    text = """g (float[n, 4] x) => (float[n, 4] y) <float two = {2}> {
+        [folded] k = Sqrt (two)  a = MatMul (x, w)  b = Mul (a, k)  [last] y = Tanh (b) }"""
+    original = model(text, initializers={"w": np.eye(4, dtype=np.float32)})
+    usual = compile_artifact(original, tmp_path, debug=True)
+    plain = compile_artifact(original, tmp_path, debug=True, disable_passes="fuse, fold_constants")
+    assert usual.report.fusions and not plain.report.fusions and not plain.report.fallback_nodes
+    assert "(constant) = Sqrt" in (usual.dir / "debug/graph.txt").read_text()
+    assert "(constant) = Sqrt" not in (plain.dir / "debug/graph.txt").read_text()
+    for listing in ("graph.txt", "partitions.txt", "partition_0.txt"):
+        assert "'last'" in (usual.dir / "debug" / listing).read_text()
+    assert all((usual.dir / f"debug/{name}.tir").exists() for name in usual.report.partitions[0].kernels)
+    plain.assert_matches({"x": np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)})

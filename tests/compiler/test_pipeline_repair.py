@@ -5,11 +5,13 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from kiln.compiler import link, lower
+from kiln.compiler.graph.runtime import open_session
 from kiln.compiler.lower import registry
-from kiln.compiler.partition import verdicts
+from kiln.compiler.partition import model_file, verdicts
 from kiln.errors import CompileError
 from tests.support import compile_artifact, model
 
@@ -39,18 +41,53 @@ def crash_when_lowering(monkeypatch, *names):
     monkeypatch.setattr(lower, "lower_nodes", crashing)
 
 
-def assert_repaired(tmp_path, code, text, name="faulty"):
-    artifact = compile_artifact(model(CHAIN), tmp_path)
-    [node] = artifact.report.fallback_nodes
+def assert_repaired(tmp_path, code, text, name="faulty", shown_by=("faulty",)):
+    artifact = compile_artifact(model(CHAIN), tmp_path, debug=True)
+    [node], [repair] = artifact.report.fallback_nodes, artifact.report.repairs
     assert (node.name, node.code) == (name, code) and text in node.reason
+    assert ([each.name for each in repair.nodes], repair.code) == ([name], code)
     assert len(artifact.report.partitions) == 2 and artifact.report.summary.verified == "model"
     assert "repaired" in {warning.code for warning in artifact.report.warnings}
     artifact.assert_matches({"x": X})
 
+    folder = artifact.dir / repair.reproducer
+    onnx.checker.check_model(folder / "model.onnx")
+    names = {node.name for node in onnx.load(folder / "model.onnx").graph.node}
+    assert set(shown_by) <= names and len(names) <= 2 * len(shown_by) - 1
+    assert open_session(folder / "model.onnx").run(None, dict(np.load(folder / "inputs.npz")))
+    return folder
 
-def test_a_wrong_rule_is_found(tmp_path, monkeypatch):
+
+def test_a_wrong_rule_is_found_and_its_reproducer_fails_alike(tmp_path, monkeypatch):
     replace_rule(monkeypatch, "Tanh", adds_one)
-    assert_repaired(tmp_path, "wrong_values", "differs from the original's")
+    folder = assert_repaired(tmp_path, "wrong_values", "differs from the original's")
+    again = compile_artifact(onnx.load(folder / "model.onnx"), tmp_path, samples=[folder / "inputs.npz"])
+    [repair] = again.report.repairs
+    assert repair.code == "wrong_values" and "sample 1" in repair.reason
+    assert repair.reproducer is None and not (again.dir / "debug").exists()
+
+
+def test_a_reproducer_carries_its_weights_and_size_arithmetic(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_file, "LARGE_MODEL_BYTES", 0)
+    replace_rule(monkeypatch, "Sum", lambda builder, operation: os.abort())
+    text = """g (float[n, 300] x) => (float[n, 300] y) {
+        a = Neg (x)  size = Shape (a)  ones = ConstantOfShape <value = float[1] {1}> (size)
+        b = Abs (a)  y = Sum (b, w, ones) }"""
+    weights = np.arange(300, dtype=np.float32)
+    artifact = compile_artifact(model(text, initializers={"w": weights}), tmp_path, debug=True)
+    folder = artifact.dir / artifact.report.repairs[0].reproducer
+    feeds = dict(np.load(folder / "inputs.npz"))
+    [y] = open_session(folder / "model.onnx").run(None, feeds)
+    np.testing.assert_allclose(y, feeds["b"] + weights + 1, rtol=1e-6)
+
+
+def test_a_kernel_that_crashes_when_it_runs_is_found(tmp_path, monkeypatch):
+    def reads_far_away(builder, operation):
+        [x] = operation.tensors()
+        return builder.compute(operation.shape, lambda index: x[index[0] + 2**50, index[1]])
+
+    replace_rule(monkeypatch, "Tanh", reads_far_away)
+    assert_repaired(tmp_path, "run_failed", "died")
 
 
 def test_a_crashing_rule_is_found(tmp_path, monkeypatch):
@@ -71,7 +108,7 @@ def test_a_crashing_build_is_found(tmp_path, monkeypatch):
 
 def test_a_fault_that_needs_two_nodes_separates_them(tmp_path, monkeypatch):
     crash_when_lowering(monkeypatch, "faulty", "next")
-    assert_repaired(tmp_path, "build_failed", "with its neighbours", name="next")
+    assert_repaired(tmp_path, "build_failed", "with its neighbours", name="next", shown_by=("faulty", "next"))
 
 
 def test_a_broken_toolchain_blames_no_node(tmp_path, monkeypatch):
@@ -98,3 +135,26 @@ def test_the_allowance_for_rounding_does_not_hide_a_wrong_rule(tmp_path, monkeyp
     replace_rule(monkeypatch, "Floor", adds_one)
     report = compile_artifact(model(STEPS), tmp_path).report
     assert [node.op_type for node in report.fallback_nodes] == ["Floor"]
+
+
+def test_where_rounding_decides_the_output_only_partitions_are_compared(tmp_path):
+    text = """g (float[4000] x) => (float[4000] y) <float scale = {1e9}> {
+        a = Tanh (x)  b = Mul (a, scale)  y = Sin (b) }"""
+    report = compile_artifact(model(text), tmp_path, blocklist_ops="Mul,Sin").report
+    assert report.summary.verified == "partitions" and report.summary.max_error < 1e-5
+    assert len(report.partitions) == 1 and not report.repairs
+
+
+def test_a_model_that_fails_though_each_partition_passes_gives_back_the_worse(tmp_path, monkeypatch):
+    def slightly_off(builder, operation):
+        return builder.map(lambda x: x * -1.0005, *operation.tensors(), shape=operation.shape)
+
+    replace_rule(monkeypatch, "Neg", slightly_off)
+    text = """g (float[4, 5] x) => (float[4, 5] y) <float gain = {10}> {
+        [faulty] a = Neg (x)  b = Sum (a, x)  c = Mul (b, gain)  y = Add (c, x) }"""
+    artifact = compile_artifact(model(text), tmp_path, blocklist_ops="Sum", debug=True)
+    [repair] = artifact.report.repairs
+    assert [node.name for node in repair.nodes] == ["faulty"] and "In the whole model" in repair.reason
+    assert len(onnx.load(artifact.dir / repair.reproducer / "model.onnx").graph.node) == 4
+    assert len(artifact.report.partitions) == 1 and artifact.report.summary.verified == "model"
+    artifact.assert_matches({"x": X})

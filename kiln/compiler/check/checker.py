@@ -29,6 +29,7 @@ PATIENCE_FACTOR = 100
 _NOISE_TRIALS = 4
 _USUAL_SECONDS, _OTHER_SECONDS = 3.0, 0.7  # for timing one shape
 _MOST_TIMED_SHAPES = 8
+_UNTIMED = ("awkward", "empty")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Outcome:
     code: str = "wrong_values"
     amplifies: bool = False  # it passed only because the original differs as much from itself
     comparable: bool = True
+    case: int = 0  # the one that shows the fault, where that is known
 
     @property
     def max_error(self) -> float | None:
@@ -62,23 +64,29 @@ class Checker:
 
     def partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
         """Check each of the partitions that are built in `directory`."""
-        if not partitions:
-            return []
-        tensors = attempt(lambda: self._edge_tensors(partitions), self._patience)
-        if isinstance(tensors, Failure):
-            if len(partitions) > 1:
-                return [self.partitions(directory, [edges])[0] for edges in partitions]
-            fault = f"the original does not give the tensors at its edges: {tensors.message}"
-            return [Outcome(fault=fault, code="unchecked")]
+        every = tuple(partitions)
         built = cache(lambda: variants.Slicer(directory))
 
+        # Made in the process that uses them: they can be far too large to send through a pipe.
+        @cache
+        def tensors_at(some: tuple[Edges, ...]) -> list[Tensors] | str:
+            try:
+                return self.edge_tensors(some)
+            except Exception as error:  # ORT's errors share no narrower base.
+                return quote(" ".join(str(error).split()), 400)
+
         def check(edges: Edges) -> Outcome:
+            if isinstance(tensors := tensors_at(every), str):
+                tensors = tensors_at((edges,))
+            if isinstance(tensors, str):
+                fault = f"the original does not give the tensors at its edges: {tensors}"
+                return Outcome(fault=fault, code="unchecked")
             given = {name: tensors[0][name] for name in edges.inputs}
             runner = self._runner(directory, built().cut(edges.outputs, given), directory / LIBRARY_FILE)
             expected = [{name: case[name] for name in edges.outputs} for case in tensors]
             return self._judge(runner, tensors, expected, lambda: self._original().cut(edges.outputs, given))
 
-        return [_outcome(result) for result in attempt_each(check, partitions, self._patience)]
+        return [_outcome(result) for result in attempt_each(check, partitions, self.patience)]
 
     def model(self, directory: Path) -> Outcome:
         """Check the whole artifact in `directory`."""
@@ -91,12 +99,12 @@ class Checker:
                 self._whole(directory), feeds, expected, lambda: self._original().cut(outputs, {})
             )
 
-        return _outcome(attempt(check, self._patience))
+        return _outcome(attempt(check, self.patience))
 
     def time_model(self, directory: Path, stopwatch: Stopwatch) -> tuple[Timing, ...] | Failure:
         """The whole artifact beside the original, at the usual shape first."""
         first, *others = (answer.case for answer in self.reference.answers)
-        cases = [first, *(case for case in others if case.label not in ("awkward", "empty"))]
+        cases = [first, *(case for case in others if case.label not in _UNTIMED)]
         shapes = {tuple(case.dimensions.items()): case for case in reversed(cases)}
         cases = [case for case in cases if shapes[tuple(case.dimensions.items())] is case]
 
@@ -108,21 +116,22 @@ class Checker:
                     compiled.bound(case.feeds),
                     case,
                     _USUAL_SECONDS if case is first else _OTHER_SECONDS,
+                    decides=case is first,
                 )
                 for case in cases[:_MOST_TIMED_SHAPES]
             )
 
         with stopwatch.alone():
-            return attempt(race, 4 * self._patience)
+            return attempt(race, 4 * self.patience)
 
     def time_partitions(
         self, directory: Path, partitions: Sequence[Edges], stopwatch: Stopwatch
     ) -> list[Timing | None]:
         """Each partition beside the nodes that it replaces, at the usual shape, in one shape's budget."""
         case = self.reference.answers[0].case
-        usual = replace(self, reference=replace(self.reference, answers=self.reference.answers[:1]))
+        usual = self.on_case(0)
         prepared = cache(
-            lambda: (usual._edge_tensors(partitions)[0], variants.Slicer(directory), self._original())
+            lambda: (usual.edge_tensors(partitions)[0], variants.Slicer(directory), self._original())
         )
 
         def race(edges: Edges) -> Timing:
@@ -134,11 +143,14 @@ class Checker:
             return stopwatch.race(before.bound(tensors), after.bound(tensors), case, budget)
 
         with stopwatch.alone():
-            results = attempt_each(race, partitions, self._patience)
+            results = attempt_each(race, partitions, self.patience)
         return [None if isinstance(result, Failure) else result for result in results]
 
+    def on_case(self, number: int) -> "Checker":
+        return replace(self, reference=replace(self.reference, answers=(self.reference.answers[number],)))
+
     @property
-    def _patience(self) -> float:
+    def patience(self) -> float:
         return PATIENCE_SECONDS + PATIENCE_FACTOR * sum(answer.seconds for answer in self.reference.answers)
 
     def _original(self) -> variants.Slicer:
@@ -157,7 +169,7 @@ class Checker:
             variants.save_in(directory, model), self.reference.threads, library, optimize, is_random
         )
 
-    def _edge_tensors(self, partitions: Sequence[Edges]) -> list[Tensors]:
+    def edge_tensors(self, partitions: Sequence[Edges]) -> list[Tensors]:
         """For each case, its inputs and every tensor at these edges, from one run of the original."""
         names = dict.fromkeys(name for edges in partitions for name in (*edges.inputs, *edges.outputs))
         runner = self._runner(self.reference.directory, self._original().cut(list(names), {}))
@@ -176,25 +188,21 @@ class Checker:
         if not misses:
             return Outcome(errors)
         model = original()
-        trials: list[Differences] = []
+        noise = {name: Difference() for _, name in misses}
         for trial in range(_NOISE_TRIALS):
             nudged = self._runner(self.reference.directory, variants.nudged(model, self.graph, trial))
-            trials.append(self._differences(nudged, feeds, expected))
-        # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
-        noise = {name: worst([case[name] for trial in trials for case in trial]) for _, name in misses}
-        comparable = not any(each.is_overwhelming for each in noise.values())
-        for number, name in misses:
-            if not found[number][name].is_within(noise[name]):
-                label = self.reference.answers[number].case.label
-                fault = (
-                    f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
-                )
-                comparable = any(
-                    not found[n][other].is_within(noise[other]) and not noise[other].is_overwhelming
-                    for n, other in misses
-                )
-                return Outcome(errors, fault, comparable=comparable)
-        return Outcome(errors, amplifies=True, comparable=comparable)
+            # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
+            for case in self._differences(nudged, feeds, expected):
+                noise = {name: worst([noise[name], case[name]]) for name in noise}
+            misses = [(n, name) for n, name in misses if not found[n][name].is_within(noise[name])]
+            if not misses:  # More trials could only widen the allowance.
+                comparable = not any(each.is_overwhelming for each in noise.values())
+                return Outcome(errors, amplifies=True, comparable=comparable)
+        telling = [(number, name) for number, name in misses if not noise[name].is_overwhelming]
+        number, name = (telling or misses)[0]
+        label = self.reference.answers[number].case.label
+        fault = f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
+        return Outcome(errors, fault, comparable=bool(telling), case=number)
 
     def _differences(
         self, runner: Runner, feeds: Sequence[Feeds], expected: Sequence[Tensors]

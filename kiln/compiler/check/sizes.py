@@ -35,16 +35,36 @@ def generated_sizes(graph: Graph) -> dict[str, list[Sizes]]:
         symbol: symbol.high if symbol.high < dims.LARGEST_SIZE else max(2 * size, _SEVERAL_VECTORS)
         for symbol, size in usual.items()
     }
+    awkward = _affordable(graph, _awkward(usual), usual)
     wishes: dict[str, list[Sizes]] = {
         "usual": [usual],
         "smallest": _toward(smallest, usual),
         "largest": _toward(_affordable(graph, largest, usual), usual),
-        "awkward": [_affordable(graph, _awkward(usual), usual)],
+        "awkward": [awkward],
         "empty": [{symbol: 0 if symbol.low == 0 else size for symbol, size in smallest.items()}],
     }
     if all(symbol.low > 0 for symbol in usual):
         del wishes["empty"]
+    if growth := _growth(graph, usual):
+        past, added = growth
+        wishes["prefill"] = [{**awkward, **{symbol: symbol.low for symbol in past}}]
+        wishes["decode"] = [{**usual, **{symbol: smallest[symbol] for symbol in added}}]
     return {label: [consistent(graph, sizes) for sizes in choices] for label, choices in wishes.items()}
+
+
+def _growth(graph: Graph, given: Collection[Symbol]) -> tuple[set[Symbol], set[Symbol]] | None:
+    """Where an input is extended, as a cache is at each step: the sizes of the past, and of what is added."""
+    past: set[Symbol] = set()
+    added: set[Symbol] = set()
+    for node in graph.nodes:
+        first, joined = next(iter(node.inputs), None), next(iter(node.outputs), None)
+        if node.op_type == "Concat" and first and first.shape and joined and joined.shape:
+            axis = node.attributes.get("axis", 1)
+            symbol = dims.as_atom(first.shape[axis])
+            if first.producer is None and isinstance(symbol, Symbol) and symbol in given:
+                past.add(symbol)
+                added.update(dims.symbols((joined.shape[axis],)))
+    return (past, added.intersection(given) - past) if past else None
 
 
 def consistent(graph: Graph, wished: Sizes, pinned: Collection[Symbol] = ()) -> Sizes:
@@ -107,7 +127,10 @@ def _affordable(graph: Graph, wished: Sizes, usual: Sizes) -> Sizes:
 
 
 def _cost(graph: Graph, sizes: Sizes) -> tuple[int, int]:
-    sizes = {**graph.usual, **sizes}
+    # A size that depends on data, such as a sound's length, is taken to grow as the longest input does.
+    longest = max(sizes, key=lambda symbol: (graph.usual[symbol], sizes[symbol]), default=None)
+    scale = sizes[longest] / max(graph.usual[longest], 1) if longest else 1
+    sizes = {**{symbol: math.ceil(size * scale) for symbol, size in graph.usual.items()}, **sizes}
     values = [*graph.inputs, *(value for node in graph.nodes for value in writes(node) if not value.is_known)]
     counts = [math.prod(shape_at(value, sizes)) for value in values]
     # The tensors at partitions' edges are all held at once, and about one in sixteen lies at an edge.

@@ -1,13 +1,14 @@
 """Time two models as interleaved pairs of runs, alone on the host."""
 
 import fcntl
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Literal, TypeAlias
 
 from kiln.compiler.check.cases import Case
@@ -18,7 +19,8 @@ Run: TypeAlias = Callable[[], object]
 Timer: TypeAlias = Callable[[Side, Run], float]
 
 _FEWEST_PAIRS = 3
-_ENOUGH_PAIRS = 41
+_SETTLING_PAIRS, _ENOUGH_PAIRS = 9, 41
+_PRECISION = 0.01
 _ENOUGH_SECONDS = 0.01  # Runs of microseconds need more pairs than that to outlast a scheduler's hiccup.
 
 
@@ -51,27 +53,40 @@ class Stopwatch:
                 fcntl.flock(lock, mode)
             yield
 
-    def race(self, original: Run, compiled: Run, case: Case, budget: float) -> Timing:
+    def race(self, original: Run, compiled: Run, case: Case, budget: float, decides: bool = True) -> Timing:
+        """Run pairs until their ratio has settled or `budget` seconds are spent.
+
+        Only a race that `decides` what is kept may overrun the budget for the sake of a median.
+        """
         runs: dict[Side, Run] = {"original": original, "compiled": compiled}
         seconds: dict[Side, list[float]] = {"original": [], "compiled": []}
         for run in runs.values():
             run()  # The first run at a shape allocates.
-        pairs, spent = 0, 0.0
-        while pairs < _FEWEST_PAIRS or (
-            spent < budget and (pairs < _ENOUGH_PAIRS or spent < _ENOUGH_SECONDS)
+        ratios: list[float] = []
+        spent = 0.0
+        while len(ratios) < (_FEWEST_PAIRS if decides else 1) or (
+            spent < budget and (spent < _ENOUGH_SECONDS or not _has_settled(ratios))
         ):
-            for side in sorted(runs, reverse=pairs % 2 == 0):
+            for side in sorted(runs, reverse=len(ratios) % 2 == 0):
                 seconds[side].append(self.timer(side, runs[side]))
                 spent += seconds[side][-1]
-            pairs += 1
+            ratios.append(seconds["original"][-1] / seconds["compiled"][-1])
         return Timing(
             label=case.label,
             dimensions=case.dimensions,
             original_ms=1000 * median(seconds["original"]),
             compiled_ms=1000 * median(seconds["compiled"]),
-            speedup=median(a / b for a, b in zip(seconds["original"], seconds["compiled"], strict=True)),
-            pairs=pairs,
+            speedup=median(ratios),
+            pairs=len(ratios),
         )
+
+
+def _has_settled(ratios: list[float]) -> bool:
+    if not _SETTLING_PAIRS <= len(ratios) < _ENOUGH_PAIRS:
+        return len(ratios) >= _ENOUGH_PAIRS
+    low, middle, high = quantiles(ratios, n=4)
+    # A median's standard error is about the interquartile range over the root of the count.
+    return (high - low) / math.sqrt(len(ratios)) < _PRECISION * middle
 
 
 @contextmanager
