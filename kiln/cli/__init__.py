@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kiln.cli import compile_command, service_commands
+from kiln.cli import compile_command, inspect_commands, service_commands
 from kiln.cli.terminal import say
 from kiln.errors import KilnError
 
@@ -16,6 +16,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("compile")(compile_command.compile_)
+app.command("explain")(inspect_commands.explain)
+app.command("verify")(inspect_commands.verify)
 app.command("serve")(service_commands.serve)
 app.command("api")(service_commands.api)
 app.command("worker")(service_commands.worker)

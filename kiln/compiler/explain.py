@@ -1,0 +1,65 @@
+"""Say how a model would be partitioned, and why, without building or running anything."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from kiln import report
+from kiln.compiler import check, partition
+from kiln.compiler.graph import load_graph
+from kiln.compiler.graph.model import Node, Value
+from kiln.compiler.partition.edges import reads
+from kiln.compiler.reporting import node_record, tensor_record
+from kiln.report import Report, ReportWarning
+from kiln.request import CompileRequest
+
+
+def explain_model(model: Path, request: CompileRequest) -> Report:
+    """The report that a compile starts from: checking and timing may yet return nodes to ONNX Runtime.
+
+    This forks, so call it from a process without threads.
+    """
+    options = request.options
+    graph = load_graph(model, request.shape_hints, options)
+    blocked = partition.blocklisted(graph, options)
+    options = request.options
+    graph = check.with_usual_sizes(graph, options, ())
+    plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
+
+    work = {node: partition.arithmetic(node, graph.usual) for node in graph.nodes}
+    total = sum(work.values())
+
+    def share(nodes: Iterable[Node]) -> float:
+        return sum(work[node] if total else 1 for node in nodes) / (total or len(work) or 1)
+
+    def inputs(group: partition.Group) -> Iterable[Value]:
+        inside = set(group.nodes)
+        read = dict.fromkeys(value for node in group.nodes for value in reads(node))
+        return (value for value in read if value.producer not in inside and not value.is_known)
+
+    warnings = list(graph.warnings)
+    if options.require_full and plan.reasons:
+        message = "require_full is set and some nodes stay on ONNX Runtime, so a compile would fail."
+        warnings.append(ReportWarning(code="not_fully_compiled", message=message))
+    return Report(
+        summary=report.Summary(compiled_share=1 - share(plan.reasons)),
+        warnings=tuple(warnings),
+        inputs=tuple(map(tensor_record, graph.inputs)),
+        outputs=tuple(map(tensor_record, graph.outputs)),
+        partitions=tuple(
+            report.Partition(
+                name=f"partition_{number}",
+                nodes=tuple(map(node_record, group.nodes)),
+                inputs=tuple(map(tensor_record, inputs(group))),
+                outputs=tuple(map(tensor_record, group.outputs)),
+                compiled_share=share(group.nodes),
+            )
+            for number, group in enumerate(plan.groups)
+        ),
+        fallback_nodes=tuple(
+            report.FallbackNode(
+                **dict(node_record(node)), code=why.code, reason=why.message, remedy=why.remedy
+            )
+            for node in graph.nodes
+            if (why := plan.reasons.get(node))
+        ),
+    )

@@ -1,0 +1,200 @@
+"""Recheck a finished artifact on this host: its checksums, its test vectors and its speed. Needs no TVM."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path, PurePosixPath
+from statistics import median
+from typing import Literal
+
+import numpy as np
+import onnx
+from pydantic import ValidationError
+
+from kiln import artifact
+from kiln.compiler.check import Case, Stopwatch, Tolerance
+from kiln.compiler.check.compare import Difference, compare
+from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
+from kiln.compiler.check.runner import Runner
+from kiln.compiler.disposable import Failure, attempt
+from kiln.compiler.sealing import VECTORS_FOLDER
+from kiln.errors import ArtifactError, InvalidModelError, InvalidTargetError, VerificationError, quote
+from kiln.report import Environment, Record, Report, ReportWarning
+from kiln.targets import core_count, processor_name, runnable_targets
+
+_HOST_STOPWATCH = Stopwatch()
+_PATIENCE_SECONDS = LOAD_SECONDS + RUN_SECONDS
+_TIMING_SECONDS = 1.0  # for each vector
+_FEWEST_RUNS, _ENOUGH_RUNS = 3, 41
+# A compile may have allowed more than the default, by rtol or for noise. Another host rounds differently.
+_RECORDED_ERROR_MARGIN = 4
+
+
+class VectorResult(Record):
+    name: str
+    input_shapes: dict[str, tuple[int, ...]]
+    max_error: float
+    compiled_ms: float
+    original_ms: float | None = None
+    speedup: float | None = None
+
+
+class Verification(Record):
+    files: int
+    values: Literal["match", "unproved"]
+    vectors: tuple[VectorResult, ...]
+    warnings: tuple[ReportWarning, ...]
+    target: str
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class _Vector:
+    case: Case
+    outputs: Mapping[str, np.ndarray]
+
+    def differences(self, runner: Runner) -> dict[str, Difference]:
+        actual = runner.run(self.case.feeds)
+        return {name: compare(actual.get(name), array, Tolerance()) for name, array in self.outputs.items()}
+
+
+def verify_artifact(
+    directory: Path,
+    *,
+    baseline: Path | None = None,
+    threads: int | None = None,
+    stopwatch: Stopwatch = _HOST_STOPWATCH,
+) -> Verification:
+    """Raises KilnError unless the artifact is whole, loads, and repeats its test vectors. This forks."""
+    manifest = artifact.verify_checksums(directory)
+    target, threads = manifest.requires.target, threads or core_count()
+    if target not in runnable_targets():
+        raise InvalidTargetError(
+            f"The artifact is built for {quote(target)}, which this host ({processor_name()}) cannot run. "
+            "Verify it on a host that can, or compile for this one."
+        )
+    report, vectors = _read_report(directory), _read_vectors(directory, manifest)
+    compiled = Runner(directory / artifact.MODEL_FILE, threads, directory / artifact.LIBRARY_FILE)
+    original = None if baseline is None else Runner(baseline, threads)
+
+    found = _replay(compiled, vectors)
+    if isinstance(found, Failure):
+        raise VerificationError(
+            f"The artifact does not run on this host: {found.message}. It needs glibc "
+            f"{manifest.requires.glibc} and ONNX Runtime {manifest.requires.onnxruntime} or later."
+        )
+    doubts = _judge(vectors, found, report)
+    warnings = [*doubts, *(_check_baseline(original, vectors) if original else ())]
+
+    with stopwatch.alone():
+        results = attempt(
+            lambda: tuple(
+                _measure(vector, differences, compiled, original, stopwatch)
+                for vector, differences in zip(vectors, found, strict=True)
+            ),
+            _PATIENCE_SECONDS,
+        )
+    if isinstance(results, Failure):
+        raise VerificationError(f"The artifact ran once, but failed while it was timed: {results.message}.")
+    return Verification(
+        files=len(manifest.files),
+        values="unproved" if doubts else "match",
+        vectors=results,
+        warnings=tuple(warnings),
+        target=target,
+        environment=Environment(
+            processor=processor_name(), threads=threads, onnxruntime_version=version("onnxruntime")
+        ),
+    )
+
+
+def _read_report(directory: Path) -> Report:
+    try:
+        return Report.model_validate_json((directory / artifact.REPORT_FILE).read_bytes())
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise ArtifactError(f"{artifact.REPORT_FILE} cannot be read ({reason}). Upgrade Kiln.") from None
+
+
+def _read_vectors(directory: Path, manifest: artifact.Manifest) -> list[_Vector]:
+    """Only those that the manifest lists: no checksum vouches for other files."""
+    paths = [path for path in map(PurePosixPath, manifest.files) if path.match(f"{VECTORS_FOLDER}/*/*.pb")]
+
+    def tensors(folder: PurePosixPath, role: str) -> dict[str, np.ndarray]:
+        protos = (onnx.load_tensor(directory / path) for path in paths if path.match(f"{folder}/{role}_*"))
+        return {proto.name: onnx.numpy_helper.to_array(proto) for proto in protos}
+
+    return [
+        _Vector(Case(folder.name, {}, tensors(folder, "input")), tensors(folder, "output"))
+        for folder in sorted({path.parent for path in paths})
+    ]
+
+
+def _replay(runner: Runner, vectors: Sequence[_Vector]) -> list[dict[str, Difference]] | Failure:
+    def replay() -> list[dict[str, Difference]]:
+        _ = runner.session  # Even without vectors, it has to load.
+        return [vector.differences(runner) for vector in vectors]
+
+    return attempt(replay, _PATIENCE_SECONDS)
+
+
+def _judge(
+    vectors: Sequence[_Vector], found: Sequence[Mapping[str, Difference]], report: Report
+) -> list[ReportWarning]:
+    """Raises for a wrong output, and returns the reasons why the vectors prove nothing, if there are any."""
+    if not vectors:
+        message = "The artifact has no test vectors, so it was loaded, but neither run nor timed."
+        return [ReportWarning(code="no_test_vectors", message=message)]
+    recorded = report.summary.max_error if report.summary.verified == "model" else None
+    allowed = _RECORDED_ERROR_MARGIN * (recorded or 0.0)
+    amplifies = any(warning.code == "amplifies_rounding" for warning in report.warnings)
+    doubts = []
+    for vector, differences in zip(vectors, found, strict=True):
+        for name, difference in differences.items():
+            is_inexact = not (difference.misfit or difference.unequal)
+            if difference.passes or (is_inexact and difference.error <= allowed):
+                continue
+            miss = f"{quote(name)} differs from the original's in {vector.case.label}: {difference}."
+            if not amplifies or (difference.misfit and report.summary.verified == "model"):
+                raise VerificationError(f"{miss} Do not use the artifact here; compile it on this host.")
+            message = f"{miss} The model amplifies rounding, so this does not show a fault."
+            doubts.append(ReportWarning(code="amplifies_rounding", message=message))
+    return doubts[:1]
+
+
+def _check_baseline(original: Runner, vectors: Sequence[_Vector]) -> list[ReportWarning]:
+    found = _replay(original, vectors)
+    if isinstance(found, Failure):
+        raise InvalidModelError(
+            f"The baseline does not run on the artifact's test inputs: {found.message}. "
+            "Give the ONNX file that was compiled."
+        )
+    if all(difference.passes for differences in found for difference in differences.values()):
+        return []
+    message = "The baseline's outputs differ from the test vectors, so it may not be the compiled model."
+    return [ReportWarning(code="baseline_differs", message=message)]
+
+
+def _measure(
+    vector: _Vector,
+    differences: Mapping[str, Difference],
+    compiled: Runner,
+    original: Runner | None,
+    stopwatch: Stopwatch,
+) -> VectorResult:
+    case = vector.case
+    run = compiled.bound(case.feeds)
+    timing = stopwatch.race(original.bound(case.feeds), run, case, _TIMING_SECONDS) if original else None
+    seconds: list[float] = []
+    if timing is None:
+        run()  # The first run at a shape allocates.
+        while len(seconds) < _FEWEST_RUNS or (len(seconds) < _ENOUGH_RUNS and sum(seconds) < _TIMING_SECONDS):
+            seconds.append(stopwatch.timer("compiled", run))
+    return VectorResult(
+        name=case.label,
+        input_shapes={name: array.shape for name, array in case.feeds.items()},
+        max_error=max((difference.error for difference in differences.values()), default=0.0),
+        compiled_ms=timing.compiled_ms if timing else 1000 * median(seconds),
+        original_ms=timing.original_ms if timing else None,
+        speedup=timing.speedup if timing else None,
+    )
