@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kiln.compiler.dims import Shape
+from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.graph.operands import Operands, Undecided, axis_in
 from kiln.compiler.graph.shapes.arithmetic import matrix_product
 from kiln.compiler.graph.shapes.registry import MICROSOFT, Shapes, shape_rule
@@ -49,6 +49,11 @@ def _fused_matmul(op: Operands) -> Shapes:
     return [matrix_product(op, arranged(op.shape(0), "A"), arranged(op.shape(1), "B"))]
 
 
+@shape_rule("MatMulInteger16", MICROSOFT)
+def _matmul_integer_16(op: Operands) -> Shapes:
+    return [matrix_product(op, op.shape(0), op.shape(1))]
+
+
 @shape_rule("MatMulNBits", MICROSOFT)
 def _matmul_n_bits(op: Operands) -> Shapes:
     return [matrix_product(op, op.shape(), (op.attribute("K"), op.attribute("N")))]
@@ -75,8 +80,11 @@ def _multi_head_attention(op: Operands) -> Shapes:
     if len(query) != 3:
         raise Undecided
     width = value[2] if len(value) == 3 else value[1] * value[3]
-    cache = (query[0], op.attribute("num_heads"), None, None)
-    return [(*query[:2], width), cache, cache]
+    heads = op.attribute("num_heads")
+    cache: list[Dim | None] = [query[0], heads, None]
+    if len(value) == 3 and not op.has(8):
+        cache[2] = value[1] + (op.shape(6)[2] if op.has(6) else 0)
+    return [(*query[:2], width), (*cache, query[2] // heads), (*cache, width // heads)]
 
 
 @shape_rule("GroupQueryAttention", MICROSOFT)

@@ -1,0 +1,140 @@
+"""The converters that have been checked against ONNX Runtime, and the corrections that each one needs.
+
+Left out on purpose:
+- MaxRoiPool rounds negative ties the other way, and scans the whole image for each bin.
+- RoiAlign's "max" mode interpolates before it takes the maximum, and ONNX Runtime does not.
+- CumSum, MaxUnpool, the scatters, TopK, Unique and NonMaxSuppression become opaque loops.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kiln.compiler.lower.builder import Builder, Unsupported, constant
+from kiln.compiler.lower.registry import ANY_VALUE
+from kiln.compiler.program.expr import Tensor, equal
+
+_MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Request:
+    """A node as a converter is given it."""
+
+    op_type: str
+    opset: int
+    operands: Mapping[int, Tensor]  # by position; those left out are missing
+    attributes: Mapping[str, Any]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.operands[position] for position in sorted(self.operands)]
+
+    def require_fixed_sizes(self) -> None:
+        if not all(isinstance(size, int) and size for x in self.tensors() for size in x.shape):
+            raise Unsupported(f"{self.op_type} is compiled only where the shape hints fix every size")
+
+
+@dataclass(frozen=True)
+class Checked:
+    op_type: str
+    domain: str
+    opsets: range
+    dtypes: tuple[str, ...]  # of the first input
+    attributes: Mapping[str, tuple[Any, ...] | None]
+    outputs: int  # how many of the converter's results are right
+    prepare: Callable[[Builder, Request], Request]  # declines, or corrects, what the converter gets wrong
+    limits: str  # what `prepare` declines, for the docs
+
+
+def _roi_align(b: Builder, request: Request) -> Request:
+    if request.attributes.get("sampling_ratio", 0) <= 0:
+        raise Unsupported("RoiAlign without a sampling_ratio takes a number of samples that depends on data")
+    _, boxes, images = request.tensors()
+    b.require_shape(boxes.shape, (*images.shape, 4), "there must be one box for each batch index")
+    # The converter shifts by half a pixel before it scales, and ONNX does so after.
+    scale = request.attributes.get("spatial_scale", 1.0)
+    scaled = b.compute((*images.shape, 4), lambda i: boxes[i] * scale)
+    return replace(
+        request,
+        operands={**request.operands, 1: scaled},
+        attributes={**request.attributes, "spatial_scale": 1.0},
+    )
+
+
+def _attention(b: Builder, request: Request) -> Request:
+    request.require_fixed_sizes()
+    operands = dict(request.operands)
+    if 4 in operands or 6 in operands:
+        raise Unsupported("Attention with a past state is not implemented")
+    if (mask := operands.get(3)) is not None:
+        if mask.rank not in (2, 3):
+            raise Unsupported(f"Attention with a mask of rank {mask.rank} is not implemented")
+        # The converter takes only 1 for true, and reshapes the mask only when there is a bias to add it to.
+        operands[3] = b.map(lambda flag: (flag > 0).astype(mask.dtype), mask)
+        operands.setdefault(5, constant(np.zeros((1, 1, 1, 1), np.float32)))
+    # It also refuses these two when they are switched off.
+    attributes = {k: v for k, v in request.attributes.items() if k not in ("unidirectional", "do_rotary")}
+    return replace(request, operands=operands, attributes=attributes)
+
+
+def _embed_layer_normalization(b: Builder, request: Request) -> Request:
+    request.require_fixed_sizes()
+    operands = dict(request.operands)
+    ids, mask = operands[0], operands.get(7)
+    # ONNX Runtime counts the ones, where the converter sums; without a mask, the converter's dtype is wrong.
+    operands[7] = b.map(lambda flag: equal(flag, 1).astype("int32"), mask or b.zeros(ids.shape, "int32"))
+    return replace(request, operands=operands)
+
+
+def _as_it_is(b: Builder, request: Request) -> Request:
+    return request
+
+
+CHECKED = (
+    Checked(
+        "RoiAlign",
+        "",
+        range(10, 22),  # ONNX Runtime has no later version to check against
+        ("float32",),
+        {
+            "coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
+            "mode": ("avg",),
+            "output_height": ANY_VALUE,
+            "output_width": ANY_VALUE,
+            "sampling_ratio": ANY_VALUE,
+            "spatial_scale": ANY_VALUE,
+        },
+        outputs=1,
+        prepare=_roi_align,
+        limits="sampling_ratio above 0",
+    ),
+    Checked(
+        "Attention",
+        _MICROSOFT,
+        range(1, 2),
+        ("float32",),
+        {
+            "do_rotary": (0,),
+            "mask_filter_value": ANY_VALUE,
+            "num_heads": ANY_VALUE,
+            "qkv_hidden_sizes": ANY_VALUE,
+            "unidirectional": (0,),
+        },
+        outputs=1,
+        prepare=_attention,
+        limits="fixed sizes, a mask of rank 2 or 3, no past or present state",
+    ),
+    Checked(
+        "EmbedLayerNormalization",
+        _MICROSOFT,
+        range(1, 2),
+        ("int32",),
+        {"epsilon": ANY_VALUE, "mask_index_type": (0, 1)},
+        outputs=2,
+        prepare=_embed_layer_normalization,
+        limits="fixed sizes, no embedding_sum output",
+    ),
+    Checked("MatMulInteger16", _MICROSOFT, range(1, 2), ("int16",), {}, 1, _as_it_is, limits=""),
+)
