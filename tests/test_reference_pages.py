@@ -1,0 +1,34 @@
+import re
+
+from kiln.artifact import FORMAT_VERSION, Manifest
+from kiln.compiler.graph import loading, stage
+from kiln.compiler.verification import Verification
+from kiln.report import Report
+from tests import options_page
+
+ARTIFACT_PAGE = options_page.PAGE.with_name("artifact.md").read_text(encoding="utf-8")
+
+
+def test_the_options_page_is_current():
+    assert options_page.PAGE.read_text(encoding="utf-8") == options_page.render(), (
+        "Run `python -m tests.options_page`."
+    )
+
+
+def test_the_artifact_page_names_every_field():
+    schemas = [record.model_json_schema() for record in (Report, Manifest, Verification)]
+    records = [*schemas, *(inner for schema in schemas for inner in schema["$defs"].values())]
+    fields = {name for record in records for name in record["properties"]}
+    assert fields - set(re.findall(r"`(\w+)`", ARTIFACT_PAGE)) == set()
+
+
+def test_the_artifact_page_has_the_current_limits():
+    for figure in (
+        f"The format is version {FORMAT_VERSION}.",
+        f"| {loading.MAX_NODES:,} |",
+        f"| {loading.MAX_FUNCTION_DEPTH} deep |",
+        f"| {loading.MAX_SPARSE_ELEMENTS:,} elements |",
+        f"| {loading.MAX_DATA_REUSE} times",
+        f"| {stage.MAX_TENSOR_BYTES >> 30} GiB |",
+    ):
+        assert figure in ARTIFACT_PAGE
