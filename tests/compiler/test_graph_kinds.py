@@ -117,24 +117,33 @@ CONTROL_FLOW = """g (float[n, 3] x, bool flag) => (float[n, 3] y, float[n, 3] z)
     b = If (flag) <then_branch = t () => (float[n, 3] p) { p = Add (a, k) },
                    else_branch = e () => (float[n, 3] q) { q = Identity (a) }>
     c = Sigmoid (b)
-    looped = Loop (trips, go, c) <body = l (int64 i, bool on, float[n, 3] carried)
+    d = Loop (trips, go, c) <body = l (int64 i, bool on, float[n, 3] carried)
             => (bool still, float[n, 3] next) {
         still = Identity (on)
         next = If (flag) <then_branch = t2 () => (float[n, 3] p2) { p2 = Mul (carried, a) },
                           else_branch = e2 () => (float[n, 3] q2) { q2 = Sub (carried, w) }> }>
-    size = Shape (x)  d = Reshape (looped, size)  mean = ReduceMean <axes = [0], keepdims = 0> (d)
+    mean = ReduceMean <axes = [0], keepdims = 0> (d)
     last, rows = Scan <num_scan_inputs = 1, body = s (float[3] sum, float[3] row)
             => (float[3] more, float[3] out) {
         more = Add (sum, row)  out = Mul (more, mean) }> (start, d)
     y = Add (rows, last)  r = RandomUniformLike <seed = 1.0> (a)  z = Mul (r, c) }"""
 
 
-@pytest.mark.parametrize("on_shape_miss", ["error", "fallback"])
-def test_bodies_capture_compiled_values(tmp_path, on_shape_miss):
+def test_bodies_capture_compiled_values(tmp_path):
     proto = model(CONTROL_FLOW, opset=17, initializers={"w": normal(3)})
-    artifact = compile_artifact(proto, tmp_path, hints="n=1..9", on_shape_miss=on_shape_miss)
-    feeds = [{"x": normal(n, 3), "flag": np.array(flag)} for n, flag in ((7, True), (2, False))]
-    assert_leaves(artifact, "If Loop Reshape Scan RandomUniformLike", *feeds)
+    artifact = compile_artifact(proto, tmp_path, hints="n=1..4", on_shape_miss="fallback")
+    feeds = [{"x": normal(n, 3), "flag": np.array(flag)} for n, flag in ((3, True), (2, False), (7, True))]
+    assert_leaves(artifact, "If Loop Scan RandomUniformLike", *feeds)
+
+
+def test_a_rank_that_a_loop_changes_is_not_trusted(tmp_path):
+    text = """g (float[3] x, int64 trips) => (float[] y) <bool go = {1}> {
+        a = Tanh (x)
+        d = Loop (trips, go, a) <body = l (int64 i, bool on, float[] carried) => (bool still, float[] next) {
+            still = Identity (on)  next = Unsqueeze <axes = [0]> (carried) }>
+        y = Neg (d) }"""
+    feeds = [{"x": normal(3), "trips": np.array(trips)} for trips in (0, 2)]
+    assert_leaves(compile_artifact(model(text, opset=12), tmp_path), "Loop Neg", *feeds)
 
 
 @pytest.mark.parametrize("on_shape_miss", ["error", "fallback"])

@@ -88,6 +88,11 @@ def test_fallback_takes_other_ranks_in_an_old_model(tmp_path):
     assert_falls_back(artifact, tmp_path, [{"x": normal(9, 3)}], outside)
 
 
+def test_fallback_needs_no_operator_that_opset_6_lacks(tmp_path):
+    artifact = compile_artifact(model(CHAIN, opset=6), tmp_path, hints="n=2..4", on_shape_miss="fallback")
+    assert_falls_back(artifact, tmp_path, [{"x": normal(4, 3)}], [{"x": normal(5, 3)}])
+
+
 def test_fallback_returns_maps(tmp_path):
     text = """g (float[n, 2] x) => (seq(map(int64, float)) scores) {
         p = Softmax (x)  scores = ai.onnx.ml.ZipMap <classlabels_int64s = [3, 8]> (p) }"""

@@ -83,7 +83,28 @@ class SchemaInference:
         ]
         if node.domain == "ai.onnx.ml" and node.op_type in _KEEP_SHAPE and node.inputs[0]:
             return [Inferred(inferred[0].dtype, node.inputs[0].shape)]
+        if (node.domain, node.op_type) == ("", "Loop"):
+            for position, rank in enumerate(self._carried_ranks(node, proto, operands)):
+                inferred[position] = Inferred(inferred[position].dtype, [None] * rank)
         return inferred
+
+    def _carried_ranks(self, node: Node, proto: onnx.NodeProto, operands: dict[str, Value]) -> list[int]:
+        """The ranks that a Loop's carried values start with, if one turn provably keeps them all."""
+        ranks = [len(value.shape) for value in node.inputs[2:] if value and value.shape is not None]
+        if not ranks or len(ranks) != len(node.inputs[2:]) or len(node.outputs) < len(ranks):
+            return []
+        body = proto.attribute[0].g
+        del body.output[1 + len(ranks) :], proto.output[len(ranks) :]
+        # onnx tells the shape after a turn only for what is stacked, so stack each carried value too.
+        for position, rank in enumerate(ranks):
+            declared = body.input[2 + position].type.tensor_type
+            declared.elem_type = ELEMENT_TYPES[str(operands[proto.input[2 + position]].dtype)]
+            declared.shape.CopyFrom(onnx.TensorShapeProto(dim=[{}] * rank))
+            body.output.append(body.output[1 + position])
+            proto.output.append(f"stacked {position}")
+        results = self._ask(node, proto, operands, {})
+        stacked = [results.get(name, onnx.TypeProto()) for name in proto.output[len(ranks) :]]
+        return ranks if [len(each.tensor_type.shape.dim) - 1 for each in stacked] == ranks else []
 
     def _ask(
         self, node: Node, proto: onnx.NodeProto, operands: dict[str, Value], data: dict[str, onnx.TensorProto]

@@ -123,14 +123,15 @@ def _misses(graph: Graph, nodes: _Nodes) -> str | None:
 
 
 def _any_broken(bounds: Sequence[_Bound], sizes: str, nodes: _Nodes) -> str:
-    """Spelled in operators that mean the same in every opset. The old ones do not compare integers."""
+    """Sum by how much the bounds are passed. ONNX Runtime has no Sub, Less or Or in the oldest opsets."""
+    sizes = nodes.add("Cast", sizes, to=onnx.TensorProto.DOUBLE)
     measured = nodes.add("Gather", sizes, nodes.constant([bound.position for bound in bounds]))
     base = nodes.add("Gather", sizes, nodes.constant([bound.base for bound in bounds]))
-    gap = nodes.add("Cast", nodes.add("Sub", measured, base), to=onnx.TensorProto.DOUBLE)
-    below = nodes.add("Less", gap, nodes.constant([bound.low for bound in bounds], "float64"))
-    above = nodes.add("Greater", gap, nodes.constant([bound.high for bound in bounds], "float64"))
-    broken = nodes.add("Cast", nodes.add("Or", below, above), to=onnx.TensorProto.FLOAT)
-    return nodes.add("Cast", nodes.add("ReduceSum", broken), to=onnx.TensorProto.BOOL)
+    gap = nodes.add("Sum", measured, nodes.add("Neg", base))
+    below = nodes.add("Sum", nodes.add("Neg", gap), nodes.constant([each.low for each in bounds], "float64"))
+    above = nodes.add("Sum", gap, nodes.constant([-each.high for each in bounds], "float64"))
+    excess = nodes.add("Cast", nodes.add("Concat", below, above, axis=0), to=onnx.TensorProto.FLOAT)
+    return nodes.add("Cast", nodes.add("ReduceSum", nodes.add("Relu", excess)), to=onnx.TensorProto.BOOL)
 
 
 def _container_makers(graph: Graph) -> list[Node]:
