@@ -38,4 +38,4 @@ def declarations(graphs: Iterable[onnx.GraphProto]) -> list[onnx.ValueInfoProto]
 def _holds_maps(declared: onnx.TypeProto) -> bool:
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
         declared = getattr(declared, kind).elem_type
-    return declared.HasField("map_type")
+    return bool(kind == "map_type")
