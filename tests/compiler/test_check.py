@@ -1,4 +1,5 @@
 import fcntl
+import itertools
 
 import numpy as np
 import onnx
@@ -156,6 +157,23 @@ def test_timing_alternates_the_order_and_takes_the_median_ratio():
     timing = Stopwatch(timer).race(lambda: None, lambda: None, Case("usual", {}, {}), budget=1)
     assert order == ["original", "compiled", "compiled", "original", "original", "compiled"]
     assert (timing.speedup, timing.pairs) == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("original", "budget", "decides", "pairs"),
+    [
+        ([2.0], 1000, True, 9),
+        ([1.0, 2.0, 3.0], 1000, True, 41),
+        ([2.0], 1, True, 3),
+        ([2.0], 1, False, 1),
+        ([0.5], 1, False, 3),
+    ],
+    ids=["steady", "noisy", "slow", "slow at another shape", "a loss at another shape"],
+)
+def test_timing_stops_once_the_ratio_has_settled_or_the_budget_is_spent(original, budget, decides, pairs):
+    times = itertools.cycle(original)
+    stopwatch = Stopwatch(lambda side, run: next(times) if side == "original" else 1.0)
+    assert stopwatch.race(list, list, Case("usual", {}, {}), budget, decides).pairs == pairs
 
 
 def test_builds_share_the_lock_that_timing_takes_alone(tmp_path):

@@ -26,7 +26,8 @@ Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each 
 # A kernel has hung once it takes this long, plus so many times the original's time.
 PATIENCE_SECONDS = 60.0
 PATIENCE_FACTOR = 100
-_NOISE_TRIALS = 4
+# A lone value on the edge of a step crosses it in only every other trial.
+_NOISE_TRIALS, _NOISE_TRIALS_WITH_STEPS = 4, 12
 _USUAL_SECONDS, _OTHER_SECONDS = 3.0, 0.7  # for timing one shape
 _MOST_TIMED_SHAPES = 8
 _UNTIMED = ("awkward", "empty")
@@ -189,7 +190,7 @@ class Checker:
             return Outcome(errors)
         model = original()
         noise = {name: Difference() for _, name in misses}
-        for trial in range(_NOISE_TRIALS):
+        for trial in range(_NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS):
             nudged = self._runner(self.reference.directory, variants.nudged(model, self.graph, trial))
             # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
             for case in self._differences(nudged, feeds, expected):

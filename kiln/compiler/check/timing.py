@@ -56,7 +56,7 @@ class Stopwatch:
     def race(self, original: Run, compiled: Run, case: Case, budget: float, decides: bool = True) -> Timing:
         """Run pairs until their ratio has settled or `budget` seconds are spent.
 
-        Only a race that `decides` what is kept may overrun the budget for the sake of a median.
+        A race that `decides` what is kept, or that shows a loss, overruns the budget to get a median.
         """
         runs: dict[Side, Run] = {"original": original, "compiled": compiled}
         seconds: dict[Side, list[float]] = {"original": [], "compiled": []}
@@ -64,7 +64,7 @@ class Stopwatch:
             run()  # The first run at a shape allocates.
         ratios: list[float] = []
         spent = 0.0
-        while len(ratios) < (_FEWEST_PAIRS if decides else 1) or (
+        while len(ratios) < (_FEWEST_PAIRS if decides or min(ratios, default=0) < 1 else 1) or (
             spent < budget and (spent < _ENOUGH_SECONDS or not _has_settled(ratios))
         ):
             for side in sorted(runs, reverse=len(ratios) % 2 == 0):

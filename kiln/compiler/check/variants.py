@@ -37,6 +37,11 @@ _ROUNDING_OPS = frozenset(
     }
     | {"Sub", "Sum", "Tan", "Tanh"}
 )
+# Ops that turn a change in the last bits into a whole step.
+_STEP_OPS = frozenset(
+    {"ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual"}
+    | {"Hardmax", "Less", "LessOrEqual", "NonMaxSuppression", "QuantizeLinear", "Round", "Sign", "TopK"}
+)
 _NUDGES = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
 
 
@@ -105,6 +110,10 @@ class Slicer:
         for node in graph.node:
             node.output[:] = [f"{name} (replaced)" if name in given else name for name in node.output]
         return model
+
+
+def has_steps(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in _STEP_OPS for node in all_nodes(model.graph.node))
 
 
 def nudged(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:
