@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from kiln.compiler.graph import load_graph
-from kiln.compiler.lower import Unsupported, lower_nodes, refusal
+from kiln.compiler.lower import Unsupported, refusal
 from kiln.compiler.lower.builder import Builder
 from kiln.compiler.lower.converted.blocks import translate
 from kiln.compiler.lower.converted.conversion import convert
@@ -15,7 +15,6 @@ from tests.compiler.lower_support import cases, integers, normal
 from tests.support import assert_compiles, model
 
 ROI_INPUTS = "float[n, 3, h, w] x, float[k, 4] boxes, int64[k] images"
-WEIGHTS = {"w": normal(8, 24), "b": normal(24)}
 
 
 def loaded(built, tmp_path):
@@ -42,27 +41,11 @@ def test_roi_align_at_free_sizes(opset, mode, tmp_path):
         artifact.run(feeds[0] | {"images": np.full(5, 2)})
 
 
-def test_contrib_attention(tmp_path):
-    built = cases(
-        "float[2, 5, 8] x, int32[2, 5] keys, int32[2, 5, 5] pairs, float[1, 2, 5, 5] bias",
-        "com.microsoft.Attention <num_heads=2, unidirectional=0, do_rotary=0> (x, w, b, keys)",
-        'com.microsoft.Attention <num_heads=2, mask_filter_value=-3.0> (x, w, b, pairs, "", bias)',
-        "com.microsoft.Attention <num_heads=3, qkv_hidden_sizes=[6, 6, 12]> (x, w, b)",
-        **WEIGHTS,
-    )
-    feeds = {
-        "x": normal(2, 5, 8),
-        "keys": np.int32([[1, 2, 1, 0, 0], [1, 0, -1, 1, 1]]),
-        "pairs": integers(0, 2, 2, 5, 5, dtype=np.int32),
-        "bias": normal(1, 2, 5, 5),
-    }
-    assert_compiles(built, tmp_path, feeds)
-
-
-def test_matrix_products_stay_matrix_products(tmp_path):
-    built = cases("float[2, 5, 8] x", "com.microsoft.Attention <num_heads=2> (x, w, b)", **WEIGHTS)
-    graph = loaded(built, tmp_path)
-    assert sum(isinstance(op, MatMul) for op in lower_nodes(graph, graph.nodes, graph.outputs).ops) == 3
+def test_matrix_products_stay_matrix_products():
+    request = Request("MatMul", 13, {0: Tensor((2, 5, 8), "float32"), 1: Tensor((8, 24), "float32")}, {})
+    builder = Builder()
+    translate(builder, convert(request), request.tensors())
+    assert sum(isinstance(op, MatMul) for op in builder.ops) == 1
 
 
 def test_embeddings_and_wide_integer_products(tmp_path):
@@ -96,13 +79,10 @@ def test_embeddings_and_wide_integer_products(tmp_path):
     [
         (ROI_INPUTS, "RoiAlign (x, boxes, images)", "sampling_ratio"),
         (ROI_INPUTS, 'RoiAlign <mode="max", sampling_ratio=2> (x, boxes, images)', "mode='max'"),
-        ("float[n, 5, 8] x", "com.microsoft.Attention <num_heads=2> (x, w, b)", "fix every size"),
-        ("float[2, 5, 8] x", "com.microsoft.Attention <num_heads=2, scale=0.5> (x, w, b)", "'scale'"),
-        ("float[2, 5, 8] x, int32[2] m", "com.microsoft.Attention <num_heads=2> (x, w, b, m)", "rank 1"),
     ],
 )
 def test_what_is_unchecked_is_declined(inputs, line, words, tmp_path):
-    graph = loaded(cases(inputs, line, **({} if "Roi" in line else WEIGHTS)), tmp_path)
+    graph = loaded(cases(inputs, line), tmp_path)
     assert words in refusal(graph, graph.nodes[-1])
 
 

@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Expr])
 NEWEST_OPSET = 28  # a later opset may change what an op means, so it is declined until the rules are reviewed
 NUMBERS = FLOATS + INTEGERS
 ANY_VALUE = None
+MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)

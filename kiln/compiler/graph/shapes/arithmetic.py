@@ -10,7 +10,7 @@ import numpy as np
 
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.graph.geometry import transposed_window, window
-from kiln.compiler.graph.operands import Contradiction, Operands, Undecided, axis_in
+from kiln.compiler.graph.operands import Contradiction, Operands, Undecided, axis_in, fixed
 from kiln.compiler.graph.shapes.registry import MICROSOFT, Shapes, shape_rule
 
 
@@ -142,8 +142,11 @@ def _resize(op: Operands) -> Shapes:
     axes = op.attribute("axes") or range(len(shape))
     resized: Sequence[Dim | None]
     if op.has(3) and op.shape(3) != (0,):
-        keeps_ratio = op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
-        resized = [None] * len(axes) if keeps_ratio else op.dims_or_unknown(3)
+        resized = op.dims_or_unknown(3)
+        if (policy := op.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            old = [shape[axis] for axis in axes]
+            scale = common_scale(old, resized, policy)
+            resized = [None if scale is None else int(float(np.float32(scale * fixed(n))) + 0.5) for n in old]
     else:
         scales = op.attribute("scales") or op.constant(2 if op.has(2) else 1).tolist()
         resized = [_scaled(shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
@@ -151,6 +154,16 @@ def _resize(op: Operands) -> Shapes:
     for axis, size in zip(axes, resized, strict=True):
         result[axis] = size
     return [result]
+
+
+def common_scale(old: Sequence[Dim], wanted: Sequence[Dim | None], policy: str) -> float | None:
+    """The one scale by which Resize keeps the aspect ratio; None unless the sizes are fixed."""
+    ratios = []
+    for size, limit in zip(old, wanted, strict=True):
+        if not (isinstance(size, int) and isinstance(limit, int) and size):
+            return None
+        ratios.append(float(np.float32(limit) / np.float32(size)))
+    return min(ratios) if policy == "not_larger" else max(ratios)
 
 
 def _scaled(size: Dim, scale: float) -> Dim | None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import pairwise
 
-from kiln.compiler.dims import Dim, at_most, ceil_div, interval, maximum, product
+from kiln.compiler.dims import Dim, Shape, at_most, ceil_div, interval, maximum, minimum, product, symbols
 from kiln.compiler.graph.geometry import slice_range
 from kiln.compiler.graph.operands import Contradiction, Operands, Undecided, axis_in, fixed
 from kiln.compiler.graph.shapes.registry import Shapes, shape_rule
@@ -13,7 +16,6 @@ from kiln.compiler.graph.shapes.registry import Shapes, shape_rule
 
 @shape_rule("Reshape")
 def _reshape(op: Operands) -> Shapes:
-    """A symbolic entry is taken to be a size, though one that comes out as 0 would mean "copy" to ORT."""
     target = op.dims_or_unknown(1, "shape")
     source = op.value(0).shape
     entries = [size for size in target if size is not None and size != 0 and size != -1]
@@ -24,6 +26,8 @@ def _reshape(op: Operands) -> Shapes:
             target[axis] = None if source is None else source[axis]
         elif size is not None and size != -1 and not (size in op.facts.sizes or at_most(0, size)):
             target[axis] = None
+        elif size is not None and source is not None and axis < len(source) and not op.attribute("allowzero"):
+            target[axis] = _size_or_copy(size, source, axis)
     known = [size for size in target if size is not None and size != -1]
     if source is None or None in target:
         return [[None if size == -1 else size for size in target]]
@@ -36,6 +40,17 @@ def _reshape(op: Operands) -> Shapes:
         target[target.index(-1)] = total // rest
         op.same(total, total // rest * rest)
     return [target]
+
+
+def _size_or_copy(entry: Dim, source: Shape, axis: int) -> Dim:
+    """A computed entry that comes out as 0 copies the input's size.
+
+    One made from the input's own sizes is taken at face value, since spelling the choice out would hide which
+    axes the node splits or merges. Lowering checks that assumption at each call.
+    """
+    if isinstance(entry, int) or set(symbols([entry])) & set(symbols(source)):
+        return entry
+    return entry + (1 - minimum(entry, 1)) * source[axis]
 
 
 @shape_rule("Flatten")
@@ -79,13 +94,25 @@ def _concat(op: Operands) -> Shapes:
     if len(set(map(len, shapes))) > 1:
         return [None]
     joined = axis_in(op.attribute("axis"), len(shapes[0]))
-    result = list(shapes[0])
-    for shape in shapes[1:]:
-        if 0 in shape and any(shape[axis] != size for axis, size in enumerate(result) if axis != joined):
-            raise Undecided  # ORT is lenient with empty inputs.
-        for axis, size in enumerate(shape):
-            result[axis] = result[axis] + size if axis == joined else op.same(result[axis], size)
-    return [result]
+    if any(0 in shape and shape[joined] != 0 for shape in shapes) and any(0 not in s for s in shapes):
+        raise Undecided  # ORT may leave a gap for such a part.
+    lengths = [shape[joined] for shape in shapes]
+    axes = enumerate(zip(*shapes, strict=True))
+    return [[sum(lengths) if axis == joined else _common_size(op, sizes, lengths) for axis, sizes in axes]]
+
+
+def _common_size(op: Operands, sizes: Sequence[Dim], lengths: Sequence[Dim]) -> Dim:
+    """The size that a Concat's parts share on another axis. ORT overlooks the parts of length 0."""
+    if len(set(sizes)) == 1:
+        return sizes[0]
+    parts = [(size, length) for size, length in zip(sizes, lengths, strict=True) if length != 0]
+    for (a, _), (b, _) in pairwise(parts):
+        with suppress(Contradiction):
+            op.same(a, b)
+    if certain := [size for size, length in parts if at_most(1, length)]:
+        return reduce(op.same, certain)
+    otherwise = sizes[0] * (1 - minimum(sum(lengths), 1))
+    return reduce(maximum, (size * minimum(length, 1) for size, length in parts), otherwise)
 
 
 @shape_rule("Split")
@@ -201,6 +228,20 @@ def _pad(op: Operands) -> Shapes:
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         shape[axis] = None if before is None or after is None else source[axis] + before + after
     return [shape]
+
+
+@shape_rule("CenterCropPad")
+def _center_crop_pad(op: Operands) -> Shapes:
+    shape: list[Dim | None] = list(op.shape())
+    for axis, size in zip(op.attribute("axes") or range(len(shape)), op.dims_or_unknown(1), strict=True):
+        shape[axis] = size
+    return [shape]
+
+
+@shape_rule("AffineGrid")
+def _affine_grid(op: Operands) -> Shapes:
+    batch, _, *spatial = op.dims_or_unknown(1)
+    return [(batch, *spatial, len(spatial))]
 
 
 @shape_rule("DepthToSpace")

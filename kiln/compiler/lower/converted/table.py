@@ -10,9 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from kiln.compiler.lower.builder import Builder, Unsupported, constant
+from kiln.compiler.lower.builder import Builder, Unsupported
 from kiln.compiler.lower.registry import ANY_VALUE
 from kiln.compiler.program.expr import Tensor, equal
 
@@ -63,22 +61,6 @@ def _roi_align(b: Builder, request: Request) -> Request:
     )
 
 
-def _attention(b: Builder, request: Request) -> Request:
-    request.require_fixed_sizes()
-    operands = dict(request.operands)
-    if 4 in operands or 6 in operands:
-        raise Unsupported("Attention with a past state is not implemented")
-    if (mask := operands.get(3)) is not None:
-        if mask.rank not in (2, 3):
-            raise Unsupported(f"Attention with a mask of rank {mask.rank} is not implemented")
-        # The converter takes only 1 for true, and reshapes the mask only when there is a bias to add it to.
-        operands[3] = b.map(lambda flag: (flag > 0).astype(mask.dtype), mask)
-        operands.setdefault(5, constant(np.zeros((1, 1, 1, 1), np.float32)))
-    # It also refuses these two when they are switched off.
-    attributes = {k: v for k, v in request.attributes.items() if k not in ("unidirectional", "do_rotary")}
-    return replace(request, operands=operands, attributes=attributes)
-
-
 def _embed_layer_normalization(b: Builder, request: Request) -> Request:
     request.require_fixed_sizes()
     operands = dict(request.operands)
@@ -109,22 +91,6 @@ CHECKED = (
         outputs=1,
         prepare=_roi_align,
         limits="sampling_ratio above 0",
-    ),
-    Checked(
-        "Attention",
-        _MICROSOFT,
-        range(1, 2),
-        ("float32",),
-        {
-            "do_rotary": (0,),
-            "mask_filter_value": ANY_VALUE,
-            "num_heads": ANY_VALUE,
-            "qkv_hidden_sizes": ANY_VALUE,
-            "unidirectional": (0,),
-        },
-        outputs=1,
-        prepare=_attention,
-        limits="fixed sizes, a mask of rank 2 or 3, no past or present state",
     ),
     Checked(
         "EmbedLayerNormalization",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.lower.builder import Builder, Unsupported
+from kiln.compiler.lower.builder import Builder, Unsupported, replaced
 from kiln.compiler.lower.operation import Operation, axis_in
 from kiln.compiler.lower.registry import rule
 from kiln.compiler.program.expr import Const, Expr, Tensor, equal, index_value, lookup, select
@@ -19,7 +19,7 @@ def gather(b: Builder, op: Operation, *, axis: int = 0) -> Tensor:
     _require_filled(b, x.shape[axis : axis + 1], indices)
     return b.compute(
         (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]),
-        lambda i: _fetch(x, (*i[:axis], 0, *i[end:]), {axis: indices[i[axis:end]]}),
+        lambda i: fetch(x, (*i[:axis], 0, *i[end:]), {axis: indices[i[axis:end]]}),
     )
 
 
@@ -31,7 +31,7 @@ def gather_elements(b: Builder, op: Operation, *, axis: int = 0) -> Tensor:
     for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if other != axis:
             b.require_at_most(count, size, "the indices must not be larger than the data on other axes")
-    return b.compute(indices.shape, lambda i: _fetch(x, i, {axis: indices[i]}))
+    return b.compute(indices.shape, lambda i: fetch(x, i, {axis: indices[i]}))
 
 
 @rule("GatherND", widens=False)
@@ -45,9 +45,22 @@ def gather_nd(b: Builder, op: Operation, *, batch_dims: int = 0) -> Tensor:
 
     def element(i: Shape) -> Expr:
         positions = {batch_dims + n: indices[*i[: len(lead)], n] for n in range(depth)}
-        return _fetch(x, (*i[:batch_dims], *[0] * depth, *i[len(lead) :]), positions)
+        return fetch(x, (*i[:batch_dims], *[0] * depth, *i[len(lead) :]), positions)
 
     return b.compute((*lead, *x.shape[batch_dims + depth :]), element)
+
+
+@rule("ReverseSequence", widens=False)
+def reverse_sequence(b: Builder, op: Operation, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    x, lengths = op.tensors()
+    b.require_shape(lengths.shape, (x.shape[batch_axis],), "there must be one length for each sequence")
+
+    def element(i: Shape) -> Expr:
+        step, steps = index_value(i[time_axis]), x.shape[time_axis]
+        length = index_value(lookup(lengths[i[batch_axis]], steps + 1))
+        return x[replaced(i, time_axis, lookup(select(step < length, length - 1 - step, step), steps))]
+
+    return b.compute(x.shape, element)
 
 
 def _require_filled(b: Builder, sizes: Sequence[Dim], indices: Tensor) -> None:
@@ -55,7 +68,7 @@ def _require_filled(b: Builder, sizes: Sequence[Dim], indices: Tensor) -> None:
         b.require_if_empty(size, indices.size, "an index into an empty axis is out of bounds")
 
 
-def _fetch(x: Tensor, index: Shape, positions: Mapping[int, Expr]) -> Expr:
+def fetch(x: Tensor, index: Shape, positions: Mapping[int, Expr]) -> Expr:
     """x[index], but at `positions` on those axes; a negative one counts from the end."""
     found = {axis: _position(value.astype("int64"), x.shape[axis]) for axis, value in positions.items()}
     element = x[[found.get(axis, position) for axis, position in enumerate(index)]]

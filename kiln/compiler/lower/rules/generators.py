@@ -8,7 +8,7 @@ import numpy as np
 
 from kiln.compiler.dims import Shape
 from kiln.compiler.lower.builder import Builder
-from kiln.compiler.lower.operation import Operation
+from kiln.compiler.lower.operation import Operation, axis_in
 from kiln.compiler.lower.registry import ANY_VALUE, NUMBERS, rule
 from kiln.compiler.lower.scalars import size_as
 from kiln.compiler.program.expr import FLOATS, Expr, Tensor, const, equal, index_value, select
@@ -31,6 +31,21 @@ def arithmetic_range(b: Builder, op: Operation) -> Tensor:
 @rule("EyeLike", attributes={"dtype": ANY_VALUE})
 def eye_like(b: Builder, op: Operation, *, k: int = 0) -> Tensor:
     return b.compute(op.shape, lambda i: equal(index_value(i[1] - i[0]), k).astype(op.dtype))
+
+
+@rule("OneHot", since=9, dtypes=NUMBERS, widens=False)
+def one_hot(b: Builder, op: Operation, *, axis: int = -1) -> Tensor:
+    indices, values = op.tensor(0), b.reshape(op.tensor(2), (2,))
+    axis = axis_in(axis, len(op.shape))
+    depth = op.shape[axis]
+    b.require_at_most(1, depth, "the depth must be positive")
+
+    def element(i: Shape) -> Expr:
+        index = indices[i[:axis] + i[axis + 1 :]].astype("int64")
+        index = select(index < 0, index + index_value(depth), index)
+        return select(equal(index, index_value(i[axis])), values[1], values[0])
+
+    return b.compute(op.shape, element)
 
 
 @rule("Trilu", widens=False)

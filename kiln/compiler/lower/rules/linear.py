@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+from kiln.compiler.dims import Shape
 from kiln.compiler.lower.builder import Builder
 from kiln.compiler.lower.operation import Operation
 from kiln.compiler.lower.registry import NUMBERS, rule
@@ -12,13 +13,16 @@ from kiln.compiler.program.expr import FLOATS, Tensor
 
 @rule("MatMul", dtypes=NUMBERS)
 def matmul(b: Builder, op: Operation) -> Tensor:
-    left, right = op.tensors()
-    batch = op.shape[: max(left.rank, right.rank, 2) - 2]
+    return vector_or_matrix_product(b, op.tensor(0), op.tensor(1), op.shape)
+
+
+def vector_or_matrix_product(b: Builder, left: Tensor, right: Tensor, shape: Shape) -> Tensor:
+    batch = shape[: max(left.rank, right.rank, 2) - 2]
     if left.rank == 1:
         left = b.reshape(left, (1, *left.shape))
     if right.rank == 1:
         right = b.reshape(right, (*right.shape, 1))
-    return b.reshape(b.matmul(left, right, batch), op.shape)
+    return b.reshape(b.matmul(left, right, batch), shape)
 
 
 @rule("Gemm", since=7, dtypes=FLOATS)
@@ -27,11 +31,11 @@ def gemm(
 ) -> Tensor:
     left = b.transpose(op.tensor(0), (1, 0) if transA else (0, 1))
     right = b.transpose(op.tensor(1), (1, 0) if transB else (0, 1))
-    product = _scaled(b, b.matmul(left, right), alpha)
+    product = scaled(b, b.matmul(left, right), alpha)
     if not op.has(2) or beta == 0:
         return product
-    return b.map(operator.add, product, _scaled(b, op.tensor(2), beta), shape=product.shape)
+    return b.map(operator.add, product, scaled(b, op.tensor(2), beta), shape=product.shape)
 
 
-def _scaled(b: Builder, x: Tensor, factor: float) -> Tensor:
+def scaled(b: Builder, x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else b.map(lambda element: element * factor, x)

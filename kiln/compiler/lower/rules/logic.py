@@ -36,9 +36,17 @@ def connective(b: Builder, op: Operation) -> Tensor:
     return b.map(partial(call, name), *op.tensors(), shape=op.shape)
 
 
-@pointwise("BitShift", dtypes=UNSIGNED, attributes={"direction": ("LEFT", "RIGHT")})
+@pointwise("BitShift", dtypes=INTEGERS, attributes={"direction": ("LEFT", "RIGHT")})
 def bit_shift(x: Expr, count: Expr, *, direction: str) -> Expr:
-    return call("shl" if direction == "LEFT" else "shr", x, count)
+    unsigned = x.dtype if x.dtype in UNSIGNED else f"u{x.dtype}"
+
+    def shifted(op: str, bits: Expr) -> Expr:
+        return call(op, bits.astype(unsigned), count.astype(unsigned)).astype(x.dtype)
+
+    if direction == "LEFT":
+        return shifted("shl", x)
+    # A negative number fills with ones, which are the zeros of its complement.
+    return shifted("shr", x) if x.dtype in UNSIGNED else select(x < 0, ~shifted("shr", ~x), shifted("shr", x))
 
 
 @pointwise("Where", widens=False)

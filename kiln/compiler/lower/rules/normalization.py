@@ -9,7 +9,7 @@ import numpy as np
 from kiln.compiler import dims
 from kiln.compiler.dims import Shape
 from kiln.compiler.lower.builder import Builder, constant, replaced
-from kiln.compiler.lower.operation import Operation, axis_in
+from kiln.compiler.lower.operation import Operation, axes_in, axis_in
 from kiln.compiler.lower.registry import ANY_VALUE, rule
 from kiln.compiler.lower.rules.reductions import mean_along, position_of_extreme, reduce_l1, reduce_l2
 from kiln.compiler.program.expr import FLOATS, Expr, Tensor, call, equal, if_inside, index_value, select
@@ -28,7 +28,10 @@ def _softmax_axes(op: Operation, rank: int, axis: int | None) -> range:
 @rule("Softmax", dtypes=FLOATS)
 def softmax(b: Builder, op: Operation, *, axis: int | None = None) -> Tensor:
     x = op.tensor(0)
-    axes = _softmax_axes(op, x.rank, axis)
+    return softmax_along(b, x, _softmax_axes(op, x.rank, axis))
+
+
+def softmax_along(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = b.reduce_axes("max", x.shape, axes, x.__getitem__)
     powers = b.compute(x.shape, lambda i: call("exp", x[i] - peak[i]))
     scale = b.map(lambda total: 1 / total, b.reduce_axes("add", x.shape, axes, powers.__getitem__))
@@ -38,7 +41,10 @@ def softmax(b: Builder, op: Operation, *, axis: int | None = None) -> Tensor:
 @rule("LogSoftmax", dtypes=FLOATS)
 def log_softmax(b: Builder, op: Operation, *, axis: int | None = None) -> Tensor:
     x = op.tensor(0)
-    axes = _softmax_axes(op, x.rank, axis)
+    return log_softmax_along(b, x, _softmax_axes(op, x.rank, axis))
+
+
+def log_softmax_along(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = b.reduce_axes("max", x.shape, axes, x.__getitem__)
     total = b.reduce_axes("add", x.shape, axes, lambda i: call("exp", x[i] - peak[i]))
     logarithm = b.map(lambda element: call("log", element), total)
@@ -52,11 +58,15 @@ def hardmax(b: Builder, op: Operation, *, axis: int | None = None) -> Tensor:
     length = dims.product(x.shape[axes.start : axes.stop])
     rows = b.reshape(x, (*x.shape[: axes.start], length, *x.shape[axes.stop :]))
     best = position_of_extreme(b, "max", rows, axes.start)
-    hot = b.compute(rows.shape, lambda i: equal(best[i], index_value(i[axes.start])).astype(x.dtype))
-    return b.reshape(hot, x.shape)
+
+    def hot(i: Shape) -> Expr:
+        # A row that starts with NaN has no element that equals its maximum.
+        return (equal(best[i], index_value(i[axes.start])) & ~call("isnan", rows[i])).astype(x.dtype)
+
+    return b.reshape(b.compute(rows.shape, hot), x.shape)
 
 
-def _inverse_rms(
+def inverse_rms(
     b: Builder, shape: Shape, axes: Sequence[int], element: Callable[[Shape], Expr], epsilon: float
 ) -> Tensor:
     total = b.reduce_axes("add", shape, axes, lambda i: element(i) * element(i))
@@ -64,16 +74,16 @@ def _inverse_rms(
     return b.map(lambda squares: 1 / call("sqrt", squares / count + epsilon), total)
 
 
-def _statistics(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+def statistics(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
     """The mean and 1 / deviation. The variance is of centred values: E[x²] - E[x]² would cancel."""
     mean = mean_along(b, x.shape, axes, x.__getitem__)
-    return mean, _inverse_rms(b, x.shape, axes, lambda i: x[i] - mean[i], epsilon)
+    return mean, inverse_rms(b, x.shape, axes, lambda i: x[i] - mean[i], epsilon)
 
 
 @rule("LayerNormalization", dtypes=FLOATS, attributes=_STASH_IN_FLOAT32)
 def layer_normalization(b: Builder, op: Operation, *, axis: int = -1, epsilon: float = 1e-5) -> list[Tensor]:
     x, *parameters = op.tensors()
-    mean, inverse = _statistics(b, x, range(axis_in(axis, x.rank), x.rank), epsilon)
+    mean, inverse = statistics(b, x, range(axis_in(axis, x.rank), x.rank), epsilon)
 
     def apply(element: Expr, centre: Expr, factor: Expr, scale: Expr, bias: Expr | None = None) -> Expr:
         scaled = (element - centre) * factor * scale
@@ -85,7 +95,7 @@ def layer_normalization(b: Builder, op: Operation, *, axis: int = -1, epsilon: f
 @rule("RMSNormalization", dtypes=FLOATS, attributes=_STASH_IN_FLOAT32)
 def rms_normalization(b: Builder, op: Operation, *, axis: int = -1, epsilon: float = 1e-5) -> Tensor:
     x, scale = op.tensors()
-    inverse = _inverse_rms(b, x.shape, range(axis_in(axis, x.rank), x.rank), x.__getitem__, epsilon)
+    inverse = inverse_rms(b, x.shape, range(axis_in(axis, x.rank), x.rank), x.__getitem__, epsilon)
     return b.map(lambda e, factor, s: (e * factor).astype(s.dtype) * s, x, inverse, scale, shape=x.shape)
 
 
@@ -98,7 +108,7 @@ def _require_vectors(b: Builder, parameters: Sequence[Tensor], length: dims.Dim)
 def instance_normalization(b: Builder, op: Operation, *, epsilon: float = 1e-5) -> Tensor:
     x, scale, bias = op.tensors()
     _require_vectors(b, (scale, bias), x.shape[1])
-    mean, inverse = _statistics(b, x, range(2, x.rank), epsilon)
+    mean, inverse = statistics(b, x, range(2, x.rank), epsilon)
     return b.compute(x.shape, lambda i: (x[i] - mean[i]) * inverse[i] * scale[i[1]] + bias[i[1]])
 
 
@@ -110,7 +120,7 @@ def group_normalization(b: Builder, op: Operation, *, num_groups: int, epsilon: 
     per_channel = op.node.opset >= 21  # before that, the parameters are per group
     _require_vectors(b, (scale, bias), channels if per_channel else num_groups)
     groups = b.reshape(x, (batch, num_groups, width, *spatial))
-    mean, inverse = _statistics(b, groups, range(2, groups.rank), epsilon)
+    mean, inverse = statistics(b, groups, range(2, groups.rank), epsilon)
 
     def apply(i: Shape) -> Expr:
         group = (i[0], i[1] // width, 0, *i[2:])
@@ -147,6 +157,13 @@ def _scale_and_shift(b: Builder, parameters: Sequence[Tensor], epsilon: float) -
     gain, bias, mean, variance = parameters
     scale = b.compute(gain.shape, lambda i: gain[i] / call("sqrt", variance[i] + epsilon))
     return scale, b.compute(gain.shape, lambda i: bias[i] - mean[i] * scale[i])
+
+
+@rule("MeanVarianceNormalization", since=9, dtypes=FLOATS)
+def mean_variance_normalization(b: Builder, op: Operation, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+    x = op.tensor(0)
+    mean, inverse = statistics(b, x, sorted(set(axes_in(axes, x.rank))), 0)
+    return b.compute(x.shape, lambda i: (x[i] - mean[i]) * inverse[i])
 
 
 @rule("LpNormalization", dtypes=FLOATS, attributes={"p": (1, 2)})

@@ -32,6 +32,16 @@ def pad_by_inputs(b: Builder, op: Operation, *, mode: str = "constant") -> Tenso
     )
 
 
+@rule("CenterCropPad", widens=False)
+def center_crop_pad(b: Builder, op: Operation, *, axes: Sequence[int] = ()) -> Tensor:
+    x = op.tensor(0)
+    axes = axes_in(axes or range(x.rank), x.rank)
+    growth = [size - x.shape[axis] for axis, size in zip(axes, op.sizes(1), strict=True)]
+    before = [dims.maximum(change, 0) // 2 - dims.maximum(-change, 0) // 2 for change in growth]
+    after = [change - first for change, first in zip(growth, before, strict=True)]
+    return _pad(b, x, axes, before + after, "constant", const(0, x.dtype))
+
+
 def _pad(b: Builder, x: Tensor, axes: Sequence[int], pads: Sequence[Dim], mode: str, fill: Expr) -> Tensor:
     margins = {axis: (pads[n], pads[len(axes) + n]) for n, axis in enumerate(axes)}
     if mode != "constant":

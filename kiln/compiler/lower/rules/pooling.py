@@ -12,7 +12,7 @@ from kiln.compiler.lower.builder import Builder, Unsupported
 from kiln.compiler.lower.operation import Operation
 from kiln.compiler.lower.registry import ANY_VALUE, rule
 from kiln.compiler.lower.rules.convolution import WINDOW_ATTRIBUTES
-from kiln.compiler.lower.rules.reductions import mean_along
+from kiln.compiler.lower.rules.reductions import mean_along, nan_as_loser
 from kiln.compiler.lower.scalars import finite_range, size_as
 from kiln.compiler.program.expr import (
     FLOATS,
@@ -20,6 +20,7 @@ from kiln.compiler.program.expr import (
     Operand,
     Tensor,
     call,
+    equal,
     if_inside,
     if_less,
     index_value,
@@ -70,7 +71,8 @@ def max_pool(b: Builder, op: Operation, *, storage_order: int = 0) -> list[Tenso
     pool = _Pool(b, op)
     x = pool.image
     lowest, _ = finite_range(op.dtype)
-    largest = pool.reduce("max", lambda _, j: x[j], -math.inf if x.dtype in FLOATS else lowest)
+    padding = -math.inf if x.dtype in FLOATS else lowest
+    largest = pool.reduce("max", lambda _, j: nan_as_loser(x[j], "max") if op.wants(1) else x[j], padding)
     if any(dilation > 1 for dilation in pool.window.dilations):
         # A dilated window can miss the image altogether, and then ORT gives the lowest finite value.
         if op.wants(1):
@@ -81,8 +83,16 @@ def max_pool(b: Builder, op: Operation, *, storage_order: int = 0) -> list[Tenso
     spatial = x.shape[2:]
     area = dims.product(spatial)
 
+    def corner(i: Shape) -> Expr:
+        return x[*i[:2], *(dims.clamp(pool.start(i, axis), 0, size - 1) for axis, size in enumerate(spatial))]
+
+    def starts_with_nan(i: Shape) -> Expr:
+        """ORT scans the window when it wants indices, so a NaN wins only by coming first."""
+        return ~equal(corner(i), corner(i))
+
     def candidate(i: Shape, j: Shape) -> Expr:
-        return select(x[j] < largest[i], index_value(area), index_value(dims.ravel(j[2:], spatial)))
+        wins = equal(x[j], largest[i]) | starts_with_nan(i)
+        return select(wins, index_value(dims.ravel(j[2:], spatial)), index_value(area))
 
     first = pool.reduce("min", candidate, index_value(area))
 
@@ -90,7 +100,8 @@ def max_pool(b: Builder, op: Operation, *, storage_order: int = 0) -> list[Tenso
         offset = _column_major(first[i], spatial) if storage_order else first[i]
         return index_value(dims.ravel(i[:2], x.shape[:2]) * area) + offset
 
-    return [largest, b.compute(op.shape, position)]
+    values = b.compute(op.shape, lambda i: select(starts_with_nan(i), corner(i), largest[i]))
+    return [values, b.compute(op.shape, position)]
 
 
 def _column_major(offset: Expr, shape: Shape) -> Expr:

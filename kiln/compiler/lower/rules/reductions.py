@@ -72,8 +72,21 @@ def reduce_min(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _extreme(b: Builder, reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """As a scan that compares with the best so far finds it: a NaN wins only by coming first."""
     numbers = b.cast(x, "uint8") if x.dtype == "bool" else x
-    return b.cast(b.reduce_axes(reducer, x.shape, axes, numbers.__getitem__), x.dtype)
+    best = b.reduce_axes(reducer, x.shape, axes, lambda i: nan_as_loser(numbers[i], reducer))
+    count = dims.product(x.shape[axis] for axis in axes)
+    if x.dtype not in FLOATS:
+        return b.cast(best, x.dtype)
+    return b.compute(
+        best.shape, lambda i: if_less(0, count, select(call("isnan", x[i]), x[i], best[i]), best[i])
+    )
+
+
+def nan_as_loser(x: Expr, reducer: Reducer) -> Expr:
+    if x.dtype not in FLOATS:
+        return x
+    return select(call("isnan", x), -math.inf if reducer == "max" else math.inf, x)
 
 
 @reduction("ReduceSumSquare")
@@ -98,7 +111,9 @@ def reduce_log_sum(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @reduction("ReduceLogSumExp", FLOATS)
 def reduce_log_sum_exp(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    shift = b.map(lambda peak: select(is_finite(peak), peak, 0), reduce_max(b, x, axes))
+    shift = b.map(
+        lambda peak: select(is_finite(peak), peak, 0), b.reduce_axes("max", x.shape, axes, x.__getitem__)
+    )
     total = b.reduce_axes("add", x.shape, axes, lambda i: call("exp", x[i] - shift[i]))
     return b.compute(total.shape, lambda i: call("log", total[i]) + shift[i])
 
@@ -115,13 +130,7 @@ def arg_extreme(b: Builder, op: Operation, *, axis: int = 0, select_last_index: 
 
 def position_of_extreme(b: Builder, reducer: Reducer, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
     """As a scan that compares with the best so far finds it: a NaN wins only by coming first."""
-
-    def comparable(i: Shape) -> Expr:
-        if x.dtype not in FLOATS:
-            return x[i]
-        return select(call("isnan", x[i]), -math.inf if reducer == "max" else math.inf, x[i])
-
-    best = b.reduce_axes(reducer, x.shape, [axis], comparable)
+    best = b.reduce_axes(reducer, x.shape, [axis], lambda i: nan_as_loser(x[i], reducer))
     miss = index_value(0 if last else x.shape[axis])
     found = b.reduce_axes(
         "max" if last else "min",

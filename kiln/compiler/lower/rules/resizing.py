@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
+from kiln.compiler.graph.shapes.arithmetic import common_scale
 from kiln.compiler.lower.builder import Builder, Unsupported, replaced
 from kiln.compiler.lower.operation import Operation, axes_in
-from kiln.compiler.lower.registry import ANY_VALUE, NUMBERS, rule
+from kiln.compiler.lower.registry import NUMBERS, rule
 from kiln.compiler.lower.scalars import clip, size_as
 from kiln.compiler.program.expr import FLOATS, Expr, Tensor, call, const, if_less, index_value, lookup, select
 
@@ -22,6 +23,7 @@ _TRANSFORMS = (
     "align_corners",
     "asymmetric",
     "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
 )
 
 
@@ -34,6 +36,7 @@ class _Stretch:
     new: Dim
     scale: float | None  # None where the node gives sizes
     transform: str
+    region: tuple[float, float] = (0.0, 1.0)  # what tf_crop_and_resize keeps of the axis
 
     def coordinate(self, position: Dim) -> Expr:
         """Where an output position lies in the input."""
@@ -51,6 +54,10 @@ class _Stretch:
                 return old / 2 * (1 - new / (scale * old)) + centred
             case "tf_half_pixel_for_nn":
                 return (at + 0.5) / scale
+            case "tf_crop_and_resize":
+                start, end = (const(edge, "float32") for edge in self.region)
+                spread = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+                return if_less(1, self.new, spread, 0.5 * (start + end) * (old - 1))
         return centred
 
     def clamped(self, position: Expr) -> Expr:
@@ -76,8 +83,7 @@ def upsample(b: Builder, op: Operation, *, mode: str = "nearest", scales: Sequen
         "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
         "coordinate_transformation_mode": _TRANSFORMS,
         "antialias": (0,),
-        "keep_aspect_ratio_policy": ("stretch",),
-        "extrapolation_value": ANY_VALUE,  # only tf_crop_and_resize extrapolates
+        "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
     },
 )
 def resize(
@@ -90,19 +96,50 @@ def resize(
     axes: Sequence[int] = (),
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
     x = op.tensor(0)
+    axes = axes_in(axes or range(x.rank), x.rank)
     scales = {}
     if not (op.has(3) and op.sizes(3)):
-        scales = dict(zip(axes_in(axes or range(x.rank), x.rank), op.array(2).tolist(), strict=True))
-    for stretch in _stretches(b, x, op.shape, scales, coordinate_transformation_mode):
+        scales = dict(zip(axes, op.array(2).tolist(), strict=True))
+    elif keep_aspect_ratio_policy != "stretch":
+        scale = common_scale([x.shape[axis] for axis in axes], op.sizes(3), keep_aspect_ratio_policy)
+        if scale is None:
+            raise Unsupported("keeping the aspect ratio needs fixed sizes")
+        scales = dict.fromkeys(axes, scale)
+    stretches = _stretches(b, x, op.shape, scales, coordinate_transformation_mode)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    if crops:
+        stretches = _with_regions(stretches, axes, op.array(1).tolist())
+    for stretch in stretches:
         if mode == "nearest":
             x = _nearest(b, x, stretch, nearest_mode)
         elif mode == "linear":
             x = _linear(b, x, stretch)
         else:
             x = _cubic(b, x, stretch, cubic_coeff_a, bool(exclude_outside))
+    for stretch in stretches if crops else ():
+        x = _extrapolated(b, x, stretch, extrapolation_value)
     return x
+
+
+def _with_regions(stretches: Sequence[_Stretch], axes: Sequence[int], roi: Sequence[float]) -> list[_Stretch]:
+    regions = {axis: (roi[n], roi[len(axes) + n]) for n, axis in enumerate(axes)}
+    cropped = {axis for axis, region in regions.items() if region != (0, 1)}
+    if not cropped <= {s.axis for s in stretches if isinstance(s.new - s.old, int) and s.new != s.old}:
+        raise Unsupported("ORT may ignore the region of an axis that keeps its size")
+    return [replace(stretch, region=regions.get(stretch.axis, stretch.region)) for stretch in stretches]
+
+
+def _extrapolated(b: Builder, x: Tensor, stretch: _Stretch, value: float) -> Tensor:
+    def element(i: Shape) -> Expr:
+        at = stretch.coordinate(i[stretch.axis])
+        outside = (at < 0) | (at > size_as(stretch.old - 1, "float32"))
+        return select(outside, const(value, "float32").astype(x.dtype), x[i])
+
+    return b.compute(x.shape, element)
 
 
 def _stretches(
@@ -147,13 +184,17 @@ def _linear(b: Builder, x: Tensor, stretch: _Stretch) -> Tensor:
     return _blend(b, x, stretch, at, {0: b.map(lambda f: 1 - f, fraction), 1: fraction})
 
 
+def cubic_weight(d: Expr, offset: int, a: float) -> Expr:
+    """Keys' kernel at distance `d`, for the tap that lies `offset` past the floor of the coordinate."""
+    return ((a + 2) * d - (a + 3)) * d * d + 1 if offset in (0, 1) else (((d - 5) * d + 8) * d - 4) * a
+
+
 def _cubic(b: Builder, x: Tensor, stretch: _Stretch, a: float, exclude_outside: bool) -> Tensor:
     at = b.compute([stretch.new], lambda i: stretch.coordinate(i[0]))
 
     def weight(coordinate: Expr, offset: int) -> Expr:
         tap = call("floor", coordinate) + offset
-        d = call("abs", coordinate - tap)
-        value = ((a + 2) * d - (a + 3)) * d * d + 1 if offset in (0, 1) else (((d - 5) * d + 8) * d - 4) * a
+        value = cubic_weight(call("abs", coordinate - tap), offset, a)
         if exclude_outside:
             return select((tap < 0) | (tap >= size_as(stretch.old, "float32")), 0, value)
         return value
