@@ -1,0 +1,53 @@
+"""Compile each of onnx's node cases that ONNX Runtime passes, and compare the artifact with ONNX Runtime."""
+
+import argparse
+import re
+import sys
+from collections import Counter
+
+from tests.conformance.cases import node_cases
+from tests.conformance.judging import COMPILED, FAILED, OUTCOMES, WRONG, judge
+
+LEAST_COMPILED = 800  # of the non-expanded cases
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.conformance", description=__doc__)
+    parser.add_argument("pattern", nargs="?", help="run only the cases whose names match this expression")
+    pattern = parser.parse_args().pattern
+    cases = [case for case in node_cases() if re.search(pattern or "", case.name)]
+    plain, expanded = [], []
+    for case in sorted(cases, key=lambda case: case.expanded):
+        if (reference := case.reference()) is not None:
+            verdict = judge(case, reference)
+            (expanded if case.expanded else plain).append(verdict)
+            print(f"{verdict.outcome:12}{case.name}  {verdict.reason}".rstrip(), flush=True)
+    print(f"\nONNX Runtime passes {len(plain) + len(expanded)} of {len(cases)} cases.")
+    summarise("Non-expanded", plain)
+    summarise("Expanded", expanded)
+    sys.exit(shortfall(plain, expanded, least_compiled=0 if pattern else LEAST_COMPILED))
+
+
+def summarise(title, verdicts):
+    print(f"\n{title} cases: {len(verdicts)}")
+    for outcome in OUTCOMES:
+        reasons = Counter(verdict.reason for verdict in verdicts if verdict.outcome == outcome)
+        print(f"{reasons.total():6} {outcome}")
+        for reason, count in reasons.most_common():
+            if reason:
+                print(f"{count:12} {reason}")
+
+
+def shortfall(plain, expanded, least_compiled):
+    """Why the run does not pass, or None."""
+    if not plain and not expanded:
+        return "No case ran. Check the pattern."
+    if bad := sum(verdict.outcome in (WRONG, FAILED) for verdict in plain + expanded):
+        return f"{bad} cases are wrong or failed."
+    if (compiled := sum(verdict.outcome == COMPILED for verdict in plain)) < least_compiled:
+        return f"Only {compiled} non-expanded cases compiled; at least {least_compiled} must."
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Compile one case as a caller would, and say what came of it."""
+
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import compile_artifact
+
+COMPILED, LEFT, REPAIRED, WRONG, FAILED = OUTCOMES = (
+    "compiled",
+    "left on ORT",
+    "repaired",
+    "wrong",
+    "failed",
+)
+
+# Any other code counts as a repair, so that a new kind of fault cannot pass for a refusal.
+_PLANNED = {
+    "cheap_producer",
+    "data_dependent_size",
+    "min_ops",
+    "needs_samples",
+    "nothing_compiled",
+    "only_reshapes",
+    "size_arithmetic",
+    "unknown_shape",
+    "unsupported",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: str
+    reason: str = ""
+
+
+def judge(case, reference):
+    with tempfile.TemporaryDirectory(prefix="kiln-conformance-") as folder:
+        try:
+            artifact = compile_artifact(case.model, folder, samples=_samples(case.feeds, Path(folder)))
+            outputs = artifact.run(case.feeds)
+        except Exception as error:  # Whatever it is, the run goes on to the other cases.
+            return Verdict(FAILED, _one_line(f"{type(error).__name__}: {error}"))
+    try:
+        case.assert_close(outputs, reference)
+    except (AssertionError, ValueError) as error:
+        return Verdict(WRONG, _one_line(str(error)))
+    left = sorted(artifact.report.fallback_nodes, key=lambda node: node.code != "unsupported")
+    for node in left:
+        if node.code not in _PLANNED:
+            return Verdict(REPAIRED, _one_line(f"{node.op_type}: {node.reason}"))
+    if left:
+        return Verdict(LEFT, _one_line(re.sub(r"(?<!\w)'.*?'", "…", left[0].reason)))
+    if not artifact.report.partitions:
+        return Verdict(LEFT, "Every output is known at compile time.")
+    return Verdict(COMPILED)
+
+
+def _samples(feeds, folder):
+    """A sample file holds arrays of numpy's own numbers only."""
+    arrays = feeds.values()
+    if not feeds or not all(isinstance(x, np.ndarray) and x.dtype.isbuiltin == 1 for x in arrays):
+        return []
+    if any(x.dtype.kind not in "biuf" for x in arrays):
+        return []
+    np.savez(folder / "sample.npz", **feeds)
+    return [folder / "sample.npz"]
+
+
+def _one_line(text):
+    return " ".join(text.split())[:300]
