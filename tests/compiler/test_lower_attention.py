@@ -57,7 +57,7 @@ def test_onnx_runtimes_attention_ops(tmp_path):
             "extra": normal(1, 2, length, length),
             "past": normal(batch, 2, past, 4),
         }
-        for batch, length, past in [(2, 5, 3), (1, 1, 4), (3, 18, 0)]
+        for batch, length, past in [(2, 5, 3), (1, 1, 4), (3, 18, 0), (1, 9, 1)]
     ]
     assert_compiles(graph, tmp_path, *feeds)
 

@@ -50,7 +50,8 @@ def deal_rows(code: Emitter, split: Split) -> RowTiles:
         return RowTiles(short, tall_count, exact, exact)
     least = code.name(rows // split.tiles, tallest + 1)
     exact = (tallest, tallest - 1)
-    heights = {*exact, *(height for height in (1, 2, 4, 8) if height < tallest)}
+    # Exact code writes all of its rows, so the height just below it must have code of its own.
+    heights = {*exact, *(height for height in (1, 2, 4, 8, tallest - 2) if 0 < height < tallest)}
     return RowTiles(
         least, code.name(rows - least * split.tiles, rows), tuple(sorted(heights, reverse=True)), exact
     )
