@@ -140,7 +140,9 @@ def _bias(
     def bias(i: Shape) -> Expr:
         lead, result = index_value(i[3] - i[2] - past), mask(i)
         if valid is not None:
-            count = index_value(lookup(valid[i[0]], heads.shape[3] + 1))
+            count = valid[i[0]]
+            if op.node.opset < 25:  # Only ORT's kernel refuses a count beyond the keys.
+                count = index_value(lookup(count, heads.shape[3] + 1))
             lead = lead - count + index_value(heads.shape[2])
             result = select(index_value(i[3]) < count, result, hidden)
         if ahead >= 0:
@@ -153,8 +155,8 @@ def _bias(
 def _mask(heads: _Heads, op: Operation, hidden: Expr) -> Callable[[Shape], Expr]:
     """A mask may stop short of the last keys, and then hides them."""
     mask = op.tensor(3)
-    if mask.rank < 2 or mask.dtype not in ("bool", "float32"):
-        raise Unsupported("its mask must be boolean or floating-point, with two axes or more")
+    if mask.rank == 0 or mask.dtype not in ("bool", "float32"):
+        raise Unsupported("its mask must be boolean or floating-point, and not a scalar")
     covered = (*heads.shape[:3], mask.shape[-1])
     heads.b.require_broadcast(mask.shape, covered)
     heads.b.require_at_most(covered[3], heads.shape[3], "the mask must not be longer than the keys")
