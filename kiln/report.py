@@ -81,12 +81,35 @@ class Timing(Record):
     pairs: int = 0
 
 
+class KernelCall(Record):
+    """One step of a partition."""
+
+    kernel: str
+    family: str
+    nodes: tuple[str, ...] = ()
+    flops: int = 0
+    """The operations of its sums at the usual shape."""
+    bytes: int = 0
+    """What it reads and writes there."""
+
+
+class KernelCounts(Record):
+    """Distinct kernels, by where they came from."""
+
+    built: int = 0
+    reused: int = 0
+    """Those from the cache of an earlier compile."""
+    tuned: int = 0
+    """Those whose schedule a measured search chose, in this compile or an earlier one."""
+
+
 class Partition(Record):
     """Nodes that became one custom op."""
 
     name: str
     nodes: tuple[Node, ...] = ()
     kernels: tuple[str, ...] = ()
+    calls: tuple[KernelCall, ...] = ()
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()
     compiled_share: float | None = None
@@ -138,6 +161,7 @@ class Report(Record):
     fallback_nodes: tuple[FallbackNode, ...] = ()
     repairs: tuple[Repair, ...] = ()
     fusions: tuple[Fusion, ...] = ()
+    kernel_counts: KernelCounts = Field(default_factory=KernelCounts)
     checks: tuple[Check, ...] = ()
     timings: tuple[Timing, ...] = ()
     """The whole model, before and after."""

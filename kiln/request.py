@@ -125,6 +125,9 @@ class Options(BaseModel):
     threads: Annotated[int, Field(ge=1, le=1024), _Number] | None = Field(
         default=None, description="The thread count to tune and time for. The default is the worker's cores."
     )
+    tune_seconds: Annotated[float, Field(ge=0, le=86_400), _Number] = Field(
+        default=0, description="The budget for a measured search of schedules. Its results are cached."
+    )
     outputs: Annotated[tuple[_Name, ...], BeforeValidator(_listed)] = Field(
         default=(), description="The tensors to output, inner ones included. The rest of the graph is pruned."
     )

@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command("compile")(compile_command.compile_)
 app.command("explain")(inspect_commands.explain)
 app.command("verify")(inspect_commands.verify)
+app.command("profile")(inspect_commands.profile)
 app.command("serve")(service_commands.serve)
 app.command("api")(service_commands.api)
 app.command("worker")(service_commands.worker)

@@ -1,4 +1,4 @@
-"""`kiln explain`, before a compile, and `kiln verify`, after one."""
+"""`kiln explain`, before a compile, and `kiln verify` and `kiln profile`, after one."""
 
 import json
 from collections import Counter
@@ -11,10 +11,15 @@ import typer
 from kiln.cli.terminal import say
 
 if TYPE_CHECKING:
+    from kiln.compiler.profiling import Profile
     from kiln.compiler.verification import Verification
     from kiln.report import FallbackNode, Node, Record, Report, Tensor
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
+Unpacked = Annotated[Path, typer.Argument(exists=True, metavar="DIR", help="An unpacked artifact.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=1024, help="Threads to run on.", show_default="all cores")
+]
 
 _MOST_NAMES = 5
 
@@ -36,14 +41,12 @@ def explain(
 
 
 def verify(
-    directory: Annotated[Path, typer.Argument(exists=True, metavar="DIR", help="An unpacked artifact.")],
+    directory: Unpacked,
     baseline: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, metavar="MODEL", help="The original, to time beside it."),
     ] = None,
-    threads: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Threads to run on.", show_default="all cores")
-    ] = None,
+    threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Check an artifact's files and test vectors on this host, and time it. This runs its code."""
@@ -51,6 +54,29 @@ def verify(
 
     result = verify_artifact(directory, baseline=baseline, threads=threads)
     say(_json(result) if as_json else "\n".join(_verdict(result)))
+
+
+def profile(directory: Unpacked, threads: Threads = None, as_json: AsJson = False) -> None:
+    """Time each kernel of an artifact at its usual shape, beside this host's limits. This runs its code."""
+    from kiln.compiler.profiling import profile_artifact
+
+    result = profile_artifact(directory, threads)
+    say(_json(result) if as_json else "\n".join(_kernel_table(result)))
+
+
+def _kernel_table(result: "Profile") -> Iterator[str]:
+    yield f"Host   {result.processor}, {result.threads} thread(s)"
+    bandwidth = result.memory_gigabytes_per_second
+    yield f"Roofs  {result.peak_gflops:.0f} GFLOP/s of FMA, {bandwidth:.0f} GB/s from memory"
+    yield f"{'kernel':8} {'calls':>5} {'ms':>9} {'time':>6} {'GFLOP/s':>8} {'of roof':>12}  ops"
+    total = sum(kernel.milliseconds for kernel in result.kernels)
+    for kernel in result.kernels:
+        yield (
+            f"{kernel.name.removeprefix('kernel_'):8.8} {kernel.calls:5} {kernel.milliseconds:9.3f} "
+            f"{kernel.milliseconds / total:6.1%} {kernel.gflops:8.1f} "
+            f"{kernel.share_of_roof:5.0%} {kernel.roof:6}  {' '.join(kernel.op_types)}"
+        )
+    yield f"{total:.3f} ms in kernels. Over 100% of the memory roof means that the data was in cache."
 
 
 def _json(record: "Record") -> str:

@@ -1,10 +1,13 @@
 """Build partitions into a folder, in a disposable process."""
 
 import importlib
+import math
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler import lower
@@ -18,17 +21,14 @@ from kiln.compiler.partition.model_file import Contents
 from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
 from kiln.request import Options
 
+if TYPE_CHECKING:
+    from kiln.compiler.cpu.machine import Variant
+    from kiln.compiler.link import KernelInfo
+
 # A build has hung once it takes this long, plus so much for each node and each byte of weights.
 BUILD_SECONDS = 180.0
 SECONDS_PER_NODE = 1.0
 SECONDS_PER_BYTE = 1e-7
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    family: str
-    nodes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Built:
 
     directory: Path
     edges: tuple[Edges, ...]
-    kernels: tuple[tuple[Kernel, ...], ...]
+    kernels: tuple[tuple["KernelInfo", ...], ...]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class Builder:
     threads: int
     scratch: Path
     stopwatch: Stopwatch
+    variants: Mapping[str, "Variant"] = field(default_factory=dict)
+    deadline: float = math.inf  # on the monotonic clock
+    started: float = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
         # TVM takes seconds to import: once here, before the forks, and not at all for who only partitions.
@@ -104,6 +107,8 @@ class Builder:
                 usual=self.graph.usual,
                 disabled_passes=frozenset(self.options.disable_passes).difference(GRAPH_PASSES),
                 debug_dir=debug_dir,
+                variants=self.variants,
+                started=self.started,
             )
             library = link.build_library(programs, settings, directory / LIBRARY_FILE)
             calls = [
@@ -115,8 +120,8 @@ class Builder:
             return Built(
                 directory,
                 tuple(Edges(tuple(program.inputs), tuple(program.outputs)) for program in programs),
-                tuple(tuple(Kernel(k.name, k.family, k.nodes) for k in op.kernels) for op in ops),
+                tuple(op.kernels for op in ops),
             )
 
         with self.stopwatch.sharing():
-            return attempt(build, seconds)
+            return attempt(build, max(min(seconds, self.deadline - time.monotonic()), 0.0))

@@ -3,16 +3,20 @@
 import logging
 import shutil
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
-from kiln.compiler import check, partition
+from kiln.compiler import check, partition, tuning
 from kiln.compiler.building import Builder, Built
 from kiln.compiler.check import Checker, Outcome, Stopwatch, Tolerance
 from kiln.compiler.disposable import Failure
 from kiln.compiler.graph import load_graph
 from kiln.compiler.graph.model import Node
+from kiln.compiler.keeping import too_slow
 from kiln.compiler.partition import Plan, Reason
 from kiln.compiler.repair import Fault, Finding, Repair, with_reproducers
 from kiln.compiler.reporting import Evidence, assemble_report
@@ -25,7 +29,7 @@ from kiln.targets import core_count, resolve_target, runnable_targets
 
 log = logging.getLogger("kiln")
 
-LEAST_SPEEDUP = 1.03
+Checked: TypeAlias = tuple[Sequence[Outcome], Outcome | None]  # each partition, and the whole model
 
 _HOST_STOPWATCH = Stopwatch()
 _NEEDS_SAMPLES = Reason(
@@ -54,6 +58,7 @@ def compile_model(
             given = check.read_samples(graph, samples)
             graph = check.with_usual_sizes(graph, options, given)
             builder = Builder(graph, options, target, threads, scratch, stopwatch)
+            builder = replace(builder, variants=tuning.variants_of(tuning.recall(builder)))
         with stage("reference"), stopwatch.sharing():
             reference = check.run_reference(graph, model, scratch / "original", options, given, threads)
         with stage("partition"):
@@ -78,6 +83,7 @@ def _search(
     graph, options, stopwatch = builder.graph, builder.options, builder.stopwatch
     runs = builder.target in runnable_targets() and bool(checker.reference.answers)
     verifies = options.verify and runs
+    must_tune = runs and options.tune_seconds > 0
     repair = Repair(builder, checker if verifies else None)
     findings = [
         Finding((node,), why, (node,)) for node, why in excluded.items() if why.code == "build_failed"
@@ -98,17 +104,24 @@ def _search(
 
         with stage("check"), stopwatch.sharing():
             parts, whole = _check(checker, plan, built) if verifies else ((), None)
-        if any(part.fault for part in parts) or (whole and whole.fault and whole.comparable):
+        if _has_fault(parts, whole):
             with stage("repair"):
                 shutil.rmtree(built.directory)
                 findings += _after_failed_check(repair, plan, parts, whole)
             continue
 
+        if must_tune and plan.groups:
+            must_tune = False
+            with stage("tune"):
+                builder, built, (parts, whole) = _tune(builder, checker, plan, built, (parts, whole))
+
         with stage("time"):
             timings, part_timings = _time(checker, plan, built, stopwatch) if runs else ((), ())
-        if options.keep == "faster" and plan.groups and not (timings and timings[0].speedup >= LEAST_SPEEDUP):
+            again = partial(_time_partitions_again, checker, built, stopwatch)
+            slow = too_slow(graph, plan, timings, part_timings, again) if options.keep == "faster" else {}
+        if slow:
             shutil.rmtree(built.directory)
-            excluded = dict.fromkeys(graph.nodes, _too_slow(timings)) | excluded | dict(plan.reasons)
+            excluded = slow | excluded
             continue
         return built, Evidence(plan, parts, whole, timings, part_timings, findings)
 
@@ -139,7 +152,7 @@ def _require_full(plan: Plan, options: Options) -> None:
     )
 
 
-def _check(checker: Checker, plan: Plan, built: Built) -> tuple[Sequence[Outcome], Outcome | None]:
+def _check(checker: Checker, plan: Plan, built: Built) -> Checked:
     """The outcome for each partition, and for the whole model unless a partition has failed."""
     if plan.groups and not plan.reasons:  # One partition is the whole model, so one check serves for both.
         whole = checker.model(built.directory)
@@ -147,6 +160,35 @@ def _check(checker: Checker, plan: Plan, built: Built) -> tuple[Sequence[Outcome
             return [whole], whole
     parts = checker.partitions(built.directory, built.edges)
     return parts, None if any(part.fault for part in parts) else checker.model(built.directory)
+
+
+def _tune(
+    builder: Builder, checker: Checker, plan: Plan, built: Built, checked: Checked
+) -> tuple[Builder, Built, Checked]:
+    """A faster build that passes the same checks, or else the one that was given."""
+    deadline = time.monotonic() + builder.options.tune_seconds
+    search = tuning.Search(builder, plan, built, checker.reference.answers[0].case.feeds, deadline)
+    tuned, results = search.run(tuning.recall(builder))
+    if tuned is not built and builder.options.verify:
+        with builder.stopwatch.sharing():
+            parts, whole = _check(checker, plan, tuned)
+        if _has_fault(parts, whole):
+            log.warning("The tuned kernels failed their check, so the untuned ones stay")
+            return builder, built, checked
+        checked = parts, whole
+    if results:
+        tuning.remember(builder, results)
+    return replace(builder, variants={**builder.variants, **tuning.variants_of(results)}), tuned, checked
+
+
+def _has_fault(parts: Sequence[Outcome], whole: Outcome | None) -> bool:
+    return any(part.fault for part in parts) or bool(whole and whole.fault and whole.comparable)
+
+
+def _time_partitions_again(
+    checker: Checker, built: Built, stopwatch: Stopwatch, numbers: Sequence[int]
+) -> Sequence[Timing | None]:
+    return checker.time_partitions(built.directory, [built.edges[number] for number in numbers], stopwatch)
 
 
 def _time(
@@ -181,10 +223,3 @@ def _after_failed_check(
         errors = {group: part.max_error or 0.0 for group, part in zip(plan.groups, parts, strict=True)}
         return repair.give_back_half(sorted(errors, key=errors.__getitem__, reverse=True), fault)
     raise VerificationError(f"Even with nothing compiled, {fault.message}.")
-
-
-def _too_slow(timings: Sequence[Timing]) -> Reason:
-    measured = f"ran at {timings[0].speedup:.2f}x ONNX Runtime's speed" if timings else "could not be timed"
-    message = f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x."
-    log.info("%s", message)
-    return Reason("not_faster", message, 'Set keep to "all".')

@@ -83,6 +83,7 @@ def assemble_report(
             for kernel in kernels
             if len(kernel.nodes) > 1
         ),
+        kernel_counts=_kernel_counts(built),
         checks=tuple(_checks(reference, evidence.model)),
         timings=tuple(evidence.timings),
         environment=report.Environment(
@@ -104,6 +105,13 @@ def _summary(evidence: Evidence, share: float) -> report.Summary:
     )
 
 
+def _kernel_counts(built: Built) -> report.KernelCounts:
+    distinct = {kernel.name: kernel for kernels in built.kernels for kernel in kernels}.values()
+    reused = sum(kernel.reused for kernel in distinct)
+    tuned = sum(kernel.tuned for kernel in distinct)
+    return report.KernelCounts(built=len(distinct) - reused, reused=reused, tuned=tuned)
+
+
 def _partitions(
     graph: Graph, built: Built, evidence: Evidence, shares: Mapping[Node, float]
 ) -> Iterator[report.Partition]:
@@ -117,6 +125,12 @@ def _partitions(
             name=f"partition_{number}",
             nodes=tuple(map(node_record, group.nodes)),
             kernels=tuple(kernel.name for kernel in built.kernels[number]),
+            calls=tuple(
+                report.KernelCall(
+                    kernel=k.name, family=k.family, nodes=k.nodes, flops=k.flops, bytes=k.traffic
+                )
+                for k in built.kernels[number]
+            ),
             inputs=tuple(
                 tensor_record(values.get(name) or Value(name)) for name in built.edges[number].inputs
             ),

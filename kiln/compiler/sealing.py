@@ -1,7 +1,10 @@
 """Turn a build that has passed into the artifact: add test vectors, the report and the manifest."""
 
+import math
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +21,8 @@ from kiln.report import Report
 
 VECTORS_FOLDER = "test_vectors"
 
+USUAL_INPUTS_FOLDER = "usual_inputs"  # for kiln profile
+
 _SMALL_VECTOR_BYTES = 1 << 20
 _LARGEST_VECTOR_BYTES = 32 << 20
 _MOST_VECTORS = 3
@@ -33,11 +38,19 @@ def gather(built: Built, reference: Reference, directory: Path) -> Path:
     for number, answer in enumerate(_vectors(reference)):
         # The layout of ONNX's own test data, which its tools and ONNX Runtime's read.
         folder = directory / VECTORS_FOLDER / f"test_data_set_{number}"
-        folder.mkdir(parents=True)
-        for role, tensors in (("input", answer.case.feeds), ("output", answer.outputs)):
-            for position, (name, array) in enumerate(tensors.items()):
-                onnx.save_tensor(onnx.numpy_helper.from_array(array, name), folder / f"{role}_{position}.pb")
+        _save(answer.case.feeds, folder, "input")
+        _save(answer.outputs, folder, "output")
+    for usual in (answer.case for answer in reference.answers[:1] if not answer.case.is_sample):
+        sizes = [each.nbytes if isinstance(each, np.ndarray) else math.inf for each in usual.feeds.values()]
+        if sum(sizes) <= _LARGEST_VECTOR_BYTES:
+            _save(usual.feeds, directory / USUAL_INPUTS_FOLDER, "input")
     return directory
+
+
+def _save(tensors: Mapping[str, Any], folder: Path, role: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for position, (name, array) in enumerate(tensors.items()):
+        onnx.save_tensor(onnx.numpy_helper.from_array(array, name), folder / f"{role}_{position}.pb")
 
 
 def seal(graph: Graph, report: Report, directory: Path, out_dir: Path) -> None:

@@ -66,14 +66,9 @@ def verify_artifact(
     stopwatch: Stopwatch = _HOST_STOPWATCH,
 ) -> Verification:
     """Raises KilnError unless the artifact is whole, loads, and repeats its test vectors. This forks."""
-    manifest = artifact.verify_checksums(directory)
+    manifest = runnable_manifest(directory)
     target, threads = manifest.requires.target, threads or core_count()
-    if target not in runnable_targets():
-        raise InvalidTargetError(
-            f"The artifact is built for {quote(target)}, which this host ({processor_name()}) cannot run. "
-            "Verify it on a host that can, or compile for this one."
-        )
-    report, vectors = _read_report(directory), _read_vectors(directory, manifest)
+    report, vectors = read_report(directory), _read_vectors(directory, manifest)
     compiled = Runner(directory / artifact.MODEL_FILE, threads, directory / artifact.LIBRARY_FILE)
     original = None if baseline is None else Runner(baseline, threads)
 
@@ -108,7 +103,19 @@ def verify_artifact(
     )
 
 
-def _read_report(directory: Path) -> Report:
+def runnable_manifest(directory: Path) -> artifact.Manifest:
+    """Raises unless the files are whole and built for this host."""
+    manifest = artifact.verify_checksums(directory)
+    target = manifest.requires.target
+    if target not in runnable_targets():
+        raise InvalidTargetError(
+            f"The artifact is built for {quote(target)}, which this host ({processor_name()}) cannot run. "
+            "Verify it on a host that can, or compile for this one."
+        )
+    return manifest
+
+
+def read_report(directory: Path) -> Report:
     try:
         return Report.model_validate_json((directory / artifact.REPORT_FILE).read_bytes())
     except ValidationError as error:

@@ -92,5 +92,17 @@ class Blobs:
                 if path.stat().st_mtime < cutoff:
                     yield path.name
 
+    def kernel_packs(self, compiler: str) -> list[str]:
+        """The archives of cached kernels that workers with this version of the compiler have shared."""
+        return sorted(path.name for path in (self._folder / "kernels" / compiler).glob("*.zip"))
+
+    def fetch_kernel_pack(self, compiler: str, name: str, destination: Path) -> None:
+        shutil.copyfile(self._folder / "kernels" / compiler / name, destination)
+
+    def put_kernel_pack(self, compiler: str, source: Path) -> None:
+        folder = self._folder / "kernels" / compiler
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path(self.put(source).key).replace(folder / source.name)
+
     def writable(self) -> bool:
         return os.access(self._folder, os.W_OK)

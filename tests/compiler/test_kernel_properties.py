@@ -19,8 +19,9 @@ quick = settings(
 seeds = st.integers(0, 2**32)
 
 
-def declare(name, shape, free=()):
-    return f"float[{', '.join(str(free[axis] if axis in free else size) for axis, size in enumerate(shape))}] {name}"
+def declare(name, shape, free=None):
+    sizes = (str((free or {}).get(axis, size)) for axis, size in enumerate(shape))
+    return f"float[{', '.join(sizes)}] {name}"
 
 
 def usual_hints(**sizes):

@@ -17,6 +17,7 @@ from kiln.store.jobs import JobFile, Role
 from kiln.store.leases import Lease, Standing
 from kiln.store.sweeper import repeating
 from kiln_worker.heartbeat import Heartbeat
+from kiln_worker.kernel_cache import sharing_kernels
 from kiln_worker.supervisor import StoppedError, run_child
 from kiln_worker.workspace import Task, Workspace
 
@@ -34,11 +35,12 @@ def run_attempt(
         try:
             with _beating(heartbeat, min(_HEARTBEAT_SECONDS, settings.lease_seconds / 4)):
                 task = _prepare(store, settings, lease, workspace)
-                run_child(
-                    workspace,
-                    task.request.options.timeout_seconds,
-                    should_stop=lambda: stopping.is_set() or heartbeat.standing is not Standing.HELD,
-                )
+                with sharing_kernels(store.blobs):
+                    run_child(
+                        workspace,
+                        task.request.options.timeout_seconds,
+                        should_stop=lambda: stopping.is_set() or heartbeat.standing is not Standing.HELD,
+                    )
                 report = Report.model_validate_json(workspace.report.read_bytes())
                 results = [
                     JobFile(role, path.name, store.blobs.put(path))

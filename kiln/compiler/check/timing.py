@@ -18,7 +18,10 @@ Side: TypeAlias = Literal["original", "compiled"]
 Run: TypeAlias = Callable[[], object]
 Timer: TypeAlias = Callable[[Side, Run], float]
 
+LEAST_SPEEDUP = 1.03
+
 _FEWEST_PAIRS = 3
+_OVERRUN = 4  # times the budget, for a race that noise leaves undecided
 _SETTLING_PAIRS, _ENOUGH_PAIRS = 9, 41
 _PRECISION = 0.01
 _ENOUGH_SECONDS = 0.01  # Runs of microseconds need more pairs than that to outlast a scheduler's hiccup.
@@ -57,6 +60,7 @@ class Stopwatch:
         """Run pairs until their ratio has settled or `budget` seconds are spent.
 
         A race that `decides` what is kept, or that shows a loss, overruns the budget to get a median.
+        It goes on further while its pairs disagree about the verdict.
         """
         runs: dict[Side, Run] = {"original": original, "compiled": compiled}
         seconds: dict[Side, list[float]] = {"original": [], "compiled": []}
@@ -65,7 +69,8 @@ class Stopwatch:
         ratios: list[float] = []
         spent = 0.0
         while len(ratios) < (_FEWEST_PAIRS if decides or min(ratios, default=0) < 1 else 1) or (
-            spent < budget and (spent < _ENOUGH_SECONDS or not _has_settled(ratios))
+            (spent < budget and (spent < _ENOUGH_SECONDS or not _has_settled(ratios)))
+            or (decides and spent < _OVERRUN * budget and _is_undecided(ratios))
         ):
             for side in sorted(runs, reverse=len(ratios) % 2 == 0):
                 seconds[side].append(self.timer(side, runs[side]))
@@ -79,6 +84,13 @@ class Stopwatch:
             speedup=median(ratios),
             pairs=len(ratios),
         )
+
+
+def _is_undecided(ratios: list[float]) -> bool:
+    """A sign test: whether the count of winning pairs is within two deviations of a coin's."""
+    wins = sum(ratio >= LEAST_SPEEDUP for ratio in ratios)
+    is_split = 0 < wins < len(ratios) and abs(2 * wins - len(ratios)) < 2 * math.sqrt(len(ratios))
+    return is_split and len(ratios) < _OVERRUN * _ENOUGH_PAIRS
 
 
 def _has_settled(ratios: list[float]) -> bool:

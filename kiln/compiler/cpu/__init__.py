@@ -14,7 +14,7 @@ from kiln.compiler.cpu.staging import stage_program
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Program
 
-PASSES = ("fuse",)
+PASSES = ("fuse", "winograd")
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,12 @@ def flat_buffer(size: Dim, dtype: str = "float32") -> Tensor:
     return Tensor((size,), dtype)
 
 
-def fill_stage(shape: Shape, value_at: Callable[[Shape], Expr]) -> Stage:
+def fill_stage(shape: Shape, value_at: Callable[[Shape], Expr], unrolled: int = 0) -> Stage:
     """A stage that fills a new row-major buffer."""
     index = index_of(axes_of(shape))
     value = value_at(index)
-    return Stage(flat_buffer(dims.product(shape), value.dtype), shape, dims.ravel(index, shape), value)
+    output = flat_buffer(dims.product(shape), value.dtype)
+    return Stage(output, shape, dims.ravel(index, shape), value, unrolled=unrolled)
 
 
 class Buffers:

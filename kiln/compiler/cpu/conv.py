@@ -7,17 +7,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kiln.compiler import dims
-from kiln.compiler.cpu.buffers import Buffers, fill_stage
+from kiln.compiler.cpu.buffers import Buffers
 from kiln.compiler.cpu.layout import channels_last
-from kiln.compiler.cpu.matmul import choose_tile, pack_panels, pack_right, packed_size, runs_along
+from kiln.compiler.cpu.matmul import choose_tile, pack_panels, pack_right, packed_size
 from kiln.compiler.cpu.stages import Contraction, Reduction, Stage, Total
+from kiln.compiler.cpu.windows import pixel_reader
+from kiln.compiler.cpu.winograd import choose_tile_side, winograd_stages
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load
 from kiln.compiler.program.ops import Conv, axes_of, index_of
-
-# Reads the padded image at (sample, position in the padded image, channel).
-Pixel = Callable[[Dim, Sequence[Dim], Dim], Expr]
 
 # With fewer channels than this, finding a tap's address costs as much as its arithmetic.
 FEWEST_CHANNELS_IN_A_TAP = 16
@@ -27,32 +26,8 @@ def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:
     buffers.place(op.output, channels_last(op.output.rank))
     if op.weights.shape[1] == 1 and op.weights.shape[0] == op.groups > 1:
         return _depthwise(op, buffers)
-    return _implicit_matmul(op, buffers)
-
-
-def pixel_reader(op: Conv, buffers: Buffers, *, padded: bool = False) -> tuple[list[Stage], Pixel]:
-    """A reader of the image, and the copy that it needs unless channels lie last and may stay unpadded."""
-    samples, channels, *sides = op.image.shape
-
-    def in_place(sample: Dim, position: Sequence[Dim], channel: Dim) -> Expr:
-        inside = [p - pad for p, pad in zip(position, op.pads, strict=True)]
-        return expr.if_inside(inside, sides, buffers.flatten(op.image[(sample, channel, *inside)]), 0.0)
-
-    axes = axes_of(op.image.shape)
-    if not padded and runs_along(buffers.flatten(op.image[index_of(axes)]), axes[1]):
-        return [], in_place
-    geometry = zip(op.output.shape[2:], op.strides, op.weights.shape[2:], op.dilations, strict=True)
-    reach = [
-        dims.maximum((out - 1) * stride + (taps - 1) * gap + 1, 0) for out, stride, taps, gap in geometry
-    ]
-    shape = (samples, *reach, channels)
-    copy = fill_stage(shape, lambda index: in_place(index[0], index[1:-1], index[-1]))
-
-    def from_copy(sample: Dim, position: Sequence[Dim], channel: Dim) -> Expr:
-        load = Load("float32", copy.output, (dims.ravel((sample, *position, channel), shape),))
-        return load if padded else expr.if_inside(position, reach, load, 0.0)
-
-    return [copy], from_copy
+    side = choose_tile_side(op, buffers.tuning)
+    return winograd_stages(op, buffers, side) if side else _implicit_matmul(op, buffers)
 
 
 def _positions(op: Conv, place: Sequence[Dim], tap: Sequence[Dim]) -> list[Dim]:

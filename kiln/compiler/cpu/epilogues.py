@@ -23,7 +23,7 @@ def fuse_epilogues(stages: Sequence[Stage], outputs: Collection[Tensor]) -> list
             # The latest producer, because the other operands are ready by then.
             source = max(sources, key=lambda load: awaiting[load.tensor])
             stage = _fuse(kept.pop(source.tensor), stage, source)
-        elif (stage.core or stage.unrolled) and readers[stage.output] == 1:
+        elif stage.core and readers[stage.output] == 1:
             awaiting[stage.output] = position
         kept[stage.output] = stage
     return list(kept.values())

@@ -45,13 +45,18 @@ class Kernel:
 
     @property
     def flops(self) -> Dim:
-        sums = (stage for stage in self.stages if stage.core)
+        sums = (stage for stage in self.stages if stage.extents)
         return sum(2 * dims.product((*stage.shape, *stage.extents)) for stage in sums)
 
     @property
     def family(self) -> str:
         names = {Contraction: "matmul", Reduction: "reduce", type(None): "map"}
         return "+".join(dict.fromkeys(names[type(stage.core)] for stage in self.stages))
+
+    def traffic(self, tuning: Tuning) -> int:
+        """The usual bytes of the parameters; of a table, no more than the stages can look up."""
+        steps = max(tuning.expect(dims.product((*stage.shape, *stage.extents))) for stage in self.stages)
+        return sum(min(tuning.expect(p.size), steps) * np.dtype(p.dtype).itemsize for p in self.parameters)
 
     def row_bytes(self, tensor: Tensor) -> Dim:
         width = row_width(tensor, self.split.rows)
@@ -81,6 +86,7 @@ class KernelCall:
     kernel: Kernel
     buffers: tuple[Tensor, ...]  # one for each parameter
     origins: tuple[str, ...]
+    site: str
 
 
 def kernel_call(group: Group, private: Collection[Tensor], tuning: Tuning) -> KernelCall:
@@ -100,10 +106,11 @@ def kernel_call(group: Group, private: Collection[Tensor], tuning: Tuning) -> Ke
     shared = {buffer: parameter for buffer, parameter in numbered.items() if buffer not in private}
     held = tuple(parameter for buffer, parameter in numbered.items() if buffer in private)
     symbols = dims.symbols([*(dim for stage in stages for dim in stage.all_dims()), *(t.size for t in held)])
-    split = split_work(stages, group.rows, tuning)
+    site = next((stage.site for stage in stages if stage.site), "")
+    split = split_work(stages, group.rows, tuning.at(site))
     kernel = Kernel(stages, tuple(shared.values()), tuple(symbols), held, split, tuning.machine)
     origins = dict.fromkeys(name for stage in group.stages for name in stage.origins)
-    return KernelCall(kernel, tuple(shared), tuple(origins))
+    return KernelCall(kernel, tuple(shared), tuple(origins), site)
 
 
 def _merge_axes(stage: Stage, fixed: int) -> Stage:

@@ -14,8 +14,8 @@ from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.program.expr import Expr, Load, Tensor
 from kiln.compiler.program.ops import Compute, MatMul, axes_of, broadcast_index, index_of
 
-# Each row of a tile needs a pointer, and x86-64 runs out of general registers past this.
-TALLEST_TILE = 12
+# Rows that lie a multiple of 4 KiB apart fall into one set of L1, which has eight ways.
+TALLEST_TILE = 8
 # Two FMA pipes with a latency of four cycles: a step with fewer sums in flight takes as long.
 SUMS_IN_FLIGHT = 8
 
@@ -39,7 +39,10 @@ def choose_tile(rows: Dim, columns: Dim, tuning: Tuning) -> Tile:
         # Panels stream from L2, where a vector costs about twice what a broadcast from L1 does.
         return count * -(-n // tile.columns) * (max(sums, loads, SUMS_IN_FLIGHT) + (loads + tile.vectors) / 8)
 
-    return min(map(tallest, (1, 2, 3, 4)), key=cost)
+    # One row takes each weight straight from memory, and needs the width to keep enough sums in flight.
+    widths = (1, 2, 4, 8) if rows == 1 else (1, 2, 3, 4)
+    ranked = sorted(map(tallest, widths), key=cost)
+    return ranked[tuning.variant.tile % len(ranked)]
 
 
 def pack_panels(weights: Array, tile: Tile) -> Array:

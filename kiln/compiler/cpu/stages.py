@@ -12,6 +12,8 @@ from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, Tensor
 from kiln.compiler.program.ops import Reducer, axes_of
 
+WIDEST_WINDOW = 7
+
 Rewriter = Callable[[Expr], Expr]
 
 
@@ -86,6 +88,7 @@ class Stage:
     guards: Shape = ()
     unrolled: int = 0  # how many axes before the last are written out, so that their values share work
     origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    site: str = field(default="", repr=False, compare=False)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -102,6 +105,18 @@ class Stage:
     @property
     def extents(self) -> Shape:
         return self.core.extents if self.core else ()
+
+    @property
+    def window(self) -> int:
+        """The width of the small window that this stage slides over an image, as pooling does, or 0."""
+        if not isinstance(self.core, Reduction) or len(self.shape) < 2 or not self.extents:
+            return 0
+        width, row, tap = self.extents[-1], self.axes[-2], axes_of(self.extents, "r")[-1]
+        if not (isinstance(width, int) and isinstance(row.extent, int) and 1 < width <= WIDEST_WINDOW):
+            return 0
+        offsets = [load.index[0] for load in expr.loads(self.core.body)]
+        slides = any({row, tap} <= dims.variables(offset) for offset in offsets)
+        return width if slides and all(dims.stride_of(at, self.axes[-1]) in (0, 1) for at in offsets) else 0
 
     def all_dims(self) -> Iterator[Dim]:
         yield from (*self.shape, *self.extents, self.offset, *self.guards)

@@ -36,6 +36,7 @@ def stage_program(program: Program, tuning: Tuning) -> Staged:
     inputs = tuple(buffers.place(tensor) for tensor in program.inputs.values())
     stages: list[Stage] = []
     for op in stored:
+        buffers.tuning = tuning.at(_site(op, tuning))
         row_major = tuple(range(op.output.rank)) if op.output in outputs else None
         if isinstance(op, Compute):
             made = [_compute_stage(op, buffers, row_major)]
@@ -45,9 +46,18 @@ def stage_program(program: Program, tuning: Tuning) -> Staged:
         else:
             made = conv_stages(op, buffers)
         origins = _origins(op, inlined, program)
-        stages += [replace(stage, origins=origins) for stage in made]
+        stages += [replace(stage, origins=origins, site=buffers.tuning.site) for stage in made]
     results = tuple(buffers.locate(tensor, (0,) * tensor.rank)[0] for tensor in outputs)
     return Staged(tuple(stages), inputs, results, buffers.constants)
+
+
+def _site(op: Op, tuning: Tuning) -> str:
+    """Ops with the same site are as fast as each other, whatever model they are in."""
+    if isinstance(op, Compute):
+        return ""
+    shapes = " ".join("x".join(str(tuning.expect(size)) for size in t.shape) for t in (*op.inputs, op.output))
+    steps = f" {op.strides} {op.dilations}" if isinstance(op, Conv) else ""
+    return f"{type(op).__name__} {shapes}{steps}" + " constant" * (op.inputs[1].data is not None)
 
 
 def _with_own_outputs(program: Program) -> tuple[list[Op], dict[Tensor, None]]:

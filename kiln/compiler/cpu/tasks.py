@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kiln.compiler import dims
 from kiln.compiler.cpu.machine import Tuning
-from kiln.compiler.cpu.stages import Contraction, Stage, operation_count
+from kiln.compiler.cpu.stages import Contraction, Reduction, Stage, operation_count
 from kiln.compiler.dims import Dim, Shape
 
 # Several tasks for each thread let the others take over from one that the system has paused.
@@ -26,6 +27,7 @@ class Split:
     block_panels: int | None = None  # None: every panel
     panels: Dim = 1
     depth_block: int | None = None  # the sum proceeds in runs of about this length; None: in one
+    usual_tiles: int = 1
 
     @property
     def tiles(self) -> Dim:
@@ -51,23 +53,24 @@ def work(stages: Sequence[Stage]) -> Dim:
     """Roughly the scalar operations that the stages take."""
     total: Dim = 0
     for stage in stages:
+        shared = math.prod(dims.interval(size)[1] for size in stage.shape[-1 - stage.unrolled : -1])
         each = dims.product(stage.extents) if stage.core else 0
-        if stage.core and not isinstance(stage.core, Contraction):
-            each = each * (2 + operation_count(stage.core.body))
-        shared = dims.product(stage.shape[-1 - stage.unrolled : -1])
-        assert isinstance(shared, int)
+        if isinstance(stage.core, Reduction):
+            each = each * (2 + operation_count(stage.core.body) // shared)
         total = total + dims.product(stage.shape) * (each + 4 + operation_count(stage.value) // shared)
     return total
 
 
 def split_work(stages: Sequence[Stage], rows: Shape, tuning: Tuning) -> Split:
     wanted = tuning.expect(work(stages)) // (tuning.machine.lanes * LEAST_WORK_IN_A_TASK)
-    wanted = max(min(wanted, TASKS_FOR_A_THREAD * tuning.threads), 1)
+    wanted = max(min(wanted, int(TASKS_FOR_A_THREAD * tuning.threads * tuning.variant.task_scale)), 1)
     if len(stages) > 1:
-        return _split_group(stages, rows, wanted, tuning)
-    if isinstance(stages[0].core, Contraction):
-        return _split_contraction(stages[0], stages[0].core, wanted, tuning)
-    return _split_loops(stages[0], wanted, tuning)
+        split = _split_group(stages, rows, wanted, tuning)
+    elif isinstance(stages[0].core, Contraction):
+        split = _split_contraction(stages[0], stages[0].core, wanted, tuning)
+    else:
+        split = _split_loops(stages[0], wanted, tuning)
+    return replace(split, usual_tiles=tuning.expect(split.tiles))
 
 
 def _even_block(count: int, largest: int, multiple: int = 1) -> int:
@@ -78,6 +81,8 @@ def _even_block(count: int, largest: int, multiple: int = 1) -> int:
 
 def _split_loops(stage: Stage, wanted: int, tuning: Tuning) -> Split:
     splittable = len(stage.shape) - (stage.unrolled + 1 if stage.unrolled else 0)
+    if stage.window and len(stage.shape) > 2:
+        splittable -= 2  # a whole row of pixels is one piece of code
     length = 1
     while length < splittable and tuning.expect(dims.product(stage.shape[:length])) < wanted:
         length += 1
@@ -124,9 +129,9 @@ def _split_contraction(stage: Stage, core: Contraction, wanted: int, tuning: Tun
     outer, tiles = tuning.expect(dims.product(rows[:-1])), -(-tuning.expect(rows[-1]) // tile.rows)
     panels, depth = tuning.expect(panel_count(stage)), tuning.expect(dims.product(core.extents))
     # Each run reloads the sums, so a panel of a few times L1's size is better streamed from L2.
-    longest = machine.l2_bytes // 8 // (4 * tile.columns)
+    longest = int(machine.l2_bytes / 8 / (4 * tile.columns) * tuning.variant.run_scale)
     run = _even_block(depth, longest) if tiles > 1 else depth
-    fitting = max(machine.l2_bytes * 3 // 4 // (4 * run * tile.rows), 1)
+    fitting = max(int(machine.l2_bytes * 3 / 4 / (4 * run * tile.rows) * tuning.variant.block_scale), 1)
     wanted = -(-wanted // outer)
     if tiles * tile.rows > panels * tile.columns:
         # More rows than columns: the activations are the larger operand, so each task reads its own.

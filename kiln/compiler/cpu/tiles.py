@@ -1,4 +1,4 @@
-"""The schedule of contractions: a tile of sums in registers, fed from packed panels."""
+"""The schedule of contractions: runs of the sum, panels and row tiles, and each tile's epilogue."""
 
 from __future__ import annotations
 
@@ -11,18 +11,16 @@ from tvm import tirx
 from kiln.compiler import dims
 from kiln.compiler.cpu import operations
 from kiln.compiler.cpu.emitter import Emitter, lanes_from
-from kiln.compiler.cpu.kernel import CACHE_LINE
-from kiln.compiler.cpu.loops import Point, Span, finish, sweep
+from kiln.compiler.cpu.loops import Point, Span, finish, sweep, widening
+from kiln.compiler.cpu.register_tile import UNROLL, RegisterTile, Stream, stream_from
 from kiln.compiler.cpu.stages import Contraction, Stage, operation_count
 from kiln.compiler.cpu.tasks import Split, panel_count
-from kiln.compiler.cpu.tir import Tir, int64, run, splat, vector_type
+from kiln.compiler.cpu.tir import Tir
 from kiln.compiler.dims import Dim
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, When
+from kiln.compiler.program.expr import Load
 from kiln.compiler.program.ops import axes_of
 
-# Steps of the sum in one turn of the loop: enough to hide its counter and the prefetch.
-UNROLL = 4
 # A longer epilogue runs as a loop over the stored tile: written out for each register it would spill.
 LONGEST_EPILOGUE_IN_REGISTERS = 8
 
@@ -85,16 +83,8 @@ class _Run:
 class ContractionWriter:
     def __init__(self, code: Emitter, stage: Stage, split: Split, rows: RowTiles, block: Block) -> None:
         assert isinstance(stage.core, Contraction)
-        self.code, self.stage, self.core, self.split, self.rows, self.block = (
-            code,
-            stage,
-            stage.core,
-            split,
-            rows,
-            block,
-        )
-        self.tile = self.core.tile
-        self.vector = vector_type("float32", self.tile.lanes)
+        self.code, self.stage, self.core, self.tile = code, stage, stage.core, stage.core.tile
+        self.split, self.rows, self.block = split, rows, block
         self.row_axis, self.column_axis = stage.axes[self.core.row_axis], stage.axes[-1]
 
     def write(self) -> None:
@@ -105,6 +95,7 @@ class ContractionWriter:
             with code.loop(depth) as k:
                 code.emit(tirx.BufferStore(zeros, operations.constant(0.0, "float32"), [code.integer(k)]))
         panels = self.block.panels or Span(0, panel_count(self.stage))
+        partial_sums = code.array_at(self.block.partial_sums, "float32")
         runs, cut = self._runs()
         inner = self.stage.axes[core.row_axis + 1 : -1]
         across = dims.ceil_div(self.column_axis.extent, width)
@@ -114,28 +105,21 @@ class ContractionWriter:
             point: Point = dict(zip(self.stage.axes, self.block.outer, strict=False))
             point |= zip(inner, inner_index, strict=True)
             tap_span, depth_span = cut(turn)
-            first = dims.substitute(core.panels.index[0], point)
-            weights = first + (within * taps * depth + tap_span.start * depth + depth_span.start) * width
-            upcoming = weights + taps * depth * width
-            if runs != 1:
-                # After a block's last panel comes its first again, one run further on.
-                wraps = dims.clamp(nth + 2 - panels.count, 0, 1) * dims.clamp(runs - 1 - turn, 0, 1)
-                back = (tap_span.count * depth_span.count - panels.count * taps * depth) * width
-                upcoming = (
-                    upcoming
-                    + wraps * back
-                    - dims.clamp(nth + 2 - panels.count, 0, 1)
-                    * (1 - wraps)
-                    * (tap_span.start * depth + depth_span.start)
-                    * width
-                )
+            size, done = taps * depth * width, (tap_span.start * depth + depth_span.start) * width
+            weights = dims.substitute(core.panels.index[0], point) + within * size + done
+            # After a block's last panel comes the next run of its first, or else the next block.
+            is_last_panel, runs_remain = (
+                dims.clamp(nth + 2 - panels.count, 0, 1),
+                dims.clamp(runs - 1 - turn, 0, 1),
+            )
+            next_run = tap_span.count * depth_span.count * width - panels.count * size
+            upcoming = weights + size + is_last_panel * (runs_remain * (next_run + done) - done)
             stretch = _Run(
                 point, within * width, tap_span, depth_span, weights, upcoming, -turn, turn + 1 - runs
             )
             with code.loop(self.block.tiles.count) as nth_tile:
-                self._tile(
-                    stretch, nth_tile, (nth * self.split.block_tiles + nth_tile) * self.tile.rows * width
-                )
+                slot = (nth * self.split.block_tiles + nth_tile) * self.tile.rows * width
+                self._tile(stretch, nth_tile, Stream(partial_sums, slot))
 
     def _runs(self) -> tuple[Dim, Callable[[Dim], tuple[Span, Span]]]:
         taps, depth = self.core.extents
@@ -152,7 +136,7 @@ class ContractionWriter:
         size = max(length // depth, 1)
         return -(-taps // size), lambda turn: (piece(turn, size, taps), Span(0, depth))
 
-    def _tile(self, stretch: _Run, nth: Dim, slot: Dim) -> None:
+    def _tile(self, stretch: _Run, nth: Dim, parked: Stream) -> None:
         code, rows = self.code, self.rows
         tile = self.block.tiles.start + nth
         top = code.name(rows.start(tile), self.row_axis.extent)
@@ -166,23 +150,19 @@ class ContractionWriter:
 
         def at_height(size: int) -> None:
             row_list = [top + (i if size in rows.exact else dims.minimum(i, height - 1)) for i in range(size)]
-            sums = self._sum(stretch, row_list, nth, slot)
+            registers = RegisterTile(code, self.tile, size)
+            code.branch(stretch.is_first, registers.clear, partial(registers.load, parked))
+            self._sum(registers, stretch, row_list, nth)
 
             def spill() -> None:
-                self._move(sums, spilled, 0, save=True)
+                registers.save(Stream(spilled))
                 code.set(is_spilled, operations.constant(True, "bool"))
 
-            def end() -> None:
-                if (
-                    size not in rows.exact
-                    or operation_count(self.stage.value) > LONGEST_EPILOGUE_IN_REGISTERS
-                ):
-                    return spill()
-                room = self.column_axis.extent - stretch.column - self.tile.columns
-                return code.branch(room, lambda: self._finish_in_registers(stretch, row_list, sums), spill)
-
-            partial_sums = code.array_at(self.block.partial_sums, "float32")
-            code.branch(stretch.is_last, end, lambda: self._move(sums, partial_sums, slot, save=True))
+            is_short = operation_count(self.stage.value) <= LONGEST_EPILOGUE_IN_REGISTERS
+            room = self.column_axis.extent - stretch.column - self.tile.columns
+            in_place = partial(self._finish_in_registers, stretch, row_list, registers.sums)
+            end = partial(code.branch, room if is_short and size in rows.exact else -1, in_place, spill)
+            code.branch(stretch.is_last, end, partial(registers.save, parked))
 
         def dispatch(sizes: tuple[int, ...]) -> None:
             if len(sizes) == 1:
@@ -195,78 +175,30 @@ class ContractionWriter:
         from_memory = code.block(lambda: self._finish_from_memory(stretch, top, height, spilled))
         code.emit(tirx.IfThenElse(code.get(is_spilled), from_memory, None))
 
-    def _move(self, sums: Sequence[Tir], array: Tir, start: Dim, *, save: bool) -> None:
-        code, lanes = self.code, self.tile.lanes
-        for position, total in enumerate(sums):
-            index = run(code.integer(start + position * lanes), lanes)
-            if save:
-                code.emit(tirx.BufferStore(array, code.get(total), index))
-            else:
-                code.set(total, tirx.BufferLoad(array, index))
-
-    def _sum(self, stretch: _Run, rows: Sequence[Dim], nth_tile: Dim, slot: Dim) -> list[Tir]:
-        code, width = self.code, self.tile.columns
-        sums = [code.local(self.vector) for _ in range(len(rows) * self.tile.vectors)]
-
-        def clear() -> None:
-            for total in sums:
-                code.set(total, operations.constant(0.0, "float32", self.tile.lanes))
-
-        partial_sums = code.array_at(self.block.partial_sums, "float32")
-        code.branch(stretch.is_first, clear, lambda: self._move(sums, partial_sums, slot, save=False))
+    def _sum(self, registers: RegisterTile, stretch: _Run, rows: Sequence[Dim], nth_tile: Dim) -> None:
+        code, width, panels = self.code, self.tile.columns, self.code.arrays[self.core.panels.tensor]
         tap_axis, depth_axis = axes_of(self.core.extents, "r")
         # The tiles share out the fetching of the next run's weights, so that none waits for memory.
-        sharers = dims.interval(self.block.tiles.count)[1] if isinstance(self.split.tiles, int) else UNROLL
-        pace = -(-UNROLL * width // min(sharers, UNROLL * width))
-        turns = stretch.depth.count // UNROLL
+        sharers = min(self.split.block_tiles, self.split.usual_tiles)
+        pace = -(-UNROLL * width // sharers) if sharers > 1 else 0
         with code.loop(stretch.taps.count) as tap:
             at = stretch.point | {tap_axis: stretch.taps.start + tap, depth_axis: stretch.depth.start}
-            lefts = [self._array(expr.substitute(self.core.left, at | {self.row_axis: row})) for row in rows]
-            right = self._array(
-                Load("float32", self.core.panels.tensor, (stretch.weights + tap * depth_axis.extent * width,))
-            )
+            firsts = (expr.substitute(self.core.left, at | {self.row_axis: row}) for row in rows)
             share = dims.minimum(nth_tile, sharers - 1) * stretch.taps.count + tap
-            ahead = self._array(
-                Load("float32", self.core.panels.tensor, (stretch.upcoming + share * turns * pace,))
+            registers.accumulate(
+                [stream_from(code, first, self.block.zeros) for first in firsts],
+                Stream(
+                    panels, code.name(stretch.weights + tap * depth_axis.extent * width, dims.LARGEST_SIZE)
+                ),
+                stretch.depth.count,
+                Stream(
+                    panels,
+                    code.name(
+                        stretch.upcoming + share * (stretch.depth.count // UNROLL) * pace, dims.LARGEST_SIZE
+                    ),
+                ),
+                pace,
             )
-            if turns != 0:
-                with code.loop(turns) as turn:
-                    for line in range(0, pace if sharers > 1 else 0, CACHE_LINE // 4):
-                        address = tirx.address_of(tirx.BufferLoad(ahead, [code.integer(turn * pace + line)]))
-                        code.emit(
-                            tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
-                        )
-                    for k in range(UNROLL):
-                        self._step(sums, lefts, right, turn * UNROLL + k)
-            if (rest := stretch.depth.count - turns * UNROLL) != 0:
-                with code.loop(rest) as extra:
-                    self._step(sums, lefts, right, turns * UNROLL + extra)
-        return sums
-
-    def _array(self, element: Expr) -> Tir:
-        return self.code.array_at(self._address(element), "float32")
-
-    def _address(self, element: Expr) -> Tir:
-        """A tap that falls in the padding reads zeros from scratch, so the image needs no padded copy."""
-        code = self.code
-        if isinstance(element, When):
-            inside = tirx.GE(code.integer(element.margin), int64(0))
-            return tirx.Select(inside, self._address(element.then), self._address(element.otherwise))
-        if isinstance(element, Load):
-            return tirx.Add(code.addresses[element.tensor], code.integer(4 * element.index[0]))
-        return self.block.zeros
-
-    def _step(self, sums: Sequence[Tir], lefts: Sequence[Tir], right: Tir, k: Dim) -> None:
-        code, tile = self.code, self.tile
-        starts = (code.integer(k * tile.columns + v * tile.lanes) for v in range(tile.vectors))
-        weights = [code.bind(tirx.BufferLoad(right, run(start, tile.lanes))) for start in starts]
-        totals = iter(sums)
-        for left in lefts:
-            value = code.bind(splat(tirx.BufferLoad(left, [code.integer(k)]), tile.lanes))
-            for weight, total in zip(weights, totals, strict=False):
-                code.set(
-                    total, operations.operate("fma", "float32", [value, weight, code.get(total)], tile.lanes)
-                )
 
     def _finish_in_registers(self, stretch: _Run, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
         code, lanes = self.code, self.tile.lanes
@@ -281,7 +213,7 @@ class ContractionWriter:
     def _finish_from_memory(self, stretch: _Run, top: Dim, height: Dim, spilled: Tir) -> None:
         code, width, columns = self.code, self.tile.columns, self.column_axis.extent
 
-        def over(count: Dim, together: int) -> None:
+        def over(count: Dim) -> None:
             with code.loop(height) as row:
 
                 def body(positions: list[Dim], lanes: int) -> None:
@@ -294,8 +226,6 @@ class ContractionWriter:
                         at: Point = {self.row_axis: top + row, self.column_axis: stretch.column + position}
                         finish(code, self.stage, stretch.point | at, total, lanes)
 
-                sweep(code, Span(0, count), self.tile.lanes, together, body)
+                sweep(code, Span(0, count), body, widen=widening(self.stage))
 
-        code.branch(
-            columns - stretch.column - width, lambda: over(width, 1), lambda: over(columns % width, 1)
-        )
+        code.branch(columns - stretch.column - width, lambda: over(width), lambda: over(columns % width))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from kiln.compiler.cache import cached_file, compiler_fingerprint
 from kiln.compiler.cpu import PASSES, Schedule, schedule_program
 from kiln.compiler.cpu.codegen import prim_func, write_object
 from kiln.compiler.cpu.kernel import Kernel
-from kiln.compiler.cpu.machine import MACHINES, Tuning
-from kiln.compiler.dims import Symbol
+from kiln.compiler.cpu.machine import MACHINES, Tuning, Variant
+from kiln.compiler.dims import Symbol, evaluate
 from kiln.compiler.link import toolchain
 from kiln.compiler.link.emit_c import op_type, plans_source
 from kiln.compiler.link.plan import Plan, make_plan
@@ -20,7 +22,16 @@ from kiln.compiler.link.weights import Weights
 from kiln.compiler.program.ops import Program
 from kiln.errors import quote
 
-__all__ = ["PASSES", "BuildSettings", "CustomOp", "KernelInfo", "Library", "Weights", "build_library"]
+__all__ = [
+    "PASSES",
+    "BuildSettings",
+    "CustomOp",
+    "KernelInfo",
+    "Library",
+    "Variant",
+    "Weights",
+    "build_library",
+]
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,8 @@ class BuildSettings:
     usual: Mapping[Symbol, int]
     disabled_passes: frozenset[str] = frozenset()
     debug_dir: Path | None = None
+    variants: Mapping[str, Variant] = field(default_factory=dict)  # by `KernelInfo.site`
+    started: float = field(default_factory=time.time)  # kernels that were cached before this count as reused
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,11 @@ class KernelInfo:
     name: str
     family: str
     nodes: tuple[str, ...]
-    flops: int
-    reused: bool  # it came from the cache of an earlier build
+    site: str  # the kind and sizes of its matmul or convolution, or empty
+    flops: int  # at the usual sizes
+    traffic: int  # the bytes that it must read and write there
+    reused: bool  # it came from the cache of an earlier compile
+    tuned: bool  # a measured search chose its schedule
 
 
 @dataclass(frozen=True)
@@ -58,7 +74,13 @@ class Library:
 
 
 def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
-    tuning = Tuning(MACHINES[settings.target], settings.threads, settings.usual, settings.disabled_passes)
+    tuning = Tuning(
+        MACHINES[settings.target],
+        settings.threads,
+        settings.usual,
+        settings.disabled_passes,
+        settings.variants,
+    )
     schedules = [schedule_program(program, tuning) for program in programs]
     plans = [
         make_plan(program, schedule, tuning) for program, schedule in zip(programs, schedules, strict=True)
@@ -66,13 +88,13 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
     named = [(_name(call.kernel), call.kernel) for schedule in schedules for call in schedule.calls]
     names = {id(kernel): name for name, kernel in named}
     objects = {
-        name: toolchain.cached_object(name, partial(write_object, kernel, name))
+        name: cached_file(f"{name}.o", partial(write_object, kernel, name))
         for name, kernel in dict(named).items()
     }
     source = plans_source(plans, names, settings.threads)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
-    domain = "ai.kiln." + _digest(toolchain.compiler_fingerprint(), settings.target, source)
-    toolchain.link(source, domain, [file for file, _ in objects.values()], settings.target, path)
+    domain = "ai.kiln." + _digest(compiler_fingerprint(), settings.target, source)
+    toolchain.link(source, domain, list(objects.values()), settings.target, path)
     if settings.debug_dir:
         settings.debug_dir.mkdir(parents=True, exist_ok=True)
         (settings.debug_dir / "plans.c").write_text(source)
@@ -83,7 +105,14 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
         calls = ((call, names[id(call.kernel)]) for call in schedule.calls)
         return tuple(
             KernelInfo(
-                name, call.kernel.family, call.origins, tuning.expect(call.kernel.flops), objects[name][1]
+                name,
+                call.kernel.family,
+                call.origins,
+                call.site,
+                evaluate(call.kernel.flops, settings.usual),
+                call.kernel.traffic(tuning),
+                objects[name].stat().st_mtime < settings.started,
+                tuning.at(call.site).variant != Variant(),
             )
             for call, name in calls
         )

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import cache
-from importlib.metadata import version
+from collections.abc import Sequence
 from pathlib import Path
 
 import ziglang
 
+from kiln.compiler.cache import cache_dir, cached_file
 from kiln.compiler.cpu.machine import MACHINES
 from kiln.errors import CompileError
 
@@ -21,35 +19,7 @@ OLDEST_GLIBC = "2.17"
 _X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 
 
-def cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln"
-    return Path(os.environ.get("KILN_CACHE_DIR") or default).absolute()
-
-
-@cache
-def compiler_fingerprint() -> str:
-    """Changes with anything that decides what a kernel or the host compiles to."""
-    digest = hashlib.sha256(f"{version('apache-tvm')} {version('ziglang')}".encode())
-    root = Path(__file__).parent.parent
-    patterns = ("dims.py", "program/*.py", "cpu/*.py", "link/toolchain.py", "link/host/*")
-    for path in sorted(path for pattern in patterns for path in root.glob(pattern)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def cached_object(name: str, write: Callable[[Path], None]) -> tuple[Path, bool]:
-    """The object file of this name, and whether it was there already."""
-    path = cache_dir() / "objects" / compiler_fingerprint() / f"{name}.o"
-    if path.exists():
-        return path, True
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        write(Path(folder, path.name))
-        Path(folder, path.name).replace(path)
-    return path, False
-
-
-def _zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
+def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
     # The host is built for the baseline processor, so that it can say when the kernels are too new.
     command: list[str | Path] = [
         Path(ziglang.__file__).with_name("zig"),
@@ -83,9 +53,9 @@ def _zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = Non
 
 def _host_object(source: Path, target: str) -> Path:
     level = f"-DKILN_X86_LEVEL={_X86_LEVELS.get(target, 0)}"
-    return cached_object(
-        f"{source.stem}-{target}", lambda path: _zig_cc(target, [level, "-c", source, "-o", path])
-    )[0]
+    return cached_file(
+        f"{source.stem}-{target}.o", lambda path: zig_cc(target, [level, "-c", source, "-o", path])
+    )
 
 
 def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, path: Path) -> None:
@@ -94,7 +64,7 @@ def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, p
         folder = Path(name).absolute()
         (folder / "plans.c").write_text(f'#define KILN_DOMAIN "{domain}"\n{plans_source}')
         exports = f"-Wl,--version-script={HOST_SOURCES / 'exports.map'}"
-        _zig_cc(
+        zig_cc(
             target,
             ["-shared", "-s", "-Wl,-z,defs", exports, "plans.c", *objects, "-lm", "-o", "kernels.so"],
             folder,

@@ -381,7 +381,10 @@ def substitute(expr: Expr, values: Substitution) -> Expr:
             return node
         if node not in done:
             indices = tuple(dims.substitute(dim, values) for dim in node.indices)
-            done[node] = node.rebuild([visit(e) for e in node.operands], indices)
+            if isinstance(node, When) and isinstance(indices[0], int):
+                done[node] = visit(node.then if indices[0] >= 0 else node.otherwise)
+            else:
+                done[node] = node.rebuild([visit(e) for e in node.operands], indices)
         return done[node]
 
     return visit(expr)

@@ -54,7 +54,7 @@ Frame *frame_new(const Plan *plan, char *const *labels, bool profile) {
   frame->arguments = frame->slot_offsets + plan->slot_count;
   frame->inputs = (void **)(frame->arguments + plan->operand_count);
   frame->outputs = frame->inputs + plan->input_count;
-  if (profile) frame->step_ends = (double *)(frame->outputs + plan->output_count);
+  if (profile) frame->step_ends = (int64_t *)(frame->outputs + plan->output_count);
   return frame;
 }
 

@@ -27,7 +27,7 @@ typedef struct Frame {
   size_t scratch_size;
   bool is_parallel;
   int team_size, expected_threads;
-  double *step_ends; /* null unless profiling */
+  int64_t *step_ends; /* null unless profiling */
   _Alignas(CACHE_LINE) _Atomic int64_t finished_tasks;
   _Alignas(CACHE_LINE) _Atomic int arrivals, is_over, faults;
   Seat seats[MOST_THREADS];

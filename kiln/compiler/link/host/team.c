@@ -15,10 +15,10 @@ bool step_is_parallel(const Frame *frame, const Step *step) {
   return frame->sizes[step->tasks] > 1 && frame->sizes[step->work] >= LEAST_PARALLEL_WORK;
 }
 
-static double seconds_now(void) {
+static int64_t nanoseconds_now(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec + 1e-9 * now.tv_nsec;
+  return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static void await_tasks(Frame *frame, int64_t count) {
@@ -69,7 +69,7 @@ static void work(Frame *frame, int seat, bool alone) {
       if (done) atomic_fetch_add_explicit(&frame->finished_tasks, done, memory_order_release);
       await_tasks(frame, before);
     }
-    if (seat == 0 && frame->step_ends) frame->step_ends[s + 1] = seconds_now();
+    if (seat == 0 && frame->step_ends) frame->step_ends[s + 1] = nanoseconds_now();
   }
   if (*faults) frame->faults |= *faults;
 }
@@ -83,7 +83,7 @@ static void arrive(void *data, size_t unused) {
 
 Status *team_run(Frame *frame, void *context) {
   frame->faults = 0;
-  if (frame->step_ends) frame->step_ends[0] = seconds_now();
+  if (frame->step_ends) frame->step_ends[0] = nanoseconds_now();
   if (frame->is_parallel && frame->team_size > 1) {
     frame->finished_tasks = frame->arrivals = frame->is_over = 0;
     for (int i = 0; i < frame->expected_threads; i++) frame->seats[i].next_task = 0;

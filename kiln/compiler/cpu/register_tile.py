@@ -1,0 +1,93 @@
+"""The inner loop of every matmul and convolution: a tile of sums in registers, fed from a packed panel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from kiln.compiler.cpu import operations
+from kiln.compiler.cpu.emitter import Emitter
+from kiln.compiler.cpu.kernel import CACHE_LINE
+from kiln.compiler.cpu.stages import Tile
+from kiln.compiler.cpu.tir import Tir, int64, run, splat, vector_type
+from kiln.compiler.dims import Dim
+from kiln.compiler.program.expr import Expr, Load, When
+
+# Steps of the sum in one turn of the loop: enough to hide its counter and the prefetch.
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Consecutive float32 values."""
+
+    array: Tir
+    start: Dim = 0
+
+
+def stream_from(code: Emitter, first: Expr, zeros: Tir) -> Stream:
+    """A tap that falls in the padding reads from `zeros`, so the image needs no padded copy."""
+
+    def address(element: Expr) -> Tir:
+        if isinstance(element, When):
+            inside = tirx.GE(code.integer(element.margin), int64(0))
+            return tirx.Select(inside, address(element.then), address(element.otherwise))
+        if isinstance(element, Load):
+            return tirx.Add(code.addresses[element.tensor], code.integer(4 * element.index[0]))
+        return zeros
+
+    if isinstance(first, Load):
+        return Stream(code.arrays[first.tensor], first.index[0])
+    return Stream(code.array_at(address(first), "float32"))
+
+
+class RegisterTile:
+    def __init__(self, code: Emitter, tile: Tile, height: int) -> None:
+        self.code, self.tile = code, tile
+        self.sums = [code.local(vector_type("float32", tile.lanes)) for _ in range(height * tile.vectors)]
+
+    def clear(self) -> None:
+        for total in self.sums:
+            self.code.set(total, operations.constant(0.0, "float32", self.tile.lanes))
+
+    def load(self, source: Stream) -> None:
+        for position, total in enumerate(self.sums):
+            self.code.set(total, tirx.BufferLoad(source.array, self._vector(source, position)))
+
+    def save(self, target: Stream) -> None:
+        for position, total in enumerate(self.sums):
+            self.code.emit(
+                tirx.BufferStore(target.array, self.code.get(total), self._vector(target, position))
+            )
+
+    def accumulate(self, rows: Sequence[Stream], panel: Stream, depth: Dim, ahead: Stream, pace: int) -> None:
+        """Adds `depth` steps, and meanwhile fetches `pace` values of `ahead` into L2 in each turn."""
+        code, turns = self.code, depth // UNROLL
+        if turns != 0:
+            with code.loop(turns) as turn:
+                for line in range(0, pace, CACHE_LINE // 4):
+                    value = tirx.BufferLoad(ahead.array, [code.integer(ahead.start + turn * pace + line)])
+                    fetch = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(value), 0, 2, 1)
+                    code.emit(tirx.Evaluate(fetch))
+                for k in range(UNROLL):
+                    self._step(rows, panel, turn * UNROLL + k)
+        if (rest := depth - turns * UNROLL) != 0:
+            with code.loop(rest) as extra:
+                self._step(rows, panel, turns * UNROLL + extra)
+
+    def _vector(self, stream: Stream, nth: Dim) -> list[Tir]:
+        return run(self.code.integer(stream.start + nth * self.tile.lanes), self.tile.lanes)
+
+    def _step(self, rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
+        code, tile = self.code, self.tile
+        indices = (self._vector(panel, k * tile.vectors + nth) for nth in range(tile.vectors))
+        weights = [code.bind(tirx.BufferLoad(panel.array, index)) for index in indices]
+        totals = iter(self.sums)
+        for row in rows:
+            value = code.bind(splat(tirx.BufferLoad(row.array, [code.integer(row.start + k)]), tile.lanes))
+            for weight, total in zip(weights, totals, strict=False):
+                code.set(
+                    total, operations.operate("fma", "float32", [value, weight, code.get(total)], tile.lanes)
+                )

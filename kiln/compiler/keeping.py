@@ -1,0 +1,44 @@
+"""`keep: "faster"`: which partitions go back to ONNX Runtime because they do not win."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from kiln.compiler.check.timing import LEAST_SPEEDUP
+from kiln.compiler.graph.model import Graph, Node
+from kiln.compiler.partition import Plan, Reason
+from kiln.report import Timing
+
+log = logging.getLogger("kiln")
+
+
+def too_slow(
+    graph: Graph,
+    plan: Plan,
+    timings: Sequence[Timing],
+    partition_timings: Sequence[Timing | None],
+    time_again: Callable[[Sequence[int]], Sequence[Timing | None]],
+) -> dict[Node, Reason]:
+    """The nodes to give back: those of the partitions that lose, or else all unless the whole model wins."""
+    if not plan.groups:
+        return {}
+    # One burst of noise can spoil a short race, so a partition has to lose in two, on fresh sessions.
+    suspects = [number for number, timing in enumerate(partition_timings) if _loses(timing) and plan.reasons]
+    slow: dict[Node, Reason] = {}
+    for number, timing in zip(suspects, time_again(suspects) if suspects else (), strict=True):
+        if timing and _loses(timing):
+            message = f"Compiled, its partition ran at {timing.speedup:.2f}x ONNX Runtime's speed."
+            slow |= dict.fromkeys(plan.groups[number].nodes, _not_faster(message))
+    if slow or (timings and timings[0].speedup >= LEAST_SPEEDUP):
+        return slow
+    measured = f"ran at {timings[0].speedup:.2f}x ONNX Runtime's speed" if timings else "could not be timed"
+    reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
+    return dict.fromkeys(graph.nodes, reason) | dict(plan.reasons)
+
+
+def _loses(timing: Timing | None) -> bool:
+    return timing is not None and timing.speedup < 1
+
+
+def _not_faster(message: str) -> Reason:
+    log.info("%s", message)
+    return Reason("not_faster", message, 'Set keep to "all".')

@@ -1,0 +1,137 @@
+"""The measured search behind `tune_seconds`.
+
+Each round makes one change to every matmul and convolution at once, and times their kernels inside the
+whole model, where caches are as cold as in use. One build therefore tries a candidate for every site.
+"""
+
+import hashlib
+import logging
+import shutil
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from kiln.compiler import cache
+from kiln.compiler.building import Builder, Built
+from kiln.compiler.check.inputs import Feeds
+from kiln.compiler.check.steps import step_seconds
+from kiln.compiler.cpu.machine import Variant
+from kiln.compiler.disposable import Failure, attempt
+from kiln.compiler.partition import Plan
+from kiln.targets import processor_name
+
+log = logging.getLogger("kiln")
+
+# The likeliest gains first, since the budget may end the search at any round.
+CHANGES: tuple[Mapping[str, Any], ...] = (
+    {"tile": 1},
+    {"run_scale": 0.5},
+    {"algorithm": 1},
+    {"block_scale": 0.5},
+    {"task_scale": 0.5},
+    {"run_scale": 3.0},
+    {"block_scale": 3.0},
+    {"task_scale": 2.0},
+    {"tile": 2},
+    {"run_scale": 0.25},
+    {"algorithm": 2},
+)
+LEAST_GAIN_AT_A_SITE, LEAST_GAIN_IN_ALL = 1.02, 1.005
+_SECONDS_FOR_A_TRIAL = 1.5
+
+
+@dataclass(frozen=True)
+class Result:
+    variant: Variant
+    rounds: int  # how many of CHANGES it has been through
+
+
+Results = dict[str, Result]
+_RESULTS = TypeAdapter(Results)
+
+
+def recall(builder: Builder) -> Results:
+    """What searches on this kind of processor have found, by site. The longest search counts."""
+    files = sorted(cache.entries_dir().glob(f"{_prefix(builder)}*.json"))
+    found = [item for file in files for item in _RESULTS.validate_json(file.read_bytes()).items()]
+    return dict(sorted(found, key=lambda item: item[1].rounds))
+
+
+def remember(builder: Builder, results: Results) -> None:
+    text = _RESULTS.dump_json(results)
+    name = f"{_prefix(builder)}{hashlib.sha256(text).hexdigest()[:16]}.json"
+    cache.cached_file(name, lambda path: path.write_bytes(text))
+
+
+def _prefix(builder: Builder) -> str:
+    host = f"{processor_name()} {builder.target} {builder.threads} {sorted(builder.options.disable_passes)}"
+    return f"tuned_{hashlib.sha256(host.encode()).hexdigest()[:16]}_"
+
+
+def variants_of(results: Results) -> dict[str, Variant]:
+    return {site: result.variant for site, result in results.items()}
+
+
+@dataclass(frozen=True)
+class Search:
+    builder: Builder
+    plan: Plan
+    start: Built  # what every candidate is timed beside
+    feeds: Feeds
+    deadline: float
+
+    def run(self, known: Results) -> tuple[Built, Results]:
+        """The build to go on with, which is `start` unless another measured faster, and the new results."""
+        sites = {kernel.site for kernels in self.start.kernels for kernel in kernels} - {""}
+        initial = {site: known.get(site, Result(Variant(), 0)) for site in sorted(sites)}
+        best, gains = variants_of(initial), dict.fromkeys(sites, 1.0)
+        first = rounds = min((result.rounds for result in initial.values()), default=len(CHANGES))
+        longest = 0.0
+        # There must be time for a round, and then for the trial of the winners together.
+        while rounds < len(CHANGES) and (began := time.monotonic()) + 2 * longest < self.deadline:
+            candidates = {site: replace(variant, **CHANGES[rounds]) for site, variant in best.items()}
+            if (trial := self._trial(candidates)) is None:
+                break
+            shutil.rmtree(trial[0].directory)
+            for site in sites:
+                if (gain := trial[1][site] / max(trial[2][site], 1e-9)) > gains[site] * LEAST_GAIN_AT_A_SITE:
+                    best[site], gains[site] = candidates[site], gain
+            rounds, longest = rounds + 1, max(longest, time.monotonic() - began)
+        built = self.start
+        if best != variants_of(initial):
+            if (trial := self._trial(best)) is None:
+                return built, {}
+            gain = sum(trial[1].values()) / sum(trial[2].values())
+            log.info("After %d rounds of tuning, the kernels run at %.3fx their speed", rounds, gain)
+            built, best = (trial[0], best) if gain >= LEAST_GAIN_IN_ALL else (built, variants_of(initial))
+        results = {site: Result(best[site], max(rounds, initial[site].rounds)) for site in initial}
+        return built, results if rounds > first else {}
+
+    def _trial(self, variants: Mapping[str, Variant]) -> tuple[Built, Counter[str], Counter[str]] | None:
+        """A build, then the seconds by site of `start` and of it. None if it failed or the time ran out."""
+        builder = replace(self.builder, variants=variants, deadline=self.deadline)
+        if isinstance(built := builder.artifact(self.plan), Failure):
+            return None
+        pair = self.start, built
+        with builder.stopwatch.alone():
+            left = self.deadline - time.monotonic()
+            budget = min(_SECONDS_FOR_A_TRIAL, left / 4)
+            folders = [each.directory for each in pair]
+            times = attempt(
+                lambda: step_seconds(folders, self.feeds, builder.threads, budget), max(left, 0.0)
+            )
+        if isinstance(times, Failure):
+            return None
+        return built, _by_site(self.start, times[0]), _by_site(built, times[1])
+
+
+def _by_site(built: Built, times: Mapping[int, list[float]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for number, kernels in enumerate(built.kernels):
+        for kernel, seconds in zip(kernels, times[number], strict=True):
+            total[kernel.site] += round(seconds * 1e9)
+    return total

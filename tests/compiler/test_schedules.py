@@ -1,0 +1,159 @@
+"""The schedules that exist for speed give ORT's values, and are really chosen."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kiln.compiler import cache, tuning
+from kiln.compiler.cpu.machine import MACHINES, Variant
+from kiln.compiler.profiling import profile_artifact
+from kiln.targets import resolve_target
+from tests.compiler.lower_support import cases, normal
+from tests.support import assert_compiles, assert_equal_values, compile_artifact, model
+
+
+def calls(artifact):
+    return artifact.report.partitions[0].calls
+
+
+def flops(artifact):
+    return sum(call.flops for call in calls(artifact))
+
+
+def residual_block(shape):
+    return cases(
+        f"float[{shape}] x",
+        "_c = Conv <pads = [1, 1, 1, 1]> (x, w, b)",
+        "_s = Add (_c, x)",
+        "_r = Relu (_s)",
+        "GlobalAveragePool (_r)",
+        "Relu (_r)",
+        w=normal(40, 40, 3, 3) / 20,
+        b=normal(40),
+    )
+
+
+def test_winograd_halves_the_arithmetic_and_serves_any_image(tmp_path):
+    graph, hints = residual_block("n, 40, h, w_"), "n=1..3,h=1..26..40,w_=1..27..40"
+    images = [{"x": normal(n, 40, h, w)} for n, h, w in [(1, 26, 27), (2, 1, 1), (3, 5, 8), (1, 40, 3)]]
+    fast = assert_compiles(graph, tmp_path, *images, hints=hints)
+    direct = compile_artifact(graph, tmp_path, hints=hints, disable_passes=["winograd"])
+    assert flops(fast) < flops(direct) / 2
+
+
+@pytest.mark.parametrize("width", [3, 7, 30])
+def test_sliding_windows_at_every_border(tmp_path, width):
+    graph = cases(
+        f"float[2, 19, 5, {width}] x",
+        "_a = Conv <group = 19, pads = [1, 1, 1, 1]> (x, three)",
+        "Conv <group = 19, pads = [2, 3, 2, 1], strides = [2, 2]> (_a, five)",
+        "MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], strides = [2, 2]> (_a)",
+        "AveragePool <kernel_shape = [2, 3], pads = [0, 2, 1, 0]> (_a)",
+        three=normal(19, 1, 3, 3),
+        five=normal(19, 1, 5, 5),
+    )
+    assert_compiles(graph, tmp_path)
+
+
+def test_attention_is_one_kernel_that_stores_no_scores(tmp_path):
+    graph = model(
+        """g (float[n, 8, s, 16] q, float[n, 8, 16, s] k, float[n, 8, s, 16] v, float[n, 1, 1, s] mask)
+            => (float[n, 8, s, 16] y) {
+            scores = MatMul (q, k)  masked = Add (scores, mask)  p = Softmax (masked)  y = MatMul (p, v) }"""
+    )
+
+    def feeds(n, s):
+        shapes = {"q": (n, 8, s, 16), "k": (n, 8, 16, s), "v": (n, 8, s, 16), "mask": (n, 1, 1, s)}
+        return {name: normal(*shape, seed=ord(name[0])) for name, shape in shapes.items()}
+
+    artifact = assert_compiles(graph, tmp_path, feeds(1, 200), feeds(2, 1), feeds(3, 37))
+    assert len([call for call in calls(artifact) if call.flops]) == 1
+    assert sum(call.bytes for call in calls(artifact)) < 4 * 8 * 200 * 200
+
+
+@pytest.fixture
+def own_entries(tmp_path, monkeypatch):
+    """An empty cache of kernels, beside the linker's warm one."""
+    monkeypatch.setattr(cache, "entries_dir", lambda: tmp_path / "entries")
+
+
+def dense(seed=0):
+    return cases("float[50, 2100] x", "_m = MatMul (x, w)", "Relu (_m)", w=normal(2100, 70, seed=seed))
+
+
+def test_new_weights_reuse_every_kernel(tmp_path, own_entries):
+    first, second = (assert_compiles(dense(seed), tmp_path).report.kernel_counts for seed in (0, 1))
+    assert (first.built, first.reused, second.built, second.reused) == (1, 0, 0, 1)
+
+
+def by_tile(winning):
+    """Stands for the measured times: only the kernel with this variant is fast."""
+
+    def seconds(built, times):
+        (kernel,) = built.kernels[0]
+        assert times[0][0] > 0
+        return {kernel.site: 1 if kernel.tuned == winning else 2}
+
+    return seconds
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_tuning_keeps_only_a_measured_gain_and_remembers_it(tmp_path, own_entries, monkeypatch, wins):
+    monkeypatch.setattr(tuning, "CHANGES", ({"tile": 1},))
+    monkeypatch.setattr(tuning, "_by_site", by_tile(wins))
+    tuned = compile_artifact(dense(), tmp_path, tune_seconds=600)
+    tuned.assert_matches({"x": normal(50, 2100)})
+    later = assert_compiles(dense(1), tmp_path).report.kernel_counts
+    assert (tuned.report.kernel_counts.tuned, later.tuned, later.built) == (wins, wins, 0)
+
+
+def test_a_search_that_runs_out_of_time_leaves_the_untuned_artifact(tmp_path, own_entries):
+    artifact = compile_artifact(dense(), tmp_path, tune_seconds=0.001)
+    artifact.assert_matches({"x": normal(50, 2100)})
+    assert artifact.report.kernel_counts.tuned == 0
+    assert not list(cache.entries_dir().glob("tuned_*"))
+
+
+@pytest.mark.parametrize("changes", [tuning.CHANGES[:5], tuning.CHANGES[5:]])
+def test_the_candidates_of_the_search_are_right(tmp_path, monkeypatch, changes):
+    variant = Variant()
+    for change in changes:
+        variant = replace(variant, **change)
+
+    class Everywhere(dict):
+        def get(self, site, default):
+            return variant
+
+    monkeypatch.setattr(tuning, "variants_of", lambda results: Everywhere())
+    for graph in (dense(), residual_block("1, 40, 13, 14")):
+        assert assert_compiles(graph, tmp_path).report.kernel_counts.tuned
+
+
+def test_the_profile_gives_each_kernel_its_rate(tmp_path):
+    profile = profile_artifact(assert_compiles(dense(), tmp_path).dir, threads=1)
+    (kernel,) = profile.kernels
+    assert (kernel.op_types, kernel.calls) == (("MatMul", "Relu"), 1)
+    assert np.isclose(kernel.gflops * kernel.milliseconds * 1e6, 2 * 50 * 2100 * 70)
+    assert kernel.share_of_roof >= kernel.gflops / profile.peak_gflops > 0
+
+
+@pytest.mark.parametrize("shaped_as", MACHINES)
+def test_each_targets_tiles_are_right_and_write_nothing_past_the_end(tmp_path, monkeypatch, shaped_as):
+    """LLVM splits wide vectors, so this host can run every target's tile shapes."""
+    here = resolve_target("cpu")
+    like = replace(MACHINES[shaped_as], triple=MACHINES[here].triple, cpu=MACHINES[here].cpu)
+    monkeypatch.setitem(MACHINES, here, like)
+    w = normal(37, 100)
+    artifact = assert_compiles(
+        cases("float[m, 37] x", "y = MatMul (x, w)", w=w), tmp_path, hints="m=1..20..40"
+    )
+    session = artifact.session()
+    for rows in range(1, 27):
+        x, memory = normal(rows, 37), np.full((rows + 12, 100), 7, np.float32)
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y", "cpu", 0, np.float32, (rows, 100), memory.ctypes.data)
+        session.run_with_iobinding(binding)
+        assert_equal_values(memory[:rows], x @ w)
+        assert (memory[rows:] == 7).all()
