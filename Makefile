@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test conformance demo lint test-install benchmark models constraints
+.PHONY: test conformance demo lint test-install benchmark benchmark-shapes benchmark-scaling models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -24,8 +24,13 @@ lint: $(VENV)/.extra-dev
 test-install: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m install $(ARGS)
 
+# OpenVINO goes in without its dependencies, which leaves out its telemetry.
 benchmark: $(VENV)/.extra-benchmark
+	$(BIN)/python -m pip install --quiet --no-deps 'openvino>=2026'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # Downloads a quantised MiniLM and a Piper voice, and checks that they verify with no kernel blamed.
 models: $(VENV)/.extra-demo

@@ -1,23 +1,106 @@
-"""Compile zoo models over HTTP with keep "all", and print each artifact beside ONNX Runtime."""
+"""Compile zoo models over HTTP with keep "all", and print each artifact beside ONNX Runtime and OpenVINO."""
 
 import argparse
 import os
+import statistics
 import tempfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import httpx2
 import onnxruntime
 
-from benchmarks.measure import MAX_ERROR, open_session, relative_error, time_pairs
-from benchmarks.service import ServiceError, compile_over_http, connect, private_service
-from benchmarks.zoo import ZooError, ZooModel, add_model_argument
+from benchmarks import generated, rivals
+from benchmarks.footprint import measure_footprint
+from benchmarks.measure import MAX_ERROR, calls_for_a_sample, open_session, relative_error, time_pairs
+from benchmarks.service import Compiled, ServiceError, compile_over_http, connect, private_service
+from benchmarks.zoo import Feeds, ZooError, ZooModel, add_model_argument
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.errors import KilnError
 from kiln.targets import core_count, processor_name
 
-COLUMNS = ("model", "partitions", "nodes on ORT", "compile s", "error", "ORT ms", "Kiln ms", "speed-up")
+
+@dataclass
+class Benchmark:
+    client: httpx2.Client
+    settings: argparse.Namespace
+    folder: Path
+    threads: int
+    ratios: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def compile(self, path: Path, hints: Mapping[str, object], name: str) -> Compiled:
+        options = {"keep": "all", "threads": self.threads, "cache": False, "tune_seconds": self.settings.tune}
+        return compile_over_http(self.client, path, hints, options, self.folder / name, self.settings.target)
+
+    def runner(self, name: str, feeds: Feeds) -> Callable[[], list[object]]:
+        session = open_session(
+            self.folder / name / MODEL_FILE, self.threads, self.folder / name / LIBRARY_FILE
+        )
+        return partial(session.run, None, feeds)
+
+    def row(self, model: ZooModel) -> tuple[dict[str, str], bool]:
+        """The cells by title, and whether the artifact is right."""
+        sizes = {name: self.settings.sizes.get(name, usual) for name, usual in model.signature.usual.items()}
+        path, feeds, name = model.build(), model.inputs(**sizes), model.name
+        compiled = self.compile(path, sizes, name)
+        ours, theirs = self.runner(name, feeds), partial(open_session(path, self.threads).run, None, feeds)
+        error = relative_error(ours(), theirs())  # type: ignore[arg-type]
+        race = partial(time_pairs, pairs=self.settings.pairs, calls=calls_for_a_sample(ours))
+        speed = race(theirs, ours)
+        ratios = {"vs ORT": speed.ratio}
+        if rivals.has_openvino():
+            rival = rivals.openvino_runner(path, feeds, self.threads)
+            ratios["vs OpenVINO"] = race(rival, ours, pause=rivals.PAUSE_SECONDS).ratio
+            del rival
+        if self.settings.ranged:
+            self.compile(path, model.ranged_hints, f"{name}-ranged")
+            ratios["ranged vs fixed"] = race(ours, self.runner(f"{name}-ranged", feeds)).ratio
+        for title, ratio in ratios.items():
+            self.ratios[title] += [ratio] * (model.generator is None)
+        before = measure_footprint(path, None, feeds, self.threads)
+        after = measure_footprint(
+            self.folder / name / MODEL_FILE, self.folder / name / LIBRARY_FILE, feeds, self.threads
+        )
+        report = compiled.report
+        cells = {
+            "model": name,
+            "partitions, nodes on ORT": f"{len(report.partitions)}, {len(report.fallback_nodes)}",
+            "error": f"{error:.0e}" + ("" if error <= MAX_ERROR else " WRONG"),
+            "ORT ms": f"{speed.original_ms:.3g}",
+            "Kiln ms": f"{speed.artifact_ms:.3g}",
+            **{title: f"{ratio:.2f}x" for title, ratio in ratios.items()},
+            "load s (ORT)": f"{after.load_seconds:.2f} ({before.load_seconds:.2f})",
+            "peak MB (ORT)": f"{after.peak_megabytes:.0f} ({before.peak_megabytes:.0f})",
+            "compile s": f"{compiled.seconds:.1f}",
+        }
+        if self.settings.retrained:
+            generated.save_retrained(path, self.folder / "retrained.onnx")
+            again = self.compile(self.folder / "retrained.onnx", sizes, "retrained")
+            counts = again.report.kernel_counts
+            cells["with new weights"] = (
+                f"{again.seconds:.1f} ({counts.reused} kernels reused, {counts.built} built)"
+            )
+        return cells, error <= MAX_ERROR
+
+    def run(self) -> bool:
+        print(f"\n{processor_name()}, {self.threads} thread(s), ONNX Runtime {onnxruntime.__version__}\n")
+        passed = True
+        for number, model in enumerate(self.settings.models):
+            cells, is_right = self.row(model)
+            passed &= is_right
+            # Printed at once, since the next row may be minutes away.
+            for line in (cells, ["---"] * len(cells), cells.values())[2 * (number > 0) :]:
+                print(f"| {' | '.join(line)} |", flush=True)
+        means = [
+            f"{statistics.geometric_mean(each):.2f}x {title}" for title, each in self.ratios.items() if each
+        ]
+        if means:
+            print(f"\nGeometric mean of the real models: {', '.join(means)}")
+        return passed
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,55 +110,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for model in settings.models:
             model.build()  # All first, so that no export runs between timings.
         with (
-            nullcontext(settings.server) if settings.server else private_service() as url,
-            connect(url, os.environ.get("KILN_API_KEY")) as client,
             tempfile.TemporaryDirectory(prefix="kiln-artifacts-") as scratch,
+            nullcontext(settings.server)
+            if settings.server
+            else private_service(Path(scratch, "cache")) as url,
+            connect(url, os.environ.get("KILN_API_KEY")) as client,
         ):
-            print(f"{processor_name()}, {settings.threads} threads, ONNX Runtime {onnxruntime.__version__}\n")
-            _print_row(COLUMNS)
-            _print_row(["---"] * len(COLUMNS))
-            folder = settings.out or Path(scratch)
-            passed = [_benchmark(client, model, folder / model.name, settings) for model in settings.models]
-    except (ZooError, ServiceError) as error:
+            runs = [Benchmark(client, settings, settings.out or Path(scratch), n) for n in settings.threads]
+            # The kernel cache starts empty, but the linker's set-up, once for a worker, is no model's cost.
+            generated.save_identity(Path(scratch, "first.onnx"))
+            runs[0].compile(Path(scratch, "first.onnx"), {}, "first")
+            passed = [benchmark.run() for benchmark in runs]
+    except (ZooError, ServiceError, KilnError) as error:
         raise SystemExit(str(error)) from None
     except httpx2.TransportError as error:
         raise SystemExit(f"Cannot reach the service: {error}") from None
     return 0 if all(passed) else 1
-
-
-def _benchmark(client: httpx2.Client, model: ZooModel, out_dir: Path, settings: argparse.Namespace) -> bool:
-    hints = model.ranged_hints if settings.ranged else model.fixed_hints
-    options = {"keep": "all", "threads": settings.threads, "cache": False, "model_id": model.name}
-    try:
-        compiled = compile_over_http(client, model.build(), hints, options, out_dir)
-    except (ServiceError, KilnError) as failure:
-        _print_row([model.name, str(failure)])
-        return False
-
-    original = open_session(model.build(), settings.threads)
-    artifact = open_session(out_dir / MODEL_FILE, settings.threads, out_dir / LIBRARY_FILE)
-    feeds = model.inputs()
-    error = relative_error(artifact.run(None, feeds), original.run(None, feeds))
-    speed = time_pairs(lambda: original.run(None, feeds), lambda: artifact.run(None, feeds), settings.pairs)
-    _print_row(
-        [
-            model.name,
-            str(len(compiled.report.partitions)),
-            str(len(compiled.report.fallback_nodes)),
-            f"{compiled.seconds:.0f}",
-            f"{error:.1e}" + ("" if error <= MAX_ERROR else " WRONG"),
-            f"{speed.original_ms:.1f}",
-            f"{speed.artifact_ms:.1f}",
-            f"{speed.ratio:.2f}x",
-        ]
-    )
-    return error <= MAX_ERROR
-
-
-def _print_row(cells: Sequence[str]) -> None:
-    """Print a Markdown row at once, since the next one may be minutes away."""
-    padded = (cell.ljust(max(len(title), 10)) for cell, title in zip(cells, COLUMNS, strict=False))
-    print(f"| {' | '.join(padded)} |", flush=True)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,15 +134,29 @@ def _parser() -> argparse.ArgumentParser:
             raise argparse.ArgumentTypeError("must be 1 or more")
         return int(text)
 
+    def counts(text: str) -> list[int]:
+        return [count(item) for item in text.split(",")]
+
+    def sizes(text: str) -> dict[str, int]:
+        return {name: count(size) for name, size in (item.split("=") for item in text.split(","))}
+
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
     add_model_argument(parser)
-    parser.add_argument(
-        "--threads", type=count, default=core_count(), help="for both sides (default: all cores)"
+    add(
+        "--threads",
+        type=counts,
+        default=[core_count()],
+        help="for all sides, such as 1,2 (default: all cores)",
     )
-    parser.add_argument("--pairs", type=count, default=30, help="timed pairs of runs (default: 30)")
-    parser.add_argument("--ranged", action="store_true", help="compile for batch 1..8 and sequence 1..512")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="keep the unpacked artifacts in DIR/NAME")
-    parser.add_argument(
+    add("--pairs", type=count, default=30, help="timed pairs of runs (default: 30)")
+    add("--sizes", type=sizes, default={}, help="such as batch_size=8,sequence_length=37")
+    add("--target", default="cpu", help="to cap OpenVINO likewise, set ONEDNN_MAX_CPU_ISA")
+    add("--tune", type=float, default=0, metavar="SECONDS", help="the option tune_seconds")
+    add("--ranged", action="store_true", help="also compile for batch 1..8 and sequence 1..512")
+    add("--retrained", action="store_true", help="also time a compile with other weights")
+    add("--out", type=Path, metavar="DIR", help="keep the unpacked artifacts in DIR/NAME")
+    add(
         "--server", metavar="URL", help="use this service, with KILN_API_KEY if set, in place of starting one"
     )
     return parser

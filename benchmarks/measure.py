@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 WARM_UP_PAIRS = 3
+SHORTEST_SAMPLE_SECONDS = 0.002
 MAX_ERROR = 1e-3
 
 
@@ -46,18 +48,31 @@ def relative_error(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[An
     return worst
 
 
+def calls_for_a_sample(run: Callable[[], object]) -> int:
+    """A model of microseconds is timed in bursts, which a timer and a scheduler resolve better."""
+    return math.ceil(SHORTEST_SAMPLE_SECONDS / min(timeit.repeat(run, number=1, repeat=3)))
+
+
 def time_pairs(
     original: Callable[[], object],
     artifact: Callable[[], object],
     pairs: int,
     clock: Callable[[], float] = time.perf_counter,
+    *,
+    pause: float = 0.0,
+    calls: int = 1,
 ) -> Speed:
-    """Time both in turn. A shared machine's speed drifts, so only neighbouring runs are comparable."""
+    """Time both in turn. A shared machine's speed drifts, so only neighbouring runs are comparable.
+
+    Each sample is the mean of `calls` calls, after a `pause` in which the other side's threads stop spinning.
+    """
 
     def seconds(run: Callable[[], object]) -> float:
+        time.sleep(pause)
         start = clock()
-        run()
-        return clock() - start
+        for _ in range(calls):
+            run()
+        return (clock() - start) / calls
 
     def pair(index: int) -> tuple[float, float]:
         if index % 2:  # Neither side always goes first.

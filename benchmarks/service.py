@@ -37,7 +37,7 @@ class Compiled:
 
 
 @contextmanager
-def private_service() -> Iterator[str]:
+def private_service(cache_dir: Path | None = None) -> Iterator[str]:
     """Run `kiln serve` on a free loopback port with an empty data folder, and yield its URL."""
     kiln = Path(sysconfig.get_path("scripts"), "kiln")
     if not kiln.exists():
@@ -46,6 +46,7 @@ def private_service() -> Iterator[str]:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     environment = {name: value for name, value in os.environ.items() if name not in _DEPLOYMENT_SETTINGS}
+    environment |= {"KILN_CACHE_DIR": str(cache_dir)} if cache_dir else {}
     with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
         log = Path(scratch, "serve.log")
         command = [str(kiln), "serve", "--host", "127.0.0.1", "--port", str(port)]
@@ -71,10 +72,11 @@ def compile_over_http(
     hints: Mapping[str, object],
     options: Mapping[str, object],
     out_dir: Path,
+    target: str = "cpu",
 ) -> Compiled:
     """Post `model`, wait for the job, and unpack its artifact into `out_dir`."""
     with model.open("rb") as file:
-        fields = {"shape_hints": json.dumps(hints), "options": json.dumps(options)}
+        fields = {"shape_hints": json.dumps(hints), "options": json.dumps(options), "target": target}
         job = _checked(client.post("/compile", files={"model": (model.name, file)}, data=fields)).json()
     path = f"/jobs/{job['id']}"
     while job["state"] in ("queued", "running"):

@@ -47,7 +47,8 @@ def main() -> int:
                 share = compiled.report.summary.compiled_share
                 passed &= error <= MAX_ERROR and share >= LEAST_COMPILED_SHARE
                 print(
-                    f"{model.name}, {label}: {share:.1%} compiled in {len(compiled.report.partitions)} partitions, "
+                    f"{model.name}, {label}: {share:.1%} compiled in "
+                    f"{len(compiled.report.partitions)} partitions, "
                     f"{compiled.seconds:.0f} s; error {error:.1e} over {count} unseen sizes",
                     flush=True,
                 )

@@ -3,13 +3,16 @@
 import argparse
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
+
+from benchmarks import generated
 
 CACHE_DIR = Path(__file__).resolve().parents[1] / ".cache" / "zoo"
 
@@ -66,14 +69,32 @@ class Images:
 
 
 @dataclass(frozen=True)
+class Features:
+    """The inputs of a tabular model: dense features, and a bag of ids for each embedding table."""
+
+    width: int
+    tables: int = 0
+
+    axes: ClassVar[Mapping[int, str]] = Images.axes
+    usual: ClassVar[Mapping[str, int]] = Images.usual
+    ranges: ClassVar[Mapping[str, object]] = Images.ranges
+
+    def generate(self, rng: np.random.Generator, batch_size: int) -> Feeds:
+        bags = rng.integers(generated.TABLE_ROWS, size=(self.tables, batch_size, generated.BAG))
+        dense = rng.standard_normal((batch_size, self.width), dtype=np.float32)
+        return {"dense": dense} | {f"ids{table}": bag for table, bag in enumerate(bags)}
+
+
+@dataclass(frozen=True)
 class ZooModel:
-    """A model on the hub: an ONNX file published there, or weights to export with a transformers class."""
+    """An ONNX file on the hub, weights there to export with a transformers class, or a generator."""
 
     name: str
     repository: str
-    signature: Tokens | Images
+    signature: Tokens | Images | Features
     published_file: str = ""
     model_class: str = ""
+    generator: Callable[[int], onnx.ModelProto] | None = None
 
     @property
     def fixed_hints(self) -> dict[str, object]:
@@ -106,7 +127,9 @@ class ZooModel:
         return path
 
     def _write(self, path: Path) -> None:
-        if self.published_file:
+        if self.generator:
+            onnx.save(self.generator(0), path)
+        elif self.published_file:
             from huggingface_hub import hf_hub_download
 
             shutil.copyfile(hf_hub_download(self.repository, self.published_file), path)
@@ -142,6 +165,14 @@ ZOO = {
             model_class="AutoModelForSequenceClassification",
         ),
         ZooModel("distilgpt2", "distilbert/distilgpt2", Tokens(50257), model_class="AutoModelForCausalLM"),
+        ZooModel("mobilenet", "", Images(), generator=generated.mobilenet),
+        ZooModel(
+            "recommender",
+            "",
+            Features(generated.DENSE_FEATURES, generated.TABLES),
+            generator=generated.recommender,
+        ),
+        ZooModel("mlp", "", Features(generated.MLP_WIDTHS[0]), generator=generated.mlp),
     )
 }
 
