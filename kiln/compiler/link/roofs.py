@@ -11,7 +11,7 @@ from kiln.compiler.cache import cached_file
 from kiln.compiler.cpu.machine import MACHINES
 from kiln.compiler.link.toolchain import zig_cc
 
-_TURNS = 1 << 22
+_TURNS = 1 << 24
 _BYTES = 512 << 20  # several times the largest caches
 _TRIES = 5
 

@@ -15,7 +15,7 @@ from kiln.artifact import DATA_FILE, MODEL_FILE
 from kiln.compiler.graph.maps import declarations, restore_map_types
 from kiln.compiler.graph.model import Graph
 
-LARGE_MODEL_BYTES = 32 << 20
+LARGE_MODEL_BYTES = 1 << 20  # Above this, mapping the weights saves ORT two copies of them.
 PAGE_BYTES = 4096  # Tensors are mapped in place, so this is their alignment in memory.
 _SMALL_TENSOR_BYTES = 1024  # ORT's shape inference cannot read a shape or axes from another file.
 _OWN_OPSET = 13  # For the nodes that Kiln adds to a model that imports only other domains.
