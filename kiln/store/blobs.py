@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _HEX = "[0-9a-f]"
+_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,19 @@ class Blobs:
         except BaseException:
             writer.discard()
             raise
+
+    def read(self, key: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """The bytes `[start:end]`, in chunks. A missing blob raises FileNotFoundError at once."""
+        file = self.path(key).open("rb")
+
+        def chunks() -> Iterator[bytes]:
+            with file:
+                stop = os.fstat(file.fileno()).st_size if end is None else end
+                file.seek(start)
+                while chunk := file.read(max(0, min(_CHUNK_BYTES, stop - file.tell()))):
+                    yield chunk
+
+        return chunks()
 
     def fetch(self, key: str, destination: Path) -> None:
         # A copy, since onnx refuses external data behind a link of either kind.
