@@ -15,6 +15,9 @@ TASK = "kiln.compile"
 UNVERIFIED_QUEUE = "kiln.unverified"
 
 _PUBLISH_TIMEOUT_SECONDS = 2
+_SQLITE_OPTIONS = {"connect_args": {"timeout": 30}}
+# Without these, a worker would wait for ever on a Redis that froze or whose host vanished.
+_REDIS_OPTIONS = {"socket_timeout": 5, "socket_connect_timeout": 5, "socket_keepalive": True}
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ class Doorbell:
         self.app.conf.update(
             broker_url=url,
             broker_transport=SqliteTransport if self._sqlite_file else None,
-            broker_transport_options={"connect_args": {"timeout": 30}} if self._sqlite_file else {},
+            broker_transport_options=_SQLITE_OPTIONS if self._sqlite_file else _REDIS_OPTIONS,
             broker_connection_max_retries=None,
             broker_connection_retry_on_startup=True,
             task_acks_late=True,

@@ -7,12 +7,13 @@ A claim raises `attempts`, and every later write names that number. So a duplica
 that wakes after its job was handed on, changes nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, and_, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Engine, and_, exists, func, insert, select, update
 
 from kiln.job import Notice, State
 from kiln.report import Report
@@ -55,6 +56,7 @@ class Standing(Enum):
 class Leases:
     def __init__(self, engine: Engine, lease_seconds: float, retention_seconds: float) -> None:
         self._engine = engine
+        self._lease_seconds = lease_seconds
         self._renewed = {"heartbeat_at": Now(), "lease_expires_at": Now() + lease_seconds}
         self._ended: dict[str, Any] = {
             "stage": None,
@@ -62,6 +64,15 @@ class Leases:
             "finished_at": Now(),
             "expires_at": Now() + retention_seconds,
         }
+
+    def first_in_line(self, job_id: str, queues: Collection[str]) -> str | None:
+        """The oldest job that waits in `queues`, for as long as `job_id` waits too."""
+        named = jobs.alias()
+        still_waits = exists().where(named.c.id == job_id, named.c.state == State.QUEUED)
+        query = select(jobs.c.id).where(jobs.c.state == State.QUEUED, jobs.c.queue.in_(queues), still_waits)
+        with self._engine.connect() as connection:
+            first: str | None = connection.scalar(query.order_by(jobs.c.created_at, jobs.c.id).limit(1))
+        return first
 
     def claim(self, job_id: str, worker: str) -> Lease | None:
         claim = (
@@ -71,7 +82,7 @@ class Leases:
             .values(self._renewed)
             .returning(jobs.c.attempts, jobs.c.request)
         )
-        with self._engine.begin() as connection:
+        with self._transaction() as connection:
             row = connection.execute(claim).first()
             if row is None:
                 return None
@@ -80,7 +91,7 @@ class Leases:
 
     def renew(self, lease: Lease, stage: str | None, progress: float, log: str = "") -> Standing:
         renewal = update(jobs).where(_held(lease)).values(stage=stage, progress=progress, **self._renewed)
-        with self._engine.begin() as connection:
+        with self._transaction() as connection:
             cancel_requested = connection.scalar(renewal.returning(jobs.c.cancel_requested))
             if cancel_requested is None:
                 return Standing.LOST
@@ -105,8 +116,11 @@ class Leases:
         return self._write(lease, state=State.CANCELLED, **self._ended)
 
     def release(self, lease: Lease) -> bool:
-        """Hand the job back without spending an attempt. The lease must not be used again."""
-        return self._write(lease, attempts=jobs.c.attempts - 1, **_REQUEUED)
+        """Hand the job back without spending an attempt, or end it if it was asked to cancel."""
+        requeue = update(jobs).where(_held(lease), ~jobs.c.cancel_requested)
+        with self._transaction() as connection:
+            requeued = connection.execute(requeue.values(attempts=jobs.c.attempts - 1, **_REQUEUED)).rowcount
+        return bool(requeued) or self.cancel(lease)
 
     def reap(self) -> None:
         """End or requeue every job whose lease has run out."""
@@ -114,7 +128,7 @@ class Leases:
         cancelled = update(jobs).where(expired, jobs.c.cancel_requested)
         exhausted = update(jobs).where(expired, jobs.c.attempts >= MAX_ATTEMPTS)
         retried = update(jobs).where(expired, ~jobs.c.cancel_requested, jobs.c.attempts < MAX_ATTEMPTS)
-        with self._engine.begin() as connection:
+        with self._transaction() as connection:
             # Look first: in SQLite even an update of no rows takes the write lock.
             if connection.scalar(select(jobs.c.id).where(expired).limit(1)) is None:
                 return
@@ -125,11 +139,22 @@ class Leases:
             connection.execute(retried.values(_REQUEUED))
 
     def _write(self, lease: Lease, files: Sequence[JobFile] = (), **values: Any) -> bool:
-        with self._engine.begin() as connection:
+        with self._transaction() as connection:
             held = connection.execute(update(jobs).where(_held(lease)).values(values)).rowcount == 1
             if held:
                 attach_files(connection, lease.job_id, files)
         return held
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        with self._engine.begin() as connection:
+            if connection.dialect.name == "postgresql":
+                # A process that freezes before its commit must not keep the row locked beyond its lease.
+                milliseconds = str(max(1, round(self._lease_seconds * 1000)))
+                connection.execute(
+                    select(func.set_config("idle_in_transaction_session_timeout", milliseconds, True))
+                )
+            yield connection
 
 
 def _held(lease: Lease) -> ColumnElement[bool]:

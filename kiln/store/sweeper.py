@@ -2,8 +2,11 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+
+from sqlalchemy.exc import DBAPIError
 
 from kiln.settings import Settings
 from kiln.store import Store
@@ -18,11 +21,12 @@ _ORPHAN_GRACE_SECONDS = 24 * 3600
 logger = logging.getLogger(__name__)
 
 
-def sweep(store: Store) -> None:
+def sweep(store: Store, *, reap: bool = True) -> None:
     """Requeue expired leases, ring for jobs that wait, and remove expired jobs."""
-    store.leases.reap()
+    if reap:
+        store.leases.reap()
     ring_again(store, _BACKLOG_RING_SECONDS)
-    _delete_unnamed(store, store.jobs.remove_expired(_BATCH))
+    delete_unnamed(store, store.jobs.remove_expired(_BATCH))
 
 
 def ring_again(store: Store, seconds: float, queues: Collection[str] | None = None) -> None:
@@ -35,10 +39,10 @@ def tidy(store: Store) -> None:
     """Remove what crashed processes left behind. This lists every blob, so it runs seldom."""
     store.workers.forget_dead()
     store.doorbell.drop_delivered()
-    _delete_unnamed(store, store.blobs.older_than(_ORPHAN_GRACE_SECONDS))
+    delete_unnamed(store, store.blobs.older_than(_ORPHAN_GRACE_SECONDS))
 
 
-def _delete_unnamed(store: Store, keys: Iterable[str]) -> None:
+def delete_unnamed(store: Store, keys: Iterable[str]) -> None:
     for key in keys:
         if not store.jobs.names_blob(key):
             store.blobs.delete(key)
@@ -46,8 +50,19 @@ def _delete_unnamed(store: Store, keys: Iterable[str]) -> None:
 
 @contextmanager
 def sweeping(store: Store, settings: Settings) -> Iterator[None]:
+    reap_from = 0.0
+
+    def sweep_fairly() -> None:
+        nonlocal reap_from
+        try:
+            sweep(store, reap=time.monotonic() >= reap_from)
+        except DBAPIError:
+            # No worker could renew its lease meanwhile, so those that live get time to do so.
+            reap_from = time.monotonic() + settings.lease_seconds / 2
+            raise
+
     with ExitStack() as stack:
-        stack.enter_context(repeating("sweep", lambda: sweep(store), settings.sweep_seconds))
+        stack.enter_context(repeating("sweep", sweep_fairly, settings.sweep_seconds))
         stack.enter_context(repeating("tidy", lambda: tidy(store), _TIDY_SECONDS))
         yield
 

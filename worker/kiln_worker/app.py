@@ -5,12 +5,15 @@ import os
 import socket
 import threading
 import uuid
+from contextlib import closing, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from celery import signals
+from sqlalchemy.exc import DBAPIError
 
+from kiln.compiler.cache import compiler_fingerprint
 from kiln.errors import KilnError
 from kiln.settings import Settings
 from kiln.store import Store
@@ -20,6 +23,7 @@ from kiln.store.workers import Announcement
 from kiln.targets import DEFAULT_TARGET, core_count, processor_name, runnable_targets
 from kiln_worker.attempt import run_attempt
 from kiln_worker.scratch import scratch_folder
+from kiln_worker.supervisor import Supervisor
 
 _FINGERPRINTED_PACKAGES = ("onnx-kiln", "apache-tvm", "onnxruntime")
 
@@ -29,9 +33,10 @@ logger = logging.getLogger(__name__)
 def run_worker(settings: Settings, name: str | None = None) -> None:
     """Take jobs until SIGTERM or SIGINT, which hand a running job back to the queue."""
     announcement = _describe_host(name or new_worker_name())
-    store = Store.open(settings)
-    with scratch_folder(settings.data_dir / "scratch") as scratch:
-        _Worker(store, settings, announcement, scratch).run()
+    with closing(Supervisor()) as supervisor:  # First, so that the compiler's imports start at once.
+        store = Store.open(settings)
+        with scratch_folder(settings.data_dir / "scratch") as scratch:
+            _Worker(store, settings, announcement, supervisor, scratch).run()
 
 
 def new_worker_name() -> str:
@@ -48,15 +53,30 @@ def _describe_host(name: str) -> Announcement:
     return Announcement(
         name=name,
         targets=[DEFAULT_TARGET, *levels] if levels else [],
-        fingerprint={"processor": processor_name(), "threads": core_count(), **versions},
+        fingerprint={
+            "processor": processor_name(),
+            # A hypervisor can hide instructions without changing the processor's name.
+            "targets": " ".join(levels),
+            "threads": core_count(),
+            "compiler": compiler_fingerprint(),
+            **versions,
+        },
     )
 
 
 class _Worker:
-    def __init__(self, store: Store, settings: Settings, announcement: Announcement, scratch: Path) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        announcement: Announcement,
+        supervisor: Supervisor,
+        scratch: Path,
+    ) -> None:
         self._store = store
         self._settings = settings
         self._announcement = announcement
+        self._supervisor = supervisor
         self._scratch = scratch
         self._queues = queues_of(announcement.targets)
         self._stopping = threading.Event()
@@ -98,18 +118,25 @@ class _Worker:
             ):
                 celery_worker.start()
         finally:
-            self._store.workers.retire(self._announcement.name)
+            with suppress(DBAPIError):  # The announcement runs out by itself.
+                self._store.workers.retire(self._announcement.name)
         if celery_worker.exitcode and not self._stopping.is_set():
             raise KilnError("The worker stopped on the error above.")
 
     def _answer(self, job_id: str) -> None:
-        lease = None if self._stopping.is_set() else self._store.leases.claim(job_id, self._announcement.name)
-        if lease is None:
-            return
-        logger.info("Job %s: attempt %d", job_id, lease.attempt)
+        """Run the named job, after any that are older.
+
+        So a job whose worker died, or whose message was lost, keeps its place ahead of a backlog.
+        """
+        leases = self._store.leases
         self._busy = True
         try:
-            run_attempt(self._store, self._settings, lease, self._scratch / uuid.uuid4().hex, self._stopping)
+            while not self._stopping.is_set() and (first := leases.first_in_line(job_id, self._queues)):
+                if lease := leases.claim(first, self._announcement.name):
+                    folder = self._scratch / uuid.uuid4().hex
+                    run_attempt(self._store, self._settings, lease, self._supervisor, folder, self._stopping)
+        except DBAPIError as error:
+            logger.warning("The database is out of reach, so job %s waits: %s", job_id, error.orig)
         finally:
             self._busy = False
 

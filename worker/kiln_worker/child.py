@@ -1,14 +1,10 @@
-"""The process that compiles one job: `python -m kiln_worker.child WORKSPACE`.
-
-It is the only part of the service that opens a model. It leads a process group of its own.
-"""
+"""The process that compiles one job. It is the only part of the service that opens a model."""
 
 import faulthandler
 import logging
 import os
 import resource
-import signal
-import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,9 +17,10 @@ logger = logging.getLogger("kiln")
 
 
 def main(workspace: Workspace) -> int:
-    _die_with_worker()
+    workspace.temporary.mkdir()
+    os.environ["TMPDIR"] = tempfile.tempdir = str(workspace.temporary)
     faulthandler.enable()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     logger.setLevel(logging.INFO)
     task = Task.model_validate_json(workspace.task.read_bytes())
     _limit_memory(task.max_memory_bytes)
@@ -38,7 +35,7 @@ def main(workspace: Workspace) -> int:
 
 
 def _compile(task: Task, workspace: Workspace) -> None:
-    # Imported here, so that the watchdog is small and a failed import is reported as the job's error.
+    # Imported here, so that a failed import is reported as the job's error.
     from kiln.compiler.pipeline import compile_model
     from kiln.external_data import place_by_base_name
 
@@ -69,21 +66,6 @@ def _explain(error: Exception, task: Task, workspace: Workspace) -> Notice:
     )
 
 
-def _die_with_worker() -> None:
-    """Fork a watchdog that kills the whole group when the worker's end of standard input closes.
-
-    PR_SET_PDEATHSIG would end this process alone, and leave its builds and linkers running.
-    """
-    group = os.getpid()
-    if os.fork() == 0:
-        try:
-            sys.stdin.buffer.read()
-            os.killpg(group, signal.SIGKILL)
-        finally:
-            os._exit(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-
-
 def _limit_memory(limit: int) -> None:
     # RLIMIT_AS would also count the address space that thread pools and allocators only reserve.
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
@@ -91,7 +73,3 @@ def _limit_memory(limit: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     with suppress(OSError):  # If the host runs out first, the kernel should take us and spare the worker.
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-if __name__ == "__main__":
-    sys.exit(main(Workspace(Path(sys.argv[1]))))

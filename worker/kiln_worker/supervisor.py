@@ -1,17 +1,22 @@
 """Starting the compile child, watching it, and leaving none of its processes behind."""
 
+import json
 import os
+import select
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from kiln.errors import KilnError
 from kiln.job import Notice
 from kiln_worker.workspace import Workspace
 
 _POLL_SECONDS = 0.05
+# A fork server that takes longer than this to report a killed child is replaced.
+_REPORT_SECONDS = 1
 
 # The child opens untrusted models, so it is given only these, and no URL, key or token.
 _PASSED_NAMES = {"HOME", "KILN_CACHE_DIR", "LANG", "LD_LIBRARY_PATH", "PATH", "TZ", "XDG_CACHE_HOME"}
@@ -22,44 +27,115 @@ class StoppedError(Exception):
     """The child was killed because its result is no longer wanted."""
 
 
-def run_child(workspace: Workspace, timeout_seconds: float, should_stop: Callable[[], bool]) -> None:
-    """Return when the artifact is in the workspace. Raise KilnError if the job has failed."""
-    deadline = time.monotonic() + timeout_seconds
-    with _start(workspace) as child:
+class Supervisor:
+    """Runs one compile child at a time, each forked from a server that has already done the imports."""
+
+    def __init__(self) -> None:
+        self._server = _ForkServer()
+
+    def close(self) -> None:
+        self._server.close()
+
+    def run_child(
+        self, workspace: Workspace, timeout_seconds: float, should_stop: Callable[[], bool]
+    ) -> None:
+        """Return when the artifact is in the workspace. Raise KilnError if the job has failed."""
+        deadline = time.monotonic() + timeout_seconds
+
+        def check() -> None:
+            if should_stop():
+                raise StoppedError
+            if time.monotonic() > deadline:
+                raise KilnError(
+                    f"The job was stopped at its deadline of {timeout_seconds:g} s. "
+                    "Raise the option timeout_seconds.",
+                    code="deadline_exceeded",
+                )
+
+        self._replace_dead_server()
         try:
-            # WNOWAIT leaves the child unreaped, so its group's id cannot be reused before the kill below.
-            while os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
-                if should_stop():
-                    raise StoppedError
-                if time.monotonic() > deadline:
-                    raise KilnError(
-                        f"The job was stopped at its deadline of {timeout_seconds:g} s. "
-                        "Raise the option timeout_seconds.",
-                        code="deadline_exceeded",
-                    )
-                time.sleep(_POLL_SECONDS)
+            status = self._server.run(workspace, check)
         finally:
-            os.killpg(child.pid, signal.SIGKILL)
-    if child.returncode != 0:
-        raise _failure(workspace, child.returncode)
+            self._replace_dead_server()
+        if status != 0:
+            raise _failure(workspace, status)
+
+    def _replace_dead_server(self) -> None:
+        if not self._server.is_alive():
+            self._server.close()
+            self._server = _ForkServer()
 
 
-def _start(workspace: Workspace) -> subprocess.Popen[bytes]:
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES)
-    }
-    workspace.temporary.mkdir()
-    with workspace.log.open("ab") as log:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "kiln_worker.child", workspace.root],
+class _ForkServer:
+    """The worker's end of `kiln_worker.forkserver`."""
+
+    def __init__(self) -> None:
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES)
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "kiln_worker.forkserver"],
+            bufsize=0,
             stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=environment | {"TMPDIR": str(workspace.temporary), "PYTHONUTF8": "1"},
+            stdout=subprocess.PIPE,
+            env=environment | {"PYTHONUTF8": "1"},
             start_new_session=True,
         )
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._ready = False
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        with self._process:  # Closing its standard input makes a child's watchdog kill that child's group.
+            self._process.kill()
+
+    def run(self, workspace: Workspace, check: Callable[[], None]) -> int:
+        """The exit status of a new child, or of the server if that dies first. `check` raises to stop."""
+        try:
+            if not self._ready:
+                self._await_reply(check)
+                self._ready = True
+            return self._watch(self._fork(workspace, check), check)
+        except (EOFError, BrokenPipeError):
+            self.close()
+            return self._process.returncode
+
+    def _fork(self, workspace: Workspace, check: Callable[[], None]) -> int:
+        self._requests.write(f"{json.dumps(str(workspace.root))}\n".encode())
+        try:
+            return self._await_reply(check)
+        except BaseException:
+            self.close()  # The only way to end a child whose id is not known.
+            raise
+
+    def _watch(self, child: int, check: Callable[[], None]) -> int:
+        status = None
+        try:
+            status = self._await_reply(check)
+            return status
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child, signal.SIGKILL)
+            if status is None and self._reply(_REPORT_SECONDS) is None:
+                self.close()
+
+    def _await_reply(self, check: Callable[[], None]) -> int:
+        while (reply := self._reply(_POLL_SECONDS)) is None:
+            check()
+        return reply
+
+    def _reply(self, seconds: float) -> int | None:
+        if not select.select([self._replies], [], [], seconds)[0]:
+            return None
+        if not (line := self._replies.readline()):
+            raise EOFError
+        return int(line)
 
 
 def _failure(workspace: Workspace, status: int) -> KilnError:
