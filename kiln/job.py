@@ -35,6 +35,7 @@ class ArtifactLink(BaseModel, frozen=True):
 
 class Job(BaseModel, frozen=True):
     id: str
+    owner: str | None = Field(default=None, description="Null on a service without keys.")
     state: State
     stage: str | None
     progress: float = Field(ge=0, le=1)

@@ -1,12 +1,22 @@
 """The service's settings, each read from the environment variable `KILN_<NAME>`."""
 
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kiln.errors import KilnError
 
@@ -19,6 +29,13 @@ class SettingsError(KilnError):
 
 def _physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _split(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+_Names = Annotated[frozenset[str], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
@@ -39,7 +56,36 @@ class Settings(BaseSettings):
     retention_hours: PositiveFloat = 7 * 24
     max_upload_bytes: PositiveInt = 32 * 2**30
     upload_stall_seconds: PositiveFloat = 60
+    max_queued_jobs: PositiveInt = 10_000
+    shutdown_seconds: PositiveInt = 8
+    api_keys: Annotated[Mapping[str, str], NoDecode] = Field(default_factory=dict, repr=False)  # Key: owner.
+    admins: _Names = frozenset()
+    allow_anonymous: bool = False
+    allowed_hosts: _Names = frozenset()
+    log_format: Literal["auto", "json", "text"] = "auto"
     max_memory_bytes: PositiveInt = Field(default_factory=_physical_memory)
+
+    @field_validator("api_keys", mode="before")
+    @classmethod
+    def _owners_by_key(cls, text: object) -> object:
+        if not isinstance(text, str):
+            return text
+        owners: dict[str, str] = {}
+        for entry in filter(str.strip, re.split("[,\n]", text)):
+            if not (pair := re.fullmatch(r"\s*([\w.@+-]+)\s*:\s*([!-~]+)\s*", entry)):
+                raise ValueError("it must be owner:key,owner:key, with ASCII keys that have no spaces")
+            if owners.setdefault(pair[2], pair[1]) != pair[1]:
+                raise ValueError("two owners have the same key")
+        if not owners:
+            raise ValueError("it is set, but holds no owner:key")
+        return owners
+
+    @field_validator("admins")
+    @classmethod
+    def _known_owners(cls, admins: frozenset[str], info: ValidationInfo) -> frozenset[str]:
+        if (keys := info.data.get("api_keys")) and (unknown := admins - set(keys.values())):
+            raise ValueError(f"{len(unknown)} of its names are not owners in KILN_API_KEYS")
+        return admins
 
     @field_validator("data_dir")
     @classmethod
@@ -48,9 +94,9 @@ class Settings(BaseSettings):
 
     @field_validator("storage_url")
     @classmethod
-    def _a_folder(cls, url: str | None) -> str | None:
-        if url and "://" in url and not url.startswith("file:///"):
-            raise ValueError("it must be a folder, such as /srv/kiln or file:///srv/kiln")
+    def _a_folder_or_bucket(cls, url: str | None) -> str | None:
+        if url and "://" in url and not url.startswith(("file:///", "s3://")):
+            raise ValueError("it must be a folder, as a path or a file:/// URL, or s3://BUCKET/PREFIX")
         return url
 
     @field_validator("broker_url")

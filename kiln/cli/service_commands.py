@@ -55,8 +55,9 @@ def worker(data_dir: DataDir = None) -> None:
 def _start(**flags: object) -> "Settings":
     from kiln.settings import Settings
 
-    log_to_stderr()
+    settings = Settings.load(**flags)
+    log_to_stderr(settings.log_format)
     # uvicorn raises the signal again once it has stopped. The default action would skip our clean-up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
-    return Settings.load(**flags)
+    return settings

@@ -32,7 +32,9 @@ jobs = Table(
     Column("idempotency_key", Text),
     # Of the files and the request: tells a retry from another request under the same idempotency key.
     Column("request_digest", String(64)),
+    # A cache entry's key is these two: a digest of owner, files and request, and the builder's fingerprint.
     Column("cache_key", String(64)),
+    Column("fingerprint", JSON(none_as_null=True)),
     Column("cached", Boolean, nullable=False, default=False),
     Column("state", String(16), nullable=False),
     Column("stage", Text),

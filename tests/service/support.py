@@ -102,7 +102,7 @@ def serving(command, log, **environment):
 
         def address():
             assert process.poll() is None, log.read_text()
-            return re.search(r"listening on (\S+)\n", log.read_text())
+            return re.search(r"listening on (http://\S+:\d+)\D", log.read_text())
 
         with httpx2.Client(base_url=eventually(address)[1], timeout=130, trust_env=False) as http:
             yield process, http

@@ -19,6 +19,7 @@ def upgrade() -> None:
         sa.Column("idempotency_key", sa.Text),
         sa.Column("request_digest", sa.String(64)),
         sa.Column("cache_key", sa.String(64)),
+        sa.Column("fingerprint", sa.JSON(none_as_null=True)),
         sa.Column("cached", sa.Boolean, nullable=False),
         sa.Column("state", sa.String(16), nullable=False),
         sa.Column("stage", sa.Text),
