@@ -5,9 +5,9 @@ import pytest
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_deployment_settings():
-    """A developer's KILN_* variables must not point a test at a real deployment. The caches are kept."""
+    """A developer's KILN_* and AWS_* variables must not point a test at a real deployment."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("KILN_") and name != "KILN_CACHE_DIR":
+            if name.startswith(("KILN_", "AWS_")) and name != "KILN_CACHE_DIR":
                 patch.delenv(name)
         yield

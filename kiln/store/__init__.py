@@ -7,8 +7,10 @@ from kiln.settings import Settings
 from kiln.store.blobs import Blobs
 from kiln.store.database import open_database
 from kiln.store.doorbell import Doorbell
+from kiln.store.folder import FolderBlobs
 from kiln.store.jobs import Jobs
 from kiln.store.leases import Leases
+from kiln.store.s3 import S3Blobs
 from kiln.store.workers import Workers
 
 
@@ -29,7 +31,7 @@ class Store:
             jobs=Jobs(engine),
             leases=Leases(engine, settings.lease_seconds, settings.retention_hours * 3600),
             workers=Workers(engine, settings.lease_seconds),
-            blobs=Blobs(settings.storage),
+            blobs=_open_blobs(settings),
             doorbell=Doorbell(settings.broker),
         )
 
@@ -39,3 +41,8 @@ class Store:
         if rung:
             self.jobs.mark_rung(job_id)
         return rung
+
+
+def _open_blobs(settings: Settings) -> Blobs:
+    url = settings.storage_url or ""
+    return S3Blobs(url) if url.startswith("s3://") else FolderBlobs(settings.storage)

@@ -14,6 +14,8 @@ from sqlalchemy.sql.functions import FunctionElement
 from kiln.settings import SettingsError
 
 _MIGRATION_LOCK = 0x6B696C6E  # "kiln"
+_POOL_SIZE = 10
+_IDLE_TRANSACTION_SECONDS = 10
 
 
 class Now(FunctionElement[float]):
@@ -49,7 +51,7 @@ def open_database(url: str) -> Engine:
 def _create_engine(url: str) -> Engine:
     backend = make_url(url).get_backend_name()
     if backend == "postgresql":
-        return create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5})
+        return _create_postgresql_engine(url)
     if backend != "sqlite":
         raise SettingsError(
             f"KILN_DATABASE_URL must start with sqlite:// or postgresql://, not {backend}://."
@@ -57,6 +59,27 @@ def _create_engine(url: str) -> Engine:
     # The rollback journal stays: before SQLite 3.51.3, WAL has a reported race between connections.
     engine = create_engine(url, connect_args={"timeout": 30})
     event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
+    return engine
+
+
+def _create_postgresql_engine(url: str) -> Engine:
+    # A server whose host has gone sends no reset. These notice that within about 15 s.
+    liveness = {"keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
+    # No overflow: under load it would open and close a connection for each query.
+    engine = create_engine(
+        url,
+        pool_pre_ping=True,
+        pool_size=_POOL_SIZE,
+        max_overflow=0,
+        connect_args={"connect_timeout": 5, **liveness},
+    )
+
+    @event.listens_for(engine, "connect")
+    def limit_idle_transactions(connection: Any, _: object) -> None:
+        # A process frozen in mid-transaction would otherwise hold its job's row against the sweeper.
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{_IDLE_TRANSACTION_SECONDS}s'")
+        connection.commit()
+
     return engine
 
 

@@ -39,6 +39,7 @@ def tidy(store: Store) -> None:
     """Remove what crashed processes left behind. This lists every blob, so it runs seldom."""
     store.workers.forget_dead()
     store.doorbell.drop_delivered()
+    store.blobs.expire_kernel_packs()
     delete_unnamed(store, store.blobs.older_than(_ORPHAN_GRACE_SECONDS))
 
 

@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from kiln.settings import Settings
 from kiln.store import Store
 from kiln_service.app import create_app
+from tests.service.servers import private_postgres, private_s3
 from tests.service.support import KILN, eventually, running, save_model, serving
 
 
@@ -29,7 +30,7 @@ def store(settings):
 @pytest.fixture
 def api(store, settings):
     """The API in this process, with no worker."""
-    with TestClient(create_app(store, settings)) as client:
+    with TestClient(create_app(store, settings), base_url="http://localhost") as client:
         yield client
 
 
@@ -50,3 +51,24 @@ def redis_url(tmp_path):
     with running(command, tmp_path / "redis.log"):
         eventually(lambda: "Ready to accept" in (tmp_path / "redis.log").read_text())
         yield f"redis://127.0.0.1:{port}/0"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One server that tests share. Each takes `postgres.new_database()`."""
+    with private_postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with private_s3(tmp_path_factory.mktemp("s3") / "moto.log") as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    """The name of an empty bucket, which this process and its children can reach."""
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3.new_bucket()

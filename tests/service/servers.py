@@ -6,15 +6,18 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import boto3
 import psycopg
 import pytest
+from botocore.config import Config
 
-from tests.service.support import eventually, live_processes
+from tests.service.support import eventually, live_processes, running
 
 
 def free_port():
@@ -61,7 +64,7 @@ class Postgres:
     def start(self):
         # Without fsync, a commit still outlives `kill -9`; only a power cut would lose it.
         command = [self._programs / "postgres", "-D", "data", "-F", "-k", "", "-h", "127.0.0.1"]
-        command += ["-p", str(self.port), "-c", "dynamic_shared_memory_type=mmap"]
+        command += ["-p", str(self.port), "-c", "dynamic_shared_memory_type=mmap", "-N", "300"]
         with (self._folder / "log").open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_owner)
         eventually(self._answers, 120)
@@ -114,3 +117,48 @@ def private_postgres(password=None):
             yield server
         finally:
             server.stop()
+
+
+class S3:
+    """moto's server. Every client gets its endpoint and dummy keys, so none goes looking for real ones."""
+
+    def __init__(self, port):
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        self.client = boto3.client(
+            "s3",
+            endpoint_url=self.environment["AWS_ENDPOINT_URL"],
+            region_name="us-east-1",
+            aws_access_key_id="dummy",
+            aws_secret_access_key="dummy",
+            config=Config(proxies={}),
+        )
+
+    def new_bucket(self):
+        name = f"kiln-{uuid.uuid4().hex}"
+        self.client.create_bucket(Bucket=name)
+        return name
+
+    def names(self, bucket):
+        return [entry["Key"] for entry in self.client.list_objects_v2(Bucket=bucket).get("Contents", [])]
+
+    def unfinished_uploads(self, bucket):
+        return self.client.list_multipart_uploads(Bucket=bucket).get("Uploads", [])
+
+
+@contextmanager
+def private_s3(log):
+    port = free_port()
+    server = S3(port)
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    with running(command, log, **server.environment) as process:
+        eventually(lambda: process.poll() is not None or "Running on" in log.read_text(), 120)
+        assert process.poll() is None, log.read_text()
+        yield server

@@ -22,9 +22,17 @@ from kiln.store.workers import Announcement
 QUEUE = "kiln.cpu"
 
 
+@pytest.fixture(params=["sqlite", "postgresql"])
+def settings(request, tmp_path):
+    url = request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
+    return Settings(data_dir=tmp_path / "data", database_url=url)
+
+
 @pytest.fixture
 def engine(store, settings):
-    return open_database(settings.database)
+    engine = open_database(settings.database)
+    yield engine
+    engine.dispose()
 
 
 @pytest.fixture
