@@ -54,3 +54,8 @@ class Job(BaseModel, frozen=True):
     error: Notice | None
     artifact: ArtifactLink | None
     summary: Summary | None
+
+
+class JobPage(BaseModel, frozen=True):
+    jobs: list[Job]
+    next_cursor: str | None = Field(description="Send it as `cursor` for the next page. Null on the last.")

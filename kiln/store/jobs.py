@@ -1,13 +1,29 @@
-"""Creating, reading and removing job rows. `leases` has the changes of state."""
+"""Creating, reading and removing job rows. `leases` has the changes of state that workers make."""
 
 import uuid
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Any
 
-from sqlalchemy import Connection, Engine, RowMapping, delete, insert, or_, select, update
+from sqlalchemy import (
+    Connection,
+    Engine,
+    Executable,
+    RowMapping,
+    and_,
+    bindparam,
+    delete,
+    func,
+    insert,
+    or_,
+    select,
+    tuple_,
+    update,
+)
 
+from kiln.errors import KilnError, quote
 from kiln.job import State
 from kiln.request import CompileRequest
 from kiln.store.blobs import Blob
@@ -32,33 +48,179 @@ class JobFile:
     blob: Blob
 
 
+@dataclass(frozen=True)
+class Admission:
+    """The terms on which a job is created."""
+
+    cache_key: str | None = None
+    idempotency_key: str | None = None
+    request_digest: str | None = None
+    max_queued: int | None = None
+    # The job whose blobs the new one shares.
+    source_job: str | None = None
+
+
+@dataclass(frozen=True)
+class Tally:
+    by_state: dict[str, int]
+    # For each queue, how many jobs wait and for how many seconds the oldest has.
+    waiting: dict[str, tuple[int, float]]
+
+
+class JobNotFoundError(KilnError):
+    code = "job_not_found"
+
+    def __init__(self, job_id: str) -> None:
+        super().__init__(f"There is no job {quote(job_id)}. It may have expired.")
+
+
+class DuplicateKeyError(Exception):
+    """The owner already has a job with this idempotency key."""
+
+
+_UNCONDITIONAL = Admission()
+_CACHE_CANDIDATES = 100
+
+# A status poll is this one statement, built once.
+_ROWS = select(
+    jobs, job_files.c.size.label("artifact_size"), job_files.c.sha256.label("artifact_sha256")
+).outerjoin(job_files, and_(job_files.c.job_id == jobs.c.id, job_files.c.role == Role.ARTIFACT))
+_ROW = _ROWS.where(jobs.c.id == bindparam("id"))
+
+
 class Jobs:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def create(
-        self, request: CompileRequest, files: Sequence[JobFile], queue: str, owner: str = ANONYMOUS
+        self,
+        request: CompileRequest,
+        files: Sequence[JobFile],
+        queue: str,
+        owner: str = ANONYMOUS,
+        admission: Admission = _UNCONDITIONAL,
+        **columns: Any,
     ) -> str:
+        """Commit a job, which is queued unless `columns` say otherwise."""
         job_id = uuid.uuid4().hex
+        row = {
+            "id": job_id,
+            "owner": owner,
+            "model_id": request.options.model_id,
+            "request": request.model_dump_json(),
+            "target": request.target,
+            "queue": queue,
+            "state": State.QUEUED,
+            "created_at": Now(),
+            "cache_key": admission.cache_key,
+            "idempotency_key": admission.idempotency_key,
+            "request_digest": admission.request_digest,
+        } | columns
         with self._engine.begin() as connection:
-            connection.execute(
-                insert(jobs).values(
-                    id=job_id,
-                    owner=owner,
-                    model_id=request.options.model_id,
-                    request=request.model_dump_json(),
-                    target=request.target,
-                    queue=queue,
-                    state=State.QUEUED,
-                    created_at=Now(),
-                )
-            )
+            _take_turn(connection, owner)
+            if admission.idempotency_key is not None:
+                same_key = select(jobs.c.id).filter_by(owner=owner, idempotency_key=admission.idempotency_key)
+                if connection.scalar(same_key):
+                    raise DuplicateKeyError
+            if admission.max_queued is not None:
+                _check_room(connection, owner, admission.max_queued)
+            if admission.source_job is not None:
+                # Whoever removes the source waits for this commit, and then finds its blobs named.
+                source = select(jobs.c.id).filter_by(id=admission.source_job).with_for_update(read=True)
+                if not connection.scalar(source):
+                    raise JobNotFoundError(admission.source_job)
+            connection.execute(insert(jobs).values(row))
             attach_files(connection, job_id, files)
         return job_id
 
+    def create_cached(
+        self, request: CompileRequest, entry: RowMapping, admission: Admission, retention_seconds: float
+    ) -> str:
+        """Commit a job that has already succeeded, with the files and the outcome of `entry`."""
+        return self.create(
+            request,
+            self.files(entry["id"], *Role),
+            entry["queue"],
+            entry["owner"],
+            replace(admission, cache_key=None, max_queued=None, source_job=entry["id"]),
+            state=State.SUCCEEDED,
+            cached=True,
+            progress=1,
+            started_at=Now(),
+            finished_at=Now(),
+            expires_at=Now() + retention_seconds,
+            **{name: entry[name] for name in ("worker", "summary", "warnings")},
+        )
+
+    def check_room(self, owner: str, max_queued: int) -> None:
+        with self._engine.connect() as connection:
+            _check_room(connection, owner, max_queued)
+
     def get(self, job_id: str) -> RowMapping | None:
         with self._engine.connect() as connection:
-            return connection.execute(select(jobs).where(jobs.c.id == job_id)).mappings().first()
+            return connection.execute(_ROW, {"id": job_id}).mappings().first()
+
+    def get_many(self, job_ids: Collection[str]) -> Sequence[RowMapping]:
+        return self._rows(_ROWS.where(jobs.c.id.in_(job_ids)))
+
+    def with_idempotency_key(self, owner: str, key: str) -> RowMapping | None:
+        rows = self._rows(_ROWS.where(jobs.c.owner == owner, jobs.c.idempotency_key == key))
+        return rows[0] if rows else None
+
+    def cache_entry(self, cache_key: str, fingerprints: Sequence[object]) -> RowMapping | None:
+        """The newest job with this key that a worker with one of these fingerprints compiled."""
+        # Only successes have a fingerprint. A condition on the state could lead the planner to its index.
+        query = select(jobs).where(jobs.c.cache_key == cache_key, jobs.c.fingerprint.is_not(None))
+        rows = self._rows(query.order_by(jobs.c.finished_at.desc()).limit(_CACHE_CANDIDATES))
+        return next((row for row in rows if row["fingerprint"] in fingerprints), None)
+
+    def page(
+        self, limit: int, before: tuple[float, str] | None = None, **filters: str | None
+    ) -> Sequence[RowMapping]:
+        """Newest first, from the `(created_at, id)` of the last page's end. A filter of None is left out."""
+        query = _ROWS.where(*(jobs.c[name] == value for name, value in filters.items() if value is not None))
+        if before is not None:
+            query = query.where(tuple_(jobs.c.created_at, jobs.c.id) < before)
+        return self._rows(query.order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit))
+
+    def tally(self) -> Tally:
+        states = select(jobs.c.state, func.count()).group_by(jobs.c.state)
+        queues = (
+            select(jobs.c.queue, func.count(), Now() - func.min(jobs.c.created_at))
+            .where(jobs.c.state == State.QUEUED)
+            .group_by(jobs.c.queue)
+        )
+        with self._engine.connect() as connection:
+            return Tally(
+                by_state={row[0]: row[1] for row in connection.execute(states)},
+                waiting={queue: (count, age) for queue, count, age in connection.execute(queues)},
+            )
+
+    def cancel(self, job_id: str, retention_seconds: float) -> None:
+        """End a queued job. A running one gets a flag, which its worker's next heartbeat reads."""
+        job = update(jobs).where(jobs.c.id == job_id)
+        with self._engine.begin() as connection:
+            # The flag first: that locks the row, so the job cannot change state between the two.
+            unfinished = jobs.c.state.in_((State.QUEUED, State.RUNNING))
+            connection.execute(job.where(unfinished).values(cancel_requested=True))
+            connection.execute(
+                job.where(jobs.c.state == State.QUEUED).values(
+                    state=State.CANCELLED, finished_at=Now(), expires_at=Now() + retention_seconds
+                )
+            )
+
+    def remove(self, job_id: str) -> set[str]:
+        """Remove a job in any state; its worker finds its lease lost. Returns the blobs that it named."""
+        with self._engine.begin() as connection:
+            # Locks the row, so that a worker cannot attach results that the next statement misses.
+            connection.execute(update(jobs).where(jobs.c.id == job_id).values(cancel_requested=True))
+            keys = set(connection.scalars(select(job_files.c.blob).where(job_files.c.job_id == job_id)))
+            connection.execute(delete(jobs).where(jobs.c.id == job_id))
+        return keys
+
+    def _rows(self, query: Executable) -> Sequence[RowMapping]:
+        with self._engine.connect() as connection:
+            return connection.execute(query).mappings().all()
 
     def files(self, job_id: str, *roles: Role) -> list[JobFile]:
         query = select(job_files).where(job_files.c.job_id == job_id, job_files.c.role.in_(roles))
@@ -104,11 +266,28 @@ class Jobs:
 
 def attach_files(connection: Connection, job_id: str, files: Sequence[JobFile]) -> None:
     counts: Counter[Role] = Counter()
+    rows = []
     for file in files:
-        blob = {"blob": file.blob.key, "size": file.blob.size, "sha256": file.blob.sha256}
-        connection.execute(
-            insert(job_files).values(
-                job_id=job_id, role=file.role, position=counts[file.role], name=file.name, **blob
-            )
-        )
+        place = {"job_id": job_id, "role": file.role, "position": counts[file.role], "name": file.name}
+        rows.append(place | {"blob": file.blob.key, "size": file.blob.size, "sha256": file.blob.sha256})
         counts[file.role] += 1
+    if rows:
+        connection.execute(insert(job_files), rows)
+
+
+def _take_turn(connection: Connection, owner: str) -> None:
+    """Admit one owner's jobs one at a time, so that what is checked still holds at the commit."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    else:
+        connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(owner))))
+
+
+def _check_room(connection: Connection, owner: str, max_queued: int) -> None:
+    queued = select(func.count()).where(jobs.c.owner == owner, jobs.c.state == State.QUEUED)
+    if connection.execute(queued).scalar_one() >= max_queued:
+        raise KilnError(
+            f"You have {max_queued} jobs queued, which is this service's limit (KILN_MAX_QUEUED_JOBS). "
+            "Wait for one to start, or cancel some.",
+            code="too_many_jobs",
+        )

@@ -1,51 +1,71 @@
 """The FastAPI application, and the server that runs it."""
 
 import logging
-import os
 import socket
 from collections.abc import Callable
 from importlib.metadata import version
+from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from kiln.settings import Settings, SettingsError
 from kiln.store import Store
 from kiln.store.sweeper import sweeping
-from kiln_service import job_routes, problems, service_routes
-
-_SHUTDOWN_SECONDS = 5
+from kiln_service import job_routes, problems, result_routes, service_routes, submit_routes
+from kiln_service.access import OwnSiteOnly
+from kiln_service.context import Service, authenticate
+from kiln_service.metrics import CountRequests
 
 logger = logging.getLogger(__name__)
 
 
+class _Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        problems.amend_openapi(document)
+        return document
+
+
 def create_app(store: Store, settings: Settings, is_stopping: Callable[[], bool] = lambda: False) -> FastAPI:
-    app = FastAPI(
+    app = _Application(
         title="Kiln",
         summary="Compiles ONNX models into faster, checked artifacts for stock ONNX Runtime.",
         version=version("onnx-kiln"),
         redoc_url=None,
-        responses=problems.DOCUMENTED,
+        responses=problems.documented("forbidden_host", "forbidden_origin", "internal_error"),
     )
-    app.state.store = store
-    app.state.settings = settings
-    app.state.is_stopping = is_stopping
+    app.state.service = service = Service.of(store, settings, is_stopping)
     problems.install(app)
-    app.include_router(job_routes.router)
-    app.include_router(service_routes.router)
+    if not settings.api_keys:
+        app.add_middleware(OwnSiteOnly, settings)
+    app.add_middleware(CountRequests, service.metrics)
+    for routes in (job_routes, submit_routes, result_routes, service_routes):
+        app.include_router(
+            routes.router,
+            dependencies=[Depends(authenticate)],
+            responses=problems.documented("unauthorized", "unavailable"),
+        )
+    app.include_router(service_routes.probes)
     return app
+
+
+def _check_exposure(settings: Settings, address: str) -> None:
+    if not (ip_address(address).is_loopback or settings.api_keys or settings.allow_anonymous):
+        raise SettingsError(
+            f"On {settings.host}, anyone who reaches the port could run jobs and read them. Set "
+            "KILN_API_KEYS=owner:key, or KILN_ALLOW_ANONYMOUS=true if that is what you want."
+        )
 
 
 def listen(settings: Settings) -> socket.socket:
     """Take the port. This comes first, so that a port in use is reported before anything starts."""
-    if os.environ.get("KILN_API_KEYS"):
-        raise SettingsError(
-            "KILN_API_KEYS is set, but this version of Kiln checks no keys. Unset it, and put the service "
-            "behind a proxy that authenticates."
-        )
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        listener = socket.create_server((settings.host, settings.port), family=family)
+        address = socket.getaddrinfo(settings.host, settings.port, family, socket.SOCK_STREAM)[0][4]
+        _check_exposure(settings, str(address[0]))
+        listener = socket.create_server(address, family=family)
     except OSError as error:
         raise SettingsError(
             f"Cannot listen on {settings.host} port {settings.port}: {error.strerror}. "
@@ -57,10 +77,12 @@ def listen(settings: Settings) -> socket.socket:
 
 
 def run_api(store: Store, settings: Settings, listener: socket.socket) -> None:
-    """Answer requests until SIGTERM or SIGINT."""
+    """Answer requests until SIGTERM or SIGINT. Waits then end at once, and transfers get time to finish."""
     app = create_app(store, settings, is_stopping=lambda: server.should_exit)
     server: uvicorn.Server = uvicorn.Server(
-        uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
+        uvicorn.Config(
+            app, log_config=None, access_log=False, timeout_graceful_shutdown=settings.shutdown_seconds
+        )
     )
     host, port = listener.getsockname()[:2]
     logger.info("Kiln is listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)

@@ -1,20 +1,56 @@
 """What routes are handed."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Annotated, cast
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from kiln.settings import Settings
 from kiln.store import Store
+from kiln_service.access import Caller, Keyring
+from kiln_service.metrics import Metrics
+from kiln_service.watcher import Watcher
+
+_BEARER = HTTPBearer(auto_error=False, description="A key from KILN_API_KEYS, if the service has any.")
 
 
-async def _store(request: Request) -> Store:
-    return cast(Store, request.app.state.store)
+@dataclass(frozen=True)
+class Service:
+    store: Store
+    settings: Settings
+    keyring: Keyring
+    metrics: Metrics
+    watcher: Watcher
+    # Each kind of blocking work has threads of its own, so a slow disk or a frozen broker holds up no
+    # status poll. Polls get few: more would only fight the event loop for the interpreter.
+    poll_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(4))
+    upload_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(8))
+    broker_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(2))
+
+    @classmethod
+    def of(cls, store: Store, settings: Settings, is_stopping: Callable[[], bool]) -> "Service":
+        return cls(store, settings, Keyring(settings), Metrics(store), Watcher(store, is_stopping))
+
+    @property
+    def retention_seconds(self) -> float:
+        return self.settings.retention_hours * 3600
+
+    async def ring(self, job_id: str, queue: str) -> None:
+        await to_thread.run_sync(self.store.ring, job_id, queue, limiter=self.broker_threads)
 
 
-async def _settings(request: Request) -> Settings:
-    return cast(Settings, request.app.state.settings)
+async def _service(request: Request) -> Service:
+    return cast(Service, request.app.state.service)
 
 
-CurrentStore = Annotated[Store, Depends(_store)]
-CurrentSettings = Annotated[Settings, Depends(_settings)]
+async def authenticate(
+    request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+) -> Caller:
+    return (await _service(request)).keyring.caller(bearer.credentials if bearer else None)
+
+
+CurrentService = Annotated[Service, Depends(_service)]
+CurrentCaller = Annotated[Caller, Depends(authenticate)]

@@ -1,5 +1,6 @@
 """The parts of `POST /compile`: what each may hold, and where its bytes go."""
 
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import PurePosixPath
 
@@ -9,15 +10,16 @@ from kiln.request import CompileRequest
 from kiln.store.blobs import Blobs, BlobWriter
 from kiln.store.jobs import JobFile, Role
 
-MAX_PARTS = 10_000
+MAX_FILES = 10_000
 MAX_TEXT_BYTES = 2**20
 
 _FILE_PARTS = {
-    Role.MODEL: "The ONNX file.",
+    Role.MODEL: "The ONNX file. Required unless source_job is sent.",
     Role.DATA: "An external-data file, named by its location in the model or by an unambiguous base name.",
     Role.SAMPLES: "An .npz of real inputs, to check and time with.",
 }
 _TEXT_PARTS = {
+    "source_job": "In place of model and data: the id of an earlier job, whose upload is used again.",
     "shape_hints": "Sizes or ranges for inputs and named dimensions, such as input_ids:1x128.",
     "target": "The processor to build for. The default is cpu.",
     "options": "A JSON object of options.",
@@ -34,7 +36,7 @@ def openapi_schema() -> dict[str, object]:
         for role, text in _FILE_PARTS.items()
     }
     texts = {name: {"type": "string", "default": "", "description": t} for name, t in _TEXT_PARTS.items()}
-    return {"type": "object", "required": [Role.MODEL.value], "properties": files | texts}
+    return {"type": "object", "properties": files | texts, "additionalProperties": False}
 
 
 class Form:
@@ -54,8 +56,8 @@ class Form:
         if part in _TEXT_PARTS:
             self._text.clear()
         elif part in _FILE_PARTS:
-            if len(self._writers) == MAX_PARTS:
-                raise LimitExceededError(f"An upload may have {MAX_PARTS} files. Join the external data.")
+            if len(self._writers) == MAX_FILES:
+                raise LimitExceededError(f"An upload may have {MAX_FILES} files. Join the external data.")
             self._writers.append(self._blobs.writer())
         else:
             known = [*map(str, _FILE_PARTS), *_TEXT_PARTS]
@@ -77,15 +79,26 @@ class Form:
         else:
             self._end_text()
 
+    @property
+    def source_job(self) -> str | None:
+        return self._texts.get("source_job", "").strip() or None
+
     def finish(self) -> CompileRequest:
-        if sum(file.role is Role.MODEL for file in self.files) != 1:
+        uploaded = [file for file in self.files if file.role is not Role.SAMPLES]
+        if self.source_job and uploaded:
+            raise InvalidRequestError("source_job stands in for model and data. Send one or the other.")
+        if not self.source_job and sum(file.role is Role.MODEL for file in uploaded) != 1:
             raise InvalidRequestError("Send exactly one part named model, as in: curl -F model=@model.onnx")
-        _check_paths([file.name for file in self.files if file.role is not Role.SAMPLES])
-        return CompileRequest.parse(**self._texts)
+        _check_paths([file.name for file in uploaded])
+        return self._request()
+
+    def _request(self) -> CompileRequest:
+        return CompileRequest.parse(*map(self._texts.get, ("shape_hints", "target", "options")))
 
     def discard(self) -> None:
         for writer in self._writers:
-            writer.discard()
+            with suppress(OSError):  # The sweeper removes what a store that is away keeps.
+                writer.discard()
 
     def _end_text(self) -> None:
         if self._part in self._texts:
@@ -94,7 +107,7 @@ class Form:
             self._texts[self._part] = self._text.decode("utf-8-sig")
         except UnicodeDecodeError:
             raise InvalidRequestError(f"The part {self._part} is not UTF-8 text. Save it as UTF-8.") from None
-        CompileRequest.parse(**self._texts)
+        self._request()
 
     def _end_file(self, role: Role, writer: BlobWriter) -> None:
         if not self._filename:

@@ -1,100 +1,134 @@
-"""Submitting a job, following it, and fetching its results."""
+"""Listing jobs, following one, and stopping or removing it."""
 
-import asyncio
+import logging
+import struct
 import time
+from collections.abc import AsyncIterable
 from typing import Annotated
 
-from fastapi import APIRouter, BackgroundTasks, Query, Request, Response
-from fastapi.responses import FileResponse, PlainTextResponse
-from starlette.concurrency import run_in_threadpool
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.sse import EventSourceResponse
+from sqlalchemy.exc import SQLAlchemyError
 
-from kiln.job import Job
-from kiln.report import Report
-from kiln.store.doorbell import queue_for
-from kiln.store.jobs import Role
-from kiln_service import upload
-from kiln_service.context import CurrentSettings, CurrentStore
-from kiln_service.form import Form, openapi_schema
-from kiln_service.views import find_result, find_row, show_job
+from kiln.job import Job, JobPage, State
+from kiln.logs import about_job
+from kiln.store.jobs import JobNotFoundError
+from kiln_service.context import CurrentCaller, CurrentService
+from kiln_service.problems import documented
+from kiln_service.views import find_row, show_job, show_jobs
 
 MAX_WAIT_SECONDS = 3600
-_POLL_SECONDS = 0.1
+MAX_PAGE_SIZE = 1000
 
-_FORM = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": openapi_schema()}}}}
+_CURSOR = struct.Struct(">d16s")  # The creation time and the id of a page's last job.
+_NO_SUCH_JOB = documented("job_not_found")
 
+JobId = Annotated[str, Path(description="The job's id.")]
+
+logger = logging.getLogger(__name__)
 router = APIRouter(tags=["jobs"])
 
 
-@router.post("/compile", status_code=202, openapi_extra=_FORM)
-async def submit_job(
-    request: Request,
-    response: Response,
-    afterwards: BackgroundTasks,
-    store: CurrentStore,
-    settings: CurrentSettings,
-) -> Job:
-    """Store a model and queue it for compiling."""
-    form = Form(store.blobs)
-    try:
-        await upload.receive(request, form, settings)
-        compile_request = await run_in_threadpool(form.finish)
-    except BaseException:
-        form.discard()
-        raise
-    # If the commit's outcome is unknown the blobs must stay. The sweeper removes them if no row names them.
-    queue = queue_for(compile_request)
-    job_id = await run_in_threadpool(store.jobs.create, compile_request, form.files, queue)
-    afterwards.add_task(store.ring, job_id, queue)
-    response.headers["Location"] = f"/jobs/{job_id}"
-    return await run_in_threadpool(show_job, store, job_id)
+async def _current_job(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> Job:
+    return await to_thread.run_sync(show_job, service.store, caller, job_id, limiter=service.poll_threads)
 
 
-@router.get("/jobs/{job_id}")
+@router.get("/jobs", responses=documented("invalid_request"))
+def list_jobs(
+    service: CurrentService,
+    caller: CurrentCaller,
+    state: Annotated[State | None, Query(description="Only jobs in this state.")] = None,
+    model_id: Annotated[
+        str | None, Query(max_length=200, pattern=r"^[^\x00]*$", description="Only jobs with this label.")
+    ] = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE, description="The most jobs in the answer.")] = 100,
+    cursor: Annotated[
+        str | None, Query(pattern=r"^([0-9a-f]{48})?$", description="The last page's next_cursor.")
+    ] = None,
+) -> JobPage:
+    """The caller's jobs, or for an admin everyone's, newest first."""
+    before = None
+    if cursor:
+        created_at, job_id = _CURSOR.unpack(bytes.fromhex(cursor))
+        before = created_at, job_id.hex()
+    owner = None if caller.is_admin else caller.owner
+    rows = service.store.jobs.page(limit + 1, before, owner=owner, state=state, model_id=model_id or None)
+    next_cursor = None
+    if len(rows) > limit:
+        last = rows[limit - 1]
+        next_cursor = _CURSOR.pack(last["created_at"], bytes.fromhex(last["id"])).hex()
+    return JobPage(jobs=show_jobs(service.store, rows[:limit]), next_cursor=next_cursor)
+
+
+@router.get("/jobs/{job_id}", responses=documented("job_not_found", "invalid_request"))
 async def get_job(
-    job_id: str,
+    job_id: JobId,
     request: Request,
-    store: CurrentStore,
+    service: CurrentService,
+    caller: CurrentCaller,
     wait: Annotated[
         float, Query(ge=0, allow_inf_nan=False, description="Seconds to hold the answer until the job ends.")
     ] = 0,
 ) -> Job:
     """The job's state, progress and outcome."""
     deadline = time.monotonic() + min(wait, MAX_WAIT_SECONDS)
-    while True:
-        job = await run_in_threadpool(show_job, store, job_id)
-        if job.state.ended or time.monotonic() >= deadline or await request.is_disconnected():
-            return job
-        if request.app.state.is_stopping():
-            return job
-        await asyncio.sleep(_POLL_SECONDS)
+    job = await _current_job(job_id, service, caller)
+    if wait:
+        async for seen in service.watcher.follow(job):
+            if seen is None:
+                raise JobNotFoundError(job_id)
+            job = seen
+            if time.monotonic() >= deadline or await request.is_disconnected():
+                break
+    return job
 
 
-@router.head("/jobs/{job_id}/artifact", include_in_schema=False)
-@router.get(
-    "/jobs/{job_id}/artifact",
-    response_class=FileResponse,
-    responses={200: {"content": {"application/zip": {}}}},
+@router.get("/jobs/{job_id}/events", response_class=EventSourceResponse, responses=_NO_SUCH_JOB)
+async def follow_job(
+    job: Annotated[Job, Depends(_current_job)], service: CurrentService
+) -> AsyncIterable[Job]:
+    """The job now and after each change, as server-sent events. The stream closes when the job ends."""
+    yield job
+    try:
+        async for seen in service.watcher.follow(job):
+            if seen is not None and seen.model_copy(update={"heartbeat_at": job.heartbeat_at}) != job:
+                job = seen
+                yield job
+    except SQLAlchemyError as error:  # It is too late for a status. The client connects again.
+        with about_job(job.id):
+            logger.warning("The events of job %s broke off: %s", job.id, error)
+
+
+@router.post(
+    "/jobs/{job_id}/cancel",
+    response_description="The job has ended, now or earlier.",
+    responses={202: {"model": Job, "description": "The job's worker is about to stop it."}, **_NO_SUCH_JOB},
 )
-def get_artifact(job_id: str, request: Request, store: CurrentStore) -> Response:
-    """The zip, once the job has succeeded. Its ETag is its SHA-256."""
-    blob = find_result(store, job_id, Role.ARTIFACT).blob
-    headers = {"ETag": f'"{blob.sha256}"'}
-    if headers["ETag"] in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    return FileResponse(
-        store.blobs.path(blob.key), headers=headers, media_type="application/zip", filename=f"{job_id}.zip"
-    )
+def cancel_job(job_id: JobId, response: Response, service: CurrentService, caller: CurrentCaller) -> Job:
+    """Stop a job. One that has ended stays as it is."""
+    find_row(service.store, caller, job_id)
+    service.store.jobs.cancel(job_id, service.retention_seconds)
+    with about_job(job_id):
+        logger.info("Job %s was asked to stop", job_id, extra={"owner": caller.owner})
+    job = show_job(service.store, caller, job_id)
+    response.status_code = 200 if job.state.ended else 202
+    return job
 
 
-@router.get("/jobs/{job_id}/report", response_model=Report)
-def get_report(job_id: str, store: CurrentStore) -> Response:
-    """What was compiled, what was not and why, and the checks and timings."""
-    blob = find_result(store, job_id, Role.REPORT).blob
-    return FileResponse(store.blobs.path(blob.key), media_type="application/json")
-
-
-@router.get("/jobs/{job_id}/log", response_class=PlainTextResponse)
-def get_log(job_id: str, store: CurrentStore) -> Response:
-    """The compiler's log so far, over all attempts."""
-    find_row(store, job_id)
-    return PlainTextResponse(store.jobs.log(job_id), headers={"X-Content-Type-Options": "nosniff"})
+@router.delete(
+    "/jobs/{job_id}", status_code=204, response_description="The job is gone.", responses=_NO_SUCH_JOB
+)
+def delete_job(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> None:
+    """Remove a job, stopping it if it runs, and those of its files that no other job shares."""
+    store = service.store
+    find_row(store, caller, job_id)
+    keys = store.jobs.remove(job_id)
+    with about_job(job_id):
+        logger.info("Job %s was deleted", job_id, extra={"owner": caller.owner})
+        try:
+            for key in keys:
+                if not store.jobs.names_blob(key):
+                    store.blobs.delete(key)
+        except OSError as error:
+            logger.warning("The files of job %s are left to the sweeper: %s", job_id, error)

@@ -1,14 +1,21 @@
-"""Routes about the service itself."""
+"""Routes about the service itself. Those that probes and scrapers call need no key."""
 
 from collections import Counter
 
-from fastapi import APIRouter
-from pydantic import BaseModel
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, Field
 
 from kiln.errors import KilnError
-from kiln_service.context import CurrentStore
+from kiln.store.leases import MAX_ATTEMPTS
+from kiln_service.context import CurrentService
+from kiln_service.form import MAX_FILES, MAX_TEXT_BYTES
+from kiln_service.job_routes import MAX_PAGE_SIZE, MAX_WAIT_SECONDS
+from kiln_service.problems import documented
 
 router = APIRouter(tags=["service"])
+probes = APIRouter(tags=["service"])
 
 
 class Health(BaseModel, frozen=True):
@@ -24,23 +31,58 @@ class Targets(BaseModel, frozen=True):
     targets: list[ServedTarget]
 
 
-@router.get("/healthz")
+class Limits(BaseModel, frozen=True):
+    max_upload_bytes: int = Field(description="The body of one POST /compile.")
+    max_files: int = Field(description="The file parts of one upload.")
+    max_text_bytes: int = Field(description="One text part.")
+    upload_stall_seconds: float = Field(description="The longest pause in an upload.")
+    max_queued_jobs: int = Field(description="One owner's jobs that wait.")
+    max_wait_seconds: int = Field(description="A longer ?wait ends after this.")
+    max_page_size: int = Field(description="The jobs in one answer of GET /jobs.")
+    max_attempts: int = Field(description="How often a job is started if its workers die.")
+    retention_hours: float = Field(description="How long a job is kept after it ends.")
+
+
+@probes.get("/healthz")
 async def get_liveness() -> Health:
     """The process answers."""
     return Health()
 
 
-@router.get("/readyz")
-def get_readiness(store: CurrentStore) -> Health:
+@probes.get("/readyz", responses=documented("unavailable"))
+def get_readiness(service: CurrentService) -> Health:
     """A job would be accepted. That takes the database and the blob store, but no broker or worker."""
-    store.workers.live()
-    if not store.blobs.writable():
+    service.store.workers.live()
+    if not service.store.blobs.writable():
         raise KilnError("The blob store cannot be written. Check KILN_STORAGE_URL.", code="unavailable")
     return Health()
 
 
+@probes.get("/metrics", response_class=PlainTextResponse)
+def get_metrics(service: CurrentService) -> Response:
+    """Metrics in Prometheus's text format. They name no owner, job or model."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
 @router.get("/targets")
-def get_targets(store: CurrentStore) -> Targets:
+def get_targets(service: CurrentService) -> Targets:
     """The targets that live workers can build for and check."""
-    counts = Counter(target for worker in store.workers.live() for target in worker.targets)
+    counts = Counter(target for worker in service.store.workers.live() for target in worker.targets)
     return Targets(targets=[ServedTarget(name=name, workers=counts[name]) for name in sorted(counts)])
+
+
+@router.get("/limits")
+async def get_limits(service: CurrentService) -> Limits:
+    """The limits on requests.
+
+    Workers hold the model itself to further limits: its size, its nodes after inlining, the bytes of its
+    tensors and samples, memory and time. Those fail the job, and docs/http-api.md lists them.
+    """
+    return Limits(
+        max_files=MAX_FILES,
+        max_text_bytes=MAX_TEXT_BYTES,
+        max_wait_seconds=MAX_WAIT_SECONDS,
+        max_page_size=MAX_PAGE_SIZE,
+        max_attempts=MAX_ATTEMPTS,
+        **service.settings.model_dump(include=set(Limits.model_fields)),
+    )

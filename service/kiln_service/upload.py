@@ -2,9 +2,9 @@
 
 import asyncio
 
+from anyio import CapacityLimiter, to_thread
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
 from kiln.errors import InvalidRequestError, KilnError, LimitExceededError
@@ -12,7 +12,7 @@ from kiln.settings import Settings
 from kiln_service.form import Form
 
 
-async def receive(request: Request, form: Form, settings: Settings) -> None:
+async def receive(request: Request, form: Form, settings: Settings, threads: CapacityLimiter) -> None:
     _check_size(int(request.headers.get("content-length", 0)), settings)
     try:
         reader = _Reader(_boundary(request), form)
@@ -21,7 +21,7 @@ async def receive(request: Request, form: Form, settings: Settings) -> None:
         while chunk := await asyncio.wait_for(anext(chunks, b""), settings.upload_stall_seconds):
             size += len(chunk)
             _check_size(size, settings)
-            await run_in_threadpool(reader.parser.write, chunk)
+            await to_thread.run_sync(reader.parser.write, chunk, limiter=threads)
     except FormParserError as error:
         raise _malformed(f"cannot be read ({error})") from None
     except ClientDisconnect:
@@ -33,7 +33,8 @@ async def receive(request: Request, form: Form, settings: Settings) -> None:
         ) from None
     except OSError as error:
         raise KilnError(
-            f"The service could not store the upload ({error.strerror}). Its operator must check the disk.",
+            f"The service could not store the upload ({error.strerror or type(error).__name__}). "
+            "Its operator must check the storage.",
             code="storage_failed",
         ) from error
     # The parser itself takes a body that stops in the middle of a file.

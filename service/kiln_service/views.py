@@ -1,41 +1,53 @@
 """From a job's row to what a caller sees."""
 
 import re
+from collections.abc import Sequence
 
 from sqlalchemy import RowMapping
 
-from kiln.errors import KilnError, quote
+from kiln.errors import KilnError
 from kiln.job import ArtifactLink, Job, State
 from kiln.store import Store
+from kiln.store.blobs import Blob
 from kiln.store.doorbell import queues_of
-from kiln.store.jobs import JobFile, Role
+from kiln.store.jobs import JobNotFoundError, Role
+from kiln.store.workers import Announcement
+from kiln_service.access import Caller
 
 _JOB_ID = re.compile("[0-9a-f]{32}")
 
 
-def find_row(store: Store, job_id: str) -> RowMapping:
+def find_row(store: Store, caller: Caller, job_id: str) -> RowMapping:
+    """Another owner's job looks just like one that does not exist."""
     row = store.jobs.get(job_id) if _JOB_ID.fullmatch(job_id) else None
-    if row is None:
-        raise KilnError(f"There is no job {quote(job_id)}. It may have expired.", code="job_not_found")
+    if row is None or not caller.sees(row["owner"]):
+        raise JobNotFoundError(job_id)
     return row
 
 
-def show_job(store: Store, job_id: str) -> Job:
-    row = find_row(store, job_id)
-    return Job.model_validate(
-        {
-            **row,
-            "waiting_reason": _waiting_reason(store, row) if row["state"] == State.QUEUED else None,
-            "artifact": _artifact_link(store, job_id) if row["state"] == State.SUCCEEDED else None,
-        }
-    )
+def show_job(store: Store, caller: Caller, job_id: str) -> Job:
+    return show_jobs(store, [find_row(store, caller, job_id)])[0]
 
 
-def find_result(store: Store, job_id: str, role: Role) -> JobFile:
-    files = store.jobs.files(job_id, role) if _JOB_ID.fullmatch(job_id) else []
-    if files:
-        return files[0]
-    row = find_row(store, job_id)
+def show_jobs(store: Store, rows: Sequence[RowMapping]) -> list[Job]:
+    live = store.workers.live() if any(row["state"] == State.QUEUED for row in rows) else []
+    return [
+        Job.model_validate(
+            {
+                **row,
+                "owner": row["owner"] or None,
+                "waiting_reason": _waiting_reason(row, live) if row["state"] == State.QUEUED else None,
+                "artifact": _artifact_link(row) if row["artifact_sha256"] else None,
+            }
+        )
+        for row in rows
+    ]
+
+
+def find_result(store: Store, caller: Caller, job_id: str, role: Role) -> Blob:
+    row = find_row(store, caller, job_id)
+    if files := store.jobs.files(job_id, role):
+        return files[0].blob
     if row["error"]:
         advice = row["error"]["message"]
     else:
@@ -43,16 +55,19 @@ def find_result(store: Store, job_id: str, role: Role) -> JobFile:
     raise KilnError(f"The job has no {role}: its state is {row['state']}. {advice}", code="job_not_succeeded")
 
 
-def _artifact_link(store: Store, job_id: str) -> ArtifactLink:
-    blob = find_result(store, job_id, Role.ARTIFACT).blob
-    return ArtifactLink(url=f"/jobs/{job_id}/artifact", size=blob.size, sha256=blob.sha256)
+def serving(queue: str, live: Sequence[Announcement]) -> list[Announcement]:
+    return [worker for worker in live if queue in queues_of(worker.targets)]
 
 
-def _waiting_reason(store: Store, row: RowMapping) -> str:
-    live = store.workers.live()
+def _artifact_link(row: RowMapping) -> ArtifactLink:
+    url = f"/jobs/{row['id']}/artifact"
+    return ArtifactLink(url=url, size=row["artifact_size"], sha256=row["artifact_sha256"])
+
+
+def _waiting_reason(row: RowMapping, live: Sequence[Announcement]) -> str:
     if not live:
-        return "No worker is running. Start one with `kiln worker`."
-    if any(row["queue"] in queues_of(worker.targets) for worker in live):
+        return f"No worker is running. Start one that runs the target {row['target']} with `kiln worker`."
+    if serving(row["queue"], live):
         return "Waiting for a free worker."
     return (
         f"No live worker runs the target {row['target']}. Start one that does, or send the job again with "

@@ -48,7 +48,7 @@ def test_parts_in_any_order_and_any_chunks_are_stored(api, store):
     assert (response.status_code, response.headers["location"]) == (202, f"/jobs/{job['id']}")
     assert (job["state"], job["target"], job["model_id"], job["attempts"]) == ("queued", "cpu", "café", 0)
     files = store.jobs.files(job["id"], *Role)
-    assert [(file.role, file.name, store.blobs.path(file.blob.key).read_bytes()) for file in files] == [
+    assert [(file.role, file.name, b"".join(store.blobs.read(file.blob.key))) for file in files] == [
         ("data", "weights/größe.bin", b"\r\n--22"),
         ("model", *MODEL[1]),
         ("samples", "a.npz", b"1"),
@@ -157,4 +157,4 @@ def test_without_its_blob_folder_the_service_is_alive_but_not_ready(api, setting
 def test_the_openapi_document_describes_the_upload(api):
     body = api.get("/openapi.json").json()["paths"]["/compile"]["post"]["requestBody"]
     parts = body["content"]["multipart/form-data"]["schema"]["properties"]
-    assert set(parts) == {"model", "data", "samples", "shape_hints", "target", "options"}
+    assert set(parts) == {"model", "data", "source_job", "samples", "shape_hints", "target", "options"}

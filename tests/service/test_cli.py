@@ -93,7 +93,7 @@ def test_a_port_in_use_is_named(tmp_path, bound_port):
 
 
 def test_keys_that_would_not_be_checked_stop_the_service(tmp_path):
-    assert_refused(kiln("api", "--port", "0", cwd=tmp_path, KILN_API_KEYS="me:key"), "KILN_API_KEYS")
+    assert_refused(kiln("api", "--port", "0", cwd=tmp_path, KILN_API_KEYS="no-owner"), "KILN_API_KEYS")
 
 
 def test_names_cannot_drive_the_terminal(capsys):

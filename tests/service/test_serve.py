@@ -12,8 +12,8 @@ def test_bad_jobs_name_their_cause_and_the_next_job_runs(service, model, tmp_pat
     notes.write_text("These are my notes, not a model.\n")
     not_a_model = submit(service, notes)
     bad_hint = submit(service, model, shape_hints="nope:4x16")
-    too_slow = submit(service, model, options='{"timeout_seconds": 0.01}')
-    good = submit(service, model)
+    too_slow = submit(service, model, options='{"timeout_seconds": 0.01, "cache": false}')
+    good = submit(service, model, options='{"keep": "all", "cache": false}')
 
     error = finish(service, not_a_model)["error"]
     assert error["code"] == "invalid_model"

@@ -1,0 +1,81 @@
+"""What a whole upload becomes: the job of an earlier try, a result from the cache, or a queued job."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+
+from sqlalchemy.exc import DBAPIError
+
+from kiln.errors import InvalidRequestError
+from kiln.store.digests import cache_key, request_digest
+from kiln.store.doorbell import queue_for
+from kiln.store.jobs import Admission, DuplicateKeyError, JobNotFoundError, Role
+from kiln_service.access import Caller
+from kiln_service.context import Service
+from kiln_service.form import Form
+from kiln_service.views import find_row, serving
+
+
+class Outcome(StrEnum):
+    QUEUED = "queued"
+    CACHED = "cached"
+    REPLAYED = "replayed"
+
+
+@dataclass(frozen=True)
+class Admitted:
+    job_id: str
+    queue: str
+    outcome: Outcome
+
+
+def check_room(service: Service, caller: Caller, idempotency_key: str | None) -> None:
+    """Refuse before the upload. A retry needs no room, since its job exists."""
+    jobs = service.store.jobs
+    if idempotency_key is None or jobs.with_idempotency_key(caller.owner, idempotency_key) is None:
+        jobs.check_room(caller.owner, service.settings.max_queued_jobs)
+
+
+def admit(service: Service, caller: Caller, form: Form, idempotency_key: str | None) -> Admitted:
+    """On an error the form's files are removed. Only a queued job needs them."""
+    try:
+        return _admit(service, caller, form, idempotency_key)
+    except Exception as error:
+        # A commit whose connection broke may have gone through. The sweeper will find out.
+        if not (isinstance(error, DBAPIError) and error.connection_invalidated):
+            form.discard()
+        raise
+
+
+def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | None) -> Admitted:
+    store = service.store
+    request = form.finish()
+    queue = queue_for(request)
+    files = form.files
+    if form.source_job:
+        find_row(store, caller, form.source_job)
+        files = [*store.jobs.files(form.source_job, Role.MODEL, Role.DATA), *files]
+    key = cache_key(caller.owner, request, files)
+    admission = Admission(
+        cache_key=key,
+        idempotency_key=idempotency_key,
+        request_digest=request_digest(request, files),
+        max_queued=service.settings.max_queued_jobs,
+        source_job=form.source_job,
+    )
+    try:
+        fingerprints = [worker.fingerprint for worker in serving(queue, store.workers.live())]
+        if request.options.cache and (entry := store.jobs.cache_entry(key, fingerprints)):
+            with suppress(JobNotFoundError):  # The entry was removed just now.
+                job_id = store.jobs.create_cached(request, entry, admission, service.retention_seconds)
+                return Admitted(job_id, queue, Outcome.CACHED)
+        job_id = store.jobs.create(request, files, queue, caller.owner, admission)
+        return Admitted(job_id, queue, Outcome.QUEUED)
+    except DuplicateKeyError:
+        earlier = store.jobs.with_idempotency_key(caller.owner, idempotency_key or "")
+        if earlier is None or earlier["request_digest"] != admission.request_digest:
+            raise InvalidRequestError(
+                "This Idempotency-Key was used for a different request. Give each request its own.",
+                code="idempotency_key_reused",
+            ) from None
+        return Admitted(earlier["id"], queue, Outcome.REPLAYED)

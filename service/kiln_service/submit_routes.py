@@ -1,0 +1,71 @@
+"""Submitting a job."""
+
+import asyncio
+import logging
+from typing import Annotated
+
+from anyio import to_thread
+from fastapi import APIRouter, BackgroundTasks, Header, Request, Response
+
+from kiln.job import Job
+from kiln.logs import about_job
+from kiln_service import upload
+from kiln_service.admission import Outcome, admit, check_room
+from kiln_service.context import CurrentCaller, CurrentService
+from kiln_service.form import Form, openapi_schema
+from kiln_service.problems import documented, header
+from kiln_service.views import show_job
+
+_FORM = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": openapi_schema()}}}}
+_RESPONSES = {
+    202: {"description": "The job is stored.", "headers": header("Location", "The job's path.")},
+    **documented(
+        *("invalid_multipart", "upload_stalled", "limit_exceeded", "unsupported_media_type"),
+        *("invalid_request", "invalid_shape_hints", "invalid_target", "invalid_options", "invalid_model"),
+        *("idempotency_key_reused", "job_not_found", "too_many_jobs", "storage_failed"),
+    ),
+}
+
+logger = logging.getLogger(__name__)
+router = APIRouter(tags=["jobs"])
+
+
+@router.post("/compile", status_code=202, openapi_extra=_FORM, responses=_RESPONSES)
+async def submit_job(
+    request: Request,  # A declared body would be read, whole, before the key is checked.
+    response: Response,
+    afterwards: BackgroundTasks,
+    service: CurrentService,
+    caller: CurrentCaller,
+    idempotency_key: Annotated[
+        str | None,
+        Header(
+            alias="Idempotency-Key",
+            pattern=r"^[ -~]{1,255}$",
+            description="Sent again with the same request, it gives the same job.",
+        ),
+    ] = None,
+) -> Job:
+    """Store a model and queue it for compiling, or answer from the cache."""
+    threads = service.upload_threads
+    await to_thread.run_sync(check_room, service, caller, idempotency_key, limiter=threads)
+    form = Form(service.store.blobs)
+    try:
+        await upload.receive(request, form, service.settings, threads)
+    except BaseException:
+        # Shielded, since a shutdown cancels this task more than once.
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, form.discard))
+        raise
+    admitted = await to_thread.run_sync(admit, service, caller, form, idempotency_key, limiter=threads)
+    if admitted.outcome is Outcome.QUEUED:
+        afterwards.add_task(service.ring, admitted.job_id, admitted.queue)
+    else:
+        afterwards.add_task(form.discard)
+    service.metrics.submissions.labels(admitted.outcome).inc()
+    service.metrics.upload_bytes.inc(sum(file.blob.size for file in form.files))
+    with about_job(admitted.job_id):
+        logger.info(
+            "Job %s was accepted (%s)", admitted.job_id, admitted.outcome, extra={"owner": caller.owner}
+        )
+    response.headers["Location"] = f"/jobs/{admitted.job_id}"
+    return await to_thread.run_sync(show_job, service.store, caller, admitted.job_id, limiter=threads)
