@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test conformance demo lint test-install benchmark benchmark-shapes benchmark-scaling models constraints
+.PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-shapes benchmark-scaling benchmark-service models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -24,6 +24,13 @@ lint: $(VENV)/.extra-dev
 test-install: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m install $(ARGS)
 
+test-faults: $(VENV)/.extra-dev
+	$(BIN)/python -m pytest -m faults $(ARGS)
+
+# 200 jobs under random faults on each set-up. ARGS takes --jobs, --seed and --setup.
+chaos: $(VENV)/.extra-dev
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
+
 # OpenVINO goes in without its dependencies, which leaves out its telemetry.
 benchmark: $(VENV)/.extra-benchmark
 	$(BIN)/python -m pip install --quiet --no-deps 'openvino>=2026'
@@ -31,6 +38,10 @@ benchmark: $(VENV)/.extra-benchmark
 
 benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+# Turnaround, cache hits, status polls and a 2 GB upload, on a private service. Needs 3 GB of free disk.
+benchmark-service: $(VENV)/.extra-dev
+	$(BIN)/python -m benchmarks.service_load $(ARGS)
 
 # Downloads a quantised MiniLM and a Piper voice, and checks that they verify with no kernel blamed.
 models: $(VENV)/.extra-demo
