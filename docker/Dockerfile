@@ -19,11 +19,21 @@ FROM base AS api
 RUN pip install 'pip>=25.1' \
     && pip install --constraint /install/constraints.txt --group /install/pyproject.toml:api \
     && pip install --no-deps /install/*.whl
-USER kiln
+USER 10001
 EXPOSE 8000
 CMD ["kiln", "api", "--host", "0.0.0.0"]
 
 FROM base AS worker
 RUN pip install --constraint /install/constraints.txt /install/*.whl
-USER kiln
+USER 10001
+CMD ["kiln", "worker"]
+
+# The `cuda` extra holds NVIDIA's nvcc, which needs g++. The container runtime lends the host's driver.
+FROM base AS gpu-worker
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+RUN pip install --constraint /install/constraints.txt "$(echo /install/*.whl)[cuda]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
 CMD ["kiln", "worker"]

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 
 from kiln.compiler.cache import compiler_fingerprint
 from kiln.errors import KilnError
+from kiln.logs import about_job
 from kiln.settings import Settings
 from kiln.store import Store
 from kiln.store.doorbell import TASK, queues_of
@@ -113,7 +114,7 @@ class _Worker:
         try:
             with (
                 sweeping(self._store, self._settings),
-                repeating("announcement", lambda: self._store.workers.announce(self._announcement), interval),
+                repeating("announcement", self._announce, interval),
                 repeating("search for lost messages", self._ring_if_idle, self._settings.sweep_seconds),
             ):
                 celery_worker.start()
@@ -134,11 +135,18 @@ class _Worker:
             while not self._stopping.is_set() and (first := leases.first_in_line(job_id, self._queues)):
                 if lease := leases.claim(first, self._announcement.name):
                     folder = self._scratch / uuid.uuid4().hex
-                    run_attempt(self._store, self._settings, lease, self._supervisor, folder, self._stopping)
+                    with about_job(first):
+                        run_attempt(
+                            self._store, self._settings, lease, self._supervisor, folder, self._stopping
+                        )
         except DBAPIError as error:
             logger.warning("The database is out of reach, so job %s waits: %s", job_id, error.orig)
         finally:
             self._busy = False
+
+    def _announce(self) -> None:
+        self._store.workers.announce(self._announcement)
+        (self._settings.data_dir / "worker-alive").touch()  # A container's health check reads its age.
 
     def _ring_if_idle(self) -> None:
         """If a job waits while a worker that could take it is idle, its message was lost."""
