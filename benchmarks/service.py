@@ -39,6 +39,16 @@ class Compiled:
 @contextmanager
 def private_service(cache_dir: Path | None = None) -> Iterator[str]:
     """Run `kiln serve` on a free loopback port with an empty data folder, and yield its URL."""
+    with (
+        tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as folder,
+        running_service(Path(folder), cache_dir) as (url, _),
+    ):
+        yield url
+
+
+@contextmanager
+def running_service(data_dir: Path, cache_dir: Path | None) -> Iterator[tuple[str, int]]:
+    """Run `kiln serve` on a free loopback port, and yield its URL and the API's process id."""
     kiln = Path(sysconfig.get_path("scripts"), "kiln")
     if not kiln.exists():
         raise ServiceError("Kiln is not installed in this environment. Run: pip install -e '.[benchmark]'")
@@ -47,16 +57,14 @@ def private_service(cache_dir: Path | None = None) -> Iterator[str]:
     url = f"http://127.0.0.1:{port}"
     environment = {name: value for name, value in os.environ.items() if name not in _DEPLOYMENT_SETTINGS}
     environment |= {"KILN_CACHE_DIR": str(cache_dir)} if cache_dir else {}
-    with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
-        log = Path(scratch, "serve.log")
-        command = [str(kiln), "serve", "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--data-dir", str(Path(scratch, "data"))]
-        with log.open("wb") as output:
-            process = subprocess.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+    command = [str(kiln), "serve", "--host", "127.0.0.1", "--port", str(port), "--data-dir", str(data_dir)]
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
         try:
             if not _becomes_ready(url, process):
-                raise ServiceError(f"`kiln serve` did not start:\n{log.read_text(errors='replace')[-4000:]}")
-            yield url
+                log = Path(output.name).read_text(errors="replace")
+                raise ServiceError(f"`kiln serve` did not start:\n{log[-4000:]}")
+            yield url, process.pid
         finally:
             _stop(process)
 
