@@ -53,7 +53,10 @@ class _Lowering:
             if position >= len(results):
                 raise Unsupported(f"{rule.op_type}'s output {position} is not implemented")
             if not value.is_known:
-                self.tensors[value] = self._as_declared(results[position], value)
+                result = self._as_declared(results[position], value)
+                self.tensors[value] = self.builder.cast(result, type_of(value)[1])
+                if (value.dtype, result.dtype) == ("float16", "float32"):
+                    self.widened[value] = result  # ORT does not round between such nodes either
 
     def finish(self, outputs: Sequence[Value]) -> Program:
         results = {}
@@ -79,14 +82,14 @@ class _Lowering:
             self.builder.require_at_most(0, size, "a size of the result would be negative")
 
     def _as_declared(self, result: Tensor, value: Value) -> Tensor:
-        """Rounds a rule's result to the value's dtype, and spells its sizes as the graph does."""
+        """Checks a rule's result against the value, and spells its sizes as the graph does."""
         shape, dtype = type_of(value)
         if result.dtype != dtype and not (result.dtype in FLOATS and dtype in FLOATS):
             raise Unsupported(f"{value.name!r} is declared as {dtype}, but would be {result.dtype}")
         self.builder.require_shape(result.shape, shape, "the result must have the shape that was inferred")
         if result.shape != shape:
             result = self.builder.compute(shape, result.__getitem__)
-        return self.builder.cast(result, dtype)
+        return result
 
     def _read(self, value: Value) -> Tensor:
         if value not in self.tensors:
