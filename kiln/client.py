@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import IO, Self, TypeVar
 
 import httpx2
 
@@ -18,15 +21,25 @@ from kiln.report import Report
 from kiln.request import CompileRequest
 
 _POLL_SECONDS = 0.5
+# Long enough for a restart of the API.
+_RETRY_SECONDS = 30
+_PASSING_FAULTS = ("server_unreachable", "unavailable")
 _TIMEOUT = httpx2.Timeout(120, connect=10)
+
+_T = TypeVar("_T")
 
 
 class Client:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        """`api_key` defaults to the environment's KILN_API_KEY."""
+        key = (api_key or os.environ.get("KILN_API_KEY", "")).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise KilnError("The API key must be one line of ASCII. Check KILN_API_KEY.", code="unauthorized")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         url = url.strip()
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         with self._connection_errors():
-            self._http = httpx2.Client(base_url=self.url, timeout=_TIMEOUT)
+            self._http = httpx2.Client(base_url=self.url, headers=headers, timeout=_TIMEOUT)
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +78,7 @@ class Client:
     def wait(self, job: Job, progress: Callable[[Job], None] = lambda _: None) -> Job:
         """Return the job once it has succeeded, or raise the error that it ended with."""
         while not job.state.ended:
-            job = self.job(job.id, wait=_POLL_SECONDS)
+            job = _patiently(partial(self.job, job.id, wait=_POLL_SECONDS))
             progress(job)
         if job.error:
             raise KilnError(job.error.message, code=job.error.code)
@@ -79,16 +92,24 @@ class Client:
     def download(self, job: Job, directory: Path) -> None:
         """Fetch a succeeded job's artifact, check its SHA-256, and unpack it into `directory`."""
         directory.mkdir(parents=True, exist_ok=True)
-        digest = hashlib.sha256()
         with tempfile.NamedTemporaryFile(dir=directory, prefix=".kiln-", suffix=".zip") as archive:
-            with self._connection_errors(), self._http.stream("GET", f"/jobs/{job.id}/artifact") as response:
-                for chunk in self._checked(response).iter_bytes():
-                    digest.update(chunk)
-                    archive.write(chunk)
+            _patiently(partial(self._download_rest, job, archive))
             archive.flush()
-            if job.artifact is None or job.artifact.sha256 != digest.hexdigest():
+            with open(archive.name, "rb") as downloaded:
+                sha256 = hashlib.file_digest(downloaded, "sha256").hexdigest()
+            if job.artifact is None or job.artifact.sha256 != sha256:
                 raise ArtifactError("The download does not match its SHA-256. Download it again.")
             artifact.unpack(Path(archive.name), directory)
+
+    def _download_rest(self, job: Job, archive: IO[bytes]) -> None:
+        headers = {"Range": f"bytes={archive.tell()}-"} if archive.tell() else {}
+        url = f"/jobs/{job.id}/artifact"
+        with self._connection_errors(), self._http.stream("GET", url, headers=headers) as response:
+            if self._checked(response).status_code != 206:  # A proxy may ignore Range.
+                archive.seek(0)
+                archive.truncate()
+            for chunk in response.iter_bytes():
+                archive.write(chunk)
 
     def _get(self, path: str) -> httpx2.Response:
         with self._connection_errors():
@@ -116,3 +137,16 @@ class Client:
                 f"Cannot reach {quote(self.url)} ({error}). Check the address, and that `kiln serve` runs.",
                 code="server_unreachable",
             ) from error
+
+
+def _patiently(step: Callable[[], _T]) -> _T:
+    """Repeat a step that is safe to repeat while the server or its database is away."""
+    deadline = None
+    while True:
+        try:
+            return step()
+        except KilnError as error:
+            deadline = deadline or time.monotonic() + _RETRY_SECONDS
+            if error.code not in _PASSING_FAULTS or time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_SECONDS)

@@ -1,6 +1,8 @@
 """The API with no worker behind it."""
 
 import hashlib
+import re
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -9,6 +11,7 @@ from kiln.report import Report, Summary
 from kiln.request import CompileRequest
 from kiln.store.jobs import JobFile, Role
 from kiln.store.workers import Announcement
+from kiln_service.problems import CODES
 from tests.service.support import submit
 
 MODEL = ("model", ("m.onnx", b"bytes that the API never opens"))
@@ -158,3 +161,11 @@ def test_the_openapi_document_describes_the_upload(api):
     body = api.get("/openapi.json").json()["paths"]["/compile"]["post"]["requestBody"]
     parts = body["content"]["multipart/form-data"]["schema"]["properties"]
     assert set(parts) == {"model", "data", "source_job", "samples", "shape_hints", "target", "options"}
+
+
+def test_the_openapi_document_and_the_docs_have_every_error_code(api):
+    document = api.get("/openapi.json").text
+    page = (Path(__file__).parents[2] / "docs/http-api.md").read_text()
+    for code, (status, _) in CODES.items():
+        assert f"`{code}`" in document
+        assert re.search(rf"^\| {status} \|[^|]*`{code}`", page, re.MULTILINE), code

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import onnx
 
 from tests.service.support import PIXELS, assert_job_gives_right_artifact, finish, save_model, submit
 
@@ -34,6 +35,8 @@ def test_bad_jobs_name_their_cause_and_the_next_job_runs(service, model, tmp_pat
     assert job["created_at"] <= job["started_at"] <= job["finished_at"] < job["expires_at"]
     assert job["summary"]["verified"] == "model"
     assert service.get(f"{good}/report").json()["summary"] == job["summary"]
+    again = assert_job_gives_right_artifact(service, submit(service, model), tmp_path)
+    assert (again["cached"], again["artifact"]["sha256"]) == (True, job["artifact"]["sha256"])
     assert "cpu" in [target["name"] for target in service.get("/targets").json()["targets"]]
 
 
@@ -48,3 +51,15 @@ def test_external_data_by_base_name_and_samples_reach_the_compiler(service, tmp_
     location = submit(service, model, parts)
     assert_job_gives_right_artifact(service, location, tmp_path)
     assert any("sample" in check["label"] for check in service.get(f"{location}/report").json()["checks"])
+
+
+def test_a_model_cannot_name_data_outside_its_job(service, tmp_path):
+    model = save_model(tmp_path, "dense.bin")
+    outside = tmp_path / "dense.bin"  # The right weights, so only a refusal to read them fails the job.
+    proto = onnx.load(model, load_external_data=False)
+    (entry,) = (entry for entry in proto.graph.initializer[0].external_data if entry.key == "location")
+    for entry.value in (str(outside), "../" * 30 + str(outside).lstrip("/")):
+        model.write_bytes(proto.SerializeToString())
+        error = finish(service, submit(service, model))["error"]
+        assert error["code"] == "invalid_model"
+        assert "folder" in error["message"]
