@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Or else importing ONNX Runtime starts an uploader.
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-shapes benchmark-scaling benchmark-service models constraints
 

@@ -56,13 +56,22 @@ class Faults:
         while True:
             # In shuffled rounds, so that even a short run meets many kinds.
             for name in self._random.sample(sorted(self._faults), len(self._faults)):
-                time.sleep(self._random.uniform(1, 6))
+                self._let_jobs_end(self._random.randint(0, 12), is_done)
+                time.sleep(self._random.random())
                 self.seen.update(self._kiln.fork_server_ids(), self._kiln.child_ids())
                 if is_done():
                     return
                 self.tally[name] += self._faults[name]()
                 time.sleep(0.5)
                 self._kiln.heal()
+
+    def _let_jobs_end(self, count, is_done):
+        """Pacing by jobs, not by the clock, gives a slow machine as many faults as a fast one."""
+        query = "SELECT count(*) FROM endings"
+        goal = self._kiln.sql(query)[0] + count
+        while not is_done() and self._kiln.sql(query)[0] < goal:
+            time.sleep(0.2)
+            self._kiln.heal()  # A worker that was told to stop, or started without its database, exits late.
 
     def _kill(self, program):
         program.kill()

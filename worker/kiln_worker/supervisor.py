@@ -21,6 +21,8 @@ _REPORT_SECONDS = 1
 # The child opens untrusted models, so it is given only these, and no URL, key or token.
 _PASSED_NAMES = {"HOME", "KILN_CACHE_DIR", "LANG", "LD_LIBRARY_PATH", "PATH", "TZ", "XDG_CACHE_HOME"}
 _PASSED_PREFIXES = ("CUDA_", "LC_", "OMP_", "OPENBLAS_", "PYTHON", "TVM_")
+# Importing ORT would start a thread that uploads telemetry, in a process that must fork safely.
+_OWN_VARIABLES = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUTF8": "1"}
 
 
 class StoppedError(Exception):
@@ -80,7 +82,7 @@ class _ForkServer:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment | {"PYTHONUTF8": "1"},
+            env=environment | _OWN_VARIABLES,
             start_new_session=True,
         )
         assert self._process.stdin is not None
