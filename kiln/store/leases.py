@@ -19,7 +19,7 @@ from kiln.job import Notice, State
 from kiln.report import Report
 from kiln.store.database import Now
 from kiln.store.jobs import JobFile, attach_files
-from kiln.store.schema import job_logs, jobs
+from kiln.store.schema import job_logs, jobs, workers
 
 MAX_ATTEMPTS = 3
 
@@ -104,6 +104,7 @@ class Leases:
             files,
             state=State.SUCCEEDED,
             progress=1,
+            fingerprint=select(workers.c.fingerprint).filter_by(name=lease.worker).scalar_subquery(),
             summary=report.summary.model_dump(mode="json"),
             warnings=[warning.model_dump(mode="json") for warning in report.warnings],
             **self._ended,

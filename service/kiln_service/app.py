@@ -26,9 +26,10 @@ class _Application(FastAPI):
         document = super().openapi()
         problems.amend_openapi(document)
         # FastAPI describes events with `itemSchema`, which the OpenAPI 3.1 that it declares does not have.
-        events = {"schema": {"type": "string", "description": "Each event's data is a Job as JSON."}}
-        stream = document["paths"]["/jobs/{job_id}/events"]["get"]["responses"]["200"]
-        stream["content"] = {"text/event-stream": events}
+        content = document["paths"]["/jobs/{job_id}/events"]["get"]["responses"]["200"]["content"]
+        events = content["text/event-stream"]
+        if "itemSchema" in events:
+            events["schema"] = events.pop("itemSchema")
         return document
 
 

@@ -11,7 +11,7 @@ ZIP = bytes(range(256)) * 4
 
 def post(http, *parts, headers=None, **fields):
     texts = [(name, (None, value)) for name, value in fields.items()]
-    has_model = "source_job" in fields or any(name == "model" for name, _ in parts)
+    has_model = any(name in ("model", "source_job") for name, _ in (*parts, *texts))
     return http.post("/compile", files=[*parts, *texts, *([] if has_model else [MODEL])], headers=headers)
 
 

@@ -74,7 +74,7 @@ def _stop_when_parent_lets_go() -> None:
 
 
 if __name__ == "__main__":
-    log_to_stderr()
+    log_to_stderr(Settings.load().log_format)
     threading.Thread(target=_stop_when_parent_lets_go, daemon=True).start()
     try:
         run_worker(Settings.load(), name=sys.argv[1])
