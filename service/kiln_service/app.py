@@ -46,12 +46,11 @@ def create_app(store: Store, settings: Settings, is_stopping: Callable[[], bool]
     if not settings.api_keys:
         app.add_middleware(OwnSiteOnly, settings)
     app.add_middleware(CountRequests, service.metrics)
-    for routes in (job_routes, submit_routes, result_routes, service_routes):
-        app.include_router(
-            routes.router,
-            dependencies=[Depends(authenticate)],
-            responses=problems.documented("unauthorized", "unavailable"),
-        )
+    keyed = problems.documented("unauthorized", "unavailable")
+    # Each of these routes takes the caller. Asking for it here too would slow every status poll.
+    for routes in (job_routes, submit_routes, result_routes):
+        app.include_router(routes.router, responses=keyed)
+    app.include_router(service_routes.router, dependencies=[Depends(authenticate)], responses=keyed)
     app.include_router(service_routes.probes)
     return app
 
