@@ -117,10 +117,5 @@ def live_processes():
                 yield int(path.parent.name), int(parent), int(group)
 
 
-def session_started_by(pid):
-    """Wait for a child that leads its own group: the worker of a server, or the compiler of a worker."""
-    return eventually(lambda: [p for p, parent, group in live_processes() if (parent, group) == (pid, p)])[0]
-
-
 def group_members(leader):
     return [pid for pid, _, group in live_processes() if group == leader]

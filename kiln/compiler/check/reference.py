@@ -16,7 +16,7 @@ from kiln.compiler.check.runner import Runner
 from kiln.compiler.disposable import Failure, attempt, attempt_each
 from kiln.compiler.graph.model import Graph
 from kiln.compiler.partition import unchanged, write_model
-from kiln.errors import InvalidModelError, InvalidSamplesError
+from kiln.errors import CompileError, InvalidModelError, InvalidSamplesError
 from kiln.request import Options
 
 LOAD_SECONDS = 600.0
@@ -63,6 +63,12 @@ def run_reference(
     failures = {
         label: result for label, result in zip(checks, results, strict=True) if isinstance(result, Failure)
     }
+    if options.verify and not answers and failures and all(map(_lacked_memory, failures.values())):
+        raise CompileError(
+            "There is not enough memory to run the original model, so nothing can be checked. Hint smaller "
+            "shapes, or use a host with more memory. A worker's limit is KILN_MAX_MEMORY_BYTES.",
+            code="out_of_memory",
+        )
     for sample in samples:
         if sample.label in failures:
             raise InvalidSamplesError(
@@ -86,6 +92,13 @@ def _first_accepted(runner: Runner, cases: Iterator[Case]) -> Answer | Failure:
             return Answer(case, outputs, time.perf_counter() - started)
         reasons.append("the original answers with nothing but NaN")
     return Failure("error", reasons[0])
+
+
+def _lacked_memory(failure: Failure) -> bool:
+    # ORT has no error type for this, only the words of its arena and of the C++ library.
+    return any(
+        words in failure.message for words in ("Failed to allocate memory", "bad_alloc", "MemoryError")
+    )
 
 
 def _only_nan(outputs: Mapping[str, Any]) -> bool:
