@@ -16,8 +16,15 @@ UNVERIFIED_QUEUE = "kiln.unverified"
 
 _PUBLISH_TIMEOUT_SECONDS = 2
 _SQLITE_OPTIONS = {"connect_args": {"timeout": 30}}
-# Without these, a worker would wait for ever on a Redis that froze or whose host vanished.
-_REDIS_OPTIONS = {"socket_timeout": 5, "socket_connect_timeout": 5, "socket_keepalive": True}
+_REDIS_OPTIONS = {
+    # Without these, a worker would wait for ever on a Redis that froze or whose host vanished.
+    "socket_timeout": 5,
+    "socket_connect_timeout": 5,
+    "socket_keepalive": True,
+    # An acknowledgement that fails to reach Redis keeps the worker's one prefetch slot taken for good.
+    # Leases do the redelivering, so Redis need not hear of it.
+    "ack_emulation": False,
+}
 
 logger = logging.getLogger(__name__)
 

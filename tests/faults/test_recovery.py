@@ -79,6 +79,9 @@ def test_losing_a_server_costs_no_attempt(kiln, model, fault, stage):
     ]()
     os.kill(running.child, signal.SIGCONT)
     assert_no_process_left(running.child, PATIENCE)  # So the result is ready while the server is away.
+    if fault == "kill Redis":  # The job's message is acknowledged while it is away.
+        assert_succeeded_once(kiln, running.location)
+        time.sleep(0.5)
     if (fault, stage) == ("kill PostgreSQL", "time"):
         time.sleep(float(QUICK["KILN_LEASE_SECONDS"]))
     kiln.heal()
