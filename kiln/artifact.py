@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 MODEL_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
 LIBRARY_FILE = "kernels.so"
+TVM_MODULE_FILE = "module.so"
 MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.json"
 

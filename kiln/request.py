@@ -133,6 +133,10 @@ class Options(BaseModel):
     )
     disable_passes: _Words = Field(default=(), description="Compiler passes to switch off.")
     debug: bool = Field(default=False, description="Add the graph or IR after each stage to the artifact.")
+    format: Annotated[Literal["onnx", "tvm"], BeforeValidator(_folded)] = Field(
+        default="onnx",
+        description='"tvm" adds a Relax VM module for TVM\'s own runtime. It implies require_full.',
+    )
     timeout_seconds: Annotated[float, Field(gt=0, le=7 * 24 * 3600), _Number] = Field(
         default=3600.0, description="The deadline for running the job. Time in the queue does not count."
     )
@@ -154,6 +158,8 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _apply_implications(self) -> Self:
+        if self.format == "tvm":
+            object.__setattr__(self, "require_full", True)
         if self.require_full or not self.verify:
             object.__setattr__(self, "keep", "all")
         return self

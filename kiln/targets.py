@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 from functools import cache
 from pathlib import Path
 
 from kiln.errors import InvalidTargetError, did_you_mean, quote
+from kiln.gpu import host_gpu
 
 DEFAULT_TARGET = "cpu"
 
@@ -16,7 +18,8 @@ _X86_LEVELS = {
     "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
 }
 CPU_TARGETS = (*_X86_LEVELS, "aarch64")
-TARGETS = (DEFAULT_TARGET, *CPU_TARGETS)
+TARGETS = (DEFAULT_TARGET, *CPU_TARGETS, "cuda")
+GPU_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)  # those of CUDA 13
 
 _CPUINFO = Path("/proc/cpuinfo")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -29,15 +32,28 @@ def canonical_target(name: str | None) -> str:
         return "aarch64"
     if spelled in TARGETS:
         return spelled
-    choices = f"Choose one of {', '.join(TARGETS)}."
-    if spelled.startswith("cuda"):
-        raise InvalidTargetError(f"This version of Kiln builds for CPUs only, not {quote(name)}. {choices}")
+    if gpu := re.fullmatch(r"cuda-sm-?([1-9][0-9]{1,2})", spelled):
+        # Later numbers pass, for a later nvcc.
+        if int(gpu[1]) not in GPU_ARCHITECTURES and int(gpu[1]) < GPU_ARCHITECTURES[-1]:
+            known = ", ".join(map(str, GPU_ARCHITECTURES))
+            raise InvalidTargetError(
+                f"nvcc does not build for {quote(name)}. In cuda-sm_NN, NN is one of {known}."
+            )
+        return f"cuda-sm_{gpu[1]}"
+    choices = f"Choose one of {', '.join(TARGETS)}, or cuda-sm_NN, such as cuda-sm_90."
     raise InvalidTargetError(f"Unknown target {quote(name)}.{did_you_mean(spelled, TARGETS)} {choices}")
 
 
 def resolve_target(name: str | None) -> str:
-    """Return one of CPU_TARGETS; `cpu` becomes the best level that this host runs."""
+    """`cpu` becomes the best level that this host runs, and `cuda` its GPU's architecture."""
     target = canonical_target(name)
+    if target == "cuda":
+        if gpu := host_gpu():
+            return f"cuda-sm_{gpu.architecture}"
+        raise InvalidTargetError(
+            "This host has no NVIDIA GPU with a working driver. Install the driver, or name an architecture, "
+            "such as cuda-sm_90, and set the option verify to false."
+        )
     if target != DEFAULT_TARGET:
         return target
     if runnable := runnable_targets():
@@ -46,6 +62,18 @@ def resolve_target(name: str | None) -> str:
         f"This processor ({processor_name()}) runs none of {', '.join(CPU_TARGETS)}. "
         "Name one of them and set the option verify to false."
     )
+
+
+def is_gpu(target: str) -> bool:
+    return target.startswith("cuda")
+
+
+def can_run(target: str) -> bool:
+    """Whether this host runs a resolved target. A GPU runs those of earlier architectures too."""
+    if not is_gpu(target):
+        return target in runnable_targets()
+    gpu = host_gpu()
+    return gpu is not None and gpu.architecture >= int(target.removeprefix("cuda-sm_"))
 
 
 def runnable_targets() -> tuple[str, ...]:

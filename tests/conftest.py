@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before any test imports ONNX Runtime
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_deployment_settings():

@@ -65,9 +65,11 @@ def compile_artifact(model, tmp_path, *, hints=None, target="cpu", samples=(), t
     return Artifact(folder / "out", report, original)
 
 
-def assert_compiles(model, tmp_path, *feeds, hints=None):
+def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
     """The whole graph is one partition, unrepaired, with ORT's values on `feeds` or on generated ones."""
-    artifact = compile_artifact(model, tmp_path, hints=hints, samples=_as_samples(feeds[:1], tmp_path))
+    artifact = compile_artifact(
+        model, tmp_path, hints=hints, target=target, samples=_as_samples(feeds[:1], tmp_path)
+    )
     report = artifact.report
     assert not report.fallback_nodes, [(node.op_type, node.reason) for node in report.fallback_nodes]
     assert len(report.partitions) == 1, "every output is known at compile time, so no kernel was tested"

@@ -52,7 +52,7 @@ def test_this_host_runs_a_target():
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("arch64", "Did you mean 'aarch64'"), ("cuda-sm_90", "CPUs only")]
+    ("name", "cause"), [("arch64", "Did you mean 'aarch64'"), ("cuda-sm_61", "one of 75, 80")]
 )
 def test_a_wrong_target_is_explained(name, cause):
     with pytest.raises(InvalidTargetError, match=cause):

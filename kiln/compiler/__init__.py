@@ -1,1 +1,6 @@
 """The compiler. It knows nothing of HTTP, Celery or the store; `pipeline.compile_model` is its entry."""
+
+import os
+
+# Importing ONNX Runtime otherwise starts an uploader thread, in a process that holds models and forks.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

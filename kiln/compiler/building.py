@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.artifact import LIBRARY_FILE
-from kiln.compiler import lower
+from kiln.compiler import lower, nvcc
 from kiln.compiler.check import Edges, Stopwatch
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.graph import PASSES as GRAPH_PASSES
@@ -20,10 +20,11 @@ from kiln.compiler.partition import Call, Group, Plan, calls_alone, contract, gu
 from kiln.compiler.partition.model_file import Contents
 from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
 from kiln.request import Options
+from kiln.targets import is_gpu
 
 if TYPE_CHECKING:
-    from kiln.compiler.cpu.machine import Variant
-    from kiln.compiler.link import KernelInfo
+    from kiln.compiler.fusion.machine import Variant
+    from kiln.compiler.link import BuildSettings, KernelInfo
 
 # A build has hung once it takes this long, plus so much for each node and each byte of weights.
 BUILD_SECONDS = 180.0
@@ -54,6 +55,8 @@ class Builder:
 
     def __post_init__(self) -> None:
         # TVM takes seconds to import: once here, before the forks, and not at all for who only partitions.
+        if is_gpu(self.target):
+            nvcc.find_nvcc()  # Without it, no node is to blame.
         passes = {*importlib.import_module("kiln.compiler.link").PASSES, *GRAPH_PASSES}
         for name in self.options.disable_passes:
             if name not in passes:
@@ -76,6 +79,19 @@ class Builder:
                 f"The toolchain cannot build a library for {self.target}: {failure.message}. "
                 "Check the installation, the free disk space and KILN_CACHE_DIR."
             )
+
+    def settings(self, debug_dir: Path | None = None) -> "BuildSettings":
+        from kiln.compiler import link
+
+        return link.BuildSettings(
+            target=self.target,
+            threads=self.threads,
+            usual=self.graph.usual,
+            disabled_passes=frozenset(self.options.disable_passes).difference(GRAPH_PASSES),
+            debug_dir=debug_dir,
+            variants=self.variants,
+            started=self.started,
+        )
 
     def _build(
         self,
@@ -101,16 +117,7 @@ class Builder:
             if whole and debug_dir:
                 debug_dir.mkdir()
                 write_listings(self.graph, whole, programs[: len(groups)], debug_dir)
-            settings = link.BuildSettings(
-                target=self.target,
-                threads=self.threads,
-                usual=self.graph.usual,
-                disabled_passes=frozenset(self.options.disable_passes).difference(GRAPH_PASSES),
-                debug_dir=debug_dir,
-                variants=self.variants,
-                started=self.started,
-            )
-            library = link.build_library(programs, settings, directory / LIBRARY_FILE)
+            library = link.build_library(programs, self.settings(debug_dir), directory / LIBRARY_FILE)
             calls = [
                 Call(library.domain, op.op_type, op.attributes, tuple(program.inputs), results, op.weights)
                 for results, program, op in zip(outputs, programs, library.ops, strict=True)

@@ -8,7 +8,18 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-_SOURCES = ("dims.py", "program/*.py", "cpu/*.py", "link/toolchain.py", "link/roofs.c", "link/host/*")
+_SOURCES = (
+    "dims.py",
+    "program/*.py",
+    "fusion/*.py",
+    "tir/*.py",
+    "cpu/*.py",
+    "cuda/*.py",
+    "nvcc.py",
+    "link/toolchain.py",
+    "link/roofs.c",
+    "link/host/**/*.[ch]",
+)
 
 
 def cache_dir() -> Path:

@@ -20,12 +20,13 @@ from kiln.compiler.keeping import too_slow
 from kiln.compiler.partition import Plan, Reason
 from kiln.compiler.repair import Fault, Finding, Repair, with_reproducers
 from kiln.compiler.reporting import Evidence, assemble_report
-from kiln.compiler.sealing import gather, seal
+from kiln.compiler.sealing import add_portable_check, gather, seal
 from kiln.compiler.stages import Progress, Stages
+from kiln.compiler.tvm_format import add_tvm_module
 from kiln.errors import CompileError, InvalidTargetError, NotFullyCompiledError, VerificationError, quote
 from kiln.report import Report, Timing
 from kiln.request import CompileRequest, Options
-from kiln.targets import core_count, resolve_target, runnable_targets
+from kiln.targets import can_run, core_count, is_gpu, resolve_target
 
 log = logging.getLogger("kiln")
 
@@ -66,9 +67,13 @@ def compile_model(
             if options.verify and not reference.answers:
                 excluded = dict.fromkeys(graph.nodes, _NEEDS_SAMPLES) | excluded
         checker = Checker(graph, reference, Tolerance(options.rtol, options.atol))
-        built, evidence = _search(builder, checker, excluded, stage)
+        builder, built, evidence = _search(builder, checker, excluded, stage)
         with stage("write"):
             directory = gather(built, reference, scratch / "artifact")
+            if options.format == "tvm":
+                add_tvm_module(builder, checker if evidence.model else None, evidence.plan, directory)
+            if is_gpu(target):
+                add_portable_check(reference, directory)
             if options.debug:
                 evidence = replace(evidence, findings=with_reproducers(checker, evidence.findings, directory))
         report = assemble_report(graph, target, reference, built, evidence, stage.durations())
@@ -78,12 +83,12 @@ def compile_model(
 
 def _search(
     builder: Builder, checker: Checker, excluded: dict[Node, Reason], stage: Stages
-) -> tuple[Built, Evidence]:
+) -> tuple[Builder, Built, Evidence]:
     """Every round that does not return excludes more nodes, and with all of them excluded none can fail."""
     graph, options, stopwatch = builder.graph, builder.options, builder.stopwatch
-    runs = builder.target in runnable_targets() and bool(checker.reference.answers)
+    runs = can_run(builder.target) and bool(checker.reference.answers)
     verifies = options.verify and runs
-    must_tune = runs and options.tune_seconds > 0
+    must_tune = runs and not is_gpu(builder.target) and options.tune_seconds > 0
     repair = Repair(builder, checker if verifies else None)
     findings = [
         Finding((node,), why, (node,)) for node, why in excluded.items() if why.code == "build_failed"
@@ -123,12 +128,16 @@ def _search(
             shutil.rmtree(built.directory)
             excluded = slow | excluded
             continue
-        return built, Evidence(plan, parts, whole, timings, part_timings, findings)
+        return builder, built, Evidence(plan, parts, whole, timings, part_timings, findings)
 
 
 def _target(request: CompileRequest) -> str:
+    if request.options.format == "tvm" and is_gpu(request.target):
+        raise InvalidTargetError(
+            'format "tvm" is for CPU targets. Choose one, or leave the format at "onnx".'
+        )
     target = resolve_target(request.target)
-    if request.options.verify and target not in runnable_targets():
+    if request.options.verify and not can_run(target):
         raise InvalidTargetError(
             f"This host cannot run {target}, so it cannot check the artifact. Compile on a host that can, "
             "or set the option verify to false."

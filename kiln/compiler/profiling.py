@@ -13,7 +13,7 @@ from kiln.compiler.sealing import USUAL_INPUTS_FOLDER
 from kiln.compiler.verification import read_report, runnable_manifest
 from kiln.errors import ArtifactError, VerificationError
 from kiln.report import KernelCall, Record
-from kiln.targets import core_count, processor_name
+from kiln.targets import core_count, is_gpu, processor_name
 
 _SECONDS = 2.0
 _HOST_STOPWATCH = Stopwatch()
@@ -45,6 +45,10 @@ def profile_artifact(
 ) -> Profile:
     """Runs the artifact at its usual shape. This forks."""
     target, team = runnable_manifest(directory).requires.target, threads or core_count()
+    if is_gpu(target):
+        raise ArtifactError(
+            "kiln profile times CPU kernels. For a CUDA artifact, use NVIDIA's Nsight Systems."
+        )
     report = read_report(directory)
     folder = directory / USUAL_INPUTS_FOLDER
     if not folder.is_dir():

@@ -1,6 +1,7 @@
 """Turn a build that has passed into the artifact: add test vectors, the report and the manifest."""
 
 import math
+import shutil
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -45,6 +46,21 @@ def gather(built: Built, reference: Reference, directory: Path) -> Path:
         if sum(sizes) <= _LARGEST_VECTOR_BYTES:
             _save(usual.feeds, directory / USUAL_INPUTS_FOLDER, "input")
     return directory
+
+
+def add_portable_check(reference: Reference, directory: Path) -> None:
+    """A GPU host seldom has Kiln, so the artifact brings its own check, with vectors that numpy reads."""
+    shutil.copyfile(Path(__file__).with_name("portable_check.py"), directory / "check.py")
+    vectors = [(answer.case, answer.outputs) for answer in _vectors(reference)]
+    if (directory / USUAL_INPUTS_FOLDER).exists() and all(
+        case is not reference.answers[0].case for case, _ in vectors
+    ):
+        vectors.append((reference.answers[0].case, {}))
+    for number, (case, outputs) in enumerate(vectors):
+        arrays = {f"in:{name}": array for name, array in case.feeds.items()}
+        arrays |= {f"out:{name}": array for name, array in outputs.items()}
+        if all(array.dtype != object for array in arrays.values()):
+            np.savez(directory / f"check_{number}.npz", allow_pickle=False, **arrays)
 
 
 def _save(tensors: Mapping[str, Any], folder: Path, role: str) -> None:

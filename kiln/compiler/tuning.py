@@ -19,8 +19,8 @@ from kiln.compiler import cache
 from kiln.compiler.building import Builder, Built
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.steps import step_seconds
-from kiln.compiler.cpu.machine import Variant
 from kiln.compiler.disposable import Failure, attempt
+from kiln.compiler.fusion.machine import Variant
 from kiln.compiler.partition import Plan
 from kiln.targets import processor_name
 

@@ -20,7 +20,7 @@ from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.sealing import VECTORS_FOLDER
 from kiln.errors import ArtifactError, InvalidModelError, InvalidTargetError, VerificationError, quote
 from kiln.report import Environment, Record, Report, ReportWarning
-from kiln.targets import core_count, processor_name, runnable_targets
+from kiln.targets import can_run, core_count, processor_name
 
 _HOST_STOPWATCH = Stopwatch()
 _PATIENCE_SECONDS = LOAD_SECONDS + RUN_SECONDS
@@ -107,7 +107,7 @@ def runnable_manifest(directory: Path) -> artifact.Manifest:
     """Raises unless the files are whole and built for this host."""
     manifest = artifact.verify_checksums(directory)
     target = manifest.requires.target
-    if target not in runnable_targets():
+    if not can_run(target):
         raise InvalidTargetError(
             f"The artifact is built for {quote(target)}, which this host ({processor_name()}) cannot run. "
             "Verify it on a host that can, or compile for this one."

@@ -100,9 +100,8 @@ def test_the_library_exports_only_its_entry_and_holds_no_name_from_the_model(tmp
     )
     library = assert_compiles(graph, tmp_path).dir / LIBRARY_FILE
     assert not any(text in library.read_bytes() for text in (b"telltale", b"abort();"))
-    probe = (
-        "import ctypes, sys; l = ctypes.CDLL(sys.argv[1]); l.RegisterCustomOps; print(hasattr(l, 'team_run'))"
-    )
+    probe = "import ctypes, sys; l = ctypes.CDLL(sys.argv[1]); l.RegisterCustomOps; "
+    probe += "print(hasattr(l, 'device_run'))"
     assert subprocess.check_output([sys.executable, "-c", probe, library], text=True) == "False\n"
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kiln.compiler import cache, tuning
-from kiln.compiler.cpu.machine import MACHINES, Variant
+from kiln.compiler.fusion.machine import MACHINES, Variant
 from kiln.compiler.profiling import profile_artifact
 from kiln.targets import resolve_target
 from tests.compiler.lower_support import cases, normal

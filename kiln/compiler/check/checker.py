@@ -85,20 +85,23 @@ class Checker:
             given = {name: tensors[0][name] for name in edges.inputs}
             runner = self._runner(directory, built().cut(edges.outputs, given), directory / LIBRARY_FILE)
             expected = [{name: case[name] for name in edges.outputs} for case in tensors]
-            return self._judge(runner, tensors, expected, lambda: self._original().cut(edges.outputs, given))
+            return self._judge(
+                runner.run, tensors, expected, lambda: self._original().cut(edges.outputs, given)
+            )
 
         return [_outcome(result) for result in attempt_each(check, partitions, self.patience)]
 
     def model(self, directory: Path) -> Outcome:
         """Check the whole artifact in `directory`."""
+        return self.outputs_of(lambda: self._whole(directory).run)
+
+    def outputs_of(self, load: Callable[[], Callable[[Feeds], Tensors]]) -> Outcome:
+        """Check the whole model, as the function that `load` returns runs it."""
         answers = self.reference.answers
 
         def check() -> Outcome:
             feeds, expected = [each.case.feeds for each in answers], [each.outputs for each in answers]
-            outputs = list(expected[0])
-            return self._judge(
-                self._whole(directory), feeds, expected, lambda: self._original().cut(outputs, {})
-            )
+            return self._judge(load(), feeds, expected, lambda: self._original().cut(list(expected[0]), {}))
 
         return _outcome(attempt(check, self.patience))
 
@@ -178,12 +181,12 @@ class Checker:
 
     def _judge(
         self,
-        runner: Runner,
+        run: Callable[[Feeds], Tensors],
         feeds: Sequence[Feeds],
         expected: Sequence[Tensors],
         original: Callable[[], onnx.ModelProto],
     ) -> Outcome:
-        found = self._differences(runner, feeds, expected)
+        found = self._differences(run, feeds, expected)
         errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
         misses = [(n, name) for n, case in enumerate(found) for name in case if not case[name].passes]
         if not misses:
@@ -193,7 +196,7 @@ class Checker:
         for trial in range(_NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS):
             nudged = self._runner(self.reference.directory, variants.nudged(model, self.graph, trial))
             # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
-            for case in self._differences(nudged, feeds, expected):
+            for case in self._differences(nudged.run, feeds, expected):
                 noise = {name: worst([noise[name], case[name]]) for name in noise}
             misses = [(n, name) for n, name in misses if not found[n][name].is_within(noise[name])]
             if not misses:  # More trials could only widen the allowance.
@@ -206,11 +209,11 @@ class Checker:
         return Outcome(errors, fault, comparable=bool(telling), case=number)
 
     def _differences(
-        self, runner: Runner, feeds: Sequence[Feeds], expected: Sequence[Tensors]
+        self, run: Callable[[Feeds], Tensors], feeds: Sequence[Feeds], expected: Sequence[Tensors]
     ) -> Differences:
         return [
             {name: compare(actual[name], tensor, self.tolerance) for name, tensor in wanted.items()}
-            for actual, wanted in zip(map(runner.run, feeds), expected, strict=True)
+            for actual, wanted in zip(map(run, feeds), expected, strict=True)
         ]
 
 

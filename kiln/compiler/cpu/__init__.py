@@ -1,41 +1,48 @@
-"""The CPU backend: layouts, fusion, and a schedule for every kernel, written as TVM's TIR."""
+"""The CPU backend: a schedule for each group of fused stages, written as vector TIR."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
-from kiln.compiler.cpu.buffers import Array
-from kiln.compiler.cpu.epilogues import fuse_epilogues
-from kiln.compiler.cpu.grouping import Group, group_stages
-from kiln.compiler.cpu.kernel import KernelCall, kernel_call
-from kiln.compiler.cpu.machine import Tuning
-from kiln.compiler.cpu.staging import stage_program
+from kiln.compiler import dims
+from kiln.compiler.cpu.kernel import cpu_kernel
+from kiln.compiler.dims import Shape
+from kiln.compiler.fusion.fused import Schedule, fuse_group
+from kiln.compiler.fusion.grouping import Group, group_stages
+from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.stages import Contraction, Stage
+from kiln.compiler.fusion.staging import stage_program
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Program
-
-PASSES = ("fuse", "winograd")
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Kernel calls in order, on flat buffers. Those not named here live in the arena."""
-
-    calls: tuple[KernelCall, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    constants: Mapping[Tensor, Callable[[], Array]]
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     staged = stage_program(program, tuning)
-    stages = list(staged.stages)
-    if "fuse" not in tuning.disabled_passes:
-        stages = fuse_epilogues(stages, staged.outputs)
-    groups = group_stages(stages, tuning)
+    groups = group_stages(staged.stages, tuning, _stays_in_cache)
     private = _private_results(groups) - set(staged.outputs)
-    calls = tuple(kernel_call(group, private, tuning) for group in groups)
-    return Schedule(calls, staged.inputs, staged.outputs, staged.constants)
+    calls = []
+    for group in groups:
+        call = fuse_group(group, private)
+        calls.append(replace(call, kernel=cpu_kernel(call.kernel, group.rows, tuning.at(call.site))))
+    return Schedule(tuple(calls), staged.inputs, staged.outputs, staged.constants)
+
+
+def _stays_in_cache(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
+    """Whether rows are narrow enough to stay in cache, and many enough to share among the threads."""
+    count = tuning.expect(dims.product(rows))
+    elements = sum(tuning.expect(member.output.size) for member in members)
+    cores = [member.core for member in members if isinstance(member.core, Contraction)]
+    if not cores:
+        is_small = 4 * elements <= tuning.machine.l2_bytes
+        return is_small or (count >= 2 * tuning.threads and 4 * elements // count <= tuning.machine.l2_bytes)
+    # Every block of rows reads the whole right operands again, so they must stay in cache beside it.
+    right = sum(tuning.expect(core.panels.tensor.size) for core in cores) // tuning.expect(
+        dims.product(rows[:-1])
+    )
+    height = max(core.tile.rows for core in cores)
+    block = 4 * elements // count * height
+    return 4 * right + block <= tuning.machine.l2_bytes * 3 // 4 and count >= 4 * height * tuning.threads
 
 
 def _private_results(groups: list[Group]) -> set[Tensor]:

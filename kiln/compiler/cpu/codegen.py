@@ -8,13 +8,13 @@ import tvm
 from tvm import ir, tirx
 
 from kiln.compiler import dims
-from kiln.compiler.cpu.emitter import Emitter
 from kiln.compiler.cpu.kernel import Kernel
 from kiln.compiler.cpu.loops import Span, write_loops
-from kiln.compiler.cpu.stages import Contraction
 from kiln.compiler.cpu.tiles import Block, ContractionWriter, deal_rows
-from kiln.compiler.cpu.tir import Tir, int64
 from kiln.compiler.dims import Axis, Dim
+from kiln.compiler.fusion.stages import Contraction
+from kiln.compiler.tir.builder import Tir, int64
+from kiln.compiler.tir.emitter import Emitter
 
 
 def prim_func(kernel: Kernel, name: str) -> Tir:

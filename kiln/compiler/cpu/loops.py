@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 
 from kiln.compiler import dims
-from kiln.compiler.cpu import operations
-from kiln.compiler.cpu.approximations import fma
-from kiln.compiler.cpu.emitter import Emitter, lanes_from
-from kiln.compiler.cpu.stages import Reduction, Stage, Total, operation_count
-from kiln.compiler.cpu.tir import Tir, vector_type
-from kiln.compiler.dims import Atom, Axis, Dim, Substitution
+from kiln.compiler.dims import Dim
+from kiln.compiler.fusion.stages import Reduction, Stage, operation_count, reduces_along_memory
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Expr, When
-from kiln.compiler.program.ops import Reducer, axes_of
+from kiln.compiler.program.expr import Expr
+from kiln.compiler.program.ops import axes_of
+from kiln.compiler.tir import operations
+from kiln.compiler.tir.builder import Tir
+from kiln.compiler.tir.emitter import Emitter, lanes_from
+from kiln.compiler.tir.results import Point, accumulate, finish, new_totals, reduce_each_lane
 
 # Independent running totals, enough to hide the latency of an addition.
 TOTALS_IN_FLIGHT = 4
@@ -29,7 +27,6 @@ PIXELS_IN_FLIGHT = 8
 
 LONG_CHAIN = 16
 
-Point = dict[Atom, Dim]
 Body = Callable[[list[Dim], int], None]
 
 
@@ -63,32 +60,13 @@ def widening(stage: Stage) -> int:
     return 2 if not stage.unrolled and operation_count(stage.value) >= LONG_CHAIN else 1
 
 
-def finish(code: Emitter, stage: Stage, point: Substitution, total: Expr | None, lanes: int) -> None:
-    """Computes and stores the stage's value at one point, given its core's result there."""
-    value = expr.substitute(stage.value, point)
-    if total is not None:
-        value = _with_total(value, total)
-
-    def store() -> None:
-        code.store(stage.output, dims.substitute(stage.offset, point), code.value(value, lanes), lanes)
-
-    margin: Dim = 0
-    for guard in stage.guards:
-        margin = dims.minimum(margin, dims.substitute(guard, point))
-    code.branch(margin, store)
-
-
-def _with_total(value: Expr, total: Expr) -> Expr:
-    return expr.transform(value, lambda node: total if isinstance(node, Total) else node)
-
-
 def write_loops(code: Emitter, stage: Stage, spans: Sequence[Span]) -> None:
     """`spans` bound the leading axes; the others run whole."""
     spans = [*spans, *(Span(0, size) for size in stage.shape[len(spans) :])]
     axes, core = stage.axes, stage.core
     assert core is None or isinstance(core, Reduction)
     slides = stage.window > 0 and spans[-2] == Span(0, stage.shape[-2])
-    across = core is not None and not slides and _reduces_along_memory(core, axes[-1])
+    across = core is not None and not slides and reduces_along_memory(core, axes[-1])
     looped = len(axes) - (0 if across else 2 if slides else 1 + stage.unrolled)
     with ExitStack() as loops:
         point: Point = {
@@ -117,7 +95,7 @@ def write_loops(code: Emitter, stage: Stage, spans: Sequence[Span]) -> None:
 
             def reduce(positions: list[Dim], width: int) -> None:
                 points = [point | {axes[-1]: position} for position in positions]
-                for at, total in zip(points, _reduce_each_lane(code, core, points, width), strict=True):
+                for at, total in zip(points, reduce_each_lane(code, core, points, width), strict=True):
                     finish(code, stage, at, total, width)
 
             sweep(code, spans[-1], reduce, together=_together(core))
@@ -136,12 +114,12 @@ def _slide_window(code: Emitter, stage: Stage, core: Reduction, point: Point, ch
     def pixels(first: Dim, count: int) -> None:
         def reduce(positions: list[Dim], lanes: int) -> None:
             points = [point | {pixel_axis: first + i, channel_axis: positions[0]} for i in range(count)]
-            totals = _new_totals(code, core, count, lanes)
+            totals = new_totals(code, core, count, lanes)
             with ExitStack() as loops:
                 step: Point = {axis: loops.enter_context(code.loop(axis.extent)) for axis in outer_taps}
                 taps = list(itertools.product(range(count), range(stage.window)))
                 terms = [expr.substitute(core.body, points[i] | step | {last_tap: tap}) for i, tap in taps]
-                _accumulate(code, core, [totals[i] for i, _ in taps], terms, lanes)
+                accumulate(code, core, [totals[i] for i, _ in taps], terms, lanes)
             for at, total in zip(points, totals, strict=True):
                 finish(code, stage, at, code.hold(code.get(total), core.body.dtype, lanes), lanes)
 
@@ -159,78 +137,6 @@ def _together(core: Reduction) -> int:
     return TOTALS_IN_FLIGHT if operation_count(core.body) < 12 else 1
 
 
-def _reduces_along_memory(core: Reduction, last_output: Axis) -> bool:
-    """Whether vectors should lie along the reduction rather than along the results."""
-    if not core.extents:
-        return False
-    offsets = [load.index[0] for load in expr.loads(core.body)]
-
-    def scattered(axis: Axis) -> int:
-        return sum(dims.stride_of(offset, axis) not in (0, 1) for offset in offsets)
-
-    last = axes_of(core.extents, "r")[-1]
-    is_short = dims.interval(last.extent)[1] < 4
-    return last_output.extent == 1 or (not is_short and scattered(last) < scattered(last_output))
-
-
-def _neutral(reducer: Reducer, dtype: str) -> Expr:
-    if reducer in ("add", "mul"):
-        return expr.const(int(reducer == "mul"), dtype)
-    if dtype == "bool":
-        return expr.const(reducer == "min", dtype)
-    low, high = (-math.inf, math.inf) if dtype in expr.FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return expr.const(low if reducer == "max" else high, dtype)
-
-
-def _new_totals(code: Emitter, core: Reduction, count: int, lanes: int) -> list[Tir]:
-    totals = [code.local(vector_type(core.body.dtype, lanes)) for _ in range(count)]
-    for total in totals:
-        code.set(total, code.value(_neutral(core.reducer, core.body.dtype), lanes))
-    return totals
-
-
-def _accumulate(
-    code: Emitter, core: Reduction, totals: Sequence[Tir], terms: Sequence[Expr], lanes: int
-) -> None:
-    first = terms[0]
-    whens = [term for term in terms if isinstance(term, When)]
-    if (
-        isinstance(first, When)
-        and first.otherwise == _neutral(core.reducer, first.dtype)
-        and [when.margin for when in whens] == [first.margin] * len(terms)
-        and not any(atom.key.startswith("lane<") for atom in first.margin.variables)
-    ):
-        # Padding adds nothing, so one test skips it for every total.
-        code.branch(
-            first.margin, lambda: _accumulate(code, core, totals, [when.then for when in whens], lanes)
-        )
-        return
-    for total, term in zip(totals, terms, strict=False):
-        if term == _neutral(core.reducer, term.dtype):
-            continue
-        before = code.hold(code.get(total), term.dtype, lanes)
-        if (
-            core.reducer == "add"
-            and term.dtype in expr.FLOATS
-            and isinstance(term, Call)
-            and term.op == "mul"
-        ):
-            after = fma(term.args[0], term.args[1], before)
-        else:
-            after = expr.call(core.reducer, term, before)
-        code.set(total, code.value(after, lanes))
-
-
-def _reduce_each_lane(code: Emitter, core: Reduction, points: Sequence[Point], lanes: int) -> list[Expr]:
-    totals = _new_totals(code, core, len(points), lanes)
-    with ExitStack() as loops:
-        step: Point = {
-            axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(core.extents, "r")
-        }
-        _accumulate(code, core, totals, [expr.substitute(core.body, point | step) for point in points], lanes)
-    return [code.hold(code.get(total), core.body.dtype, lanes) for total in totals]
-
-
 def _reduce_across_lanes(code: Emitter, core: Reduction, point: Point) -> Expr:
     lanes, dtype = code.machine.lanes, core.body.dtype
     *outer, last = axes_of(core.extents, "r")
@@ -238,13 +144,13 @@ def _reduce_across_lanes(code: Emitter, core: Reduction, point: Point) -> Expr:
     widths = (lanes, last.extent % lanes if isinstance(last.extent, int) else 1)
     for width in filter(None, widths):
         assert isinstance(width, int)
-        totals[width] = _new_totals(code, core, _together(core) if width == lanes else 1, width)
+        totals[width] = new_totals(code, core, _together(core) if width == lanes else 1, width)
     with ExitStack() as loops:
         step = point | {axis: loops.enter_context(code.loop(axis.extent)) for axis in outer}
 
         def add(positions: list[Dim], width: int) -> None:
             terms = [expr.substitute(core.body, step | {last: position}) for position in positions]
-            _accumulate(code, core, totals[width], terms, width)
+            accumulate(code, core, totals[width], terms, width)
 
         sweep(code, Span(0, last.extent), add, together=_together(core))
     scalars = [

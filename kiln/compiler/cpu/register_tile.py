@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from kiln.compiler.cpu import operations
-from kiln.compiler.cpu.emitter import Emitter
 from kiln.compiler.cpu.kernel import CACHE_LINE
-from kiln.compiler.cpu.stages import Tile
-from kiln.compiler.cpu.tir import Tir, int64, run, splat, vector_type
 from kiln.compiler.dims import Dim
+from kiln.compiler.fusion.stages import Tile
 from kiln.compiler.program.expr import Expr, Load, When
+from kiln.compiler.tir import operations
+from kiln.compiler.tir.builder import Tir, int64, run, splat, vector_type
+from kiln.compiler.tir.emitter import Emitter
 
 # Steps of the sum in one turn of the loop: enough to hide its counter and the prefetch.
 UNROLL = 4

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kiln.compiler import dims
-from kiln.compiler.cpu.machine import Tuning
-from kiln.compiler.cpu.stages import Contraction, Reduction, Stage, operation_count
 from kiln.compiler.dims import Dim, Shape
+from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.stages import Contraction, Stage, panel_count, work
 
 # Several tasks for each thread let the others take over from one that the system has paused.
 TASKS_FOR_A_THREAD = 8
@@ -41,24 +40,6 @@ class Split:
     @property
     def block_rows(self) -> int:
         return self.block_tiles * self.tile_rows
-
-
-def panel_count(stage: Stage) -> Dim:
-    assert isinstance(stage.core, Contraction)
-    inner = stage.shape[stage.core.row_axis + 1 : -1]
-    return dims.product(inner) * dims.ceil_div(stage.shape[-1], stage.core.tile.columns)
-
-
-def work(stages: Sequence[Stage]) -> Dim:
-    """Roughly the scalar operations that the stages take."""
-    total: Dim = 0
-    for stage in stages:
-        shared = math.prod(dims.interval(size)[1] for size in stage.shape[-1 - stage.unrolled : -1])
-        each = dims.product(stage.extents) if stage.core else 0
-        if isinstance(stage.core, Reduction):
-            each = each * (2 + operation_count(stage.core.body) // shared)
-        total = total + dims.product(stage.shape) * (each + 4 + operation_count(stage.value) // shared)
-    return total
 
 
 def split_work(stages: Sequence[Stage], rows: Shape, tuning: Tuning) -> Split:

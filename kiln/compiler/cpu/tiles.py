@@ -9,17 +9,18 @@ from functools import partial
 from tvm import tirx
 
 from kiln.compiler import dims
-from kiln.compiler.cpu import operations
-from kiln.compiler.cpu.emitter import Emitter, lanes_from
-from kiln.compiler.cpu.loops import Point, Span, finish, sweep, widening
+from kiln.compiler.cpu.loops import Span, sweep, widening
 from kiln.compiler.cpu.register_tile import UNROLL, RegisterTile, Stream, stream_from
-from kiln.compiler.cpu.stages import Contraction, Stage, operation_count
-from kiln.compiler.cpu.tasks import Split, panel_count
-from kiln.compiler.cpu.tir import Tir
+from kiln.compiler.cpu.tasks import Split
 from kiln.compiler.dims import Dim
+from kiln.compiler.fusion.stages import Contraction, Stage, operation_count, panel_count
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Load
 from kiln.compiler.program.ops import axes_of
+from kiln.compiler.tir import operations
+from kiln.compiler.tir.builder import Tir
+from kiln.compiler.tir.emitter import Emitter, lanes_from
+from kiln.compiler.tir.results import Point, finish
 
 # A longer epilogue runs as a loop over the stored tile: written out for each register it would spill.
 LONGEST_EPILOGUE_IN_REGISTERS = 8

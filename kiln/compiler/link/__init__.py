@@ -6,16 +6,15 @@ import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from kiln.compiler.cache import cached_file, compiler_fingerprint
-from kiln.compiler.cpu import PASSES, Schedule, schedule_program
-from kiln.compiler.cpu.codegen import prim_func, write_object
-from kiln.compiler.cpu.kernel import Kernel
-from kiln.compiler.cpu.machine import MACHINES, Tuning, Variant
+from kiln.compiler.cache import compiler_fingerprint
 from kiln.compiler.dims import Symbol, evaluate
-from kiln.compiler.link import toolchain
+from kiln.compiler.fusion import PASSES
+from kiln.compiler.fusion.fused import Fused, Schedule
+from kiln.compiler.fusion.machine import GPU, Tuning, Variant, machine_for
+from kiln.compiler.link import relax_module, toolchain
+from kiln.compiler.link.backends import backend_for
 from kiln.compiler.link.emit_c import op_type, plans_source
 from kiln.compiler.link.plan import Plan, make_plan
 from kiln.compiler.link.weights import Weights
@@ -31,6 +30,7 @@ __all__ = [
     "Variant",
     "Weights",
     "build_library",
+    "build_tvm_module",
 ]
 
 
@@ -43,6 +43,10 @@ class BuildSettings:
     debug_dir: Path | None = None
     variants: Mapping[str, Variant] = field(default_factory=dict)  # by `KernelInfo.site`
     started: float = field(default_factory=time.time)  # kernels that were cached before this count as reused
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(machine_for(self.target), self.threads, self.usual, self.disabled_passes, self.variants)
 
 
 @dataclass(frozen=True)
@@ -74,32 +78,24 @@ class Library:
 
 
 def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
-    tuning = Tuning(
-        MACHINES[settings.target],
-        settings.threads,
-        settings.usual,
-        settings.disabled_passes,
-        settings.variants,
-    )
-    schedules = [schedule_program(program, tuning) for program in programs]
+    tuning = settings.tuning
+    backend = backend_for(settings.target)
+    schedules = [backend.schedule(program, tuning) for program in programs]
     plans = [
         make_plan(program, schedule, tuning) for program, schedule in zip(programs, schedules, strict=True)
     ]
     named = [(_name(call.kernel), call.kernel) for schedule in schedules for call in schedule.calls]
     names = {id(kernel): name for name, kernel in named}
-    objects = {
-        name: cached_file(f"{name}.o", partial(write_object, kernel, name))
-        for name, kernel in dict(named).items()
-    }
-    source = plans_source(plans, names, settings.threads)
+    objects = backend.objects(dict(named), settings.target)
+    source = plans_source(plans, names, settings.threads, on_gpu=tuning.machine is GPU)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
     domain = "ai.kiln." + _digest(compiler_fingerprint(), settings.target, source)
-    toolchain.link(source, domain, list(objects.values()), settings.target, path)
+    toolchain.link(source, domain, list(dict.fromkeys(objects.values())), settings.target, path)
     if settings.debug_dir:
         settings.debug_dir.mkdir(parents=True, exist_ok=True)
         (settings.debug_dir / "plans.c").write_text(source)
         for name, kernel in dict(named).items():
-            (settings.debug_dir / f"{name}.tir").write_text(prim_func(kernel, name).script())
+            (settings.debug_dir / f"{name}.tir").write_text(backend.prim_func(kernel, name).script())
 
     def kernels(schedule: Schedule) -> tuple[KernelInfo, ...]:
         calls = ((call, names[id(call.kernel)]) for call in schedule.calls)
@@ -124,11 +120,19 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
     return Library(domain, tuple(ops))
 
 
+def build_tvm_module(program: Program, settings: BuildSettings, path: Path) -> None:
+    backend = backend_for(settings.target)
+    schedule = backend.schedule(program, settings.tuning)
+    objects = backend.objects({_name(call.kernel): call.kernel for call in schedule.calls}, settings.target)
+    module = relax_module.relax_module(program, schedule, _name)
+    relax_module.export(module, list(objects.values()), settings.target, path)
+
+
 def _digest(*items: object) -> str:
     return hashlib.sha256(repr(items).encode()).hexdigest()[:20]
 
 
-def _name(kernel: Kernel) -> str:
+def _name(kernel: Fused) -> str:
     return f"kernel_{_digest(kernel)}"
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from kiln.compiler import dims
-from kiln.compiler.cpu.kernel import Kernel
 from kiln.compiler.dims import Atom, Dim
 from kiln.compiler.link.plan import Plan, Port
 from kiln.compiler.program.expr import DTYPES
@@ -58,7 +57,7 @@ def _table(kind: str, rows: Iterable[object]) -> str:
 
 def _port(port: Port, size: _Sizes) -> str:
     element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype)) if port.dtype in DTYPES else 0
-    return f"{{{element}, {_table('int', map(size, port.shape))}}}"
+    return f"{{{element}, {size(port.nbytes)}, {_table('int', map(size, port.shape))}}}"
 
 
 def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> str:
@@ -67,10 +66,10 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
     steps = []
     described: dict[str, str] = {}
     for step in plan.steps:
-        kernel: Kernel = step.kernel
+        kernel = step.kernel
         name = names[id(kernel)]
         if name not in described:
-            described[name] = f"{size(kernel.tasks)}, {size(kernel.work)}, {size(kernel.scratch_offsets[-1])}"
+            described[name] = f"{size(kernel.tasks)}, {size(kernel.work)}, {size(kernel.scratch_bytes)}"
         steps.append(f"\n    {{{name}, {len(operands)}, {described[name]}}}")
         operands += [f"{{{address.space.name}, {address.index}}}" for address in step.addresses]
         operands += [f"{{SIZE, {size.atom(symbol)}}}" for symbol in kernel.symbols]
@@ -91,13 +90,15 @@ def op_type(position: int) -> str:
     return f"Partition{position}"
 
 
-def plans_source(plans: Sequence[Plan], names: Mapping[int, str], threads: int) -> str:
+def plans_source(plans: Sequence[Plan], names: Mapping[int, str], threads: int, *, on_gpu: bool) -> str:
     """`names` gives each kernel's symbol, by the kernel's id."""
+    declarations = [] if on_gpu else [f"Kernel {name};" for name in sorted(set(names.values()))]
+    names = {key: f'"{name}"' for key, name in names.items()} if on_gpu else names
     tables = (_plan(plan, op_type(position), names, threads) for position, plan in enumerate(plans))
     return "\n".join(
         [
             '#include "plan.h"',
-            *(f"Kernel {name};" for name in sorted(set(names.values()))),
+            *declarations,
             f"const Library kiln_library = {{KILN_DOMAIN, {_table('Plan', tables)}}};\n",
         ]
     )

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kiln.compiler import dims
-from kiln.compiler.cpu import Schedule
-from kiln.compiler.cpu.kernel import Kernel, KernelCall
-from kiln.compiler.cpu.machine import Tuning
 from kiln.compiler.dims import Dim, Shape, Symbol
+from kiln.compiler.fusion.fused import Fused, KernelCall, Schedule
+from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Program, Requirement
@@ -35,6 +34,11 @@ class Address:
 class Port:
     dtype: str
     shape: Shape
+    is_read: bool = True  # else only its shape is
+
+    @property
+    def nbytes(self) -> Dim:
+        return dims.product(self.shape) * np.dtype(self.dtype).itemsize if self.is_read else 0
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Step:
-    kernel: Kernel
+    kernel: Fused
     addresses: tuple[Address, ...]
 
 
@@ -70,7 +74,10 @@ def make_plan(program: Program, schedule: Schedule, tuning: Tuning) -> Plan:
     addresses |= {buffer: Address(Space.INPUT, i) for i, buffer in enumerate(schedule.inputs)}
     addresses |= {buffer: Address(Space.OUTPUT, i) for i, buffer in enumerate(schedule.outputs)}
     slots = _share_slots(schedule.calls, addresses, tuning)
-    inputs = [Port(tensor.dtype, tensor.shape) for tensor in program.inputs.values()]
+    inputs = [
+        Port(tensor.dtype, tensor.shape, buffer in used)
+        for tensor, buffer in zip(program.inputs.values(), schedule.inputs, strict=True)
+    ]
     return Plan(
         inputs=(*inputs, Port("uint8", (weights.nbytes,))),
         outputs=tuple(Port(tensor.dtype, tensor.shape) for tensor in program.outputs.values()),

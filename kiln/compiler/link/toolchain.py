@@ -6,12 +6,13 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import ziglang
 
 from kiln.compiler.cache import cache_dir, cached_file
-from kiln.compiler.cpu.machine import MACHINES
+from kiln.compiler.fusion.machine import GPU, machine_for
 from kiln.errors import CompileError
 
 HOST_SOURCES = Path(__file__).with_name("host")
@@ -25,7 +26,7 @@ def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None
         Path(ziglang.__file__).with_name("zig"),
         "cc",
         "-target",
-        f"{MACHINES[target].triple}.{OLDEST_GLIBC}",
+        f"{machine_for(target).triple}.{OLDEST_GLIBC}",
     ]
     flags: list[str | Path] = [
         "-mcpu=baseline",
@@ -51,22 +52,32 @@ def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None
         raise CompileError(f"The C compiler failed (exit {done.returncode}): {done.stderr[-2000:]}")
 
 
-def _host_object(source: Path, target: str) -> Path:
-    level = f"-DKILN_X86_LEVEL={_X86_LEVELS.get(target, 0)}"
-    return cached_file(
-        f"{source.stem}-{target}.o", lambda path: zig_cc(target, [level, "-c", source, "-o", path])
-    )
+def _host_objects(target: str) -> list[Path]:
+    device = "cuda" if machine_for(target) is GPU else "cpu"
+    flags = [f"-DKILN_X86_LEVEL={_X86_LEVELS.get(target, 0)}", f'-DKILN_TARGET="{target}"', "-c"]
+
+    def build(source: Path, path: Path) -> None:
+        zig_cc(target, [*flags, source, "-o", path])
+
+    sources = sorted([*HOST_SOURCES.glob("*.c"), *HOST_SOURCES.glob(f"{device}/*.c")])
+    return [cached_file(f"{source.stem}-{target}.o", partial(build, source)) for source in sources]
+
+
+def embed_fatbin(fatbin: Path, target: str, path: Path) -> None:
+    source = fatbin.with_name("fatbin.c")
+    source.write_text(f'_Alignas(64) const unsigned char kiln_fatbin[] = {{\n#embed "{fatbin.name}"\n}};\n')
+    zig_cc(target, ["-w", "-c", source, "-o", path])
 
 
 def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, path: Path) -> None:
-    objects = [*(_host_object(source, target) for source in sorted(HOST_SOURCES.glob("*.c"))), *kernels]
+    objects = [*_host_objects(target), *kernels]
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         folder = Path(name).absolute()
         (folder / "plans.c").write_text(f'#define KILN_DOMAIN "{domain}"\n{plans_source}')
         exports = f"-Wl,--version-script={HOST_SOURCES / 'exports.map'}"
         zig_cc(
             target,
-            ["-shared", "-s", "-Wl,-z,defs", exports, "plans.c", *objects, "-lm", "-o", "kernels.so"],
+            ["-shared", "-s", "-Wl,-z,defs", exports, "plans.c", *objects, "-lm", "-ldl", "-o", "kernels.so"],
             folder,
         )
         # A library that is loaded crashes its process when it is overwritten in place.

@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from kiln.compiler import dims
-from kiln.compiler.cpu.buffers import Array
 from kiln.compiler.cpu.kernel import CACHE_LINE
+from kiln.compiler.fusion.buffers import Array
 from kiln.compiler.program.expr import Tensor
 
 

@@ -317,6 +317,11 @@ def call(op: str, *operands: Operand) -> Expr:
     return Call("bool" if op in PREDICATES else dtype, op, args)
 
 
+def fma(a: Expr, b: Operand, c: Operand) -> Expr:
+    """a * b + c, rounded once where the target can."""
+    return Call(a.dtype, "fma", _unify((a, b, c)))
+
+
 def equal(a: Operand, b: Operand) -> Expr:
     return call("eq", a, b)
 

@@ -21,11 +21,13 @@ typedef struct {
   char *label_text, **labels;
   FILE *profile;
   pthread_mutex_t lock;
+  Device *device;
   Frame *idle;
 } Node;
 
 static void destroy(Node *node) {
   for (Frame *frame; (frame = node->idle); frame_free(frame)) node->idle = frame->next_idle;
+  device_close(node->device);
   if (node->profile) fclose(node->profile);
   free(node->label_text);
   free(node->labels);
@@ -50,6 +52,7 @@ static Status *create(const Op *op, const void *api, const void *info, Node **re
   if (!node) return fail(ORT_FAIL, "out of memory.");
   *node = (Node){.plan = op->plan, .lock = PTHREAD_MUTEX_INITIALIZER};
   Status *status = read_labels(node, info);
+  if (!status) status = device_open(node->plan, &node->device);
   if (status) return destroy(node), status;
   const char *profile_path = getenv("KILN_PROFILE_FILE");
   if (profile_path) node->profile = fopen(profile_path, "ae");
@@ -70,10 +73,10 @@ static Status *compute(Node *node, void *context) {
   Frame *frame = node->idle;
   if (frame) node->idle = frame->next_idle;
   pthread_mutex_unlock(&node->lock);
-  if (!frame && !(frame = frame_new(node->plan, node->labels, node->profile))) return fail(ORT_FAIL, "out of memory.");
+  if (!frame && !(frame = frame_new(node->plan, node->labels, node->device, node->profile)))
+    return fail(ORT_FAIL, "out of memory.");
 
-  Status *status = frame_bind(frame, context);
-  if (!status) status = team_run(frame, context);
+  Status *status = frame_run(frame, context);
 
   pthread_mutex_lock(&node->lock);
   if (!status && node->profile) write_profile(node, frame);
@@ -96,6 +99,7 @@ static void *domain;
 static Op *ops;
 
 static Status *make_domain(void) {
+  TRY(device_check());
   if (!ops && !(ops = calloc(kiln_library.plan_count, sizeof *ops))) return fail(ORT_FAIL, "out of memory.");
   void *made;
   TRY(ort_create_domain(kiln_library.domain, &made));
@@ -125,9 +129,6 @@ __attribute__((visibility("default"))) Status *RegisterCustomOps(void *options, 
   ort_api = api ? api : base->get_api(1);
   if (!api) return fail(ORT_FAIL, "this artifact needs ONNX Runtime 1.17 or newer.");
   if (!kiln_library.plan_count) return NULL;
-  const char *level = missing_processor_level();
-  if (level)
-    return fail(ORT_FAIL, "this artifact needs an %s processor, and this is an older one. Compile it for a lower target.", level);
   pthread_mutex_lock(&registration_lock);
   Status *status = domain ? NULL : make_domain();
   pthread_mutex_unlock(&registration_lock);

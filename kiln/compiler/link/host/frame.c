@@ -6,10 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-enum { HUGE_PAGE = 2 << 20 };
 
 Status *fail(int code, const char *format, ...) {
   char message[2048] = "Kiln: ";
@@ -20,33 +16,19 @@ Status *fail(int code, const char *format, ...) {
   return ort_create_status(code, message);
 }
 
-bool memory_reserve(Memory *memory, size_t size) {
-  if (memory->data && size <= memory->size) return true;
-  size_t alignment = size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
-  free(memory->data);
-  *memory = (Memory){0};
-  if (posix_memalign((void **)&memory->data, alignment, size + CACHE_LINE)) return false;
-  if (alignment == HUGE_PAGE) madvise(memory->data, size, MADV_HUGEPAGE);
-  memory->size = size;
-  return true;
-}
-
 static int shape_length(const Plan *plan, int inputs) {
   int length = 0;
   for (int i = 0; i < inputs; i++) length += plan->inputs[i].rank;
   return length;
 }
 
-Frame *frame_new(const Plan *plan, char *const *labels, bool profile) {
+Frame *frame_new(const Plan *plan, char *const *labels, Device *device, bool profile) {
   int shapes = shape_length(plan, plan->input_count);
   size_t words = 2 * shapes + plan->instruction_count + plan->slot_count + plan->operand_count +
                  plan->input_count + plan->output_count + plan->step_count + 1;
-  Frame *frame;
-  if (posix_memalign((void **)&frame, CACHE_LINE, sizeof *frame + 8 * words)) return NULL;
-  long processors = sysconf(_SC_NPROCESSORS_ONLN);
-  *frame = (Frame){.plan = plan, .labels = labels};
-  frame->team_size = processors < 1 ? 1 : processors > MOST_THREADS ? MOST_THREADS : processors;
-  frame->expected_threads = plan->threads < frame->team_size ? plan->threads : frame->team_size;
+  Frame *frame = calloc(1, sizeof *frame + 8 * words);
+  if (!frame) return NULL;
+  *frame = (Frame){.plan = plan, .labels = labels, .device = device};
   frame->shapes = (int64_t *)(frame + 1);
   frame->prepared_shapes = frame->shapes + shapes;
   frame->sizes = frame->prepared_shapes + shapes;
@@ -59,8 +41,7 @@ Frame *frame_new(const Plan *plan, char *const *labels, bool profile) {
 }
 
 void frame_free(Frame *frame) {
-  for (int i = 0; i < MOST_THREADS; i++) free(frame->seats[i].scratch.data);
-  free(frame->arena.data);
+  device_release(frame);
   free(frame);
 }
 
@@ -126,39 +107,37 @@ static Status *check_sizes(Frame *frame) {
   return NULL;
 }
 
-static Status *reserve_memory(Frame *frame) {
+bool grow_aligned(int64_t *end, int64_t size, int64_t alignment) {
+  return !__builtin_add_overflow(*end, size, end) && !__builtin_add_overflow(*end, -*end & (alignment - 1), end);
+}
+
+static Status *lay_out_arena(Frame *frame) {
   const Plan *plan = frame->plan;
-  int64_t end = 0, scratch = CACHE_LINE;
-  bool overflows = false;
+  frame->arena_size = 0;
   for (int i = 0; i < plan->slot_count; i++) {
     int64_t largest = 0;
     for (int j = 0; j < plan->slots[i].count; j++)
       if (frame->sizes[plan->slots[i].sizes[j]] > largest) largest = frame->sizes[plan->slots[i].sizes[j]];
-    frame->slot_offsets[i] = end;
-    overflows |= __builtin_add_overflow(end, largest, &end) || __builtin_add_overflow(end, -end & (CACHE_LINE - 1), &end);
+    frame->slot_offsets[i] = frame->arena_size;
+    if (!grow_aligned(&frame->arena_size, largest, CACHE_LINE)) return fail(ORT_FAIL, NOT_ENOUGH_MEMORY);
   }
-  frame->is_parallel = false;
-  for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-    if (frame->sizes[step->scratch] > scratch) scratch = frame->sizes[step->scratch];
-    frame->is_parallel |= step_is_parallel(frame, step);
-  }
-  frame->scratch_size = scratch;
-  if (overflows || !memory_reserve(&frame->arena, end) || !memory_reserve(&frame->seats[0].scratch, scratch))
-    return fail(ORT_FAIL, "there is not enough memory for these shapes.");
   return NULL;
 }
 
-static int64_t resolve(const Frame *frame, Operand operand) {
-  switch (operand.space) {
-    case INPUT: return (int64_t)frame->inputs[operand.index];
-    case OUTPUT: return (int64_t)frame->outputs[operand.index];
-    case SLOT: return (int64_t)frame->arena.data + frame->slot_offsets[operand.index];
-    case WEIGHTS: return (int64_t)frame->inputs[frame->plan->input_count - 1] + operand.index;
-    default: return frame->sizes[operand.index];
+void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int64_t arena) {
+  for (int i = 0; i < frame->plan->operand_count; i++) {
+    int64_t index = frame->plan->operands[i].index, *argument = &frame->arguments[i];
+    switch (frame->plan->operands[i].space) {
+      case INPUT: *argument = (int64_t)inputs[index]; break;
+      case OUTPUT: *argument = (int64_t)outputs[index]; break;
+      case SLOT: *argument = arena + frame->slot_offsets[index]; break;
+      case WEIGHTS: *argument = (int64_t)inputs[frame->plan->input_count - 1] + index; break;
+      case SIZE: *argument = frame->sizes[index];
+    }
   }
 }
 
-Status *frame_bind(Frame *frame, void *context) {
+Status *frame_run(Frame *frame, void *context) {
   const Plan *plan = frame->plan;
   int length = 0;
   for (int i = 0; i < plan->input_count; length += plan->inputs[i++].rank)
@@ -166,7 +145,8 @@ Status *frame_bind(Frame *frame, void *context) {
   if (!frame->is_prepared || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
     frame->is_prepared = false;
     TRY(check_sizes(frame));
-    TRY(reserve_memory(frame));
+    TRY(lay_out_arena(frame));
+    TRY(device_prepare(frame));
     memcpy(frame->prepared_shapes, frame->shapes, 8 * length);
     frame->is_prepared = true;
   }
@@ -178,6 +158,9 @@ Status *frame_bind(Frame *frame, void *context) {
     TRY(ort_output(context, i, shape, port->rank, &value));
     TRY(ort_tensor_data(value, &frame->outputs[i]));
   }
-  for (int i = 0; i < plan->operand_count; i++) frame->arguments[i] = resolve(frame, plan->operands[i]);
+  int32_t faults = 0;
+  TRY(device_run(frame, context, &faults));
+  if (faults & INDEX_OUT_OF_BOUNDS) return fail(ORT_INVALID_ARGUMENT, "an index in the data is out of bounds.");
+  if (faults & DIVISION_BY_ZERO) return fail(ORT_INVALID_ARGUMENT, "an integer division by zero.");
   return NULL;
 }

@@ -7,11 +7,12 @@ enum { INDEX_OUT_OF_BOUNDS = 1, DIVISION_BY_ZERO = 2 }; /* flags, in the first i
 
 /* READ takes axis `right` of input `left`. The first instructions read the symbols, one for each range. */
 typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH } op; int64_t left, right; } Instruction;
-typedef struct { int element_type, rank; const int *sizes; } Port;
+typedef struct { int element_type, bytes, rank; const int *sizes; } Port; /* no bytes if only its shape is read */
 typedef struct { int64_t low, high; } Range;
 typedef struct { int count; const int *sizes; } Slot;
 typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE } space; int64_t index; } Operand;
-typedef struct { Kernel *kernel; int first_operand, tasks, work, scratch; } Step;
+/* `kernel` is a Kernel on the CPU, and the name of one on a GPU, where `tasks` counts blocks. */
+typedef struct { void *kernel; int first_operand, tasks, work, scratch; } Step;
 
 typedef struct {
   const char *op_type;

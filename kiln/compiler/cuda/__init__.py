@@ -1,0 +1,35 @@
+"""The CUDA backend: a schedule for each group of fused stages, written as TIR and printed by TVM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kiln.compiler import dims
+from kiln.compiler.cuda.kernel import WARP, device_kernel
+from kiln.compiler.dims import Shape
+from kiln.compiler.fusion.fused import Schedule, fuse_group
+from kiln.compiler.fusion.grouping import group_stages
+from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.stages import Contraction, Stage
+from kiln.compiler.fusion.staging import stage_program
+from kiln.compiler.program.ops import Program
+
+# Past this, one warp for a row is slower than a launch for each stage.
+LONGEST_ROW = 1 << 15
+
+
+def schedule_program(program: Program, tuning: Tuning) -> Schedule:
+    staged = stage_program(program, replace(tuning, disabled_passes=tuning.disabled_passes | {"winograd"}))
+    calls = []
+    for group in group_stages(staged.stages, tuning, _suits_a_warp):
+        call = fuse_group(group, private=())
+        calls.append(replace(call, kernel=device_kernel(call.kernel, group.rows, tuning), site=""))
+    return Schedule(tuple(calls), staged.inputs, staged.outputs, staged.constants)
+
+
+def _suits_a_warp(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
+    if any(isinstance(member.core, Contraction) for member in members):
+        return False
+    steps = (dims.product((*member.shape[len(rows) :], *member.extents)) for member in members)
+    return WARP // 2 <= max(map(tuning.expect, steps)) <= LONGEST_ROW

@@ -1,0 +1,106 @@
+"""The schedule of contractions: a block's tile of results, summed from slabs in shared memory.
+
+Each thread fetches its part of the next slab into registers before it works on the current one. At
+batch 1 there are too few blocks for other warps to hide that latency.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+
+from tvm import tirx
+
+from kiln.compiler import dims
+from kiln.compiler.cuda.emitter import DeviceEmitter
+from kiln.compiler.cuda.kernel import THREADS, WARP
+from kiln.compiler.dims import Dim
+from kiln.compiler.fusion.stages import Contraction, Stage
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Expr, Load
+from kiln.compiler.program.ops import axes_of
+from kiln.compiler.tir import operations
+from kiln.compiler.tir.results import Point, finish
+
+SLAB = WARP  # steps of the sum; a warp then reads one row of the left operand in one piece
+SIDE = 16  # the threads form a square, and each holds every SIDE-th row and column of the tile
+
+
+def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim) -> None:
+    core = stage.core
+    assert isinstance(core, Contraction)
+    height, width = core.tile.rows, core.tile.columns
+    row_axis, column_axis = stage.axes[core.row_axis], stage.axes[-1]
+    tiled = {row_axis: height, column_axis: width}
+    grid = [dims.ceil_div(axis.extent, tiled.get(axis, 1)) for axis in stage.axes]
+    place = zip(stage.axes, dims.unravel(block, grid), grid, strict=True)
+    point: Point = {axis: code.name(at, extent) for axis, at, extent in place}
+    top, panel = point.pop(row_axis) * height, point.pop(column_axis)
+    taps, depth = core.extents
+    tap_axis, depth_axis = axes_of(core.extents, "r")
+    slabs = dims.ceil_div(depth, SLAB)
+    first_weight = dims.substitute(core.panels.index[0], point) + panel * taps * depth * width
+
+    # One spare column keeps the threads that store a row of the left slab on different banks.
+    lefts, rights = (
+        code.local("float32", SLAB * (height + 1), "shared"),
+        code.local("float32", SLAB * width, "shared"),
+    )
+    left_parts = [
+        code.name(thread // SLAB + part * (THREADS // SLAB), height)
+        for part in range(height * SLAB // THREADS)
+    ]
+    right_parts = [thread + part * THREADS for part in range(width * SLAB // THREADS)]
+    homes = [(lefts, thread % SLAB * (height + 1) + row) for row in left_parts] + [
+        (rights, at) for at in right_parts
+    ]
+    fetched = [code.local("float32") for _ in homes]
+
+    def fetch(step: Dim) -> None:
+        tap, slab = dims.unravel(step, (taps, slabs))
+
+        def left(row: Dim) -> Expr:
+            # Rows past the end repeat the last one; their results are never stored.
+            at = {row_axis: dims.minimum(top + row, row_axis.extent - 1), tap_axis: tap, depth_axis: k}
+            return expr.if_less(k, depth, expr.substitute(core.left, point | at), 0.0)
+
+        def right(at: Dim) -> Expr:
+            weight = Load(
+                "float32", core.panels.tensor, (first_weight + (tap * depth + slab * SLAB) * width + at,)
+            )
+            return expr.if_less(slab * SLAB + at // width, depth, weight, 0.0)
+
+        k = slab * SLAB + thread % SLAB
+        for register, value in zip(fetched, [*map(left, left_parts), *map(right, right_parts)], strict=True):
+            code.set(register, code.value(value, 1))
+
+    rows = [thread // SIDE + SIDE * nth for nth in range(height // SIDE)]
+    columns = [thread % SIDE + SIDE * nth for nth in range(width // SIDE)]
+    sums = {corner: code.local("float32") for corner in itertools.product(rows, columns)}
+    for total in sums.values():
+        code.set(total, operations.constant(0.0, "float32"))
+    steps = taps * slabs
+    code.branch(steps - 1, partial(fetch, 0))
+    with code.loop(steps) as step:
+        for register, (slab_array, at) in zip(fetched, homes, strict=True):
+            code.emit(tirx.BufferStore(slab_array, code.get(register), [code.integer(at)]))
+        code.synchronize("threads")
+        code.branch(steps - step - 2, lambda: fetch(code.name(step + 1, steps)))
+        with code.loop(SLAB) as inner:
+            a = {
+                row: code.bind(tirx.BufferLoad(lefts, [code.integer(inner * (height + 1) + row)]))
+                for row in rows
+            }
+            b = {at: code.bind(tirx.BufferLoad(rights, [code.integer(inner * width + at)])) for at in columns}
+            for (row, column), total in sums.items():
+                code.set(total, code.operate("fma", "float32", [a[row], b[column], code.get(total)], 1))
+        code.synchronize("threads")
+
+    for (row, column), total in sums.items():
+        corner: Point = {row_axis: top + row, column_axis: panel * width + column}
+        room = dims.minimum(
+            row_axis.extent - 1 - corner[row_axis], column_axis.extent - 1 - corner[column_axis]
+        )
+        code.branch(
+            room, partial(finish, code, stage, point | corner, code.hold(code.get(total), "float32", 1), 1)
+        )

@@ -1,0 +1,3 @@
+"""From a tensor program to groups of fused stages: layouts, weight packing and fusion, for any device."""
+
+PASSES = ("fuse", "winograd")

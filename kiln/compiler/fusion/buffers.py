@@ -1,0 +1,85 @@
+"""Where tensors live: each stored one gets a flat buffer and an order for its axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Dim, Shape
+from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.stages import Stage
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Expr, Load, Tensor
+from kiln.compiler.program.ops import Compute, axes_of, index_of
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Order: TypeAlias = tuple[int, ...]  # axes, from the outermost in memory to the innermost
+
+
+def flat_buffer(size: Dim, dtype: str = "float32") -> Tensor:
+    return Tensor((size,), dtype)
+
+
+def fill_stage(shape: Shape, value_at: Callable[[Shape], Expr], unrolled: int = 0) -> Stage:
+    """A stage that fills a new row-major buffer."""
+    index = index_of(axes_of(shape))
+    value = value_at(index)
+    output = flat_buffer(dims.product(shape), value.dtype)
+    return Stage(output, shape, dims.ravel(index, shape), value, unrolled=unrolled)
+
+
+class Buffers:
+    def __init__(self, inlined: Mapping[Tensor, Compute], tuning: Tuning) -> None:
+        self.tuning = tuning
+        # Packing waits until the artifact is written, so that only one packed weight is in memory at a time.
+        self.constants: dict[Tensor, Callable[[], Array]] = {}
+        self._inlined = inlined
+        self._placed: dict[Tensor, tuple[Tensor, Order]] = {}
+        self._flat: set[Tensor] = set()
+        self._shared: dict[Hashable, Tensor] = {}
+        self._expanded: dict[Load, Expr] = {}
+
+    def place(self, tensor: Tensor, order: Order | None = None) -> Tensor:
+        """Give `tensor` a buffer, row-major unless an order is given."""
+        data = tensor.data
+        if data is None:
+            buffer = flat_buffer(tensor.size, tensor.dtype)
+        else:
+            buffer = self.constant(data, "plain", data.size, lambda: data, tensor.dtype)
+        self._flat.add(buffer)
+        self._placed[tensor] = buffer, order or tuple(range(tensor.rank))
+        return buffer
+
+    def constant(
+        self, source: Array, form: Hashable, size: int, pack: Callable[[], Array], dtype: str = "float32"
+    ) -> Tensor:
+        """The buffer that holds `source` packed in this `form`; a shared weight is stored once."""
+        key = source.__array_interface__["data"][0], source.shape, source.strides, source.dtype, form
+        if key not in self._shared:
+            self._shared[key] = flat_buffer(size, dtype)
+            self.constants[self._shared[key]] = pack
+        return self._shared[key]
+
+    def locate(self, tensor: Tensor, index: Sequence[Dim]) -> tuple[Tensor, Dim]:
+        if tensor not in self._placed and tensor.data is not None:
+            self.place(tensor)
+        buffer, order = self._placed[tensor]
+        return buffer, dims.ravel([index[axis] for axis in order], [tensor.shape[axis] for axis in order])
+
+    def flatten(self, body: Expr) -> Expr:
+        """`body` with inlined tensors spelled out, and every load made from a flat buffer."""
+        return expr.rewrite(body, self._load)
+
+    def _load(self, load: Load) -> Expr:
+        if load.tensor in self._flat:  # part of an index that was flattened before it was passed down
+            return load
+        if load.tensor not in self._inlined:
+            buffer, offset = self.locate(load.tensor, load.index)
+            return Load(load.dtype, buffer, (offset,))
+        if load not in self._expanded:
+            values: dict[dims.Atom, Dim] = dict(zip(axes_of(load.tensor.shape), load.index, strict=True))
+            self._expanded[load] = self.flatten(expr.substitute(self._inlined[load.tensor].body, values))
+        return self._expanded[load]

@@ -1,0 +1,77 @@
+"""Chooses the tensors that are never stored, because their readers compute them in place.
+
+- A view (a reshape, transpose, slice, broadcast or fill) is inlined everywhere.
+- Any other element-wise op is inlined when one kernel reads it, and reads each element about once.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Shape
+from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Tensor
+from kiln.compiler.program.ops import Compute, MatMul, Op, axes_of, index_of
+
+# Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
+MOST_OPS_IN_A_KERNEL = 40
+
+
+@dataclass(frozen=True)
+class _Read:
+    kernel: Tensor  # the stored tensor whose computation makes this read
+    index: Shape
+    count: int | None  # how often it happens; None where the reader needs the operand in memory
+
+
+def choose_inlined(
+    ops: Sequence[Op], outputs: Collection[Tensor], tuning: Tuning
+) -> tuple[list[Op], dict[Tensor, Compute]]:
+    """The live ops whose results are stored, in order, and the ones that are inlined."""
+    reads: defaultdict[Tensor, dict[_Read, None]] = defaultdict(dict)
+    absorbed: Counter[Tensor] = Counter()
+    stored: list[Op] = []
+    inlined: dict[Tensor, Compute] = {}
+    for op in reversed(ops):
+        readers = list(reads.pop(op.output, ()))
+        if not readers and op.output not in outputs:
+            continue
+        has_room = all(absorbed[read.kernel] < MOST_OPS_IN_A_KERNEL for read in readers)
+        if isinstance(op, Compute) and op.output not in outputs and has_room and _pays(op, readers, tuning):
+            inlined[op.output] = op
+            for read in readers:
+                absorbed[read.kernel] += 1
+                body = expr.substitute(op.body, dict(zip(axes_of(op.output.shape), read.index, strict=True)))
+                for load in expr.loads(body):
+                    reads[load.tensor][_Read(read.kernel, load.index, read.count)] = None
+        else:
+            stored.append(op)
+            for tensor, read in _reads_of(op, tuning):
+                reads[tensor][read] = None
+    return stored[::-1], inlined
+
+
+def _pays(op: Compute, readers: Sequence[_Read], tuning: Tuning) -> bool:
+    if op.reducer is not None:
+        return False
+    if len(list(expr.walk(op.body))) == 1:
+        return True
+    if len(readers) > 1 or "fuse" in tuning.disabled_passes:
+        return False
+    return readers[0].count is not None and readers[0].count <= tuning.expect(op.output.size)
+
+
+def _reads_of(op: Op, tuning: Tuning) -> Iterable[tuple[Tensor, _Read]]:
+    if isinstance(op, Compute):
+        count = tuning.expect(op.output.size * dims.product(op.extents))
+        return [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(op.body)]
+    # A matmul's right operand is copied into panels anyway, so it can be computed on the way.
+    counts = (None, tuning.expect(op.right.size) if isinstance(op, MatMul) else None)
+    return [
+        (tensor, _Read(op.output, index_of(axes_of(tensor.shape)), count))
+        for tensor, count in zip(op.inputs, counts, strict=True)
+    ]

@@ -1,0 +1,75 @@
+"""Chooses the order of each stored tensor's axes, so that a transpose is rarely a copy.
+
+Convolutions write channels last. Other ops follow their largest operand, which carries that layout
+across layers. A batched matmul writes in the order that its readers address most simply.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Atom, Dim, Shape
+from kiln.compiler.fusion.buffers import Order
+from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Expr, Lookup, Tensor
+from kiln.compiler.program.ops import Compute, Op, axes_of
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def follow_operand(shape: Shape, flat_body: Expr, tuning: Tuning) -> Order:
+    """The order in which the largest buffer that `flat_body` reads is walked front to back."""
+    order = list(range(len(shape)))
+    loads = expr.loads(flat_body)
+    if not loads:
+        return tuple(order)
+    (offset,) = max(loads, key=lambda load: tuning.expect(load.tensor.size)).index
+    if any(isinstance(atom, Lookup) for atom in dims.atoms_in(offset)):
+        return tuple(order)
+    origin: dict[Atom, Dim] = {
+        # Sizes that are usually 1 still need their place in the order.
+        atom: max(tuning.usual[atom], 2) if isinstance(atom, dims.Symbol) else 0
+        for atom in dims.variables(offset)
+    }
+    strides = {}
+    for position, axis in enumerate(axes_of(shape)):
+        steps = max(tuning.expect(axis.extent) - 1, 1)
+        span = dims.substitute(offset, origin | {axis: steps}) - dims.substitute(offset, origin)
+        if isinstance(span, int) and span:
+            strides[position] = abs(span) / steps
+    for slot, position in zip(strides, sorted(strides, key=lambda p: -strides[p]), strict=True):
+        order[slot] = position
+    return tuple(order)
+
+
+def view_indices(inlined: Mapping[Tensor, Compute], ops: Iterable[Op]) -> Mapping[Tensor, list[Shape]]:
+    """For each op's result, the indices at which chains of inlined ops read it."""
+    indices: defaultdict[Tensor, list[Shape]] = defaultdict(list)
+    for op in reversed(list(ops)):
+        if isinstance(op, Compute) and op.output in inlined:
+            axes = axes_of(op.output.shape)
+            bodies = [
+                expr.substitute(op.body, dict(zip(axes, i, strict=True))) for i in indices[op.output][:1]
+            ]
+            for load in expr.loads(*bodies or [op.body]):
+                indices[load.tensor].append(load.index)
+    return indices
+
+
+def suit_readers(shape: Shape, reads: Sequence[Shape]) -> Order:
+    """The order, last axis last, that leaves the fewest divisions in the readers' addresses."""
+    rank = len(shape)
+    if rank > 5:
+        return tuple(range(rank))
+
+    def divisions(order: Order) -> int:
+        offsets = (dims.ravel([index[a] for a in order], [shape[a] for a in order]) for index in reads)
+        return sum(isinstance(atom, dims.Binary) for offset in offsets for atom in dims.atoms_in(offset))
+
+    return min(((*leading, rank - 1) for leading in itertools.permutations(range(rank - 1))), key=divisions)

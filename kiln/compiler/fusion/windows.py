@@ -1,0 +1,42 @@
+"""How a convolution reads its image: channels last, with zeros around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Dim
+from kiln.compiler.fusion.buffers import Buffers, fill_stage
+from kiln.compiler.fusion.matmul import runs_along
+from kiln.compiler.fusion.stages import Stage
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Expr, Load
+from kiln.compiler.program.ops import Conv, axes_of, index_of
+
+# Reads the padded image at (sample, position in the padded image, channel).
+Pixel = Callable[[Dim, Sequence[Dim], Dim], Expr]
+
+
+def pixel_reader(op: Conv, buffers: Buffers, *, padded: bool = False) -> tuple[list[Stage], Pixel]:
+    """A reader of the image, and the copy that it needs unless channels lie last and may stay unpadded."""
+    samples, channels, *sides = op.image.shape
+
+    def in_place(sample: Dim, position: Sequence[Dim], channel: Dim) -> Expr:
+        inside = [p - pad for p, pad in zip(position, op.pads, strict=True)]
+        return expr.if_inside(inside, sides, buffers.flatten(op.image[(sample, channel, *inside)]), 0.0)
+
+    axes = axes_of(op.image.shape)
+    if not padded and runs_along(buffers.flatten(op.image[index_of(axes)]), axes[1]):
+        return [], in_place
+    geometry = zip(op.output.shape[2:], op.strides, op.weights.shape[2:], op.dilations, strict=True)
+    reach = [
+        dims.maximum((out - 1) * stride + (taps - 1) * gap + 1, 0) for out, stride, taps, gap in geometry
+    ]
+    shape = (samples, *reach, channels)
+    copy = fill_stage(shape, lambda index: in_place(index[0], index[1:-1], index[-1]))
+
+    def from_copy(sample: Dim, position: Sequence[Dim], channel: Dim) -> Expr:
+        load = Load("float32", copy.output, (dims.ravel((sample, *position, channel), shape),))
+        return load if padded else expr.if_inside(position, reach, load, 0.0)
+
+    return [copy], from_copy

@@ -1,0 +1,57 @@
+"""What differs between devices: how a program is scheduled, and how its kernels become object code."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kiln.compiler import cpu, cuda, nvcc
+from kiln.compiler.cache import cached_file
+from kiln.compiler.cpu import codegen as cpu_codegen
+from kiln.compiler.cuda import codegen as cuda_codegen
+from kiln.compiler.fusion.fused import Schedule
+from kiln.compiler.fusion.machine import GPU, Tuning, machine_for
+from kiln.compiler.link import toolchain
+from kiln.compiler.program.ops import Program
+from kiln.compiler.tir.builder import Tir
+
+
+@dataclass(frozen=True)
+class Backend:
+    schedule: Callable[[Program, Tuning], Schedule]
+    prim_func: Callable[[Any, str], Tir]
+    # From kernels by name and a target, to the object file of each; "" names one that is always needed.
+    objects: Callable[[Mapping[str, Any], str], dict[str, Path]]
+
+
+def _cpu_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
+    return {
+        name: cached_file(f"{name}.o", partial(cpu_codegen.write_object, kernel, name))
+        for name, kernel in kernels.items()
+    }
+
+
+def _cuda_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
+    """One object for all kernels, because nvcc takes a second to start."""
+    architecture = target.removeprefix("cuda-")
+
+    def write(path: Path) -> None:
+        source, fatbin = path.with_name("kernels.cu"), path.with_name("kernels.fatbin")
+        source.write_text(cuda_codegen.cuda_source(kernels, architecture))
+        nvcc.build_fatbin(source, architecture, fatbin)
+        toolchain.embed_fatbin(fatbin, target, path)
+
+    digest = hashlib.sha256(
+        " ".join([target, str(nvcc.nvcc_version()), *sorted(kernels)]).encode()
+    ).hexdigest()[:20]
+    return dict.fromkeys(("", *kernels), cached_file(f"kernel_{digest}.o", write))
+
+
+def backend_for(target: str) -> Backend:
+    if machine_for(target) is GPU:
+        return Backend(cuda.schedule_program, cuda_codegen.prim_func, _cuda_objects)
+    return Backend(cpu.schedule_program, cpu_codegen.prim_func, _cpu_objects)

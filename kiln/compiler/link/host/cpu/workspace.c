@@ -1,0 +1,53 @@
+/* The memory of one frame on the CPU: its arena, and scratch for each thread. */
+#include "workspace.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+bool memory_reserve(Memory *memory, size_t size) {
+  if (memory->data && size <= memory->size) return true;
+  size_t alignment = size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
+  free(memory->data);
+  *memory = (Memory){0};
+  if (posix_memalign((void **)&memory->data, alignment, size + CACHE_LINE)) return false;
+  if (alignment == HUGE_PAGE) madvise(memory->data, size, MADV_HUGEPAGE);
+  memory->size = size;
+  return true;
+}
+
+Status *device_open(const Plan *plan, Device **result) { return NULL; }
+void device_close(Device *device) {}
+
+static Workspace *workspace_new(const Plan *plan) {
+  Workspace *space;
+  if (posix_memalign((void **)&space, CACHE_LINE, sizeof *space)) return NULL;
+  long processors = sysconf(_SC_NPROCESSORS_ONLN);
+  *space = (Workspace){.team_size = processors < 1 ? 1 : processors > MOST_THREADS ? MOST_THREADS : processors};
+  space->expected_threads = plan->threads < space->team_size ? plan->threads : space->team_size;
+  return space;
+}
+
+Status *device_prepare(Frame *frame) {
+  const Plan *plan = frame->plan;
+  if (!frame->workspace && !(frame->workspace = workspace_new(plan))) return fail(ORT_FAIL, "out of memory.");
+  Workspace *space = frame->workspace;
+  int64_t scratch = CACHE_LINE;
+  space->is_parallel = false;
+  for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+    if (frame->sizes[step->scratch] > scratch) scratch = frame->sizes[step->scratch];
+    space->is_parallel |= step_is_parallel(frame, step);
+  }
+  space->scratch_size = scratch;
+  bool fits = memory_reserve(&space->arena, frame->arena_size) && memory_reserve(&space->seats[0].scratch, scratch);
+  return fits ? NULL : fail(ORT_FAIL, NOT_ENOUGH_MEMORY);
+}
+
+void device_release(Frame *frame) {
+  if (!frame->workspace) return;
+  for (int i = 0; i < MOST_THREADS; i++) free(frame->workspace->seats[i].scratch.data);
+  free(frame->workspace->arena.data);
+  free(frame->workspace);
+}
