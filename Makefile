@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 .PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-shapes benchmark-scaling benchmark-service models constraints
 
 test: $(VENV)/.extra-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Compiles every node case of the onnx package. ARGS is a pattern that picks cases by name.
 conformance: $(VENV)/.extra-dev
@@ -51,7 +51,7 @@ models: $(VENV)/.extra-demo
 
 # Keeps the pins that pyproject.toml still allows. ARGS=--upgrade renews them all.
 constraints: $(VENV)/.extra-dev
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --extra demo --python $(BIN)/python \
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --extra demo --extra cuda --python $(BIN)/python \
 		--no-annotate --custom-compile-command "make constraints" --output-file constraints.txt $(ARGS)
 
 $(VENV)/.extra-%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -10,9 +10,12 @@ from kombu.transport import sqlalchemy as sql_transport
 from sqlalchemy import delete, make_url
 
 from kiln.request import CompileRequest
+from kiln.store.workers import Announcement
+from kiln.targets import is_gpu
 
 TASK = "kiln.compile"
 UNVERIFIED_QUEUE = "kiln.unverified"
+UNVERIFIED_CUDA_QUEUE = "kiln.unverified-cuda"
 
 _PUBLISH_TIMEOUT_SECONDS = 2
 _SQLITE_OPTIONS = {"connect_args": {"timeout": 30}}
@@ -30,12 +33,15 @@ logger = logging.getLogger(__name__)
 
 
 def queue_for(request: CompileRequest) -> str:
-    """A checked build needs a worker that runs its target. Any worker can make an unchecked one."""
-    return f"kiln.{request.target}" if request.options.verify else UNVERIFIED_QUEUE
+    """A checked build needs a worker that runs its target. An unchecked one needs only its compiler."""
+    if request.options.verify or request.target == "cuda":  # Only a GPU can say what `cuda` stands for.
+        return f"kiln.{request.target}"
+    return UNVERIFIED_CUDA_QUEUE if is_gpu(request.target) else UNVERIFIED_QUEUE
 
 
-def queues_of(targets: Iterable[str]) -> list[str]:
-    return [*(f"kiln.{target}" for target in targets), UNVERIFIED_QUEUE]
+def queues_of(worker: Announcement) -> list[str]:
+    builds_cuda = [UNVERIFIED_CUDA_QUEUE] if "nvcc" in worker.fingerprint else []
+    return [*(f"kiln.{target}" for target in worker.targets), UNVERIFIED_QUEUE, *builds_cuda]
 
 
 class SqliteTransport(sql_transport.Transport):  # type: ignore[misc]

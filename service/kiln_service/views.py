@@ -9,9 +9,10 @@ from kiln.errors import KilnError
 from kiln.job import ArtifactLink, Job, State
 from kiln.store import Store
 from kiln.store.blobs import Blob
-from kiln.store.doorbell import queues_of
+from kiln.store.doorbell import UNVERIFIED_CUDA_QUEUE, queues_of
 from kiln.store.jobs import JobNotFoundError, Role
 from kiln.store.workers import Announcement
+from kiln.targets import is_gpu
 from kiln_service.access import Caller
 
 _JOB_ID = re.compile("[0-9a-f]{32}")
@@ -56,7 +57,7 @@ def find_result(store: Store, caller: Caller, job_id: str, role: Role) -> Blob:
 
 
 def serving(queue: str, live: Sequence[Announcement]) -> list[Announcement]:
-    return [worker for worker in live if queue in queues_of(worker.targets)]
+    return [worker for worker in live if queue in queues_of(worker)]
 
 
 def _artifact_link(row: RowMapping) -> ArtifactLink:
@@ -69,6 +70,13 @@ def _waiting_reason(row: RowMapping, live: Sequence[Announcement]) -> str:
         return f"No worker is running. Start one that runs the target {row['target']} with `kiln worker`."
     if serving(row["queue"], live):
         return "Waiting for a free worker."
+    if row["queue"] == UNVERIFIED_CUDA_QUEUE:
+        return "No live worker has nvcc. Install Kiln's cuda extra and g++ on one, and start it again."
+    if is_gpu(row["target"]):
+        return (
+            f"No live worker has nvcc and a GPU that runs {row['target']}. Start one that has, or send "
+            "the job again for an architecture, such as cuda-sm_90, with the option verify set to false."
+        )
     return (
         f"No live worker runs the target {row['target']}. Start one that does, or send the job again with "
         "the option verify set to false."

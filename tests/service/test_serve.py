@@ -1,10 +1,14 @@
 """Jobs through a real `kiln serve` and the real compiler."""
 
 import io
+import json
 
 import numpy as np
 import onnx
+import pytest
 
+from kiln.compiler.nvcc import nvcc_version
+from kiln.gpu import host_gpu
 from tests.service.support import PIXELS, assert_job_gives_right_artifact, finish, save_model, submit
 
 
@@ -63,3 +67,22 @@ def test_a_model_cannot_name_data_outside_its_job(service, tmp_path):
         error = finish(service, submit(service, model))["error"]
         assert error["code"] == "invalid_model"
         assert "folder" in error["message"]
+
+
+@pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
+def test_cuda_jobs_go_to_the_workers_that_can_take_them(service, tmp_path):
+    model = save_model(tmp_path)
+    for target, options in (("cuda-sm_90", {}), ("cuda", {"verify": False})):
+        location = submit(service, model, target=target, options=json.dumps(options))
+        assert f"nvcc and a GPU that runs {target}" in service.get(location).json()["waiting_reason"]
+        service.post(f"{location}/cancel")
+    unchecked = submit(service, model, target="cuda-sm_90", options='{"verify": false}')
+    if nvcc_version():
+        job = finish(service, unchecked)
+        assert (job["state"], job["summary"]["verified"], job["summary"]["speedup"]) == (
+            "succeeded",
+            "no",
+            None,
+        )
+    else:
+        assert "cuda extra" in service.get(unchecked).json()["waiting_reason"]

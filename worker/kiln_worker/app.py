@@ -14,14 +14,16 @@ from celery import signals
 from sqlalchemy.exc import DBAPIError
 
 from kiln.compiler.cache import compiler_fingerprint
+from kiln.compiler.nvcc import nvcc_version
 from kiln.errors import KilnError
+from kiln.gpu import host_gpu
 from kiln.logs import about_job
 from kiln.settings import Settings
 from kiln.store import Store
 from kiln.store.doorbell import TASK, queues_of
 from kiln.store.sweeper import repeating, ring_again, sweeping
 from kiln.store.workers import Announcement
-from kiln.targets import DEFAULT_TARGET, core_count, processor_name, runnable_targets
+from kiln.targets import DEFAULT_TARGET, GPU_ARCHITECTURES, core_count, processor_name, runnable_targets
 from kiln_worker.attempt import run_attempt
 from kiln_worker.scratch import scratch_folder
 from kiln_worker.supervisor import Supervisor
@@ -50,10 +52,16 @@ def _describe_host(name: str) -> Announcement:
         versions = {package: version(package) for package in _FINGERPRINTED_PACKAGES}
     except PackageNotFoundError as error:
         raise KilnError(f"A worker needs {error.name}. Install Kiln with its dependencies.") from None
-    levels = runnable_targets()
+    levels, gpu = runnable_targets(), host_gpu()
+    targets = [DEFAULT_TARGET, *levels] if levels else []
+    cuda = {"nvcc": nvcc} if (nvcc := nvcc_version()) else {}
+    if gpu and nvcc:
+        cuda["gpu"] = gpu.name
+        runs = {*(each for each in GPU_ARCHITECTURES if each < gpu.architecture), gpu.architecture}
+        targets += ["cuda", *(f"cuda-sm_{each}" for each in sorted(runs, reverse=True))]
     return Announcement(
         name=name,
-        targets=[DEFAULT_TARGET, *levels] if levels else [],
+        targets=targets,
         fingerprint={
             "processor": processor_name(),
             # A hypervisor can hide instructions without changing the processor's name.
@@ -61,6 +69,7 @@ def _describe_host(name: str) -> Announcement:
             "threads": core_count(),
             "compiler": compiler_fingerprint(),
             **versions,
+            **cuda,
         },
     )
 
@@ -79,7 +88,7 @@ class _Worker:
         self._announcement = announcement
         self._supervisor = supervisor
         self._scratch = scratch
-        self._queues = queues_of(announcement.targets)
+        self._queues = queues_of(announcement)
         self._stopping = threading.Event()
         self._busy = False
 
