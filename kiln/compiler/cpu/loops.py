@@ -24,7 +24,7 @@ from kiln.compiler.tir.results import Point, accumulate, finish, new_totals, red
 TOTALS_IN_FLIGHT = 4
 # With a row of a window's weights, these fit in sixteen registers.
 PIXELS_IN_FLIGHT = 8
-
+# Operations: from about one exp on, see `widening`.
 LONG_CHAIN = 16
 
 Body = Callable[[list[Dim], int], None]

@@ -104,7 +104,7 @@ def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuni
 
 
 def _split_contraction(stage: Stage, core: Contraction, wanted: int, tuning: Tuning) -> Split:
-    """A run of one panel stays in L1 while a block of rows, in L2, passes over it."""
+    """A block of rows stays in L2 while runs of the panels stream past it."""
     machine, tile = tuning.machine, core.tile
     rows = stage.shape[: core.row_axis + 1]
     outer, tiles = tuning.expect(dims.product(rows[:-1])), -(-tuning.expect(rows[-1]) // tile.rows)
