@@ -13,6 +13,7 @@ from typing import TypeAlias
 from kiln.compiler import check, partition, tuning
 from kiln.compiler.building import Builder, Built
 from kiln.compiler.check import Checker, Outcome, Stopwatch, Tolerance
+from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure
 from kiln.compiler.graph import load_graph
 from kiln.compiler.graph.model import Node
@@ -32,7 +33,6 @@ log = logging.getLogger("kiln")
 
 Checked: TypeAlias = tuple[Sequence[Outcome], Outcome | None]  # each partition, and the whole model
 
-_HOST_STOPWATCH = Stopwatch()
 _NEEDS_SAMPLES = Reason(
     "needs_samples", "There are no inputs to check it on.", "Send samples of real inputs."
 )
@@ -45,7 +45,7 @@ def compile_model(
     *,
     samples: Sequence[Path] = (),
     progress: Progress = lambda stage, fraction: None,
-    stopwatch: Stopwatch = _HOST_STOPWATCH,
+    stopwatch: Stopwatch = HOST_STOPWATCH,
 ) -> Report:
     """Write the unpacked artifact into `out_dir`. This forks, so call it from a process without threads."""
     options, stage = request.options, Stages(progress)

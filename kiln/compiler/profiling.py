@@ -7,6 +7,7 @@ import onnx
 from kiln.compiler.check import Stopwatch
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.check.steps import step_seconds
+from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.link.roofs import measure_roofs
 from kiln.compiler.sealing import USUAL_INPUTS_FOLDER
@@ -16,7 +17,6 @@ from kiln.report import KernelCall, Record
 from kiln.targets import core_count, is_gpu, processor_name
 
 _SECONDS = 2.0
-_HOST_STOPWATCH = Stopwatch()
 
 
 class KernelProfile(Record):
@@ -41,7 +41,7 @@ class Profile(Record):
 
 
 def profile_artifact(
-    directory: Path, threads: int | None = None, stopwatch: Stopwatch = _HOST_STOPWATCH
+    directory: Path, threads: int | None = None, stopwatch: Stopwatch = HOST_STOPWATCH
 ) -> Profile:
     """Runs the artifact at its usual shape. This forks."""
     target, team = runnable_manifest(directory).requires.target, threads or core_count()

@@ -16,13 +16,13 @@ from kiln.compiler.check import Case, Stopwatch, Tolerance
 from kiln.compiler.check.compare import Difference, compare
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.sealing import VECTORS_FOLDER
 from kiln.errors import ArtifactError, InvalidModelError, InvalidTargetError, VerificationError, quote
 from kiln.report import Environment, Record, Report, ReportWarning
 from kiln.targets import can_run, core_count, processor_name
 
-_HOST_STOPWATCH = Stopwatch()
 _PATIENCE_SECONDS = LOAD_SECONDS + RUN_SECONDS
 _TIMING_SECONDS = 1.0  # for each vector
 _FEWEST_RUNS, _ENOUGH_RUNS = 3, 41
@@ -63,7 +63,7 @@ def verify_artifact(
     *,
     baseline: Path | None = None,
     threads: int | None = None,
-    stopwatch: Stopwatch = _HOST_STOPWATCH,
+    stopwatch: Stopwatch = HOST_STOPWATCH,
 ) -> Verification:
     """Raises KilnError unless the artifact is whole, loads, and repeats its test vectors. This forks."""
     manifest = runnable_manifest(directory)

@@ -86,6 +86,9 @@ class Stopwatch:
         )
 
 
+HOST_STOPWATCH = Stopwatch()
+
+
 def _is_undecided(ratios: list[float]) -> bool:
     """A sign test: whether the count of winning pairs is within two deviations of a coin's."""
     wins = sum(ratio >= LEAST_SPEEDUP for ratio in ratios)

@@ -12,7 +12,7 @@ from kiln.compiler.cache import compiler_fingerprint
 from kiln.compiler.dims import Symbol, evaluate
 from kiln.compiler.fusion import PASSES
 from kiln.compiler.fusion.fused import Fused, Schedule
-from kiln.compiler.fusion.machine import GPU, Tuning, Variant, machine_for
+from kiln.compiler.fusion.machine import Tuning, Variant, machine_for
 from kiln.compiler.link import relax_module, toolchain
 from kiln.compiler.link.backends import backend_for
 from kiln.compiler.link.emit_c import op_type, plans_source
@@ -20,6 +20,7 @@ from kiln.compiler.link.plan import Plan, make_plan
 from kiln.compiler.link.weights import Weights
 from kiln.compiler.program.ops import Program
 from kiln.errors import quote
+from kiln.targets import is_gpu
 
 __all__ = [
     "PASSES",
@@ -27,7 +28,6 @@ __all__ = [
     "CustomOp",
     "KernelInfo",
     "Library",
-    "Variant",
     "Weights",
     "build_library",
     "build_tvm_module",
@@ -87,7 +87,7 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
     named = [(_name(call.kernel), call.kernel) for schedule in schedules for call in schedule.calls]
     names = {id(kernel): name for name, kernel in named}
     objects = backend.objects(dict(named), settings.target)
-    source = plans_source(plans, names, settings.threads, on_gpu=tuning.machine is GPU)
+    source = plans_source(plans, names, settings.threads, on_gpu=is_gpu(settings.target))
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
     domain = "ai.kiln." + _digest(compiler_fingerprint(), settings.target, source)
     toolchain.link(source, domain, list(dict.fromkeys(objects.values())), settings.target, path)

@@ -14,10 +14,11 @@ from kiln.compiler.cache import cached_file
 from kiln.compiler.cpu import codegen as cpu_codegen
 from kiln.compiler.cuda import codegen as cuda_codegen
 from kiln.compiler.fusion.fused import Schedule
-from kiln.compiler.fusion.machine import GPU, Tuning, machine_for
+from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.link import toolchain
 from kiln.compiler.program.ops import Program
 from kiln.compiler.tir.builder import Tir
+from kiln.targets import is_gpu
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,6 @@ def _cuda_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
 
 
 def backend_for(target: str) -> Backend:
-    if machine_for(target) is GPU:
+    if is_gpu(target):
         return Backend(cuda.schedule_program, cuda_codegen.prim_func, _cuda_objects)
     return Backend(cpu.schedule_program, cpu_codegen.prim_func, _cpu_objects)

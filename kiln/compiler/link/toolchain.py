@@ -12,8 +12,9 @@ from pathlib import Path
 import ziglang
 
 from kiln.compiler.cache import cache_dir, cached_file
-from kiln.compiler.fusion.machine import GPU, machine_for
+from kiln.compiler.fusion.machine import machine_for
 from kiln.errors import CompileError
+from kiln.targets import is_gpu
 
 HOST_SOURCES = Path(__file__).with_name("host")
 OLDEST_GLIBC = "2.17"
@@ -53,7 +54,7 @@ def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None
 
 
 def _host_objects(target: str) -> list[Path]:
-    device = "cuda" if machine_for(target) is GPU else "cpu"
+    device = "cuda" if is_gpu(target) else "cpu"
     flags = [f"-DKILN_X86_LEVEL={_X86_LEVELS.get(target, 0)}", f'-DKILN_TARGET="{target}"', "-c"]
 
     def build(source: Path, path: Path) -> None:
