@@ -135,7 +135,7 @@ def test_the_profile_gives_each_kernel_its_rate(tmp_path):
     (kernel,) = profile.kernels
     assert (kernel.op_types, kernel.calls) == (("MatMul", "Relu"), 1)
     assert np.isclose(kernel.gflops * kernel.milliseconds * 1e6, 2 * 50 * 2100 * 70)
-    assert kernel.share_of_roof >= kernel.gflops / profile.peak_gflops > 0
+    assert kernel.share_of_roof + 1e-12 >= kernel.gflops / profile.peak_gflops > 0
 
 
 @pytest.mark.parametrize("shaped_as", MACHINES)

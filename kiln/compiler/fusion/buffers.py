@@ -12,7 +12,7 @@ from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.stages import Stage
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Tensor
+from kiln.compiler.program.expr import Expr, Load, Tensor, array_identity
 from kiln.compiler.program.ops import Compute, axes_of, index_of
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -57,7 +57,7 @@ class Buffers:
         self, source: Array, form: Hashable, size: int, pack: Callable[[], Array], dtype: str = "float32"
     ) -> Tensor:
         """The buffer that holds `source` packed in this `form`; a shared weight is stored once."""
-        key = source.__array_interface__["data"][0], source.shape, source.strides, source.dtype, form
+        key = array_identity(source), form
         if key not in self._shared:
             self._shared[key] = flat_buffer(size, dtype)
             self.constants[self._shared[key]] = pack

@@ -14,7 +14,7 @@ from kiln.compiler import dims
 from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Tensor
+from kiln.compiler.program.expr import Call, Expr, Tensor
 from kiln.compiler.program.ops import Compute, MatMul, Op, axes_of, index_of
 
 # Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
@@ -58,11 +58,17 @@ def choose_inlined(
 def _pays(op: Compute, readers: Sequence[_Read], tuning: Tuning) -> bool:
     if op.reducer is not None:
         return False
-    if len(list(expr.walk(op.body))) == 1:
+    if _is_view(op.body):
         return True
     if len(readers) > 1 or "fuse" in tuning.disabled_passes:
         return False
     return readers[0].count is not None and readers[0].count <= tuning.expect(op.output.size)
+
+
+def _is_view(body: Expr) -> bool:
+    """Widening counts as one, since the narrow tensor is the cheaper to read."""
+    widens = isinstance(body, Call) and body.op == "cast" and body.args[0].dtype in expr.HALVES
+    return len(list(expr.walk(body))) == 1 + widens
 
 
 def _reads_of(op: Op, tuning: Tuning) -> Iterable[tuple[Tensor, _Read]]:

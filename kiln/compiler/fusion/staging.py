@@ -14,6 +14,7 @@ from kiln.compiler.fusion.epilogues import fuse_epilogues
 from kiln.compiler.fusion.inlining import choose_inlined
 from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_stages
+from kiln.compiler.fusion.operands import with_native_operands
 from kiln.compiler.fusion.stages import Reduction, Stage, Total
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Tensor
@@ -31,6 +32,7 @@ class Staged:
 def stage_program(program: Program, tuning: Tuning) -> Staged:
     ops, outputs = _with_own_outputs(program)
     ops = [_simplest_form(op, tuning) for op in ops]
+    ops, origins = with_native_operands(ops, program.origins, tuning)
     stored, inlined = choose_inlined(ops, outputs, tuning)
     views = layout.view_indices(inlined, ops)
     buffers = Buffers(inlined, tuning)
@@ -46,8 +48,8 @@ def stage_program(program: Program, tuning: Tuning) -> Staged:
             made = matmul_stages(op, buffers, order)
         else:
             made = conv_stages(op, buffers)
-        origins = _origins(op, inlined, program)
-        stages += [replace(stage, origins=origins, site=buffers.tuning.site) for stage in made]
+        nodes = _origins(op, inlined, origins)
+        stages += [replace(stage, origins=nodes, site=buffers.tuning.site) for stage in made]
     results = tuple(buffers.locate(tensor, (0,) * tensor.rank)[0] for tensor in outputs)
     if "fuse" not in tuning.disabled_passes:
         stages = fuse_epilogues(stages, results)
@@ -60,7 +62,8 @@ def _site(op: Op, tuning: Tuning) -> str:
         return ""
     shapes = " ".join("x".join(str(tuning.expect(size)) for size in t.shape) for t in (*op.inputs, op.output))
     steps = f" {op.strides} {op.dilations}" if isinstance(op, Conv) else ""
-    return f"{type(op).__name__} {shapes}{steps}" + " constant" * (op.inputs[1].data is not None)
+    kind = f"{type(op).__name__} {op.inputs[0].dtype} {op.precision}"
+    return f"{kind} {shapes}{steps}" + " constant" * (op.inputs[1].data is not None)
 
 
 def _with_own_outputs(program: Program) -> tuple[list[Op], dict[Tensor, None]]:
@@ -99,7 +102,7 @@ def _compute_stage(op: Compute, buffers: Buffers, order: Order | None) -> Stage:
     return replace(stage, value=Total(body.dtype), core=Reduction(op.reducer, op.extents, body))
 
 
-def _origins(op: Op, inlined: Mapping[Tensor, Compute], program: Program) -> tuple[str, ...]:
+def _origins(op: Op, inlined: Mapping[Tensor, Compute], origins: Mapping[Tensor, str]) -> tuple[str, ...]:
     """The nodes whose work `op` does: its own, and those that are inlined into it."""
     tensors = [op.output]
     pending = list(op.inputs)
@@ -109,4 +112,4 @@ def _origins(op: Op, inlined: Mapping[Tensor, Compute], program: Program) -> tup
             tensors.append(tensor)
             pending += inlined[tensor].inputs
     tensors.sort(key=lambda tensor: tensor.serial)
-    return tuple(dict.fromkeys(program.origins[tensor] for tensor in tensors if tensor in program.origins))
+    return tuple(dict.fromkeys(origins[tensor] for tensor in tensors if tensor in origins))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.lower.builder import Builder, Unsupported, constant
+from kiln.compiler.lower.narrowing import Narrowing
 from kiln.compiler.lower.operation import Operation, type_of
 from kiln.compiler.lower.registry import rule_for
 from kiln.compiler.lower.scalars import piecewise, size_as
@@ -15,11 +16,16 @@ from kiln.compiler.program.expr import FLOATS, Tensor, walk
 from kiln.compiler.program.ops import Compute, Conv, Op, Program
 
 
-def lower_nodes(graph: Graph, nodes: Sequence[Node], outputs: Sequence[Value]) -> Program:
-    """The program that computes `outputs` with `nodes`, which are in topological order."""
+def lower_nodes(
+    graph: Graph, nodes: Sequence[Node], outputs: Sequence[Value], narrow: Mapping[Node, str] | None = None
+) -> Program:
+    """The program that computes `outputs` with `nodes`, which are in topological order.
+
+    `narrow` gives "float16" or "bfloat16" for the nodes that may work in that type.
+    """
     lowering = _Lowering(graph)
     for node in nodes:
-        lowering.add(node)
+        lowering.add(node, narrow.get(node) if narrow else None)
     return lowering.finish(outputs)
 
 
@@ -36,11 +42,12 @@ class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.builder = Builder()
+        self.narrowing = Narrowing(self.builder)
         self.tensors: dict[Value, Tensor] = {}
         self.widened: dict[Value, Tensor] = {}
         self.outside: dict[str, Tensor] = {}
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Node, narrow: str | None) -> None:
         wanted = {position: value for position, value in enumerate(node.outputs) if value is not None}
         if all(value.is_known for value in wanted.values()):
             return
@@ -48,7 +55,9 @@ class _Lowering:
         self.builder.start_node(node.name, rule.op_type)
         for value in wanted.values():
             self._check_sizes(value)
+        first = len(self.builder.ops)
         results = rule.apply(self.builder, Operation(node, self._read_widened if rule.widens else self._read))
+        results = self.narrowing.apply(node, first, results, narrow)
         for position, value in wanted.items():
             if position >= len(results):
                 raise Unsupported(f"{rule.op_type}'s output {position} is not implemented")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import ml_dtypes  # noqa: F401 - teaches numpy the name "bfloat16"
 import numpy as np
 
 from kiln.compiler import dims
@@ -20,6 +21,7 @@ FLOATS = ("float16", "float32", "float64")
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
+HALVES = ("float16", "bfloat16")  # bfloat16 arises only inside a program, from the option `precision`
 DTYPES = ("bool", *FLOATS, *INTEGERS)
 
 # What `call` takes. Operands share one dtype; float16 is for storage, so cast it before arithmetic.
@@ -89,6 +91,11 @@ class Tensor:
             inside = all(0 <= i < size for i, size in zip(fixed, self.data.shape, strict=True))
             return const(self.data[fixed].item() if inside else 0, self.dtype)
         return Load(self.dtype, self, position)
+
+
+def array_identity(array: np.ndarray[Any, Any]) -> Hashable:
+    """Equal for equal views of the same memory, for as long as that memory lives."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -50,22 +50,30 @@ class Compute:
 
 @dataclass(frozen=True)
 class MatMul:
-    """float32 [..., M, K] times [..., K, N]. Leading axes broadcast."""
+    """[..., M, K] times [..., K, N]. Leading axes broadcast.
+
+    The operands are float32, or 8-bit integers that give int32 sums. Those come with `zeros`, int32 values
+    to subtract from them first, which broadcast to each operand and do not vary along K. `precision` is
+    the type that float operands may be rounded to.
+    """
 
     output: Tensor
     left: Tensor
     right: Tensor
+    zeros: tuple[Tensor, ...] = ()
+    precision: str = "float32"
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.left, self.right
+        return self.left, self.right, *self.zeros
 
 
 @dataclass(frozen=True)
 class Conv:
-    """float32 [N, C, spatial...] by [O, C / groups, window...], with zeros outside the image.
+    """[N, C, spatial...] by [O, C / groups, window...], with zeros outside the image.
 
-    `pads` are those before each spatial axis; the output's shape implies the ones after.
+    `pads` are those before each spatial axis; the output's shape implies the ones after. Types are as in
+    `MatMul`; the image has one zero, and the weights one for each filter or one in all.
     """
 
     output: Tensor
@@ -75,10 +83,12 @@ class Conv:
     dilations: tuple[int, ...]
     pads: Shape
     groups: int
+    zeros: tuple[Tensor, ...] = ()
+    precision: str = "float32"
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.image, self.weights
+        return self.image, self.weights, *self.zeros
 
 
 Op: TypeAlias = Compute | MatMul | Conv
