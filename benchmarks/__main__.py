@@ -60,7 +60,7 @@ class Benchmark:
             self.compile(path, model.ranged_hints, f"{name}-ranged")
             ratios["ranged vs fixed"] = race(ours, self.runner(f"{name}-ranged", feeds)).ratio
         for title, ratio in ratios.items():
-            self.ratios[title] += [ratio] * (model.generator is None)
+            self.ratios[title] += [ratio] * model.counts_in_mean
         before = measure_footprint(path, None, feeds, self.threads)
         after = measure_footprint(
             self.folder / name / MODEL_FILE, self.folder / name / LIBRARY_FILE, feeds, self.threads
@@ -99,7 +99,7 @@ class Benchmark:
             f"{statistics.geometric_mean(each):.2f}x {title}" for title, each in self.ratios.items() if each
         ]
         if means:
-            print(f"\nGeometric mean of the real models: {', '.join(means)}")
+            print(f"\nGeometric mean of the real fp32 models: {', '.join(means)}")
         return passed
 
 

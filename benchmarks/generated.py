@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 TABLES, TABLE_ROWS, EMBEDDING, BAG, DENSE_FEATURES = 8, 10_000, 32, 20, 13
 MLP_WIDTHS = (64, 128, 128, 64, 10)
+LSTM_WIDTH = 256
 
 
 class _Network:
@@ -49,10 +50,14 @@ class _Network:
         return x
 
     def model(
-        self, inputs: Mapping[str, tuple[int, Sequence[int]]], output: str, width: int
+        self,
+        inputs: Mapping[str, tuple[int, Sequence[int]]],
+        output: str,
+        width: int,
+        leading_axes: Sequence[str] = ("batch_size",),
     ) -> onnx.ModelProto:
         ports = [
-            helper.make_tensor_value_info(name, element, ["batch_size", *shape])
+            helper.make_tensor_value_info(name, element, [*leading_axes, *shape])
             for name, (element, shape) in {**inputs, output: (TensorProto.FLOAT, [width])}.items()
         ]
         graph = helper.make_graph(self.nodes, "generated", ports[:-1], ports[-1:], self.weights)
@@ -104,6 +109,17 @@ def mlp(seed: int) -> onnx.ModelProto:
     net = _Network(seed)
     classes = net.op("Softmax", net.dense("dense", MLP_WIDTHS))
     return net.model({"dense": (TensorProto.FLOAT, MLP_WIDTHS[:1])}, classes, MLP_WIDTHS[-1])
+
+
+def lstm(seed: int) -> onnx.ModelProto:
+    """Two layers, spelled as PyTorch exports them: time first, and a Squeeze after each."""
+    net, x, width = _Network(seed), "frames", LSTM_WIDTH
+    for _ in range(2):
+        w, r = (net.weight(1, 4 * width, width, scale=width**-0.5) for _ in range(2))
+        y = net.op("LSTM", x, w, r, net.weight(1, 8 * width), hidden_size=width)
+        x = net.op("Squeeze", y, net.constant(np.array([1])))
+    axes = ("sequence_length", "batch_size")
+    return net.model({"frames": (TensorProto.FLOAT, [width])}, x, width, axes)
 
 
 def save_identity(path: Path) -> None:

@@ -86,15 +86,38 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Frames:
+    """The input of a recurrent model, time first."""
+
+    width: int
+
+    axes: ClassVar[Mapping[int, str]] = {0: "sequence_length", 1: "batch_size"}
+    usual: ClassVar[Mapping[str, int]] = {"batch_size": 1, "sequence_length": 100}
+    ranges: ClassVar[Mapping[str, object]] = {
+        "batch_size": _BATCH_RANGE,
+        "sequence_length": {"min": 1, "opt": 100, "max": 512},
+    }
+
+    def generate(self, rng: np.random.Generator, batch_size: int, sequence_length: int) -> Feeds:
+        return {"frames": rng.standard_normal((sequence_length, batch_size, self.width), dtype=np.float32)}
+
+
+@dataclass(frozen=True)
 class ZooModel:
     """An ONNX file on the hub, weights there to export with a transformers class, or a generator."""
 
     name: str
     repository: str
-    signature: Tokens | Images | Features
+    signature: Tokens | Images | Features | Frames
     published_file: str = ""
     model_class: str = ""
     generator: Callable[[int], onnx.ModelProto] | None = None
+    is_quantised: bool = False
+
+    @property
+    def counts_in_mean(self) -> bool:
+        """The geometric mean is that of the real fp32 models."""
+        return self.generator is None and not self.is_quantised
 
     @property
     def fixed_hints(self) -> dict[str, object]:
@@ -165,6 +188,13 @@ ZOO = {
             model_class="AutoModelForSequenceClassification",
         ),
         ZooModel("distilgpt2", "distilbert/distilgpt2", Tokens(50257), model_class="AutoModelForCausalLM"),
+        ZooModel(
+            "minilm-int8",
+            "Xenova/all-MiniLM-L6-v2",
+            Tokens(_WORDPIECES, ("input_ids", "attention_mask", "token_type_ids")),
+            published_file="onnx/model_quantized.onnx",
+            is_quantised=True,
+        ),
         ZooModel("mobilenet", "", Images(), generator=generated.mobilenet),
         ZooModel(
             "recommender",
@@ -173,6 +203,7 @@ ZOO = {
             generator=generated.recommender,
         ),
         ZooModel("mlp", "", Features(generated.MLP_WIDTHS[0]), generator=generated.mlp),
+        ZooModel("lstm", "", Frames(generated.LSTM_WIDTH), generator=generated.lstm),
     )
 }
 
