@@ -11,13 +11,18 @@ from kiln.gpu import host_gpu
 
 DEFAULT_TARGET = "cpu"
 
-# The levels of the x86-64 psABI, lowest first, each with what it adds, in /proc/cpuinfo's words.
+# The levels of the x86-64 psABI and two more, lowest first, each with what it adds, in /proc/cpuinfo's words.
 _X86_LEVELS = {
     "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"},
     "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
     "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
+    "x86-64-v4-vnni": {"avx512_vnni"},
+    "x86-64-v4-bf16": {"avx512_bf16"},
 }
-CPU_TARGETS = (*_X86_LEVELS, "aarch64")
+_ARM_LEVELS = {"aarch64": set(), "aarch64-dotprod": {"asimddp"}}
+# The levels that only add dot products, with the type that they add them for.
+_DOT_PRODUCTS = {"x86-64-v4-vnni": "int8", "x86-64-v4-bf16": "bf16", "aarch64-dotprod": "int8"}
+CPU_TARGETS = (*_X86_LEVELS, *_ARM_LEVELS)
 TARGETS = (DEFAULT_TARGET, *CPU_TARGETS, "cuda")
 GPU_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)  # those of CUDA 13
 
@@ -44,8 +49,12 @@ def canonical_target(name: str | None) -> str:
     raise InvalidTargetError(f"Unknown target {quote(name)}.{did_you_mean(spelled, TARGETS)} {choices}")
 
 
-def resolve_target(name: str | None) -> str:
-    """`cpu` becomes the best level that this host runs, and `cuda` its GPU's architecture."""
+def resolve_target(name: str | None, needs: str | None = None) -> str:
+    """`cpu` becomes the best level that this host runs, and `cuda` its GPU's architecture.
+
+    A level with dot products counts only if the model `needs` them, as "int8" or "bf16". Otherwise it
+    would just keep the artifact from running on older processors.
+    """
     target = canonical_target(name)
     if target == "cuda":
         if gpu := host_gpu():
@@ -56,8 +65,8 @@ def resolve_target(name: str | None) -> str:
         )
     if target != DEFAULT_TARGET:
         return target
-    if runnable := runnable_targets():
-        return runnable[0]
+    if useful := [level for level in runnable_targets() if _DOT_PRODUCTS.get(level) in (None, needs)]:
+        return useful[0]
     raise InvalidTargetError(
         f"This processor ({processor_name()}) runs none of {', '.join(CPU_TARGETS)}. "
         "Name one of them and set the option verify to false."
@@ -66,6 +75,11 @@ def resolve_target(name: str | None) -> str:
 
 def is_gpu(target: str) -> bool:
     return target.startswith("cuda")
+
+
+def has_byte_dot(target: str) -> bool:
+    """Whether the target sums products of bytes without saturating."""
+    return target in _DOT_PRODUCTS
 
 
 def can_run(target: str) -> bool:
@@ -78,11 +92,10 @@ def can_run(target: str) -> bool:
 
 def runnable_targets() -> tuple[str, ...]:
     """The members of CPU_TARGETS that this host runs, best first."""
-    if platform.machine() == "aarch64":
-        return ("aarch64",)
-    flags = set(_cpuinfo().get("flags", "").split())
+    is_arm = platform.machine() == "aarch64"
+    flags = set(_cpuinfo().get("Features" if is_arm else "flags", "").split())
     levels: list[str] = []
-    for level, needed in _X86_LEVELS.items():
+    for level, needed in (_ARM_LEVELS if is_arm else _X86_LEVELS).items():
         if not needed <= flags:
             break
         levels.append(level)

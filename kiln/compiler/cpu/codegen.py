@@ -66,7 +66,11 @@ def _nth_block(nth: Dim, size: int, whole: Dim) -> Span:
 
 
 def _target(kernel: Kernel) -> tvm.target.Target:
-    return tvm.target.Target({"kind": "llvm", "mtriple": kernel.machine.triple, "mcpu": kernel.machine.cpu})
+    machine = kernel.machine
+    extensions = [f"+{name}" for name in machine.extensions]
+    return tvm.target.Target(
+        {"kind": "llvm", "mtriple": machine.triple, "mcpu": machine.cpu, "mattr": extensions}
+    )
 
 
 def write_object(kernel: Kernel, name: str, path: Path) -> None:

@@ -25,6 +25,11 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
     multiprocessors: int = 0  # only a GPU has any
+    extensions: tuple[str, ...] = ()  # beyond those of `cpu`, as LLVM names them
+
+    @property
+    def is_x86(self) -> bool:
+        return self.cpu.startswith("x86")
 
 
 MACHINES = {
@@ -32,6 +37,11 @@ MACHINES = {
     "x86-64-v3": Machine("x86_64-linux-gnu", "x86-64-v3", 8, 16, True, 32 * KIB, 512 * KIB),
     "x86-64-v4": Machine("x86_64-linux-gnu", "x86-64-v4", 16, 32, True, 32 * KIB, 1024 * KIB),
     "aarch64": Machine("aarch64-linux-gnu", "generic", 4, 32, True, 64 * KIB, 1024 * KIB),
+}
+MACHINES |= {
+    "x86-64-v4-vnni": replace(MACHINES["x86-64-v4"], extensions=("avx512vnni",)),
+    "x86-64-v4-bf16": replace(MACHINES["x86-64-v4"], extensions=("avx512vnni", "avx512bf16")),
+    "aarch64-dotprod": replace(MACHINES["aarch64"], extensions=("dotprod",)),
 }
 # Its triple is that of the host code. A warp is its vector, and an A100 has about so many multiprocessors.
 GPU = Machine(f"{platform.machine()}-linux-gnu", "", 32, 0, True, 128 * KIB, 4096 * KIB, multiprocessors=108)

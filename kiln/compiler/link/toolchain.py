@@ -18,7 +18,14 @@ from kiln.targets import is_gpu
 
 HOST_SOURCES = Path(__file__).with_name("host")
 OLDEST_GLIBC = "2.17"
-_X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
+_LEVELS = {  # as processor.c counts them
+    "x86-64-v2": 2,
+    "x86-64-v3": 3,
+    "x86-64-v4": 4,
+    "x86-64-v4-vnni": 5,
+    "x86-64-v4-bf16": 6,
+    "aarch64-dotprod": 1,
+}
 
 
 def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
@@ -55,7 +62,7 @@ def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None
 
 def _host_objects(target: str) -> list[Path]:
     device = "cuda" if is_gpu(target) else "cpu"
-    flags = [f"-DKILN_X86_LEVEL={_X86_LEVELS.get(target, 0)}", f'-DKILN_TARGET="{target}"', "-c"]
+    flags = [f"-DKILN_LEVEL={_LEVELS.get(target, 0)}", f'-DKILN_TARGET="{target}"', "-c"]
 
     def build(source: Path, path: Path) -> None:
         zig_cc(target, [*flags, source, "-o", path])

@@ -85,7 +85,7 @@ class Builder:
     def compute(self, shape: Sequence[Dim], element: Callable[[Shape], Expr]) -> Tensor:
         """The tensor that holds `element(index)` at each index."""
         body = element(index_of(axes_of(shape)))
-        return self._add(Compute(Tensor(tuple(shape), body.dtype), body))
+        return self.add(Compute(Tensor(tuple(shape), body.dtype), body))
 
     def reduce(
         self,
@@ -98,7 +98,7 @@ class Builder:
         if all(extent == 1 for extent in extents):
             return self.compute(shape, lambda i: element(i, (0,) * len(extents)))
         body = element(index_of(axes_of(shape)), index_of(axes_of(extents, "r")))
-        return self._add(Compute(Tensor(tuple(shape), body.dtype), body, reducer, tuple(extents)))
+        return self.add(Compute(Tensor(tuple(shape), body.dtype), body, reducer, tuple(extents)))
 
     def reduce_axes(
         self, reducer: Reducer, shape: Shape, axes: Sequence[int], element: Callable[[Shape], Expr]
@@ -131,7 +131,7 @@ class Builder:
         if left.size == 0 or right.size == 0:
             return self.zeros(shape, left.dtype)
         if left.dtype == "float32":
-            return self._add(MatMul(Tensor(shape, left.dtype), left, right))
+            return self.add(MatMul(Tensor(shape, left.dtype), left, right))
 
         def term(i: Shape, r: Shape) -> Expr:
             a, b = (broadcast_index(i[:-2], x.shape[:-2], lead) for x in (left, right))
@@ -156,7 +156,7 @@ class Builder:
         output = Tensor((image.shape[0], weights.shape[0], *spatial), image.dtype)
         if image.size == 0 or weights.size == 0:
             return self.zeros(output.shape, output.dtype)
-        return self._add(Conv(output, image, weights, tuple(strides), tuple(dilations), tuple(pads), groups))
+        return self.add(Conv(output, image, weights, tuple(strides), tuple(dilations), tuple(pads), groups))
 
     def zeros(self, shape: Sequence[Dim], dtype: str) -> Tensor:
         return self.compute(shape, lambda _: const(0, dtype))
@@ -203,7 +203,7 @@ class Builder:
 
         return self.compute(shape, element)
 
-    def _add(self, op: Op) -> Tensor:
+    def add(self, op: Op) -> Tensor:
         self.ops.append(op)
         self.origins[op.output] = self._origin
         return op.output

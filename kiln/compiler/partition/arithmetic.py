@@ -5,12 +5,16 @@ from collections.abc import Mapping
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Symbol
-from kiln.compiler.graph.model import Node, Value
+from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.partition.edges import is_folded, reads, writes
 
 _MATMULS = frozenset(
     {"DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat"}
     | {"MatMulNBits", "QLinearMatMul"}
+)
+_BYTE_PRODUCTS = frozenset(
+    {"ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm"}
+    | {"QLinearConv", "QLinearMatMul"}
 )
 _CONV_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
 
@@ -20,6 +24,19 @@ def shape_at(value: Value | None, sizes: Mapping[Symbol, int]) -> tuple[int, ...
     if value is None or value.shape is None:
         return ()
     return tuple(max(dims.evaluate(dim, sizes), 0) for dim in value.shape)
+
+
+def has_byte_products(graph: Graph) -> bool:
+    """Whether the model multiplies quantised matrices, in one op or between DequantizeLinear nodes."""
+
+    def is_dequantized(value: Value | None) -> bool:
+        return bool(value and value.producer and value.producer.op_type == "DequantizeLinear")
+
+    return any(
+        node.op_type in _BYTE_PRODUCTS
+        or (node.op_type in ("Conv", "Gemm", "MatMul") and all(map(is_dequantized, node.inputs[:2])))
+        for node in graph.nodes
+    )
 
 
 def arithmetic(node: Node, sizes: Mapping[Symbol, int]) -> int:
@@ -32,7 +49,7 @@ def arithmetic(node: Node, sizes: Mapping[Symbol, int]) -> int:
     results = sum(math.prod(shape_at(value, sizes)) for value in writes(node))
     if node.op_type in _MATMULS:
         return results * math.prod(operand(0)[-1:])
-    if node.op_type == "Gemm":
+    if node.op_type in ("Gemm", "QGemm"):
         return results * math.prod(operand(0)[:1] if node.attributes.get("transA") else operand(0)[1:])
     if node.op_type in _CONV_WEIGHTS:
         return results * math.prod(operand(_CONV_WEIGHTS[node.op_type])[1:])
