@@ -51,6 +51,30 @@ class FallbackNode(Node):
     """The hint or option that would get it compiled, where one exists."""
 
 
+class Fp32Node(Node):
+    """A node that was meant for the lower precision, and runs in fp32."""
+
+    code: str
+    reason: str
+
+
+class Precision(Record):
+    """What the option `precision` did."""
+
+    name: Literal["fp16", "bf16", "int8"]
+    calibration: Literal["static", "dynamic"] | None = None
+    """For int8, whether the activations' ranges come from samples or are measured in each call."""
+    low_precision_io: bool = False
+    nodes: tuple[Node, ...] = ()
+    """Those in the lower precision."""
+    fp32_nodes: tuple[Fp32Node, ...] = ()
+    max_error: float | None = None
+    """Against the fp32 original."""
+    rtol: float
+    atol: float
+    """What float32 outputs behind those nodes were held to."""
+
+
 class Repair(Record):
     """Nodes that went back to ONNX Runtime because compiling them failed or gave other values."""
 
@@ -160,6 +184,7 @@ class Report(Record):
     partitions: tuple[Partition, ...] = ()
     fallback_nodes: tuple[FallbackNode, ...] = ()
     repairs: tuple[Repair, ...] = ()
+    precision: Precision | None = None
     fusions: tuple[Fusion, ...] = ()
     kernel_counts: KernelCounts = Field(default_factory=KernelCounts)
     checks: tuple[Check, ...] = ()

@@ -16,12 +16,18 @@ from pydantic import (
     model_validator,
 )
 
-from kiln.errors import InvalidOptionsError, did_you_mean, quote
+from kiln.errors import InvalidOptionsError, InvalidTargetError, did_you_mean, quote
 from kiln.hints import CONTROL_CHARACTER, MAX_SIZE, ShapeHints, hints_to_json, parse_hints
-from kiln.targets import DEFAULT_TARGET, canonical_target
+from kiln.targets import DEFAULT_TARGET, canonical_target, is_gpu
 
 MAX_OPTIONS_LENGTH = 1024 * 1024
 _EXAMPLE = '{"keep": "all", "threads": 2}'
+_PRECISION_SPELLINGS = {
+    "fp32": ("f32", "float32", "float", "single"),
+    "fp16": ("f16", "float16", "half"),
+    "bf16": ("bfloat16",),
+    "int8": ("i8", "qint8"),
+}
 
 
 def _not_boolean(value: object) -> object:
@@ -38,6 +44,11 @@ def _printable(text: str) -> str:
 
 def _folded(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _precision(value: object) -> object:
+    name = _folded(value)
+    return next((known for known, others in _PRECISION_SPELLINGS.items() if name in others), name)
 
 
 def _listed(value: object) -> object:
@@ -115,7 +126,7 @@ class Options(BaseModel):
     rtol: _Tolerance | None = Field(
         default=None,
         description="The allowed error, as a share of an output's largest magnitude. "
-        "The default follows the output's type: 1e-3 for fp32.",
+        "The default follows the output's type and the precision: 1e-3 for fp32.",
     )
     atol: _Tolerance | None = Field(
         default=None,
@@ -127,6 +138,22 @@ class Options(BaseModel):
     )
     tune_seconds: Annotated[float, Field(ge=0, le=86_400), _Number] = Field(
         default=0, description="The budget for a measured search of schedules. Its results are cached."
+    )
+    precision: Annotated[Literal["fp32", "fp16", "bf16", "int8"], BeforeValidator(_precision)] = Field(
+        default="fp32",
+        description='The number format of weights and products. "int8" calibrates on the samples, or '
+        "without any quantises dynamically. Nodes that push the error past tolerance go back to fp32.",
+    )
+    precision_allow: Annotated[tuple[_Node, ...], BeforeValidator(_listed)] = Field(
+        default=(),
+        description="Op types or nodes, as the blocklists take them, that are forced into the lower "
+        "precision. This wins over precision_deny.",
+    )
+    precision_deny: Annotated[tuple[_Node, ...], BeforeValidator(_listed)] = Field(
+        default=(), description="Op types or nodes, as the blocklists take them, that stay in fp32."
+    )
+    low_precision_io: bool = Field(
+        default=False, description='With precision "fp16", float32 inputs and outputs become float16.'
     )
     outputs: Annotated[tuple[_Name, ...], BeforeValidator(_listed)] = Field(
         default=(), description="The tensors to output, inner ones included. The rest of the graph is pruned."
@@ -164,6 +191,25 @@ class Options(BaseModel):
             object.__setattr__(self, "keep", "all")
         return self
 
+    @model_validator(mode="after")
+    def _check_precision(self) -> Self:
+        if self.precision == "fp32" and (self.precision_allow or self.precision_deny):
+            raise InvalidOptionsError(
+                "precision_allow and precision_deny choose nodes for a lower precision, but precision "
+                'is "fp32". Set it to "fp16", "bf16" or "int8", or remove them.'
+            )
+        if self.low_precision_io and self.precision != "fp16":
+            why = {
+                "fp32": "there is no lower type to change to",
+                "bf16": "ONNX Runtime cannot take or return bfloat16 as NumPy arrays",
+                "int8": "8-bit inputs and outputs mean nothing without their scales",
+            }
+            raise InvalidOptionsError(
+                f'low_precision_io does not go with precision "{self.precision}": {why[self.precision]}. '
+                'Set precision to "fp16", or remove low_precision_io.'
+            )
+        return self
+
     @classmethod
     def parse(cls, source: str | Mapping[str, object] | None) -> Self:
         """Read a JSON object or a mapping, and name every fault in one InvalidOptionsError."""
@@ -189,6 +235,11 @@ class CompileRequest(BaseModel):
     )
     options: Options = Field(default_factory=Options)
 
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        require_precision(self.target, self.options.precision)
+        return self
+
     @classmethod
     def parse(
         cls,
@@ -201,6 +252,20 @@ class CompileRequest(BaseModel):
             shape_hints=parse_hints(shape_hints),
             target=canonical_target(target),
             options=Options.parse(options),
+        )
+
+
+def require_precision(target: str, precision: str) -> None:
+    """Raises if the target cannot do it. `cpu` passes, until it is resolved."""
+    if precision == "fp16" and target == "x86-64-v2":
+        raise InvalidTargetError(
+            'x86-64-v2 has no float16 instructions (F16C), so it cannot do precision "fp16". Choose '
+            'x86-64-v3 or later, or precision "bf16", which also halves the weights.'
+        )
+    if precision == "int8" and is_gpu(target):
+        raise InvalidTargetError(
+            f'{target} has no integer kernels, so it cannot do precision "int8". Choose a CPU target, '
+            'or precision "fp16" or "bf16".'
         )
 
 

@@ -43,13 +43,15 @@ class Artifact:
 
     def session(self, threads=1):
         """More than one thread is safe only in a test that compiles nothing while the session lives."""
-        return open_session(self.dir / MODEL_FILE, library=self.dir / LIBRARY_FILE, threads=threads)
+        return open_session(
+            self.dir / MODEL_FILE, library=self.dir / LIBRARY_FILE, threads=threads, exact=True
+        )
 
     def run(self, feeds):
         return self.session().run(None, feeds)
 
     def assert_matches(self, feeds):
-        expected = open_session(self.original).run(None, feeds)
+        expected = open_session(self.original, exact=True).run(None, feeds)
         for ours, theirs in zip(self.run(feeds), expected, strict=True):
             assert_equal_values(ours, theirs)
 

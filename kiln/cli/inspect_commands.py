@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kiln.cli.terminal import say
+from kiln.cli.terminal import precision_lines, say
 
 if TYPE_CHECKING:
     from kiln.compiler.profiling import Profile
@@ -91,6 +91,7 @@ def _explanation(report: "Report") -> Iterator[str]:
     yield f"Compiles   {share:.1%} of arithmetic, in {len(report.partitions)} partition(s)"
     for number, partition in enumerate(report.partitions):
         yield f"Partition  {number}: {partition.compiled_share:.1%} of arithmetic; {_census(partition.nodes)}"
+    yield from precision_lines(report)
     by_reason: dict[tuple[str, str | None], list[FallbackNode]] = {}
     for node in report.fallback_nodes:
         by_reason.setdefault((node.reason, node.remedy), []).append(node)

@@ -29,6 +29,13 @@ class StageLines:
             say(f"{progress:4.0%} {stage}", err=True)
 
 
+def precision_lines(report: "Report") -> list[str]:
+    if (precision := report.precision) is None:
+        return []
+    name = " ".join(filter(None, (precision.calibration, precision.name)))
+    return [f"Precision  {len(precision.nodes)} node(s) in {name}"]
+
+
 def describe(report: "Report", directory: Path) -> str:
     summary = report.summary
     lines = [
@@ -40,6 +47,7 @@ def describe(report: "Report", directory: Path) -> str:
         lines.append(f"Error      {summary.max_error:.1e} of the largest output")
     if summary.speedup is not None:
         lines.append(f"Speed      {summary.speedup:.2f}x ONNX Runtime's")
+    lines += precision_lines(report)
     reasons = Counter(node.reason for node in report.fallback_nodes)
     lines += [f"On ORT     {count} node(s): {reason}" for reason, count in reasons.most_common(_MAX_REASONS)]
     if len(reasons) > _MAX_REASONS:

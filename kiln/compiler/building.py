@@ -14,7 +14,7 @@ from kiln.compiler import lower, nvcc
 from kiln.compiler.check import Edges, Stopwatch
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.graph import PASSES as GRAPH_PASSES
-from kiln.compiler.graph.model import Graph, Value
+from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.listings import DEBUG_FOLDER, write_listings
 from kiln.compiler.partition import Call, Group, Plan, calls_alone, contract, guard_program, write_model
 from kiln.compiler.partition.model_file import Contents
@@ -50,6 +50,7 @@ class Builder:
     scratch: Path
     stopwatch: Stopwatch
     variants: Mapping[str, "Variant"] = field(default_factory=dict)
+    narrow: Mapping[Node, str] = field(default_factory=dict)  # "float16" or "bfloat16", for nodes in them
     deadline: float = math.inf  # on the monotonic clock
     started: float = field(default_factory=time.time)
 
@@ -109,7 +110,9 @@ class Builder:
         def build() -> Built:
             from kiln.compiler import link
 
-            programs = [lower.lower_nodes(self.graph, group.nodes, group.outputs) for group in groups]
+            programs = [
+                lower.lower_nodes(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
+            ]
             outputs = [group.outputs for group in groups]
             if whole and (guard := guard_program(self.graph, programs)):
                 programs.append(guard)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kiln import report
-from kiln.compiler import check, partition
+from kiln.compiler import check, partition, precision
 from kiln.compiler.graph import load_graph
 from kiln.compiler.graph.model import Node, Value
 from kiln.compiler.partition.edges import reads
@@ -21,9 +21,11 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
     options = request.options
     graph = load_graph(model, request.shape_hints, options)
     blocked = partition.blocklisted(graph, options)
-    options = request.options
     graph = check.with_usual_sizes(graph, options, ())
+    selection = precision.choose(graph, options, blocked)
     plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
+    if options.precision != "int8":  # Quantised nodes are so on ONNX Runtime too.
+        selection.leave_to_onnxruntime(plan)
 
     work = {node: partition.arithmetic(node, graph.usual) for node in graph.nodes}
     total = sum(work.values())
@@ -40,7 +42,7 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
     if options.require_full and plan.reasons:
         message = "require_full is set and some nodes stay on ONNX Runtime, so a compile would fail."
         warnings.append(ReportWarning(code="not_fully_compiled", message=message))
-    return Report(
+    foretold = Report(
         summary=report.Summary(compiled_share=1 - share(plan.reasons)),
         warnings=tuple(warnings),
         inputs=tuple(map(tensor_record, graph.inputs)),
@@ -63,3 +65,4 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
             if (why := plan.reasons.get(node))
         ),
     )
+    return precision.with_precision(foretold, selection)

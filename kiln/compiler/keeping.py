@@ -35,6 +35,14 @@ def too_slow(
     return dict.fromkeys(graph.nodes, reason) | dict(plan.reasons)
 
 
+def quantised_too_slow(timings: Sequence[Timing]) -> Reason | None:
+    """Why int8 is dropped: even on ONNX Runtime alone, a quantised model may lose to the original."""
+    if timings and timings[0].speedup >= LEAST_SPEEDUP:
+        return None
+    measured = f"ran at {timings[0].speedup:.2f}x the original's speed" if timings else "could not be timed"
+    return _not_faster(f'In int8, the model {measured}. Set keep to "all" to have it anyway.')
+
+
 def _loses(timing: Timing | None) -> bool:
     return timing is not None and timing.speedup < 1
 

@@ -4,38 +4,50 @@ import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
-from kiln.compiler import check, partition, tuning
+from kiln.compiler import check, partition, precision, tuning
 from kiln.compiler.building import Builder, Built
-from kiln.compiler.check import Checker, Outcome, Stopwatch, Tolerance
+from kiln.compiler.check import Case, Checker, Outcome, Stopwatch, Tolerance
 from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure
+from kiln.compiler.faults import Checked, after_fault, check_build, has_fault
 from kiln.compiler.graph import load_graph
-from kiln.compiler.graph.model import Node
-from kiln.compiler.keeping import too_slow
+from kiln.compiler.graph.model import Graph, Node
+from kiln.compiler.keeping import quantised_too_slow, too_slow
 from kiln.compiler.partition import Plan, Reason
-from kiln.compiler.repair import Fault, Finding, Repair, with_reproducers
+from kiln.compiler.partition.arithmetic import has_byte_products
+from kiln.compiler.precision import Selection
+from kiln.compiler.repair import Finding, Repair, with_reproducers
 from kiln.compiler.reporting import Evidence, assemble_report
 from kiln.compiler.sealing import add_portable_check, gather, seal
 from kiln.compiler.stages import Progress, Stages
 from kiln.compiler.tvm_format import add_tvm_module
-from kiln.errors import CompileError, InvalidTargetError, NotFullyCompiledError, VerificationError, quote
+from kiln.errors import InvalidTargetError, NotFullyCompiledError, quote
 from kiln.report import Report, Timing
-from kiln.request import CompileRequest, Options
+from kiln.request import CompileRequest, Options, require_precision
 from kiln.targets import can_run, core_count, is_gpu, resolve_target
 
 log = logging.getLogger("kiln")
 
-Checked: TypeAlias = tuple[Sequence[Outcome], Outcome | None]  # each partition, and the whole model
 
 _NEEDS_SAMPLES = Reason(
     "needs_samples", "There are no inputs to check it on.", "Send samples of real inputs."
 )
+
+
+@dataclass(frozen=True)
+class Result:
+    """A build that has passed, with what made and checked it."""
+
+    builder: Builder
+    checker: Checker
+    built: Built
+    evidence: Evidence
+    against_fp32: Outcome | None = None  # for a model that Kiln quantised
 
 
 def compile_model(
@@ -49,7 +61,8 @@ def compile_model(
 ) -> Report:
     """Write the unpacked artifact into `out_dir`. This forks, so call it from a process without threads."""
     options, stage = request.options, Stages(progress)
-    target, threads = _target(request), options.threads or core_count()
+    _target(request, needs=None)  # Refuse what can be refused without loading.
+    threads = options.threads or core_count()
     out_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
         scratch = Path(folder)
@@ -58,38 +71,92 @@ def compile_model(
             blocked = partition.blocklisted(graph, options)
             given = check.read_samples(graph, samples)
             graph = check.with_usual_sizes(graph, options, given)
+            selection = precision.choose(graph, options, blocked, has_samples=bool(given))
+            target = _target(request, _dot_products(graph, options))
             builder = Builder(graph, options, target, threads, scratch, stopwatch)
             builder = replace(builder, variants=tuning.variants_of(tuning.recall(builder)))
         with stage("reference"), stopwatch.sharing():
             reference = check.run_reference(graph, model, scratch / "original", options, given, threads)
-        with stage("partition"):
-            excluded = partition.judge(graph, blocked)
-            if options.verify and not reference.answers:
-                excluded = dict.fromkeys(graph.nodes, _NEEDS_SAMPLES) | excluded
+            if options.low_precision_io:
+                precision.require_float16_outputs(reference)
         checker = Checker(graph, reference, Tolerance(options.rtol, options.atol))
-        builder, built, evidence = _search(builder, checker, excluded, stage)
+        result = None
+        if options.precision == "int8":
+            result = _search_quantised(builder, checker, blocked, selection, request, given, stage)
+        result = result or _search(builder, checker, blocked, selection, stage)
         with stage("write"):
-            directory = gather(built, reference, scratch / "artifact")
-            if options.format == "tvm":
-                add_tvm_module(builder, checker if evidence.model else None, evidence.plan, directory)
-            if is_gpu(target):
-                add_portable_check(reference, directory)
-            if options.debug:
-                evidence = replace(evidence, findings=with_reproducers(checker, evidence.findings, directory))
-        report = assemble_report(graph, target, reference, built, evidence, stage.durations())
-        seal(graph, report, directory, out_dir)
+            evidence = _write(result, scratch / "artifact")
+        graph, reference = result.builder.graph, result.checker.reference
+        report = assemble_report(graph, target, reference, result.built, evidence, stage.durations())
+        report = precision.with_precision(report, selection, result.against_fp32)
+        seal(graph, report, scratch / "artifact", out_dir)
     return report
 
 
+def _write(result: Result, directory: Path) -> Evidence:
+    builder, checker, evidence = result.builder, result.checker, result.evidence
+    gather(result.built, checker.reference, directory)
+    if builder.options.format == "tvm":
+        add_tvm_module(builder, checker if evidence.model else None, evidence.plan, directory)
+    if is_gpu(builder.target):
+        add_portable_check(checker.reference, directory)
+    if builder.options.debug:
+        return replace(evidence, findings=with_reproducers(checker, evidence.findings, directory))
+    return evidence
+
+
+def _search_quantised(
+    builder: Builder,
+    original: Checker,
+    blocked: Mapping[Node, Reason],
+    selection: Selection,
+    request: CompileRequest,
+    samples: Sequence[Case],
+    stage: Stages,
+) -> Result | None:
+    """Compile a quantised model as any other, and hold the artifact to the original. None if none will do."""
+    options, stopwatch = builder.options, builder.stopwatch
+    quantiser = precision.Quantiser(selection, original, builder.target, builder.scratch)
+    while True:
+        with stage("quantize"), stopwatch.sharing():
+            if (quantised := quantiser.model()) is None:
+                return None
+            model, lineage = quantised
+            graph = load_graph(model, request.shape_hints, options, lineage)
+            graph = check.with_usual_sizes(graph, options, samples)
+        with stage("reference"), stopwatch.sharing():
+            folder = model.parent / "reference"
+            reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
+        checker = Checker(graph, replace(reference, rival=original.reference.rival), Tolerance())
+        by_name = {node.name: why for node, why in blocked.items()}
+        still_blocked = {node: by_name[node.name] for node in graph.nodes if node.name in by_name}
+        unchanged = replace(selection, graph=graph, nodes=[], returned={})
+        result = _search(replace(builder, graph=graph), checker, still_blocked, unchanged, stage)
+        if options.keep == "faster" and (slow := quantised_too_slow(result.evidence.timings)):
+            selection.give_back(selection.nodes, slow)
+        elif result.evidence.model is None:
+            return result
+        else:
+            with stage("check"), stopwatch.sharing():
+                if quantiser.accepts(outcome := quantiser.compare(result.built.directory)):
+                    return replace(result, against_fp32=outcome)
+        shutil.rmtree(result.built.directory)
+        shutil.rmtree(model.parent)
+
+
 def _search(
-    builder: Builder, checker: Checker, excluded: dict[Node, Reason], stage: Stages
-) -> tuple[Builder, Built, Evidence]:
-    """Every round that does not return excludes more nodes, and with all of them excluded none can fail."""
+    builder: Builder, strict: Checker, blocked: Mapping[Node, Reason], selection: Selection, stage: Stages
+) -> Result:
+    """Every round that does not return excludes or widens more nodes, and with all excluded none can fail."""
     graph, options, stopwatch = builder.graph, builder.options, builder.stopwatch
-    runs = can_run(builder.target) and bool(checker.reference.answers)
+    with stage("partition"):
+        excluded = partition.judge(graph, blocked)
+        if options.verify and not strict.reference.answers:
+            excluded = dict.fromkeys(graph.nodes, _NEEDS_SAMPLES) | excluded
+    runs = can_run(builder.target) and bool(strict.reference.answers)
     verifies = options.verify and runs
     must_tune = runs and not is_gpu(builder.target) and options.tune_seconds > 0
-    repair = Repair(builder, checker if verifies else None)
+    repair = Repair(builder, strict if verifies else None)  # in fp32
     findings = [
         Finding((node,), why, (node,)) for node, why in excluded.items() if why.code == "build_failed"
     ]
@@ -99,21 +166,25 @@ def _search(
             plan = partition.plan_partitions(graph, options, excluded)
             _require_full(plan, options)
         log.info("%d partitions; %d nodes stay on ONNX Runtime", len(plan.groups), len(plan.reasons))
+        narrow = selection.compiled_in(plan)
+        builder, checker = (
+            replace(builder, narrow=selection.dtypes(narrow)),
+            selection.loosened(strict, narrow),
+        )
 
         with stage("build"):
             built = builder.artifact(plan)
-        if isinstance(built, Failure):
+        result: Checked | Failure = built if isinstance(built, Failure) else ((), None)
+        if verifies and isinstance(built, Built):
+            with stage("check"), stopwatch.sharing():
+                result = check_build(checker, plan, built)
+        if isinstance(built, Failure) or isinstance(result, Failure) or has_fault(*result):
             with stage("repair"):
-                findings += _after_failed_build(repair, plan, built)
+                if isinstance(built, Built):
+                    shutil.rmtree(built.directory)
+                findings += after_fault(repair, selection, plan, result)
             continue
-
-        with stage("check"), stopwatch.sharing():
-            parts, whole = _check(checker, plan, built) if verifies else ((), None)
-        if _has_fault(parts, whole):
-            with stage("repair"):
-                shutil.rmtree(built.directory)
-                findings += _after_failed_check(repair, plan, parts, whole)
-            continue
+        parts, whole = result
 
         if must_tune and plan.groups:
             must_tune = False
@@ -128,15 +199,24 @@ def _search(
             shutil.rmtree(built.directory)
             excluded = slow | excluded
             continue
-        return builder, built, Evidence(plan, parts, whole, timings, part_timings, findings)
+        selection.leave_to_onnxruntime(plan)
+        return Result(builder, checker, built, Evidence(plan, parts, whole, timings, part_timings, findings))
 
 
-def _target(request: CompileRequest) -> str:
+def _dot_products(graph: Graph, options: Options) -> str | None:
+    """The type that the artifact would use a processor's dot products for."""
+    if options.precision in ("bf16", "int8"):
+        return options.precision
+    return "int8" if has_byte_products(graph) else None
+
+
+def _target(request: CompileRequest, needs: str | None) -> str:
     if request.options.format == "tvm" and is_gpu(request.target):
         raise InvalidTargetError(
             'format "tvm" is for CPU targets. Choose one, or leave the format at "onnx".'
         )
-    target = resolve_target(request.target)
+    target = resolve_target(request.target, needs)
+    require_precision(target, request.options.precision)
     if request.options.verify and not can_run(target):
         raise InvalidTargetError(
             f"This host cannot run {target}, so it cannot check the artifact. Compile on a host that can, "
@@ -161,16 +241,6 @@ def _require_full(plan: Plan, options: Options) -> None:
     )
 
 
-def _check(checker: Checker, plan: Plan, built: Built) -> Checked:
-    """The outcome for each partition, and for the whole model unless a partition has failed."""
-    if plan.groups and not plan.reasons:  # One partition is the whole model, so one check serves for both.
-        whole = checker.model(built.directory)
-        if not whole.fault:
-            return [whole], whole
-    parts = checker.partitions(built.directory, built.edges)
-    return parts, None if any(part.fault for part in parts) else checker.model(built.directory)
-
-
 def _tune(
     builder: Builder, checker: Checker, plan: Plan, built: Built, checked: Checked
 ) -> tuple[Builder, Built, Checked]:
@@ -180,18 +250,14 @@ def _tune(
     tuned, results = search.run(tuning.recall(builder))
     if tuned is not built and builder.options.verify:
         with builder.stopwatch.sharing():
-            parts, whole = _check(checker, plan, tuned)
-        if _has_fault(parts, whole):
+            parts, whole = check_build(checker, plan, tuned)
+        if has_fault(parts, whole):
             log.warning("The tuned kernels failed their check, so the untuned ones stay")
             return builder, built, checked
         checked = parts, whole
     if results:
         tuning.remember(builder, results)
     return replace(builder, variants={**builder.variants, **tuning.variants_of(results)}), tuned, checked
-
-
-def _has_fault(parts: Sequence[Outcome], whole: Outcome | None) -> bool:
-    return any(part.fault for part in parts) or bool(whole and whole.fault and whole.comparable)
 
 
 def _time_partitions_again(
@@ -210,25 +276,3 @@ def _time(
     if not plan.reasons:
         return timings, timings[:1]
     return timings, checker.time_partitions(built.directory, built.edges, stopwatch)
-
-
-def _after_failed_build(repair: Repair, plan: Plan, failure: Failure) -> list[Finding]:
-    if plan.groups:
-        return repair.after_failed_build(plan.groups, failure)
-    repair.builder.require_toolchain()
-    raise CompileError(f"The artifact cannot be written: {failure.message}.")
-
-
-def _after_failed_check(
-    repair: Repair, plan: Plan, parts: Sequence[Outcome], whole: Outcome | None
-) -> list[Finding]:
-    blamed: list[Finding] = []
-    for group, part in zip(plan.groups, parts, strict=True):
-        if fault := Fault.of(part):
-            blamed += repair.nodes_at_fault(group, fault)
-    if whole is None or (fault := Fault.of(whole)) is None:
-        return blamed
-    if plan.groups:
-        errors = {group: part.max_error or 0.0 for group, part in zip(plan.groups, parts, strict=True)}
-        return repair.give_back_half(sorted(errors, key=errors.__getitem__, reverse=True), fault)
-    raise VerificationError(f"Even with nothing compiled, {fault.message}.")

@@ -5,6 +5,7 @@
 With the original, it also times that, on ONNX Runtime's CUDA provider if there is one.
 """
 
+import json
 import statistics
 import sys
 import timeit
@@ -18,13 +19,22 @@ import onnxruntime
 PAIRS = 50
 
 
-def is_close(actual: Any, expected: Any) -> bool:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or expected.dtype.kind != "f":
-        return actual.dtype == expected.dtype and np.array_equal(actual, expected)
+def is_close(actual: Any, expected: Any, narrow_rtol: float = 0.0) -> bool:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if expected.dtype.kind != "f":
+        return bool(np.count_nonzero(actual != expected) <= narrow_rtol * expected.size)
     rtol, atol = (1e-2, 1e-3) if expected.dtype == np.float16 else (1e-3, 1e-5)
+    rtol = max(rtol, narrow_rtol)
     ordinary = abs(expected) < np.finfo(expected.dtype).max / 4
     allowed = atol + rtol * np.where(ordinary, abs(expected).max(initial=0, where=ordinary), 0)
     return bool(np.isclose(actual, expected, rtol=rtol * ~ordinary, atol=allowed, equal_nan=True).all())
+
+
+def as_taken(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+    """With low_precision_io, the original takes float32 where the artifact takes float16."""
+    wide = {value.name for value in session.get_inputs() if value.type == "tensor(float)"}
+    return {name: array.astype(np.float32) if name in wide else array for name, array in feeds.items()}
 
 
 def main(folder: Path, original: str | None = None) -> int:
@@ -36,17 +46,21 @@ def main(folder: Path, original: str | None = None) -> int:
         provider = "CUDA" if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "CPU"
         rival = onnxruntime.InferenceSession(original, providers=[f"{provider}ExecutionProvider"])
         sessions[f"original on {rival.get_providers()[0]}"] = rival
+    precision = json.loads((folder / "report.json").read_bytes()).get("precision")
+    narrow_rtol = precision["rtol"] if precision and precision["nodes"] else 0.0
     verdicts = []
     for path in sorted(folder.glob("check_*.npz")):
         arrays = np.load(path)
         feeds, expected = (
             {k[len(p) :]: arrays[k] for k in arrays if k.startswith(p)} for p in ("in:", "out:")
         )
-        runs = [partial(each.run, list(expected) or None, feeds) for each in sessions.values()]
+        runs = [
+            partial(each.run, list(expected) or None, as_taken(each, feeds)) for each in sessions.values()
+        ]
         if expected:
             # Three calls, because a CUDA artifact launches, then records, then replays.
             results = (zip(runs[0](), expected.values(), strict=True) for _ in range(3))
-            verdicts.append(all(is_close(*pair) for pairs in results for pair in pairs))
+            verdicts.append(all(is_close(a, b, narrow_rtol) for pairs in results for a, b in pairs))
         times = np.array([[timeit.timeit(run, number=1) for run in runs] for _ in range(PAIRS)])
         cells = [
             f"{name} {1e3 * statistics.median(each):.3f} ms"

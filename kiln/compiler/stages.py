@@ -12,7 +12,15 @@ Progress: TypeAlias = Callable[[str, float], None]
 
 log = logging.getLogger("kiln")
 
-_STARTS = {"load": 0, "reference": 0.05, "partition": 0.15, "build": 0.2, "check": 0.7, "repair": 0.75}
+_STARTS = {
+    "load": 0,
+    "reference": 0.05,
+    "quantize": 0.1,
+    "partition": 0.15,
+    "build": 0.2,
+    "check": 0.7,
+    "repair": 0.75,
+}
 _STARTS |= {"tune": 0.78, "time": 0.85, "write": 0.95}
 
 

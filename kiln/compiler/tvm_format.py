@@ -30,7 +30,7 @@ def add_tvm_module(builder: Builder, checker: Checker | None, plan: Plan, direct
         from kiln.compiler import link
 
         program = lower.lower_nodes(
-            graph, [node for group in plan.groups for node in group.nodes], graph.outputs
+            graph, [node for group in plan.groups for node in group.nodes], graph.outputs, builder.narrow
         )
         link.build_tvm_module(replace(program, inputs=ports | dict(program.inputs)), builder.settings(), path)
 

@@ -53,9 +53,13 @@ class _Vector:
     case: Case
     outputs: Mapping[str, np.ndarray]
 
-    def differences(self, runner: Runner) -> dict[str, Difference]:
+    def differences(self, runner: Runner, tolerance: Tolerance) -> dict[str, Difference]:
         actual = runner.run(self.case.feeds)
-        return {name: compare(actual.get(name), array, Tolerance()) for name, array in self.outputs.items()}
+        for name, array in self.outputs.items() if runner.library is None else ():
+            # With low_precision_io, the baseline still answers in float32.
+            if array.dtype == np.float16 and isinstance(actual.get(name), np.ndarray):
+                actual[name] = actual[name].astype(np.float16)
+        return {name: compare(actual.get(name), array, tolerance) for name, array in self.outputs.items()}
 
 
 def verify_artifact(
@@ -72,14 +76,14 @@ def verify_artifact(
     compiled = Runner(directory / artifact.MODEL_FILE, threads, directory / artifact.LIBRARY_FILE)
     original = None if baseline is None else Runner(baseline, threads)
 
-    found = _replay(compiled, vectors)
+    found = _replay(compiled, vectors, _tolerance(report))
     if isinstance(found, Failure):
         raise VerificationError(
             f"The artifact does not run on this host: {found.message}. It needs glibc "
             f"{manifest.requires.glibc} and ONNX Runtime {manifest.requires.onnxruntime} or later."
         )
     doubts = _judge(vectors, found, report)
-    warnings = [*doubts, *(_check_baseline(original, vectors) if original else ())]
+    warnings = [*doubts, *(_check_baseline(original, vectors, report) if original else ())]
 
     with stopwatch.alone():
         results = attempt(
@@ -137,10 +141,20 @@ def _read_vectors(directory: Path, manifest: artifact.Manifest) -> list[_Vector]
     ]
 
 
-def _replay(runner: Runner, vectors: Sequence[_Vector]) -> list[dict[str, Difference]] | Failure:
+def _tolerance(report: Report) -> Tolerance:
+    """The vectors hold the fp32 original's outputs, or for int8 those of the quantised model."""
+    precision = report.precision
+    if precision is None or precision.name == "int8" or not precision.nodes:
+        return Tolerance()
+    return Tolerance(precision=precision.name)
+
+
+def _replay(
+    runner: Runner, vectors: Sequence[_Vector], tolerance: Tolerance
+) -> list[dict[str, Difference]] | Failure:
     def replay() -> list[dict[str, Difference]]:
         _ = runner.session  # Even without vectors, it has to load.
-        return [vector.differences(runner) for vector in vectors]
+        return [vector.differences(runner, tolerance) for vector in vectors]
 
     return attempt(replay, _PATIENCE_SECONDS)
 
@@ -152,8 +166,8 @@ def _judge(
     if not vectors:
         message = "The artifact has no test vectors, so it was loaded, but neither run nor timed."
         return [ReportWarning(code="no_test_vectors", message=message)]
-    recorded = report.summary.max_error if report.summary.verified == "model" else None
-    allowed = _RECORDED_ERROR_MARGIN * (recorded or 0.0)
+    recorded = max((check.max_error or 0.0 for check in report.checks), default=0.0)
+    allowed = _RECORDED_ERROR_MARGIN * recorded if report.summary.verified == "model" else 0.0
     amplifies = any(warning.code == "amplifies_rounding" for warning in report.warnings)
     doubts = []
     for vector, differences in zip(vectors, found, strict=True):
@@ -169,14 +183,17 @@ def _judge(
     return doubts[:1]
 
 
-def _check_baseline(original: Runner, vectors: Sequence[_Vector]) -> list[ReportWarning]:
-    found = _replay(original, vectors)
+def _check_baseline(original: Runner, vectors: Sequence[_Vector], report: Report) -> list[ReportWarning]:
+    found = _replay(original, vectors, Tolerance())
     if isinstance(found, Failure):
         raise InvalidModelError(
             f"The baseline does not run on the artifact's test inputs: {found.message}. "
             "Give the ONNX file that was compiled."
         )
-    if all(difference.passes for differences in found for difference in differences.values()):
+    # Outside the calibrated ranges, a quantised model's values say nothing of the original's.
+    is_quantised = bool(report.precision and report.precision.name == "int8" and report.precision.nodes)
+    differences = [difference for each in found for difference in each.values()]
+    if all(each.passes or (is_quantised and not each.misfit) for each in differences):
         return []
     message = "The baseline's outputs differ from the test vectors, so it may not be the compiled model."
     return [ReportWarning(code="baseline_differs", message=message)]

@@ -33,10 +33,10 @@ def crash_when_lowering(monkeypatch, *names):
     """Only in a build, so that the trial of each node alone passes."""
     lower_nodes = lower.lower_nodes
 
-    def crashing(graph, nodes, outputs):
+    def crashing(graph, nodes, outputs, narrow):
         if set(names) <= {node.name for node in nodes}:
             os.abort()
-        return lower_nodes(graph, nodes, outputs)
+        return lower_nodes(graph, nodes, outputs, narrow)
 
     monkeypatch.setattr(lower, "lower_nodes", crashing)
 

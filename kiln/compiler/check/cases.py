@@ -190,7 +190,8 @@ def _converted(title: str, value: Value, array: np.ndarray) -> np.ndarray:
     if value.dtype not in (None, "string") and array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(value.dtype)
-        if converted.dtype.kind == "f" or np.array_equal(converted, array):
+        keeps_range = converted.dtype.kind == "f" and np.array_equal(np.isinf(converted), np.isinf(array))
+        if keeps_range or np.array_equal(converted, array):
             return converted
     raise InvalidSamplesError(
         f"{title} gives {quote(value.name)} values of type {array.dtype} that do not fit its type, "

@@ -1,5 +1,6 @@
 """Check partitions on the tensors at their edges, then the whole model; and time both."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,7 +14,7 @@ from kiln.compiler.check import variants
 from kiln.compiler.check.compare import Difference, Tolerance, compare, worst
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.reference import Reference
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.runner import Runner, saturates
 from kiln.compiler.check.timing import Stopwatch
 from kiln.compiler.disposable import Failure, attempt, attempt_each
 from kiln.compiler.graph.model import Graph
@@ -51,6 +52,7 @@ class Outcome:
     amplifies: bool = False  # it passed only because the original differs as much from itself
     comparable: bool = True
     case: int = 0  # the one that shows the fault, where that is known
+    excess: float = 0.0  # the largest error, as a multiple of what is allowed
 
     @property
     def max_error(self) -> float | None:
@@ -62,6 +64,8 @@ class Checker:
     graph: Graph
     reference: Reference
     tolerance: Tolerance
+    narrowed: frozenset[str] = frozenset()  # the tensors for which the tolerance's precision counts
+    allows_noise: bool = True
 
     def partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
         """Check each of the partitions that are built in `directory`."""
@@ -95,6 +99,10 @@ class Checker:
         """Check the whole artifact in `directory`."""
         return self.outputs_of(lambda: self._whole(directory).run)
 
+    def plain_model(self, directory: Path) -> Outcome:
+        """Check a model that has nothing compiled."""
+        return self.outputs_of(lambda: self._runner(directory, variants.load(directory), optimize=True).run)
+
     def outputs_of(self, load: Callable[[], Callable[[Feeds], Tensors]]) -> Outcome:
         """Check the whole model, as the function that `load` returns runs it."""
         answers = self.reference.answers
@@ -113,7 +121,7 @@ class Checker:
         cases = [case for case in cases if shapes[tuple(case.dimensions.items())] is case]
 
         def race() -> tuple[Timing, ...]:
-            original, compiled = Runner(self.reference.model, self.reference.threads), self._whole(directory)
+            original, compiled = Runner(self.reference.rival, self.reference.threads), self._whole(directory)
             return tuple(
                 stopwatch.race(
                     original.bound(case.feeds),
@@ -169,6 +177,8 @@ class Checker:
         self, directory: Path, model: onnx.ModelProto, library: Path | None = None, *, optimize: bool = False
     ) -> Runner:
         is_random = self.reference.is_random and library is None
+        # The setting that keeps 8-bit products exact works through an optimisation.
+        optimize = optimize or (library is None and saturates(model))
         return Runner(
             variants.save_in(directory, model), self.reference.threads, library, optimize, is_random
         )
@@ -189,11 +199,13 @@ class Checker:
         found = self._differences(run, feeds, expected)
         errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
         misses = [(n, name) for n, case in enumerate(found) for name in case if not case[name].passes]
+        excess = max((difference.excess for case in found for difference in case.values()), default=0.0)
         if not misses:
-            return Outcome(errors)
+            return Outcome(errors, excess=excess)
         model = original()
         noise = {name: Difference() for _, name in misses}
-        for trial in range(_NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS):
+        trials = _NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS
+        for trial in range(trials if self.allows_noise else 0):
             nudged = self._runner(self.reference.directory, variants.nudged(model, self.graph, trial))
             # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
             for case in self._differences(nudged.run, feeds, expected):
@@ -201,23 +213,27 @@ class Checker:
             misses = [(n, name) for n, name in misses if not found[n][name].is_within(noise[name])]
             if not misses:  # More trials could only widen the allowance.
                 comparable = not any(each.is_overwhelming for each in noise.values())
-                return Outcome(errors, amplifies=True, comparable=comparable)
+                return Outcome(errors, amplifies=True, comparable=comparable, excess=excess)
         telling = [(number, name) for number, name in misses if not noise[name].is_overwhelming]
         number, name = (telling or misses)[0]
         label = self.reference.answers[number].case.label
         fault = f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
-        return Outcome(errors, fault, comparable=bool(telling), case=number)
+        return Outcome(errors, fault, comparable=bool(telling), case=number, excess=excess)
 
     def _differences(
         self, run: Callable[[Feeds], Tensors], feeds: Sequence[Feeds], expected: Sequence[Tensors]
     ) -> Differences:
+        strict = replace(self.tolerance, precision="fp32")
         return [
-            {name: compare(actual[name], tensor, self.tolerance) for name, tensor in wanted.items()}
+            {
+                name: compare(actual[name], tensor, self.tolerance if name in self.narrowed else strict)
+                for name, tensor in wanted.items()
+            }
             for actual, wanted in zip(map(run, feeds), expected, strict=True)
         ]
 
 
 def _outcome(result: Outcome | Failure) -> Outcome:
     if isinstance(result, Failure):
-        return Outcome(fault=f"running it failed: {result.message}", code="run_failed")
+        return Outcome(fault=f"running it failed: {result.message}", code="run_failed", excess=math.inf)
     return result

@@ -1,6 +1,7 @@
 """How far one output is from the reference, and whether that is allowed."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,20 +10,30 @@ import numpy as np
 
 # (rtol, atol). ONNX Runtime computes several float64 ops in float32, so float64 cannot be much tighter.
 _TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
+# The rtol behind nodes in a lower precision: a few times what each costs a transformer or a ResNet.
+_NARROW_RTOL = {"fp16": 1e-2, "bf16": 5e-2, "int8": 0.2}
 _NOISE_MARGIN = 4  # A few trials sample the noise; they do not find its worst.
 _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """What the caller set; None takes the default of the output's type."""
+    """What the caller set; None takes the default of the output's type and the precision."""
 
     rtol: float | None = None
     atol: float | None = None
+    precision: str = "fp32"
 
     def of(self, dtype: np.dtype) -> tuple[float, float]:
         rtol, atol = _TOLERANCES[dtype.name]
+        rtol = max(rtol, _NARROW_RTOL.get(self.precision, 0))
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
+
+    @property
+    def flips(self) -> float:
+        """The share of labels that may differ, as a lower precision turns near ties over."""
+        default = _NARROW_RTOL.get(self.precision, 0)
+        return default if self.rtol is None else min(default, self.rtol)
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Difference:
     unequal: int = 0  # other values that differ: integers, strings, NaN and infinities
     misfit: str | None = None  # set where the two cannot be compared element by element
     size: int = 0
+    excess: float = 0.0  # the error, as a multiple of what is allowed
 
     @property
     def passes(self) -> bool:
@@ -65,13 +77,14 @@ def worst(differences: Sequence[Difference]) -> Difference:
         max((each.unequal for each in differences), default=0),
         next((each.misfit for each in differences if each.misfit), None),
         max((each.size for each in differences), default=0),
+        max((each.excess for each in differences), default=0.0),
     )
 
 
 def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Difference:
     ours, theirs = list(arrays_in(actual)), list(arrays_in(expected))
     if len(ours) != len(theirs):
-        return Difference(misfit=f"it holds {len(ours)} tensors in place of {len(theirs)}")
+        return Difference(misfit=f"it holds {len(ours)} tensors in place of {len(theirs)}", excess=math.inf)
     return worst([_compare_arrays(a, b, tolerance) for a, b in zip(ours, theirs, strict=True)])
 
 
@@ -91,9 +104,11 @@ def arrays_in(output: Any) -> Iterator[np.ndarray]:
 def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Difference:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         ours, theirs = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
-        return Difference(misfit=f"it is {ours} in place of {theirs}")
+        return Difference(misfit=f"it is {ours} in place of {theirs}", excess=math.inf)
     if expected.dtype.kind != "f":
-        return Difference(unequal=int(np.count_nonzero(actual != expected)), size=expected.size)
+        differing, allowed = int(np.count_nonzero(actual != expected)), int(tolerance.flips * expected.size)
+        unequal = differing if differing > allowed else 0
+        return Difference(unequal=unequal, size=expected.size, excess=differing / (allowed + 0.5))
     rtol, atol = tolerance.of(expected.dtype)
     extreme = float(np.finfo(expected.dtype).max) / 4  # Where additive masks land, scaled or not.
     peak = max(
@@ -110,7 +125,8 @@ def _compare_arrays(actual: np.ndarray, expected: np.ndarray, tolerance: Toleran
         unequal += int(np.count_nonzero(~same))
     # An all-zero reference has no magnitude to take a share of.
     error = largest / peak if peak else math.inf if inexact else largest
-    return Difference(error, inexact, unequal, size=expected.size)
+    excess = math.inf if unequal else largest / max(atol + rtol * peak, sys.float_info.min)
+    return Difference(error, inexact, unequal, size=expected.size, excess=excess)
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:

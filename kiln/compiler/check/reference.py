@@ -35,7 +35,7 @@ class Answer:
 @dataclass(frozen=True)
 class Reference:
     directory: Path  # holds the loaded graph as a model of its own, with nothing compiled
-    model: Path  # what the artifact is compared with and timed against
+    rival: Path  # what the artifact is timed against
     threads: int
     is_random: bool
     answers: tuple[Answer, ...]  # the usual shape first
@@ -51,6 +51,9 @@ def run_reference(
     # The uploaded file is the better witness, as it has not been through Kiln at all.
     model = directory / MODEL_FILE if options.outputs else upload
     if is_random:
+        model = variants.save_in(directory, variants.load(directory))
+    rival = model
+    if options.low_precision_io:  # Only the loaded graph has the artifact's types at its edges.
         model = variants.save_in(directory, variants.load(directory))
     runner = Runner(model, threads, is_random=is_random)
     checks = candidates(graph, options, samples)
@@ -76,7 +79,7 @@ def run_reference(
                 "Send inputs that the original answers."
             )
     skipped = {label: failure.message for label, failure in failures.items()}
-    return Reference(directory, model, threads, is_random, answers, skipped)
+    return Reference(directory, rival, threads, is_random, answers, skipped)
 
 
 def _first_accepted(runner: Runner, cases: Iterator[Case]) -> Answer | Failure:

@@ -1,13 +1,23 @@
 """A session for checking. It may start threads or load kernels, so use it only in a disposable process."""
 
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
+
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.graph.runtime import Session, open_session
+from kiln.targets import has_byte_dot, resolve_target
+
+_BYTE_PRODUCTS = frozenset(
+    {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"}
+    | {"QAttention", "QGemm", "QLinearConv", "QLinearMatMul"}
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,10 @@ class Runner:
     def session(self) -> Session:
         return self._open()
 
+    @cached_property
+    def _as_deployed(self) -> Session:
+        return self._open(exact=False)
+
     def run(self, feeds: Feeds) -> dict[str, Any]:
         # A seeded op's draws move on with each run, so only a new session repeats them.
         session = self._open() if self.is_random else self.session
@@ -30,12 +44,27 @@ class Runner:
 
     def bound(self, feeds: Feeds) -> Callable[[], object]:
         """One bare run, to be timed."""
-        return partial(self.session.run, None, _taken_by(self.session, feeds))
+        return partial(self._as_deployed.run, None, _taken_by(self._as_deployed, feeds))
 
-    def _open(self) -> Session:
-        return open_session(self.model, library=self.library, threads=self.threads, optimize=self.optimize)
+    def _open(self, *, exact: bool = True) -> Session:
+        return open_session(
+            self.model, library=self.library, threads=self.threads, optimize=self.optimize, exact=exact
+        )
+
+
+def saturates(model: onnx.ModelProto) -> bool:
+    """Whether ONNX Runtime may clip the model's 8-bit products here, as it does on x86 without VNNI."""
+    if platform.machine() != "x86_64" or all(node.op_type not in _BYTE_PRODUCTS for node in model.graph.node):
+        return False
+    return not has_byte_dot(resolve_target("cpu", needs="int8"))
 
 
 def _taken_by(session: Session, feeds: Feeds) -> Feeds:
     inputs = (*session.get_inputs(), *session.get_overridable_initializers())
-    return {value.name: feeds[value.name] for value in inputs if value.name in feeds}
+    return {value.name: _as_type(feeds[value.name], value.type) for value in inputs if value.name in feeds}
+
+
+def _as_type(feed: Any, declared: str) -> Any:
+    """The original of an artifact with low_precision_io takes the same inputs in float32."""
+    is_narrower = isinstance(feed, np.ndarray) and feed.dtype == np.float16 and declared == "tensor(float)"
+    return feed.astype(np.float32) if is_narrower else feed

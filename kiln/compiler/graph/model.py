@@ -62,6 +62,14 @@ class UploadedNode:
 
 
 @dataclass(frozen=True)
+class Lineage:
+    """Where a model that Kiln derived from a loaded graph comes from."""
+
+    parent: Graph
+    origins: tuple[int, ...]  # for each of its nodes, a position in the uploaded graph
+
+
+@dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]  # in topological order, nodes with known outputs included
     inputs: tuple[Value, ...]  # overridable initializers included
@@ -76,4 +84,6 @@ class Graph:
     free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
     fixed: Mapping[str, int] = field(default_factory=dict)  # the named dimensions that a hint gave one size
     falls_back: bool = False  # Outside the hints the original runs, so `source` keeps its declared sizes.
+    # The shapes of the inputs and outputs before any hint.
+    declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)
     warnings: tuple[ReportWarning, ...] = ()

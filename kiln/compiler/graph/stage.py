@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from kiln.compiler.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols
 from kiln.compiler.graph.flattening import flatten
+from kiln.compiler.graph.float16_edges import with_float16_edges
 from kiln.compiler.graph.inference import Inference
 from kiln.compiler.graph.input_shapes import bind_inputs, describe_inputs
 from kiln.compiler.graph.interface import declare_shapes
 from kiln.compiler.graph.loading import read_model
-from kiln.compiler.graph.model import Graph, UploadedNode, Value
+from kiln.compiler.graph.model import Graph, Lineage, UploadedNode, Value
 from kiln.compiler.graph.usual import usual_sizes
 from kiln.errors import InvalidHintsError, LimitExceededError, quote
 from kiln.hints import ShapeHints
@@ -28,10 +29,23 @@ MAX_TENSOR_BYTES = 64 * 2**30
 _FIRST_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
 
 
-def load_graph(model: Path, hints: ShapeHints, options: Options) -> Graph:
+def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineage | None = None) -> Graph:
     source = read_model(model)
     uploaded = tuple(UploadedNode(node.name or "", node.op_type) for node in source.graph)
     origins = flatten(source, options.outputs)
+    if options.low_precision_io:
+        if any(value.type is None for value in source.graph.outputs):  # inner tensors, chosen as outputs
+            wide = load_graph(model, hints, options.model_copy(update={"low_precision_io": False}))
+            for value, typed in zip(source.graph.outputs, wide.source.graph.outputs, strict=True):
+                value.type = typed.type
+        origins = with_float16_edges(source, origins)
+    edges = {str(value.name): value for value in (*source.graph.inputs, *source.graph.outputs)}
+    if lineage:
+        uploaded = lineage.parent.uploaded
+        origins = {node: lineage.origins[position] for node, position in origins.items()}
+        for name, value in edges.items():  # The hints name dimensions that they have since filled in.
+            value.shape = lineage.parent.declared.get(name, value.shape)
+    declared = {name: value.shape for name, value in edges.items()}
     has_defaults = source.ir_version >= _FIRST_IR_WITH_DEFAULTS
     fed = [value for value in source.graph.inputs if has_defaults or not value.is_initializer()]
     bound = bind_inputs(fed, hints, options)
@@ -73,6 +87,7 @@ def load_graph(model: Path, hints: ShapeHints, options: Options) -> Graph:
         free=frozenset(free),
         fixed={name: size for name, size in bound.named.items() if isinstance(size, int)},
         falls_back=falls_back,
+        declared=declared,
         warnings=tuple(_warnings(inputs, overridable, free)),
     )
 
