@@ -110,7 +110,7 @@ def test_every_target_builds_and_those_that_run_here_are_right(tmp_path, target)
     runs = target in runnable_targets()
     artifact = compile_artifact(perceptron("Erf", 5), tmp_path, target=target, verify=runs, require_full=True)
     machine = int.from_bytes((artifact.dir / LIBRARY_FILE).read_bytes()[18:20], "little")
-    assert machine == (183 if target == "aarch64" else 62)
+    assert machine == (183 if target.startswith("aarch64") else 62)
     if runs:
         artifact.assert_matches({"x": normal(23, 96)})
     elif target.startswith("x86") and runnable_targets()[0].startswith("x86"):

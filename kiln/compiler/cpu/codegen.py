@@ -10,6 +10,7 @@ from tvm import ir, tirx
 from kiln.compiler import dims
 from kiln.compiler.cpu.kernel import Kernel
 from kiln.compiler.cpu.loops import Span, write_loops
+from kiln.compiler.cpu.multiply import with_instructions
 from kiln.compiler.cpu.tiles import Block, ContractionWriter, deal_rows
 from kiln.compiler.dims import Axis, Dim
 from kiln.compiler.fusion.stages import Contraction
@@ -57,7 +58,9 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     code.save_faults(scratch)
     code.emit(tirx.Return(tirx.IntImm("int32", 0)))
 
-    function = tirx.PrimFunc([arguments, task, scratch], code.finish(), ir.PrimType("int32"))
+    function = tirx.PrimFunc(
+        [arguments, task, scratch], with_instructions(code.finish(), kernel.machine), ir.PrimType("int32")
+    )
     return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
 
 

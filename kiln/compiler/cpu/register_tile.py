@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from tvm import tirx
 
 from kiln.compiler.cpu.kernel import CACHE_LINE
+from kiln.compiler.cpu.multiply import multiply_add
 from kiln.compiler.dims import Dim
+from kiln.compiler.fusion.products import Product
 from kiln.compiler.fusion.stages import Tile
 from kiln.compiler.program.expr import Expr, Load, When
 from kiln.compiler.tir import operations
@@ -21,36 +24,37 @@ UNROLL = 4
 
 @dataclass(frozen=True)
 class Stream:
-    """Consecutive float32 values."""
+    """Consecutive elements of an array."""
 
     array: Tir
     start: Dim = 0
 
 
-def stream_from(code: Emitter, first: Expr, zeros: Tir) -> Stream:
-    """A tap that falls in the padding reads from `zeros`, so the image needs no padded copy."""
+def stream_from(code: Emitter, first: Expr, product: Product, zeros: Tir) -> Stream:
+    """A row's steps. A tap that falls in the padding reads `zeros`, so the image needs no padded copy."""
+    width = np.dtype(product.left).itemsize
 
     def address(element: Expr) -> Tir:
         if isinstance(element, When):
             inside = tirx.GE(code.integer(element.margin), int64(0))
             return tirx.Select(inside, address(element.then), address(element.otherwise))
         if isinstance(element, Load):
-            return tirx.Add(code.addresses[element.tensor], code.integer(4 * element.index[0]))
+            return tirx.Add(code.addresses[element.tensor], code.integer(width * element.index[0]))
         return zeros
 
-    if isinstance(first, Load):
+    if isinstance(first, Load) and product.group == 1:
         return Stream(code.arrays[first.tensor], first.index[0])
-    return Stream(code.array_at(address(first), "float32"))
+    return Stream(code.array_at(address(first), product.left if product.group == 1 else "int32"))
 
 
 class RegisterTile:
-    def __init__(self, code: Emitter, tile: Tile, height: int) -> None:
-        self.code, self.tile = code, tile
-        self.sums = [code.local(vector_type("float32", tile.lanes)) for _ in range(height * tile.vectors)]
+    def __init__(self, code: Emitter, tile: Tile, product: Product, height: int) -> None:
+        self.code, self.tile, self.product = code, tile, product
+        self.sums = [code.local(vector_type(product.total, tile.lanes)) for _ in range(height * tile.vectors)]
 
     def clear(self) -> None:
         for total in self.sums:
-            self.code.set(total, operations.constant(0.0, "float32", self.tile.lanes))
+            self.code.set(total, operations.constant(0, self.product.total, self.tile.lanes))
 
     def load(self, source: Stream) -> None:
         for position, total in enumerate(self.sums):
@@ -67,7 +71,7 @@ class RegisterTile:
         code, turns = self.code, depth // UNROLL
         if turns != 0:
             with code.loop(turns) as turn:
-                for line in range(0, pace, CACHE_LINE // 4):
+                for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
                     value = tirx.BufferLoad(ahead.array, [code.integer(ahead.start + turn * pace + line)])
                     fetch = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(value), 0, 2, 1)
                     code.emit(tirx.Evaluate(fetch))
@@ -81,13 +85,16 @@ class RegisterTile:
         return run(self.code.integer(stream.start + nth * self.tile.lanes), self.tile.lanes)
 
     def _step(self, rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
-        code, tile = self.code, self.tile
+        code, tile, product = self.code, self.tile, self.product
+
+        def load(stream: Stream, index: list[Tir], dtype: str, lanes: int) -> Tir:
+            value = tirx.BufferLoad(stream.array, index)
+            return value if product.group > 1 else operations.convert(value, dtype, product.total, lanes)
+
         indices = (self._vector(panel, k * tile.vectors + nth) for nth in range(tile.vectors))
-        weights = [code.bind(tirx.BufferLoad(panel.array, index)) for index in indices]
+        weights = [code.bind(load(panel, index, product.right, tile.lanes)) for index in indices]
         totals = iter(self.sums)
         for row in rows:
-            value = code.bind(splat(tirx.BufferLoad(row.array, [code.integer(row.start + k)]), tile.lanes))
+            value = code.bind(splat(load(row, [code.integer(row.start + k)], product.left, 1), tile.lanes))
             for weight, total in zip(weights, totals, strict=False):
-                code.set(
-                    total, operations.operate("fma", "float32", [value, weight, code.get(total)], tile.lanes)
-                )
+                code.set(total, multiply_add(product, code.machine, value, weight, code.get(total)))

@@ -86,6 +86,7 @@ class ContractionWriter:
         assert isinstance(stage.core, Contraction)
         self.code, self.stage, self.core, self.tile = code, stage, stage.core, stage.core.tile
         self.split, self.rows, self.block = split, rows, block
+        self.total = stage.core.product.total
         self.row_axis, self.column_axis = stage.axes[self.core.row_axis], stage.axes[-1]
 
     def write(self) -> None:
@@ -96,7 +97,7 @@ class ContractionWriter:
             with code.loop(depth) as k:
                 code.emit(tirx.BufferStore(zeros, operations.constant(0.0, "float32"), [code.integer(k)]))
         panels = self.block.panels or Span(0, panel_count(self.stage))
-        partial_sums = code.array_at(self.block.partial_sums, "float32")
+        partial_sums = code.array_at(self.block.partial_sums, self.total)
         runs, cut = self._runs()
         inner = self.stage.axes[core.row_axis + 1 : -1]
         across = dims.ceil_div(self.column_axis.extent, width)
@@ -146,12 +147,12 @@ class ContractionWriter:
             if rows.tall_count == 0
             else code.name(rows.start(tile + 1) - rows.start(tile), self.tile.rows + 1)
         )
-        spilled, is_spilled = code.local("float32", self.tile.rows * self.tile.columns), code.local("bool")
+        spilled, is_spilled = code.local(self.total, self.tile.rows * self.tile.columns), code.local("bool")
         code.set(is_spilled, operations.constant(False, "bool"))
 
         def at_height(size: int) -> None:
             row_list = [top + (i if size in rows.exact else dims.minimum(i, height - 1)) for i in range(size)]
-            registers = RegisterTile(code, self.tile, size)
+            registers = RegisterTile(code, self.tile, self.core.product, size)
             code.branch(stretch.is_first, registers.clear, partial(registers.load, parked))
             self._sum(registers, stretch, row_list, nth)
 
@@ -187,7 +188,7 @@ class ContractionWriter:
             firsts = (expr.substitute(self.core.left, at | {self.row_axis: row}) for row in rows)
             share = dims.minimum(nth_tile, sharers - 1) * stretch.taps.count + tap
             registers.accumulate(
-                [stream_from(code, first, self.block.zeros) for first in firsts],
+                [stream_from(code, first, self.core.product, self.block.zeros) for first in firsts],
                 Stream(
                     panels, code.name(stretch.weights + tap * depth_axis.extent * width, dims.LARGEST_SIZE)
                 ),
@@ -209,7 +210,7 @@ class ContractionWriter:
                 self.row_axis: rows[row],
                 self.column_axis: lanes_from(stretch.column + vector * lanes, lanes),
             }
-            finish(code, self.stage, stretch.point | at, code.hold(code.get(total), "float32", lanes), lanes)
+            finish(code, self.stage, stretch.point | at, code.hold(code.get(total), self.total, lanes), lanes)
 
     def _finish_from_memory(self, stretch: _Run, top: Dim, height: Dim, spilled: Tir) -> None:
         code, width, columns = self.code, self.tile.columns, self.column_axis.extent
@@ -221,7 +222,7 @@ class ContractionWriter:
                     for position in positions:
                         total = code.hold(
                             tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes)),
-                            "float32",
+                            self.total,
                             lanes,
                         )
                         at: Point = {self.row_axis: top + row, self.column_axis: stretch.column + position}

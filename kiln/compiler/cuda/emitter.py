@@ -28,6 +28,8 @@ class DeviceEmitter(Emitter):
     def operate(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         if dtype in FLOATS and op in _C_NAMES:
             return tirx.call_pure_extern(dtype, _C_NAMES[op] + "f" * (dtype == "float32"), *args)
+        if dtype in INTEGERS and op == "fma":
+            return self.operate("add", dtype, [self.operate("mul", dtype, args[:2], 1), args[2]], 1)
         if dtype in INTEGERS and op in ("neg", "abs"):
             zero = operations.constant(0, dtype)
             negated = self.operate("sub", dtype, [zero, *args], 1)

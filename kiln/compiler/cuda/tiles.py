@@ -29,7 +29,7 @@ SIDE = 16  # the threads form a square, and each holds every SIDE-th row and col
 def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim) -> None:
     core = stage.core
     assert isinstance(core, Contraction)
-    height, width = core.tile.rows, core.tile.columns
+    height, width, dtype = core.tile.rows, core.tile.columns, core.product.total
     row_axis, column_axis = stage.axes[core.row_axis], stage.axes[-1]
     tiled = {row_axis: height, column_axis: width}
     grid = [dims.ceil_div(axis.extent, tiled.get(axis, 1)) for axis in stage.axes]
@@ -43,8 +43,8 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
 
     # One spare column keeps the threads that store a row of the left slab on different banks.
     lefts, rights = (
-        code.local("float32", SLAB * (height + 1), "shared"),
-        code.local("float32", SLAB * width, "shared"),
+        code.local(dtype, SLAB * (height + 1), "shared"),
+        code.local(dtype, SLAB * width, "shared"),
     )
     left_parts = [
         code.name(thread // SLAB + part * (THREADS // SLAB), height)
@@ -54,7 +54,7 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
     homes = [(lefts, thread % SLAB * (height + 1) + row) for row in left_parts] + [
         (rights, at) for at in right_parts
     ]
-    fetched = [code.local("float32") for _ in homes]
+    fetched = [code.local(dtype) for _ in homes]
 
     def fetch(step: Dim) -> None:
         tap, slab = dims.unravel(step, (taps, slabs))
@@ -62,13 +62,12 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
         def left(row: Dim) -> Expr:
             # Rows past the end repeat the last one; their results are never stored.
             at = {row_axis: dims.minimum(top + row, row_axis.extent - 1), tap_axis: tap, depth_axis: k}
-            return expr.if_less(k, depth, expr.substitute(core.left, point | at), 0.0)
+            return expr.if_less(k, depth, expr.substitute(core.left, point | at).astype(dtype), 0)
 
         def right(at: Dim) -> Expr:
-            weight = Load(
-                "float32", core.panels.tensor, (first_weight + (tap * depth + slab * SLAB) * width + at,)
-            )
-            return expr.if_less(slab * SLAB + at // width, depth, weight, 0.0)
+            offset = first_weight + (tap * depth + slab * SLAB) * width + at
+            weight = Load(core.panels.dtype, core.panels.tensor, (offset,)).astype(dtype)
+            return expr.if_less(slab * SLAB + at // width, depth, weight, 0)
 
         k = slab * SLAB + thread % SLAB
         for register, value in zip(fetched, [*map(left, left_parts), *map(right, right_parts)], strict=True):
@@ -76,9 +75,9 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
 
     rows = [thread // SIDE + SIDE * nth for nth in range(height // SIDE)]
     columns = [thread % SIDE + SIDE * nth for nth in range(width // SIDE)]
-    sums = {corner: code.local("float32") for corner in itertools.product(rows, columns)}
+    sums = {corner: code.local(dtype) for corner in itertools.product(rows, columns)}
     for total in sums.values():
-        code.set(total, operations.constant(0.0, "float32"))
+        code.set(total, operations.constant(0, dtype))
     steps = taps * slabs
     code.branch(steps - 1, partial(fetch, 0))
     with code.loop(steps) as step:
@@ -93,7 +92,7 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
             }
             b = {at: code.bind(tirx.BufferLoad(rights, [code.integer(inner * width + at)])) for at in columns}
             for (row, column), total in sums.items():
-                code.set(total, code.operate("fma", "float32", [a[row], b[column], code.get(total)], 1))
+                code.set(total, code.operate("fma", dtype, [a[row], b[column], code.get(total)], 1))
         code.synchronize("threads")
 
     for (row, column), total in sums.items():
@@ -102,5 +101,5 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
             row_axis.extent - 1 - corner[row_axis], column_axis.extent - 1 - corner[column_axis]
         )
         code.branch(
-            room, partial(finish, code, stage, point | corner, code.hold(code.get(total), "float32", 1), 1)
+            room, partial(finish, code, stage, point | corner, code.hold(code.get(total), dtype, 1), 1)
         )

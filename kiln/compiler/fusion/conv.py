@@ -8,11 +8,12 @@ import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.fusion.buffers import Buffers
+from kiln.compiler.fusion.buffers import Array, Buffers
 from kiln.compiler.fusion.layout import channels_last
-from kiln.compiler.fusion.matmul import choose_tile, pack_panels, pack_right, packed_size
+from kiln.compiler.fusion.matmul import choose_tile, constant_panels, pack_right, packed_size
+from kiln.compiler.fusion.products import Product, product_for
 from kiln.compiler.fusion.stages import Contraction, Reduction, Stage, Total
-from kiln.compiler.fusion.windows import pixel_reader
+from kiln.compiler.fusion.windows import is_depthwise, pixel_reader
 from kiln.compiler.fusion.winograd import choose_tile_side, winograd_stages
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load
@@ -24,10 +25,11 @@ FEWEST_CHANNELS_IN_A_TAP = 16
 
 def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:
     buffers.place(op.output, channels_last(op.output.rank))
-    if op.weights.shape[1] == 1 and op.weights.shape[0] == op.groups > 1:
+    product = product_for(op.image.dtype, op.precision, buffers.tuning.machine)
+    if product.left == "float32" and is_depthwise(op):
         return _depthwise(op, buffers)
-    side = choose_tile_side(op, buffers.tuning)
-    return winograd_stages(op, buffers, side) if side else _implicit_matmul(op, buffers)
+    side = choose_tile_side(op, product, buffers.tuning)
+    return winograd_stages(op, product, buffers, side) if side else _implicit_matmul(op, product, buffers)
 
 
 def _positions(op: Conv, place: Sequence[Dim], tap: Sequence[Dim]) -> list[Dim]:
@@ -35,7 +37,7 @@ def _positions(op: Conv, place: Sequence[Dim], tap: Sequence[Dim]) -> list[Dim]:
     return [p * stride + t * gap for p, stride, t, gap in geometry]
 
 
-def _implicit_matmul(op: Conv, buffers: Buffers) -> list[Stage]:
+def _implicit_matmul(op: Conv, product: Product, buffers: Buffers) -> list[Stage]:
     filters, channels, *window = op.weights.shape
     columns = filters // op.groups
     grid = (op.output.shape[0], *op.output.shape[2:])
@@ -45,18 +47,20 @@ def _implicit_matmul(op: Conv, buffers: Buffers) -> list[Stage]:
         op.groups == 1
         and op.dilations[-1] == 1
         and window[-1] != 1
-        and buffers.tuning.expect(channels) < FEWEST_CHANNELS_IN_A_TAP
+        and buffers.tuning.expect(channels // product.group) < FEWEST_CHANNELS_IN_A_TAP
     )
     stages, pixel = pixel_reader(op, buffers, padded=merge_row)
     tap_shape = (*window[:-1], 1) if merge_row else tuple(window)
-    extents = dims.product(tap_shape), channels * window[-1] if merge_row else channels
+    extents = dims.product(tap_shape), channels // product.group * (window[-1] if merge_row else 1)
 
     row, group, column = index_of(axes_of(shape))
     tap, k = index_of(axes_of(extents, "r"))
     sample, *place = dims.unravel(row, grid)
-    left = pixel(sample, _positions(op, place, dims.unravel(tap, tap_shape)), group * channels + k)
+    left = pixel(
+        sample, _positions(op, place, dims.unravel(tap, tap_shape)), group * channels + k * product.group
+    )
 
-    tile = choose_tile(shape[0], columns, buffers.tuning)
+    tile = choose_tile(shape[0], columns, product, buffers.tuning)
     depth = dims.product(extents)
     weights = op.weights.data
     if weights is None:
@@ -65,23 +69,22 @@ def _implicit_matmul(op: Conv, buffers: Buffers) -> list[Stage]:
             *taps, channel = dims.unravel(index[1], (*window, channels))
             return op.weights[(index[0] * columns + index[2], channel, *taps)]
 
-        stages.append(pack_right(buffers, (op.groups, depth, columns), tile, weight))
+        stages.append(pack_right(buffers, (op.groups, depth * product.group, columns), tile, product, weight))
         packed = stages[-1].output
     else:
-        packed = buffers.constant(
-            weights,
-            ("filters", op.groups, tile.columns),
-            buffers.tuning.expect(op.groups * packed_size(depth, columns, tile)),
-            lambda: pack_panels(
-                np.moveaxis(weights, 1, -1).reshape(op.groups, len(weights) // op.groups, -1).swapaxes(1, 2),
-                tile,
-            ),
-        )
-    panels = Load("float32", packed, (group * packed_size(depth, columns, tile),))
+
+        def as_matrices(data: Array) -> Array:
+            return np.moveaxis(data, 1, -1).reshape(op.groups, len(data) // op.groups, -1).swapaxes(1, 2)
+
+        size = op.groups * packed_size(depth, columns, tile)
+        packed = constant_panels(buffers, weights, ("filters", op.groups), size, tile, product, as_matrices)
+    panels = Load(packed.dtype, packed, (group * packed_size(depth, columns, tile),))
     output, offset = buffers.locate(op.output, (sample, group * columns + column, *place))
     return [
         *stages,
-        Stage(output, shape, offset, Total("float32"), Contraction(extents, left, panels, 0, tile)),
+        Stage(
+            output, shape, offset, Total(product.total), Contraction(extents, left, panels, 0, tile, product)
+        ),
     ]
 
 

@@ -31,6 +31,10 @@ class Machine:
     def is_x86(self) -> bool:
         return self.cpu.startswith("x86")
 
+    @property
+    def has_byte_dot(self) -> bool:
+        return "avx512vnni" in self.extensions or "dotprod" in self.extensions
+
 
 MACHINES = {
     "x86-64-v2": Machine("x86_64-linux-gnu", "x86-64-v2", 4, 16, False, 32 * KIB, 256 * KIB),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.buffers import Array, Buffers, Order, fill_stage
 from kiln.compiler.fusion.machine import Machine, Tuning
+from kiln.compiler.fusion.products import Product, product_for
 from kiln.compiler.fusion.stages import Contraction, Stage, Tile, Total
-from kiln.compiler.program.expr import Expr, Load, Tensor
+from kiln.compiler.program.expr import Expr, Load, Tensor, call, substitute
 from kiln.compiler.program.ops import Compute, MatMul, axes_of, broadcast_index, index_of
 
 # Rows that lie a multiple of 4 KiB apart fall into one set of L1, which has eight ways.
@@ -20,7 +21,7 @@ TALLEST_TILE = 8
 SUMS_IN_FLIGHT = 8
 
 
-def choose_tile(rows: Dim, columns: Dim, tuning: Tuning) -> Tile:
+def choose_tile(rows: Dim, columns: Dim, product: Product, tuning: Tuning) -> Tile:
     """The tile that fits the registers and takes the fewest cycles, counting what the edges waste."""
     machine = tuning.machine
     m, n = tuning.expect(rows), tuning.expect(columns)
@@ -28,7 +29,7 @@ def choose_tile(rows: Dim, columns: Dim, tuning: Tuning) -> Tile:
         return _block_tile(m, n, machine)
     if isinstance(rows, dims.Term):
         m = max(m, min(dims.interval(rows)[1], TALLEST_TILE))  # the panels must serve taller calls too
-    spare = 1 if machine.has_fma else 2  # for the broadcast value, and the product where it is separate
+    spare = product.spare_registers(machine)
 
     def tallest(vectors: int) -> Tile:
         fit = (machine.registers - spare) // vectors - 1
@@ -55,11 +56,13 @@ def _block_tile(rows: int, columns: int, machine: Machine) -> Tile:
     return next(busy, tiles[-1])
 
 
-def pack_panels(weights: Array, tile: Tile) -> Array:
-    """[..., K, N] to [..., panel, K, column], with zeros after the last column."""
+@np.errstate(over="ignore")  # A weight too large for float16 becomes infinite, and the check finds it.
+def pack_panels(weights: Array, tile: Tile, product: Product) -> Array:
+    """[..., K, N] to [..., panel, step, column], with zeros after the last column."""
+    weights = product.steps(weights)
     *batch, depth, columns = weights.shape
     whole, rest = divmod(columns, tile.columns)
-    packed = np.zeros((*batch, whole + (rest > 0), depth, tile.columns), np.float32)
+    packed = np.zeros((*batch, whole + (rest > 0), depth, tile.columns), product.panel_dtype)
     body = weights[..., : columns - rest].reshape(*batch, depth, whole, tile.columns)
     packed[..., :whole, :, :] = body.swapaxes(-2, -3)
     if rest:
@@ -71,16 +74,23 @@ def packed_size(depth: Dim, columns: Dim, tile: Tile) -> Dim:
     return dims.ceil_div(columns, tile.columns) * depth * tile.columns
 
 
-def pack_right(buffers: Buffers, shape: Shape, tile: Tile, value_at: Callable[[Shape], Expr]) -> Stage:
+def pack_right(
+    buffers: Buffers, shape: Shape, tile: Tile, product: Product, value_at: Callable[[Shape], Expr]
+) -> Stage:
     """The stage that packs a [..., K, N] operand that is not known until the call."""
     *batch, depth, columns = shape
 
     def element(index: Shape) -> Expr:
         *outer, panel, k, lane = index
         # Columns past the end repeat the last one; their results are never stored.
-        return buffers.flatten(value_at((*outer, k, dims.minimum(panel * tile.columns + lane, columns - 1))))
+        column = dims.minimum(panel * tile.columns + lane, columns - 1)
+        if product.group == 1:
+            return buffers.flatten(value_at((*outer, k, column)))
+        low, high = (buffers.flatten(value_at((*outer, 2 * k + n, column))).astype("int32") for n in (0, 1))
+        return (low & 0xFFFF) | call("shl", high, 16)
 
-    return fill_stage((*batch, dims.ceil_div(columns, tile.columns), depth, tile.columns), element)
+    steps = depth // product.group
+    return fill_stage((*batch, dims.ceil_div(columns, tile.columns), steps, tile.columns), element)
 
 
 def runs_along(operand: Expr, axis: dims.Axis) -> bool:
@@ -91,10 +101,16 @@ def runs_along(operand: Expr, axis: dims.Axis) -> bool:
 def as_reduction(op: MatMul) -> Compute:
     *batch, row, column = index_of(axes_of(op.output.shape))
     (k,) = index_of(axes_of(op.left.shape[-1:], "r"))
-    left, right = (broadcast_index(batch, side.shape[:-2], op.output.shape[:-2]) for side in op.inputs)
-    return Compute(
-        op.output, op.left[(*left, row, k)] * op.right[(*right, k, column)], "add", op.left.shape[-1:]
-    )
+
+    def factor(side: int, *place: Dim) -> Expr:
+        x = op.inputs[side]
+        index = (*broadcast_index(batch, x.shape[:-2], op.output.shape[:-2]), *place)
+        if not op.zeros:
+            return x[index]
+        zero = op.zeros[side]
+        return x[index].astype("int32") - zero[broadcast_index(index, zero.shape, x.shape)]
+
+    return Compute(op.output, factor(0, row, k) * factor(1, k, column), "add", op.left.shape[-1:])
 
 
 def is_worth_tiling(op: MatMul, tuning: Tuning) -> bool:
@@ -106,7 +122,8 @@ def is_worth_tiling(op: MatMul, tuning: Tuning) -> bool:
 
 def matmul_stages(op: MatMul, buffers: Buffers, order: Order) -> list[Stage]:
     *batch, _, columns = op.output.shape
-    depth = op.left.shape[-1]
+    product = product_for(op.left.dtype, op.precision, buffers.tuning.machine)
+    depth = op.left.shape[-1] // product.group
     shares_right = all(size == 1 for size in op.right.shape[:-2])
     # With one right operand for the whole batch, the batch is just more rows.
     outer = () if shares_right else tuple(size for size in batch if size != 1)
@@ -120,28 +137,44 @@ def matmul_stages(op: MatMul, buffers: Buffers, order: Order) -> list[Stage]:
     left_batch, right_batch = (broadcast_index(batch_index, side.shape[:-2], batch) for side in op.inputs)
 
     stages = []
-    k_axis = axes_of((1, depth), "r")[1]
+    k_axis, step_axis = (axes_of((1, extent), "r")[1] for extent in (op.left.shape[-1], depth))
     left_index = (*left_batch, row, *index_of([k_axis]))
     left = buffers.flatten(op.left[left_index])
     if not runs_along(left, k_axis):
         stages.append(fill_stage(op.left.shape, lambda index: buffers.flatten(op.left[index])))
-        left = Load("float32", stages[-1].output, (dims.ravel(left_index, op.left.shape),))
+        left = Load(product.left, stages[-1].output, (dims.ravel(left_index, op.left.shape),))
+    if product.group > 1:
+        left = substitute(left, {k_axis: product.group * index_of([step_axis])[0]})
 
-    tile = choose_tile(rows, columns, buffers.tuning)
+    tile = choose_tile(rows, columns, product, buffers.tuning)
     if op.right.data is None:
-        stages.append(pack_right(buffers, op.right.shape, tile, op.right.__getitem__))
+        stages.append(pack_right(buffers, op.right.shape, tile, product, op.right.__getitem__))
         packed = stages[-1].output
     else:
-        packed = constant_panels(buffers, op.right.data, tile)
+        size = dims.product(op.right.shape[:-2]) * packed_size(depth, columns, tile)
+        packed = constant_panels(buffers, op.right.data, "panels", size, tile, product)
     first = dims.ravel(right_batch, op.right.shape[:-2]) * packed_size(depth, columns, tile)
-    core = Contraction((1, depth), left, Load("float32", packed, (first,)), len(outer), tile)
+    core = Contraction((1, depth), left, Load(packed.dtype, packed, (first,)), len(outer), tile, product)
 
     buffers.place(op.output, None if shares_right else order)
     output, offset = buffers.locate(op.output, (*batch_index, row, column))
-    return [*stages, Stage(output, shape, offset, Total("float32"), core)]
+    return [*stages, Stage(output, shape, offset, Total(product.total), core)]
 
 
-def constant_panels(buffers: Buffers, weights: Array, tile: Tile) -> Tensor:
-    *batch, depth, columns = weights.shape
-    size = buffers.tuning.expect(dims.product(batch) * packed_size(depth, columns, tile))
-    return buffers.constant(weights, ("panels", tile.columns), size, lambda: pack_panels(weights, tile))
+def constant_panels(
+    buffers: Buffers,
+    weights: Array,
+    form: Hashable,
+    size: Dim,
+    tile: Tile,
+    product: Product,
+    as_matrices: Callable[[Array], Array] = np.asarray,
+) -> Tensor:
+    """`form` names `as_matrices`, which turns the weights into [..., K, N]."""
+    return buffers.constant(
+        weights,
+        (form, tile.columns, product),
+        buffers.tuning.expect(size),
+        lambda: pack_panels(as_matrices(weights), tile, product),
+        product.panel_dtype,
+    )

@@ -1,15 +1,213 @@
-"""Converts the operands of matmuls and convolutions to the types that the processor multiplies."""
+"""Converts the operands of matmuls and convolutions to the types that the processor multiplies.
+
+- Bytes stay bytes where the weights are constant and the sums are exact. The zero points then become a
+  correction of the result, since (a - x)(b - y) = ab - xb - y(a - x).
+- Other integer operands are widened to int16, less their zero points.
+- With bfloat16 weights, the left operand is rounded too where the processor has a dot product for that.
+
+The conversions are ordinary ops, so they fuse with their neighbours. `product_for` follows their types.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from kiln.compiler.fusion.machine import Tuning
-from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import Op
+import numpy as np
+
+from kiln.compiler import dims
+from kiln.compiler.dims import Dim, Shape
+from kiln.compiler.fusion.machine import Machine, Tuning
+from kiln.compiler.fusion.products import product_for
+from kiln.compiler.fusion.windows import is_depthwise, reach
+from kiln.compiler.lower.builder import Builder, constant, replaced
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Expr, Tensor
+from kiln.compiler.program.ops import Compute, Conv, MatMul, Op, broadcast_index
+
+# Fewer rows wait for the weights to arrive from memory, so rounding them would only add error.
+FEWEST_ROWS_TO_ROUND = 4
+# Products of bytes that float32 sums exactly.
+MOST_EXACT_TERMS = 2**24 // 255**2
+# Without VNNI, x86 adds two products of bytes in 16 bits, and weights up to this size cannot saturate them.
+LARGEST_UNSATURATING_WEIGHT = 64
 
 
 def with_native_operands(
     ops: Sequence[Op], origins: Mapping[Tensor, str], tuning: Tuning
 ) -> tuple[list[Op], Mapping[Tensor, str]]:
-    return list(ops), origins
+    b = _Converter(tuning.machine)
+    for op in ops:
+        b.start_node(origins.get(op.output, ""), "")
+        if isinstance(op, MatMul):
+            b.convert_matmul(op)
+        elif isinstance(op, Conv):
+            b.convert_conv(op)
+        else:
+            b.ops.append(op)
+    return b.ops, {**b.origins, **origins}
+
+
+class _Converter(Builder):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine = machine
+        self._made: dict[tuple[Shape, Expr], Tensor] = {}
+
+    def compute(self, shape: Sequence[Dim], element: Callable[[Shape], Expr]) -> Tensor:
+        """Products that share an operand, as attention's projections do, share its conversion."""
+        made = super().compute(shape, element)
+        op = self.ops[-1]
+        assert isinstance(op, Compute)
+        return self._made.setdefault((made.shape, op.body), made)
+
+    def convert_matmul(self, op: MatMul) -> None:
+        if not op.zeros:
+            is_rounded = self._rounds(op, dims.product(op.output.shape[:-1]), op.left.shape[-1])
+            left = self.cast(op.left, "bfloat16") if is_rounded else op.left
+            self.add(replace(op, left=left, precision="float32" if op.right.data is None else op.precision))
+            return
+        left_zero, right_zero = op.zeros
+        as_bytes = self._weight_bytes(op.right, right_zero)
+        if as_bytes is None:
+            left, right = self._centred(op.left, left_zero), self._centred(op.right, right_zero)
+        else:
+            (left, left_zero), (right, right_zero) = self._image_bytes(op.left, left_zero), as_bytes
+        extra = -left.shape[-1] % product_for(left.dtype, "", self.machine).group
+        operands = (
+            self._lengthened(left, left.rank - 1, extra),
+            self._lengthened(right, right.rank - 2, extra),
+        )
+        if as_bytes is None:
+            self.add(MatMul(op.output, *operands))
+            return
+        assert right.data is not None and right_zero.data is not None
+        result = self.add(MatMul(Tensor(op.output.shape, "int32"), *operands))
+        if right_zero.data.any():
+            centred = self.map(lambda a, x: a.astype("int32") - x, left, left_zero, shape=left.shape)
+            row_sums = self.reduce_axes("add", left.shape, [left.rank - 1], centred.__getitem__)
+            result = self.map(lambda s, y, a: s - y * a, result, right_zero, row_sums, shape=result.shape)
+        self._correct(op.output, result, left_zero, right.data.sum(-2, np.int32, keepdims=True))
+
+    def convert_conv(self, op: Conv) -> None:
+        filters, channels, *window = op.weights.shape
+        if not op.zeros:
+            rows = op.output.shape[0] * dims.product(op.output.shape[2:])
+            image = self.cast(op.image, "bfloat16") if self._rounds(op, rows, channels) else op.image
+            self.add(
+                replace(op, image=image, precision="float32" if op.weights.data is None else op.precision)
+            )
+            return
+        image_zero, weight_zero = op.zeros
+        if is_depthwise(op) and dims.at_most(dims.product(window), MOST_EXACT_TERMS):
+            # No dot product helps a sum that has no channels, and floats multiply faster than int32.
+            image, weights = (
+                self._centred(*each, "float32") for each in zip(op.inputs, op.zeros, strict=False)
+            )
+            sums = self.add(
+                replace(op, output=Tensor(op.output.shape, "float32"), image=image, weights=weights, zeros=())
+            )
+            self._define(op.output, self.cast(sums, "int32"))
+            return
+        as_bytes = self._weight_bytes(op.weights, weight_zero)
+        if as_bytes is None or np.any(as_bytes[1].data):
+            image, weights = self._centred(op.image, image_zero), self._centred(op.weights, weight_zero)
+            self.add(self._with_whole_steps(replace(op, image=image, weights=weights, zeros=())))
+            return
+        (image, image_zero), (weights, _) = self._image_bytes(op.image, image_zero), as_bytes
+        raw = replace(op, output=Tensor(op.output.shape, "int32"), image=image, weights=weights, zeros=())
+        if image_zero.data is None or image_zero.data.any():
+            raw = self._padded_with(raw, image_zero)
+        assert weights.data is not None and isinstance(filters, int)
+        sums = weights.data.reshape(filters, -1).sum(1, np.int32).reshape(filters, *[1] * len(window))
+        self._correct(op.output, self.add(self._with_whole_steps(raw)), image_zero, sums)
+
+    def _rounds(self, op: MatMul | Conv, rows: Dim, depth: Dim) -> bool:
+        return (
+            op.precision == "bfloat16"
+            and "avx512bf16" in self.machine.extensions
+            and op.inputs[1].data is not None
+            and depth % 2 == 0
+            and dims.interval(rows)[1] >= FEWEST_ROWS_TO_ROUND
+        )
+
+    def _weight_bytes(self, weights: Tensor, zero: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The weights as int8, with what remains of their zero point; None if bytes cannot be multiplied."""
+        if weights.data is None or zero.data is None or self.machine.multiprocessors:
+            return None
+        centred = weights.data.astype(np.int16) - zero.data.astype(np.int16)
+        if not self.machine.has_byte_dot:
+            if not self.machine.is_x86 or abs(centred).max() > LARGEST_UNSATURATING_WEIGHT:
+                return None
+        elif not -128 <= centred.min() <= centred.max() < 128:
+            shift = 128 * (weights.dtype == "uint8")
+            moved = (weights.data.astype(np.int16) - shift).astype(np.int8)
+            return constant(moved), constant(np.asarray(zero.data - shift))
+        return constant(centred.astype(np.int8)), constant(np.zeros((), np.int32))
+
+    def _image_bytes(self, x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+        """x86 multiplies unsigned bytes by the weights, and Arm signed ones."""
+        dtype, shift = ("uint8", 128) if self.machine.is_x86 else ("int8", -128)
+        if x.dtype == dtype:
+            return x, zero
+        moved = self.map(lambda value: (value.astype("int32") + shift).astype(dtype), x)
+        if zero.data is not None:
+            return moved, constant(np.asarray(zero.data + shift))
+        return moved, self.map(lambda value: value + shift, zero)
+
+    def _centred(self, x: Tensor, zero: Tensor, dtype: str = "int16") -> Tensor:
+        if x.data is not None and zero.data is not None:
+            return constant(x.data.astype(dtype) - zero.data.astype(dtype))
+        return self.compute(
+            x.shape,
+            lambda i: (x[i].astype("int32") - zero[broadcast_index(i, zero.shape, x.shape)]).astype(dtype),
+        )
+
+    def _lengthened(self, x: Tensor, axis: int, extra: Dim) -> Tensor:
+        """With zeros after the end of an axis."""
+        if extra == 0:
+            return x
+        if x.data is not None and isinstance(extra, int):
+            return constant(np.pad(x.data, [(0, extra * (each == axis)) for each in range(x.rank)]))
+        size = x.shape[axis]
+        return self.compute(
+            replaced(x.shape, axis, size + extra), lambda i: expr.if_less(i[axis], size, x[i], 0)
+        )
+
+    def _with_whole_steps(self, op: Conv) -> Conv:
+        channels = op.weights.shape[1]
+        extra = -channels % product_for(op.image.dtype, "", self.machine).group
+        if extra == 0:
+            return op
+        samples, _, *sides = op.image.shape
+        grouped = self._lengthened(self.reshape(op.image, (samples, op.groups, channels, *sides)), 2, extra)
+        image = self.reshape(grouped, (samples, op.groups * (channels + extra), *sides))
+        return replace(op, image=image, weights=self._lengthened(op.weights, 1, extra))
+
+    def _padded_with(self, op: Conv, zero: Tensor) -> Conv:
+        """The convolution of a copy that has its padding, for which the zero point stands."""
+        image, sides = op.image, op.image.shape[2:]
+        if not any(pad != 0 for pad in op.pads) and all(map(dims.at_most, reach(op), sides)):
+            return op
+
+        def pixel(i: Shape) -> Expr:
+            inside = [position - pad for position, pad in zip(i[2:], op.pads, strict=True)]
+            outside = zero[(0,) * zero.rank].astype(image.dtype)
+            return expr.if_inside(inside, sides, image[*i[:2], *inside], outside)
+
+        return replace(op, image=self.compute((*image.shape[:2], *reach(op)), pixel), pads=(0,) * len(sides))
+
+    def _correct(self, output: Tensor, raw: Tensor, zero: Tensor, weight_sums: np.ndarray) -> None:
+        if zero.data is not None and math.prod(zero.data.shape) == 1:
+            offsets = constant(weight_sums * np.int32(zero.data.item()))
+            corrected = self.map(lambda total, offset: total - offset, raw, offsets, shape=raw.shape)
+        else:
+            sums = constant(weight_sums)
+            corrected = self.map(lambda total, x, b: total - x * b, raw, zero, sums, shape=raw.shape)
+        self._define(output, corrected)
+
+    def _define(self, output: Tensor, value: Tensor) -> None:
+        """Hands the last op's result, `value`, to the tensor that the rest of the program reads."""
+        assert self.ops[-1].output is value
+        self.ops[-1] = replace(self.ops[-1], output=output)

@@ -9,6 +9,7 @@ from typing import Self
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Axis, Dim, Shape, Substitution
+from kiln.compiler.fusion.products import Product
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, Tensor
 from kiln.compiler.program.ops import Reducer, axes_of
@@ -59,6 +60,7 @@ class Contraction:
 
     `left` loads consecutive elements along the depth, perhaps under a condition that gives zeros
     instead. `panels` is the first element of the right operand, packed as [panel][tap][depth][column].
+    The depth counts steps of the `product`, and `left` is a step's first element.
     """
 
     extents: tuple[Dim, Dim]
@@ -66,6 +68,7 @@ class Contraction:
     panels: Load
     row_axis: int
     tile: Tile
+    product: Product = field(default_factory=Product)
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -106,6 +109,12 @@ class Stage:
     @property
     def extents(self) -> Shape:
         return self.core.extents if self.core else ()
+
+    @property
+    def flops(self) -> Dim:
+        """The operations of its sums."""
+        group = self.core.product.group if isinstance(self.core, Contraction) else 1
+        return 2 * group * dims.product((*self.shape, *self.extents)) if self.extents else 0
 
     @property
     def window(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kiln.compiler import dims
-from kiln.compiler.dims import Dim
+from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.buffers import Buffers, fill_stage
 from kiln.compiler.fusion.matmul import runs_along
 from kiln.compiler.fusion.stages import Stage
@@ -17,26 +17,34 @@ from kiln.compiler.program.ops import Conv, axes_of, index_of
 Pixel = Callable[[Dim, Sequence[Dim], Dim], Expr]
 
 
+def is_depthwise(op: Conv) -> bool:
+    return op.weights.shape[1] == 1 and op.weights.shape[0] == op.groups > 1
+
+
+def reach(op: Conv) -> Shape:
+    """The sides of the padded image, as far as any window covers it."""
+    geometry = zip(op.output.shape[2:], op.strides, op.weights.shape[2:], op.dilations, strict=True)
+    return tuple(
+        dims.maximum((out - 1) * stride + (taps - 1) * gap + 1, 0) for out, stride, taps, gap in geometry
+    )
+
+
 def pixel_reader(op: Conv, buffers: Buffers, *, padded: bool = False) -> tuple[list[Stage], Pixel]:
     """A reader of the image, and the copy that it needs unless channels lie last and may stay unpadded."""
     samples, channels, *sides = op.image.shape
 
     def in_place(sample: Dim, position: Sequence[Dim], channel: Dim) -> Expr:
         inside = [p - pad for p, pad in zip(position, op.pads, strict=True)]
-        return expr.if_inside(inside, sides, buffers.flatten(op.image[(sample, channel, *inside)]), 0.0)
+        return expr.if_inside(inside, sides, buffers.flatten(op.image[(sample, channel, *inside)]), 0)
 
     axes = axes_of(op.image.shape)
     if not padded and runs_along(buffers.flatten(op.image[index_of(axes)]), axes[1]):
         return [], in_place
-    geometry = zip(op.output.shape[2:], op.strides, op.weights.shape[2:], op.dilations, strict=True)
-    reach = [
-        dims.maximum((out - 1) * stride + (taps - 1) * gap + 1, 0) for out, stride, taps, gap in geometry
-    ]
-    shape = (samples, *reach, channels)
+    shape = (samples, *reach(op), channels)
     copy = fill_stage(shape, lambda index: in_place(index[0], index[1:-1], index[-1]))
 
     def from_copy(sample: Dim, position: Sequence[Dim], channel: Dim) -> Expr:
-        load = Load("float32", copy.output, (dims.ravel((sample, *position, channel), shape),))
-        return load if padded else expr.if_inside(position, reach, load, 0.0)
+        load = Load(op.image.dtype, copy.output, (dims.ravel((sample, *position, channel), shape),))
+        return load if padded else expr.if_inside(position, reach(op), load, 0)
 
     return [copy], from_copy

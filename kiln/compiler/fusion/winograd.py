@@ -14,7 +14,8 @@ from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.buffers import Array, Buffers, fill_stage
 from kiln.compiler.fusion.machine import Tuning
-from kiln.compiler.fusion.matmul import choose_tile, pack_panels, packed_size
+from kiln.compiler.fusion.matmul import choose_tile, constant_panels, packed_size
+from kiln.compiler.fusion.products import Product
 from kiln.compiler.fusion.stages import Contraction, Reduction, Stage, Total
 from kiln.compiler.fusion.windows import pixel_reader
 from kiln.compiler.program import expr
@@ -55,11 +56,13 @@ _FILTER_4 = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4
 _TRANSFORMS = {2: (_image_2, _FILTER_2, _result_2), 4: (_image_4, _FILTER_4, _result_4)}
 
 
-def choose_tile_side(op: Conv, tuning: Tuning) -> int | None:
+def choose_tile_side(op: Conv, product: Product, tuning: Tuning) -> int | None:
     """The m that is expected to be fastest; None for direct convolution."""
     filters, channels, *window = op.weights.shape
     is_plain = window == [3, 3] and op.strides == op.dilations == (1, 1) and op.groups == 1
     if not is_plain or op.weights.data is None or "winograd" in tuning.disabled_passes:
+        return None
+    if product.left != "float32":
         return None
     samples, _, height, width = map(tuning.expect, op.output.shape)
     lanes, pairs = tuning.machine.lanes, tuning.expect(filters * channels)
@@ -73,7 +76,8 @@ def choose_tile_side(op: Conv, tuning: Tuning) -> int | None:
         transforming = tiles * tuning.expect(filters + channels) / lanes * TRANSFORM_CYCLES if side else 0
         return products * (multiplying + transforming)
 
-    ranked = sorted((None, 2, 4), key=cycles)
+    # F(4, 3) magnifies the rounding of its weights many times, which only float32 can afford.
+    ranked = sorted((None, 2, 4) if product.right == "float32" else (None, 2), key=cycles)
     return ranked[tuning.variant.algorithm % len(ranked)]
 
 
@@ -88,7 +92,7 @@ def _both_ways(transform: Transform, side: int, at: Callable[[int, int], Expr], 
     return pick([pick(transform(row), x) for row in zip(*columns, strict=True)], y)
 
 
-def winograd_stages(op: Conv, buffers: Buffers, m: int) -> list[Stage]:
+def winograd_stages(op: Conv, product: Product, buffers: Buffers, m: int) -> list[Stage]:
     image_transform, filter_transform, result_transform = _TRANSFORMS[m]
     samples, filters, height, width = op.output.shape
     channels, side = op.image.shape[1], m + 2
@@ -107,23 +111,21 @@ def winograd_stages(op: Conv, buffers: Buffers, m: int) -> list[Stage]:
 
     spread = fill_stage((tiles, side, side, channels), transformed, unrolled=2)
 
-    tile = choose_tile(tiles, filters, buffers.tuning)
+    tile = choose_tile(tiles, filters, product, buffers.tuning)
     weights = op.weights.data
     assert weights is not None
 
-    def pack() -> Array:
-        taps = np.asarray(weights, np.float64).reshape(*weights.shape[:2], 9).transpose(2, 1, 0)
-        return pack_panels(np.tensordot(np.kron(filter_transform, filter_transform), taps, 1), tile)
+    def as_matrices(data: Array) -> Array:
+        taps = np.asarray(data, np.float64).reshape(*data.shape[:2], 9).transpose(2, 1, 0)
+        return np.tensordot(np.kron(filter_transform, filter_transform), taps, 1)
 
     each = packed_size(channels, filters, tile)
-    packed = buffers.constant(
-        weights, ("winograd", m, tile.columns), buffers.tuning.expect(each * side**2), pack
-    )
+    packed = constant_panels(buffers, weights, ("winograd", m), each * side**2, tile, product, as_matrices)
     products = fill_stage((tiles, side**2, filters), lambda _: Total("float32"))
     row, point, _ = index_of(products.axes)
     k = index_of(axes_of((1, channels), "r"))[1]
     left = Load("float32", spread.output, ((row * side**2 + point) * channels + k,))
-    core = Contraction((1, channels), left, Load("float32", packed, (point * each,)), 0, tile)
+    core = Contraction((1, channels), left, Load(packed.dtype, packed, (point * each,)), 0, tile, product)
 
     shape = (tiles, m, m, filters)
     row, y, x, column = index_of(axes_of(shape))

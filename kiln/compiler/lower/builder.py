@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -40,6 +41,15 @@ def replaced(items: Sequence[Dim], position: int, item: Dim) -> Shape:
     return (*items[:position], item, *items[position + 1 :])
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """(values - zero) * scale. The int32 zero and the scale are scalars, or broadcast from the same rank."""
+
+    values: Tensor
+    scale: Tensor
+    zero: Tensor
+
+
 class Builder:
     """Collects the ops and requirements of one program."""
 
@@ -47,6 +57,7 @@ class Builder:
         self.ops: list[Op] = []
         self.origins: dict[Tensor, str] = {}
         self.requirements: dict[Dim, Requirement] = {}
+        self.dequantized: dict[Tensor, Quantized] = {}  # see `quantized`
         self._origin = self._op_type = ""
 
     def start_node(self, name: str, op_type: str) -> None:
@@ -121,17 +132,20 @@ class Builder:
             result, lambda i: function(*(x[broadcast_index(i, x.shape, result)] for x in operands))
         )
 
-    def matmul(self, left: Tensor, right: Tensor, batch: Shape | None = None) -> Tensor:
+    def matmul(
+        self, left: Tensor, right: Tensor, batch: Shape | None = None, zeros: tuple[Tensor, ...] = ()
+    ) -> Tensor:
         """[..., M, K] times [..., K, N], of any dtype. Leading axes broadcast, to `batch` if it is given."""
         lead = dims.broadcast_shapes(left.shape[:-2], right.shape[:-2]) if batch is None else batch
         self.require_broadcast(left.shape[:-2], lead)
         self.require_broadcast(right.shape[:-2], lead)
         self.require(left.shape[-1] - right.shape[-2], "the contracted sizes must be equal")
         shape = (*lead, left.shape[-2], right.shape[-1])
+        output = Tensor(shape, "int32" if zeros else left.dtype)
         if left.size == 0 or right.size == 0:
-            return self.zeros(shape, left.dtype)
-        if left.dtype == "float32":
-            return self.add(MatMul(Tensor(shape, left.dtype), left, right))
+            return self.zeros(shape, output.dtype)
+        if left.dtype == "float32" or zeros:
+            return self.add(MatMul(output, left, right, zeros))
 
         def term(i: Shape, r: Shape) -> Expr:
             a, b = (broadcast_index(i[:-2], x.shape[:-2], lead) for x in (left, right))
@@ -149,14 +163,17 @@ class Builder:
         dilations: Sequence[int],
         pads: Sequence[Dim],
         groups: int,
+        zeros: tuple[Tensor, ...] = (),
     ) -> Tensor:
-        """A float32 convolution whose output has these `spatial` sizes; `pads` are those before each axis."""
+        """A convolution whose output has these `spatial` sizes; `pads` are those before each axis."""
         self.require(image.shape[1] - weights.shape[1] * groups, "the channels must match the weights")
         self.require(weights.shape[0] % groups, "the filters must divide into the groups")
-        output = Tensor((image.shape[0], weights.shape[0], *spatial), image.dtype)
+        output = Tensor((image.shape[0], weights.shape[0], *spatial), "int32" if zeros else image.dtype)
         if image.size == 0 or weights.size == 0:
             return self.zeros(output.shape, output.dtype)
-        return self.add(Conv(output, image, weights, tuple(strides), tuple(dilations), tuple(pads), groups))
+        return self.add(
+            Conv(output, image, weights, tuple(strides), tuple(dilations), tuple(pads), groups, zeros)
+        )
 
     def zeros(self, shape: Sequence[Dim], dtype: str) -> Tensor:
         return self.compute(shape, lambda _: const(0, dtype))

@@ -44,7 +44,7 @@ class Narrowing:
             return op if op.zeros else replace(op, precision=dtype)
         if isinstance(op, Compute):
             return replace(op, body=expr.rewrite(op.body, lambda load: self._load(load, dtype)))
-        return op
+        return replace(op, body=tuple(self._narrowed(each, dtype) for each in op.body))
 
     def _load(self, load: Load, dtype: str) -> Expr:
         """Biases and scales, which have one long axis, are too small to be worth their error."""

@@ -4,7 +4,7 @@ A node's level counts how often the paths to it leave compiled code. Two compile
 can never share a partition, so one partition for each level is the least possible, and one sweep finds it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kiln.compiler.graph.model import Graph, Node, Value
@@ -75,23 +75,41 @@ def plan_partitions(graph: Graph, options: Options, refused: Mapping[Node, Reaso
 
 def _plan(graph: Graph, refused: Mapping[Node, Reason]) -> Plan:
     needs, reasons = _live_nodes(graph, refused)
-    levels: dict[Node, int] = {}
+    levels = _levels(graph, needs, reasons)
     on_ort: dict[int, list[Node]] = {}
     compiled: dict[int, list[Node]] = {}
     exported = set(graph.outputs)
-    for node in filter(needs.__contains__, graph.nodes):
-        made = [(value, value.producer) for value in needs[node] if value.producer in levels]
-        level = levels[node] = max(
-            (levels[maker] + (node in reasons and maker not in reasons) for _, maker in made), default=0
-        )
+    for node, level in levels.items():
         (on_ort if node in reasons else compiled).setdefault(level, []).append(node)
-        exported.update(value for value, maker in made if levels[maker] < level)
+        exported.update(v for v in needs[node] if v.producer and levels.get(v.producer, level) < level)
     steps: list[Node | Group] = []
     for level in sorted({*on_ort, *compiled}):
         steps += on_ort.get(level, ())
         if level in compiled:
             steps.append(_group(compiled[level], exported))
     return Plan(tuple(steps), reasons)
+
+
+def _levels(graph: Graph, needs: Mapping[Node, list[Value]], on_ort: Container[Node]) -> dict[Node, int]:
+    """The earliest level for each node, in topological order. But a DequantizeLinear waits for its readers,
+    whose partition then has the integers to multiply."""
+    levels: dict[Node, int] = {}
+    makers = {node: [v.producer for v in needs[node] if v.producer and v.producer in needs] for node in needs}
+    for node in filter(needs.__contains__, graph.nodes):
+        after = (levels[maker] + (node in on_ort and maker not in on_ort) for maker in makers[node])
+        levels[node] = max(after, default=0)
+    latest: dict[Node, int] = {}
+    for node in reversed(levels):
+        if node not in on_ort and _dequantizes(node):
+            levels[node] = latest.get(node, levels[node])
+        bound = levels[node] - (node in on_ort)
+        latest.update({maker: min(latest.get(maker, bound), bound) for maker in makers[node]})
+    return levels
+
+
+def _dequantizes(node: Node) -> bool:
+    source = reads(node)[0].producer if node.op_type == "Transpose" else node
+    return source is not None and source.op_type == "DequantizeLinear"
 
 
 def _live_nodes(

@@ -24,7 +24,7 @@ INTEGERS = SIGNED + UNSIGNED
 HALVES = ("float16", "bfloat16")  # bfloat16 arises only inside a program, from the option `precision`
 DTYPES = ("bool", *FLOATS, *INTEGERS)
 
-# What `call` takes. Operands share one dtype; float16 is for storage, so cast it before arithmetic.
+# What `call` takes. Operands share one dtype; HALVES are for storage, so cast them before arithmetic.
 # - Integers wrap around. Their `div` and `rem` truncate as in C, and a zero divisor fails the call.
 # - `rem` on floats is fmod. `min` and `max` pass NaN on. `round` goes to the even neighbour.
 # - `and`, `or`, `xor` and `not` are logical on bool and bitwise on integers. Shifts past the width give 0.
@@ -317,9 +317,7 @@ def _unify(operands: Sequence[Operand]) -> tuple[Expr, ...]:
 def call(op: str, *operands: Operand) -> Expr:
     args = _unify(operands)
     dtype = args[0].dtype
-    if dtype == "float16" or op not in ARITHMETIC | PREDICATES | (
-        FUNCTIONS if dtype in FLOATS else frozenset()
-    ):
+    if dtype in HALVES or op not in ARITHMETIC | PREDICATES | (FUNCTIONS if dtype in FLOATS else frozenset()):
         raise TypeError(f"there is no {op} on {dtype}")
     return Call("bool" if op in PREDICATES else dtype, op, args)
 

@@ -21,7 +21,8 @@ def int64(value: int) -> Tir:
 
 
 def vector_type(dtype: str, lanes: int) -> str:
-    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+    held = "uint16" if dtype == "bfloat16" else dtype  # TVM's code generators cannot hold the real type
+    return held if lanes == 1 else f"{held}x{lanes}"
 
 
 def splat(value: Tir, lanes: int) -> Tir:
@@ -107,6 +108,7 @@ class Builder:
 
     def array_at(self, address: Tir, dtype: str) -> Tir:
         """Nothing is assumed about alignment: callers' arrays may lie anywhere."""
+        dtype = vector_type(dtype, 1)
         array = tirx.decl_buffer((int64(dims.LARGEST_SIZE),), dtype, data_alignment=1, layout=None)
         pointer = tirx.reinterpret(ir.PointerType(ir.PrimType(dtype)), tirx.Cast("uint64", address))
         self.emit(tirx.DeclBuffer(array, data=pointer))
@@ -116,7 +118,7 @@ class Builder:
         """A variable, or a small array; LLVM keeps it in registers where every index is constant."""
         if dtype.startswith("bool"):
             size *= 8  # TVM allots a bit for each, but stores a byte
-        array = tirx.decl_buffer((int64(size),), dtype, scope=scope, layout=None)
+        array = tirx.decl_buffer((int64(size),), vector_type(dtype, 1), scope=scope, layout=None)
         self.emit(tirx.AllocBuffer(array))
         return array
 

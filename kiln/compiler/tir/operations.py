@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import tirx
 
-from kiln.compiler.program.expr import FLOATS, SIGNED, UNSIGNED
+from kiln.compiler.program.expr import FLOATS, HALVES, SIGNED, UNSIGNED
 from kiln.compiler.tir.builder import Tir, splat, vector_type
 
 _PLAIN = {
@@ -37,12 +37,21 @@ _INTRINSICS = {
 
 
 def constant(value: bool | int | float, dtype: str, lanes: int = 1) -> Tir:
+    if dtype == "bfloat16":
+        return constant(np.array(value, dtype).view(np.uint16).item(), "uint16", lanes)
     return splat(tirx.FloatImm(dtype, value) if dtype in FLOATS else tirx.const(value, dtype), lanes)
 
 
 def convert(value: Tir, source: str, dtype: str, lanes: int) -> Tir:
-    if "float16" in (source, dtype) and "float32" not in (source, dtype):
+    if source == dtype:
+        return value
+    if (source in HALVES or dtype in HALVES) and "float32" not in (source, dtype):
         return convert(convert(value, source, "float32", lanes), "float32", dtype, lanes)
+    if source == "bfloat16":
+        bits = tirx.LShift(tirx.Cast(vector_type("uint32", lanes), value), constant(16, "uint32", lanes))
+        return tirx.reinterpret(vector_type(dtype, lanes), bits)
+    if dtype == "bfloat16":
+        return _to_bfloat16(value, lanes)
     if dtype == "bool":
         return tirx.Not(tirx.EQ(value, constant(0, source, lanes)))
     if source == "bool":
@@ -50,6 +59,20 @@ def convert(value: Tir, source: str, dtype: str, lanes: int) -> Tir:
     if source in FLOATS and dtype not in FLOATS:
         return _float_to_integer(value, dtype, lanes)
     return tirx.Cast(vector_type(dtype, lanes), value)
+
+
+def _to_bfloat16(value: Tir, lanes: int) -> Tir:
+    """The upper half of the bits, rounded to even. A NaN could round to an infinity, so it is replaced."""
+
+    def word(number: int) -> Tir:
+        return constant(number, "uint32", lanes)
+
+    bits = tirx.Select(
+        tirx.isnan(value), word(0x7FC00000), tirx.reinterpret(vector_type("uint32", lanes), value)
+    )
+    is_odd = tirx.BitwiseAnd(tirx.RShift(bits, word(16)), word(1))
+    rounded = tirx.RShift(tirx.Add(tirx.Add(bits, word(0x7FFF)), is_odd), word(16))
+    return tirx.Cast(vector_type("uint16", lanes), rounded)
 
 
 def _float_to_integer(value: Tir, dtype: str, lanes: int) -> Tir:

@@ -19,6 +19,14 @@ def _quantized_binary(op: Operands) -> Shapes:
     return [op.broadcast(op.shape(0), op.shape(3))]
 
 
+@shape_rule("QGemm", MICROSOFT)
+def _quantized_gemm(op: Operands) -> Shapes:
+    left, right = (
+        op.shape(at)[:: -1 if op.attribute(f"trans{side}") else 1] for at, side in ((0, "A"), (3, "B"))
+    )
+    return [matrix_product(op, left, right)]
+
+
 @shape_rule("QLinearGlobalAveragePool", MICROSOFT)
 def _quantized_global_pool(op: Operands) -> Shapes:
     shape = op.shape()
@@ -47,11 +55,6 @@ def _fused_matmul(op: Operands) -> Shapes:
         return shape
 
     return [matrix_product(op, arranged(op.shape(0), "A"), arranged(op.shape(1), "B"))]
-
-
-@shape_rule("MatMulInteger16", MICROSOFT)
-def _matmul_integer_16(op: Operands) -> Shapes:
-    return [matrix_product(op, op.shape(0), op.shape(1))]
 
 
 @shape_rule("MatMulNBits", MICROSOFT)

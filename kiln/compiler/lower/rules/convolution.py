@@ -5,6 +5,7 @@ from __future__ import annotations
 from kiln.compiler import dims
 from kiln.compiler.dims import Shape
 from kiln.compiler.graph.geometry import transposed_window, window
+from kiln.compiler.lower import quantized
 from kiln.compiler.lower.builder import Builder
 from kiln.compiler.lower.operation import Operation
 from kiln.compiler.lower.registry import ANY_VALUE, rule
@@ -18,11 +19,15 @@ WINDOW_ATTRIBUTES = {
 
 @rule("Conv", dtypes=("float16", "float32"), attributes=WINDOW_ATTRIBUTES)
 def conv(b: Builder, op: Operation, *, group: int = 1) -> Tensor:
-    image, weights = op.tensor(0), op.tensor(1)
+    return _add_bias(b, op, convolve(b, op, op.tensor(0), op.tensor(1), group))
+
+
+def convolve(b: Builder, op: Operation, image: Tensor, weights: Tensor, group: int) -> Tensor:
     sliding = window(op.node, image.shape[2:], weights.shape[2:])
     for size in op.shape[2:]:
         b.require_at_most(1, size, "the padded image must be at least as large as the window")
-    result = b.conv(
+    return quantized.conv(
+        b,
         image,
         weights,
         op.shape[2:],
@@ -31,7 +36,6 @@ def conv(b: Builder, op: Operation, *, group: int = 1) -> Tensor:
         pads=sliding.pads_before,
         groups=group,
     )
-    return _add_bias(b, op, result)
 
 
 @rule(
@@ -78,5 +82,10 @@ def _add_bias(b: Builder, op: Operation, result: Tensor) -> Tensor:
     if not op.has(2):
         return result
     bias = op.tensor(2)
+    return quantized.add_bias(b, result, bias, by_filter(b, bias, result))
+
+
+def by_filter(b: Builder, bias: Tensor, result: Tensor) -> Shape:
+    """The shape in which a bias broadcasts to a convolution's result."""
     b.require_shape(bias.shape, result.shape[1:2], "the bias must have one value for each filter")
-    return b.compute(result.shape, lambda i: result[i] + bias[i[1]])
+    return (result.shape[1], *[1] * (result.rank - 2))

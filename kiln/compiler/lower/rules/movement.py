@@ -8,6 +8,7 @@ from itertools import accumulate
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.graph.geometry import slice_range
+from kiln.compiler.lower import quantized
 from kiln.compiler.lower.builder import Builder, Unsupported, replaced
 from kiln.compiler.lower.operation import Operation, axes_in, axis_in
 from kiln.compiler.lower.registry import ANY_VALUE, rule
@@ -70,7 +71,7 @@ def squeeze(b: Builder, op: Operation, *, axes: Sequence[int] = ()) -> Tensor:
 @rule("Transpose", widens=False)
 def transpose(b: Builder, op: Operation, *, perm: Sequence[int] = ()) -> Tensor:
     x = op.tensor(0)
-    return b.transpose(x, axes_in(perm, x.rank) or range(x.rank)[::-1])
+    return quantized.transpose(b, x, axes_in(perm, x.rank) or range(x.rank)[::-1])
 
 
 @rule("Expand", widens=False)

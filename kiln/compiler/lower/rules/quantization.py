@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-import numpy as np
-
 from kiln.compiler import dims
 from kiln.compiler.dims import Shape
-from kiln.compiler.lower.builder import Builder, Unsupported, replaced
+from kiln.compiler.lower import quantized
+from kiln.compiler.lower.builder import Builder, Quantized, Unsupported, replaced
 from kiln.compiler.lower.operation import Operation, axis_in
 from kiln.compiler.lower.registry import ANY_VALUE, MICROSOFT, rule
 from kiln.compiler.program.expr import Expr, Tensor, call, const, equal, select
+from kiln.compiler.program.ops import Reducer
 
 _QUANTIZED = ("int8", "uint8", "int16", "uint16")
 _QUANTIZE_ATTRIBUTES = {"output_dtype": ANY_VALUE, "saturate": ANY_VALUE, "precision": (0,)}
@@ -21,53 +19,70 @@ _QUANTIZE_ATTRIBUTES = {"output_dtype": ANY_VALUE, "saturate": ANY_VALUE, "preci
 @rule("QuantizeLinear", domain=MICROSOFT, dtypes=("float16", "float32"))
 def quantize(b: Builder, op: Operation, *, axis: int = 1, block_size: int = 0) -> Tensor:
     x = op.tensor(0)
-    scale, zero = (_parameter(b, op, position, axis, block_size) for position in (1, 2))
-    return b.compute(x.shape, lambda i: _quantized(x[i] / scale(i), zero(i).astype(x.dtype), op.dtype))
+    return quantized.quantize(b, x, *parameters(b, op, 1, x.shape, axis, block_size), op.dtype)
 
 
 @rule("DequantizeLinear", dtypes=(*_QUANTIZED, "int32"), attributes={"output_dtype": ANY_VALUE})
 @rule("DequantizeLinear", domain=MICROSOFT, dtypes=(*_QUANTIZED, "int32"))
 def dequantize(b: Builder, op: Operation, *, axis: int = 1, block_size: int = 0) -> Tensor:
     x = op.tensor(0)
-    scale, zero = (_parameter(b, op, position, axis, block_size) for position in (1, 2))
-    return b.compute(
-        x.shape, lambda i: (x[i].astype("int32") - zero(i).astype("int32")).astype("float32") * scale(i)
-    )
+    return quantized.dequantize(b, Quantized(x, *parameters(b, op, 1, x.shape, axis, block_size)))
 
 
 @rule("DynamicQuantizeLinear", dtypes=("float32",))
 def dynamic_quantize(b: Builder, op: Operation) -> list[Tensor]:
+    x = quantize_by_range(b, op.tensor(0))
+    return [x.values, x.scale, b.cast(x.zero, "uint8")]
+
+
+def quantize_by_range(b: Builder, x: Tensor) -> Quantized:
     """The range always includes 0, and never a NaN."""
-    x = op.tensor(0)
-    least = b.reduce("min", (), x.shape, lambda _, r: select(x[r] < 0, x[r], 0))
-    most = b.reduce("max", (), x.shape, lambda _, r: select(x[r] > 0, x[r], 0))
-    low, high = call("min", least[()], 0), call("max", most[()], 0)
+
+    def extreme(reducer: Reducer) -> Expr:
+        def beyond_zero(value: Expr) -> Expr:
+            return select(value < 0 if reducer == "min" else value > 0, value, 0)
+
+        # Row by row first: that shares out among threads, and fuses with whatever makes the rows.
+        rows = b.reduce(reducer, x.shape[:-1], x.shape[-1:], lambda i, r: beyond_zero(x[*i, *r]))
+        return call(reducer, b.reduce(reducer, (), rows.shape, lambda _, r: rows[r])[()], 0)
+
+    low, high = extreme("min"), extreme("max")
     scale = b.compute((), lambda _: select(equal(low, high), 1, (high - low) / 255))
-    zero = b.compute((), lambda _: _quantized(-low / scale[()], const(0, x.dtype), "uint8"))
-    y = b.compute(x.shape, lambda i: _quantized(x[i] / scale[()], zero[()].astype(x.dtype), "uint8"))
-    return [y, scale, zero]
+    zero = b.compute(
+        (), lambda _: quantized.saturated(-low / scale[()], const(0, "int32"), "uint8").astype("int32")
+    )
+    return Quantized(quantized.quantize(b, x, scale, zero, "uint8"), scale, zero)
 
 
-def _quantized(x: Expr, zero: Expr, dtype: str) -> Expr:
-    """Rounds and saturates. NaN becomes the lowest value."""
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    shifted = call("round", x) + zero
-    return select(shifted > low, select(shifted < high, shifted, high), low).astype(dtype)
+def parameters(
+    b: Builder, op: Operation, position: int, shape: Shape, axis: int = 1, block: int = 0, gap: int = 1
+) -> tuple[Tensor, Tensor]:
+    """The scale at `position` and the zero point `gap` later, as `Quantized` holds them."""
+    scale = op.tensor(position)
+    if scale.dtype != "float32":
+        raise Unsupported(f"a scale of type {scale.dtype} is not implemented")
+    return _spread(b, scale, shape, axis, block), zero_point(b, op, position + gap, shape, axis, block)
 
 
-def _parameter(b: Builder, op: Operation, position: int, axis: int, block: int) -> Callable[[Shape], Expr]:
-    """Reads the scale or the zero point: one for the tensor, for each slice along `axis`, or each block."""
+def zero_point(
+    b: Builder, op: Operation, position: int, shape: Shape, axis: int = 1, block: int = 0
+) -> Tensor:
     if not op.has(position):
-        return lambda _: const(0, "int32")
-    x, parameter = op.tensor(0), op.tensor(position)
-    if position == 1 and parameter.dtype != "float32":
-        raise Unsupported(f"a scale of type {parameter.dtype} is not implemented")
+        return quantized.NO_ZERO
+    return _spread(b, b.cast(op.tensor(position), "int32"), shape, axis, block)
+
+
+def _spread(b: Builder, parameter: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
+    """There is one for the tensor, for each slice along `axis`, or for each block."""
     if parameter.size == 1:
-        return lambda _: parameter[(0,) * parameter.rank]
-    axis = axis_in(axis, x.rank)
-    if not block:
-        b.require_shape(parameter.shape, x.shape[axis : axis + 1], "each slice needs one scale")
-        return lambda i: parameter[i[axis]]
-    blocks = replaced(x.shape, axis, dims.ceil_div(x.shape[axis], block))
-    b.require_shape(parameter.shape, blocks, "each block needs one scale")
-    return lambda i: parameter[replaced(i, axis, i[axis] // block)]
+        return b.reshape(parameter, ())
+    axis = axis_in(axis, len(shape))
+    if block:
+        blocks = replaced(shape, axis, dims.ceil_div(shape[axis], block))
+        b.require_shape(parameter.shape, blocks, "each block needs one scale")
+        return b.compute(shape, lambda i: parameter[replaced(i, axis, i[axis] // block)])
+    if parameter.rank == len(shape) > 1:  # the columns of each matrix in a batch
+        b.require_shape(parameter.shape, replaced(shape, len(shape) - 2, 1), "each column needs one scale")
+        return parameter
+    b.require_shape(parameter.shape, shape[axis : axis + 1], "each slice needs one scale")
+    return b.reshape(parameter, replaced((1,) * len(shape), axis, shape[axis]))
