@@ -10,7 +10,7 @@ from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.partition import Plan
 from kiln.compiler.partition.edges import reads, writes
 from kiln.compiler.program.expr import Call, Const, Expr, Index, Load, Tensor, When
-from kiln.compiler.program.ops import Compute, Conv, Program, axes_of
+from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, Op, Program, axes_of, index_of
 
 DEBUG_FOLDER = "debug"
 
@@ -57,19 +57,27 @@ def _program(program: Program) -> Iterator[str]:
     yield from (f"constant {_typed(tensor)}" for tensor in operands if tensor.data is not None)
     yield from (f"require {each.zero} == 0  # {each.message!r}" for each in program.requirements)
     for op in program.ops:
-        head, origin = _typed(op.output), f"  # {program.origins.get(op.output)!r}"
-        if isinstance(op, Compute):
-            over = f" {op.reducer} over {_listed(op.extents)} of" if op.reducer else ""
-            yield f"{head} at {_listed(axis.dim for axis in axes_of(op.output.shape))} ={over}{origin}"
-            yield from _steps(op.body)
-        else:
-            arguments = [_name(tensor) for tensor in op.inputs]
-            if isinstance(op, Conv):
-                arguments += [
-                    f"{key}={getattr(op, key)}" for key in ("strides", "dilations", "pads", "groups")
-                ]
-            yield f"{head} = {type(op).__name__}({', '.join(arguments)}){origin}"
+        yield from _op(op, f"  # {program.origins.get(op.output)!r}")
     yield from (f"output {_name(tensor)}  # {name!r}" for name, tensor in program.outputs.items())
+
+
+def _op(op: Op, origin: str = "") -> Iterator[str]:
+    head = _typed(op.output)
+    if isinstance(op, Compute):
+        over = f" {op.reducer} over {_listed(op.extents)} of" if op.reducer else ""
+        yield f"{head} at {_listed(axis.dim for axis in axes_of(op.output.shape))} ={over}{origin}"
+        yield from _steps(op.body)
+    elif isinstance(op, Loop):
+        yield f"{head} = {_name(op.initial)}, then for each {TURN} below {op.turns}{origin}"
+        yield from (f"    {line}" for inner in op.body for line in _op(inner))
+        for update in op.updates:
+            source = _name(update.source) + _listed(index_of(axes_of(update.source.shape)))
+            yield f"    {_name(op.output)}{_listed((TURN.dim + 1, *update.index))} = {source}"
+    else:
+        arguments = [_name(tensor) for tensor in op.inputs]
+        if isinstance(op, Conv):
+            arguments += [f"{key}={getattr(op, key)}" for key in ("strides", "dilations", "pads", "groups")]
+        yield f"{head} = {type(op).__name__}({', '.join(arguments)}){origin}"
 
 
 def _steps(body: Expr) -> list[str]:

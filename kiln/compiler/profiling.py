@@ -75,7 +75,8 @@ def profile_artifact(
 
     def summed(timed: list[tuple[KernelCall, float]]) -> KernelProfile:
         call, seconds = timed[0][0], max(sum(each for _, each in timed), 1e-9)
-        flops, traffic = (amount * len(timed) / seconds for amount in (call.flops, call.bytes))
+        flops = sum(each.flops for each, _ in timed) / seconds  # loops of one kernel may differ in length
+        traffic = call.bytes * len(timed) / seconds
         share, roof = max((flops / peak, "fma"), (traffic / bandwidth, "memory"))
         return KernelProfile(
             name=call.kernel,

@@ -1,5 +1,7 @@
 """Small whole networks, each as its graph, some feeds and its hints."""
 
+import numpy as np
+
 from tests.compiler.lower_support import cases, integers, normal
 
 
@@ -61,3 +63,24 @@ def convolutional():
         head=normal(36, 10),
     )
     return graph, [{"x": normal(1, 3, 17, 18)}], None
+
+
+def recurrent():
+    """A bidirectional LSTM under a GRU, on sequences of different lengths."""
+    graph = cases(
+        "float[s, b, 6] x, int32[b] lens",
+        '_both = LSTM <hidden_size = 36, direction = "bidirectional"> (x, w, r, bias, lens)',
+        "_beside = Transpose <perm = [0, 2, 1, 3]> (_both)",
+        "_joined = Reshape (_beside, [0, 0, 72])",
+        "y, last = GRU <hidden_size = 9> (_joined, upper_w, upper_r, , lens)",
+        w=normal(2, 144, 6) / 2,
+        r=normal(2, 144, 36) / 6,
+        bias=normal(2, 288),
+        upper_w=normal(1, 27, 72) / 4,
+        upper_r=normal(1, 27, 9) / 3,
+    )
+    feeds = [
+        {"x": normal(s, len(lens), 6), "lens": np.array(lens, np.int32)}
+        for s, lens in [(4, [4, 2]), (5, [1, 5, 0]), (1, [1])]
+    ]
+    return graph, feeds, "b=1..2..3,s=1..4..5"

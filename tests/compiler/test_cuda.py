@@ -12,7 +12,7 @@ from kiln.errors import KilnError
 from kiln.gpu import host_gpu
 from tests.compiler.emulated_gpu import emulated
 from tests.compiler.lower_support import cases, normal
-from tests.compiler.networks import convolutional, encoder
+from tests.compiler.networks import convolutional, encoder, recurrent
 from tests.support import assert_compiles, compile_artifact
 
 without_gpu = pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
@@ -46,7 +46,7 @@ def test_nvcc_builds_whole_networks(tmp_path, needs_nvcc, network, target):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(host_gpu() is None, reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize("network", [encoder, convolutional, large_tiles])
+@pytest.mark.parametrize("network", [encoder, convolutional, recurrent, large_tiles])
 def test_values_on_a_gpu(tmp_path, network):
     graph, _, hints = network()
     report = compile_artifact(graph, tmp_path, hints=hints, target="cuda", require_full=True).report
@@ -54,7 +54,7 @@ def test_values_on_a_gpu(tmp_path, network):
 
 
 @without_gpu
-@pytest.mark.parametrize("network", [encoder, convolutional, large_tiles])
+@pytest.mark.parametrize("network", [encoder, convolutional, recurrent, large_tiles])
 def test_values_on_an_emulated_gpu(tmp_path, network):
     graph, feeds, hints = network()
 

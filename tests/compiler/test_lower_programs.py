@@ -24,11 +24,7 @@ def lower_all(graph):
 @pytest.mark.parametrize(
     ("inputs", "line", "reason"),
     [
-        (
-            "float[5, 1, 3] x, float[1, 8, 3] w, float[1, 8, 2] r",
-            "LSTM <hidden_size = 2> (x, w, r)",
-            "no rule",
-        ),
+        ("float[5, 3, 3] x", "Det (x)", "no rule"),
         ("string[2] x", "Identity (x)", "string"),
         ("float[6] x, int64[2] shape", "Reshape (x, shape)", "size"),
         (

@@ -25,20 +25,20 @@ def op_types(artifact):
     return ["partition" if node.domain.startswith("ai.kiln.") else node.op_type for node in nodes]
 
 
-def test_an_lstm_in_the_middle_stays_on_onnx_runtime(tmp_path):
-    text = """g (float[steps, 2, 8] x) => (float[steps, 1, 2, 5] y) {
-        a = MatMul (x, before)  b = Relu (a)
-        h = LSTM <hidden_size = 4> (b, w, r)
-        c = MatMul (h, after)  y = Tanh (c) }"""
-    weights = {"before": normal(8, 6), "w": normal(1, 16, 6), "r": normal(1, 16, 4), "after": normal(4, 5)}
+def test_an_op_without_a_rule_in_the_middle_stays_on_onnx_runtime(tmp_path):
+    text = """g (float[steps, 2, 6, 8] x) => (float[steps, 5] y) {
+        a = MatMul (x, before)  b = Tanh (a)
+        h = Det (b)
+        c = MatMul (h, after)  y = Relu (c) }"""
+    weights = {"before": normal(8, 6), "after": normal(2, 5)}
     artifact = compile_artifact(model(text, initializers=weights), tmp_path)
-    assert op_types(artifact) == ["partition", "LSTM", "partition"]
+    assert op_types(artifact) == ["partition", "Det", "partition"]
     [node] = artifact.report.fallback_nodes
-    assert (node.op_type, node.position, node.code) == ("LSTM", 2, "unsupported")
+    assert (node.op_type, node.position, node.code) == ("Det", 2, "unsupported")
     assert artifact.report.summary.verified == "model"
-    assert 0 < artifact.report.summary.compiled_share < 0.5
+    assert 0 < artifact.report.summary.compiled_share < 1
     assert all(part.max_error < 1e-4 and part.timing for part in artifact.report.partitions)
-    artifact.assert_matches({"x": normal(9, 2, 8)})
+    artifact.assert_matches({"x": normal(9, 2, 6, 8)})
 
 
 def test_the_artifact_is_sealed_with_its_report_and_test_vectors(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from kiln.compiler.graph.runtime import open_session
 from kiln.errors import KilnError
-from tests.compiler.networks import convolutional, encoder
+from tests.compiler.networks import convolutional, encoder, recurrent
 from tests.support import assert_equal_values, compile_artifact
 
 # In a process of its own, which has TVM but not Kiln, and whose thread pool stays out of this one.
@@ -26,7 +26,7 @@ def run_in_tvm(artifact, feeds):
     return done.stderr if done.returncode else list(np.load(arrays).values())
 
 
-@pytest.mark.parametrize("network", [encoder, convolutional])
+@pytest.mark.parametrize("network", [encoder, convolutional, recurrent])
 def test_the_module_runs_in_tvms_virtual_machine(tmp_path, network):
     graph, feeds, hints = network()
     artifact = compile_artifact(graph, tmp_path, hints=hints, format="tvm")

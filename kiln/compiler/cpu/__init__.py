@@ -8,9 +8,10 @@ from dataclasses import replace
 from kiln.compiler import dims
 from kiln.compiler.cpu.kernel import cpu_kernel
 from kiln.compiler.dims import Shape
-from kiln.compiler.fusion.fused import Schedule, fuse_group
+from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
 from kiln.compiler.fusion.grouping import Group, group_stages
 from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.runs import schedule_groups
 from kiln.compiler.fusion.stages import Contraction, Stage
 from kiln.compiler.fusion.staging import stage_program
 from kiln.compiler.program.expr import Tensor
@@ -19,13 +20,22 @@ from kiln.compiler.program.ops import Program
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     staged = stage_program(program, tuning)
-    groups = group_stages(staged.stages, tuning, _stays_in_cache)
-    private = _private_results(groups) - set(staged.outputs)
-    calls = []
-    for group in groups:
+    groups = [
+        group_stages(block.stages, tuning, _saves_a_meeting if block.is_loop else _stays_in_cache)
+        for block in staged.blocks
+    ]
+    private = _private_results([group for members in groups for group in members]) - set(staged.outputs)
+
+    def call_of(group: Group) -> KernelCall:
         call = fuse_group(group, private)
-        calls.append(replace(call, kernel=cpu_kernel(call.kernel, group.rows, tuning.at(call.site))))
-    return Schedule(tuple(calls), staged.inputs, staged.outputs, staged.constants)
+        return replace(call, kernel=cpu_kernel(call.kernel, group.rows, tuning.at(call.site)))
+
+    return schedule_groups(staged, groups, call_of)
+
+
+def _saves_a_meeting(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
+    """A loop's steps are so short that the threads' meetings between them cost more than any cache miss."""
+    return True
 
 
 def _stays_in_cache(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:

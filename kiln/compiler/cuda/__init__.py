@@ -8,9 +8,10 @@ from dataclasses import replace
 from kiln.compiler import dims
 from kiln.compiler.cuda.kernel import WARP, device_kernel
 from kiln.compiler.dims import Shape
-from kiln.compiler.fusion.fused import Schedule, fuse_group
-from kiln.compiler.fusion.grouping import group_stages
+from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
+from kiln.compiler.fusion.grouping import Group, group_stages
 from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.runs import schedule_groups
 from kiln.compiler.fusion.stages import Contraction, Stage
 from kiln.compiler.fusion.staging import stage_program
 from kiln.compiler.program.ops import Program
@@ -21,11 +22,13 @@ LONGEST_ROW = 1 << 15
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     staged = stage_program(program, replace(tuning, disabled_passes=tuning.disabled_passes | {"winograd"}))
-    calls = []
-    for group in group_stages(staged.stages, tuning, _suits_a_warp):
+    groups = [group_stages(block.stages, tuning, _suits_a_warp) for block in staged.blocks]
+
+    def call_of(group: Group) -> KernelCall:
         call = fuse_group(group, private=())
-        calls.append(replace(call, kernel=device_kernel(call.kernel, group.rows, tuning), site=""))
-    return Schedule(tuple(calls), staged.inputs, staged.outputs, staged.constants)
+        return replace(call, kernel=device_kernel(call.kernel, group.rows, tuning), site="")
+
+    return schedule_groups(staged, groups, call_of)
 
 
 def _suits_a_warp(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:

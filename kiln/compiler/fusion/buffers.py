@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,11 +32,11 @@ def fill_stage(shape: Shape, value_at: Callable[[Shape], Expr], unrolled: int = 
 
 
 class Buffers:
-    def __init__(self, inlined: Mapping[Tensor, Compute], tuning: Tuning) -> None:
+    def __init__(self, tuning: Tuning) -> None:
         self.tuning = tuning
         # Packing waits until the artifact is written, so that only one packed weight is in memory at a time.
         self.constants: dict[Tensor, Callable[[], Array]] = {}
-        self._inlined = inlined
+        self.inlined: dict[Tensor, Compute] = {}
         self._placed: dict[Tensor, tuple[Tensor, Order]] = {}
         self._flat: set[Tensor] = set()
         self._shared: dict[Hashable, Tensor] = {}
@@ -76,10 +76,10 @@ class Buffers:
     def _load(self, load: Load) -> Expr:
         if load.tensor in self._flat:  # part of an index that was flattened before it was passed down
             return load
-        if load.tensor not in self._inlined:
+        if load.tensor not in self.inlined:
             buffer, offset = self.locate(load.tensor, load.index)
             return Load(load.dtype, buffer, (offset,))
         if load not in self._expanded:
             values: dict[dims.Atom, Dim] = dict(zip(axes_of(load.tensor.shape), load.index, strict=True))
-            self._expanded[load] = self.flatten(expr.substitute(self._inlined[load.tensor].body, values))
+            self._expanded[load] = self.flatten(expr.substitute(self.inlined[load.tensor].body, values))
         return self._expanded[load]

@@ -63,13 +63,29 @@ class KernelCall:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Kernel calls in order, on flat buffers. Those not named here live in the arena."""
+class Run:
+    """Kernel calls that are made in order, `turns` times over, with the symbol TURN counting."""
 
     calls: tuple[KernelCall, ...]
+    turns: Dim = 1
+
+    @property
+    def buffers(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(buffer for call in self.calls for buffer in call.buffers))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Runs in order, on flat buffers. Those not named here live in the arena."""
+
+    runs: tuple[Run, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     constants: Mapping[Tensor, Callable[[], Array]]
+
+    @property
+    def calls(self) -> list[KernelCall]:
+        return [call for run in self.runs for call in run.calls]
 
 
 def fuse_group(group: Group, private: Collection[Tensor]) -> KernelCall:

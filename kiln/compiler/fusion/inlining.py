@@ -2,6 +2,7 @@
 
 - A view (a reshape, transpose, slice, broadcast or fill) is inlined everywhere.
 - Any other element-wise op is inlined when one kernel reads it, and reads each element about once.
+- So is any cheap one that an embedding bag reads: its masks, scales and remapped ids, and the rows themselves.
 """
 
 from __future__ import annotations
@@ -12,13 +13,17 @@ from dataclasses import dataclass
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Shape
+from kiln.compiler.fusion.bags import find_bags
 from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.stages import operation_count
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Call, Expr, Tensor
 from kiln.compiler.program.ops import Compute, MatMul, Op, axes_of, index_of
 
 # Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
 MOST_OPS_IN_A_KERNEL = 40
+# A bag waits for its rows to arrive from memory, which hides this much arithmetic. No exp is so cheap.
+MOST_OPS_TO_REPEAT = 12
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,14 @@ def choose_inlined(
     absorbed: Counter[Tensor] = Counter()
     stored: list[Op] = []
     inlined: dict[Tensor, Compute] = {}
+    bags = find_bags(ops)
     for op in reversed(ops):
         readers = list(reads.pop(op.output, ()))
         if not readers and op.output not in outputs:
             continue
         has_room = all(absorbed[read.kernel] < MOST_OPS_IN_A_KERNEL for read in readers)
-        if isinstance(op, Compute) and op.output not in outputs and has_room and _pays(op, readers, tuning):
+        is_free = has_room and op.output not in outputs
+        if isinstance(op, Compute) and is_free and _pays(op, readers, bags, tuning):
             inlined[op.output] = op
             for read in readers:
                 absorbed[read.kernel] += 1
@@ -55,14 +62,17 @@ def choose_inlined(
     return stored[::-1], inlined
 
 
-def _pays(op: Compute, readers: Sequence[_Read], tuning: Tuning) -> bool:
+def _pays(op: Compute, readers: Sequence[_Read], bags: Collection[Tensor], tuning: Tuning) -> bool:
     if op.reducer is not None:
         return False
     if _is_view(op.body):
         return True
-    if len(readers) > 1 or "fuse" in tuning.disabled_passes:
+    counts = [read.count for read in readers if read.count is not None]
+    if len(counts) < len(readers) or "fuse" in tuning.disabled_passes:
         return False
-    return readers[0].count is not None and readers[0].count <= tuning.expect(op.output.size)
+    if any(read.kernel in bags for read in readers) and operation_count(op.body) <= MOST_OPS_TO_REPEAT:
+        return True
+    return len(counts) == 1 and counts[0] <= tuning.expect(op.output.size)
 
 
 def _is_view(body: Expr) -> bool:
@@ -76,7 +86,8 @@ def _reads_of(op: Op, tuning: Tuning) -> Iterable[tuple[Tensor, _Read]]:
         count = tuning.expect(op.output.size * dims.product(op.extents))
         return [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(op.body)]
     # A matmul's right operand is copied into panels anyway, so it can be computed on the way.
-    counts = (None, tuning.expect(op.right.size) if isinstance(op, MatMul) else None)
+    packed = op.right if isinstance(op, MatMul) else None
+    counts = [tuning.expect(t.size) if n == 1 and t is packed else None for n, t in enumerate(op.inputs)]
     return [
         (tensor, _Read(op.output, index_of(axes_of(tensor.shape)), count))
         for tensor, count in zip(op.inputs, counts, strict=True)

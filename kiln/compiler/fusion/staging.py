@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Dim
+from kiln.compiler.dims import Axis, Dim, Shape
 from kiln.compiler.fusion import layout
 from kiln.compiler.fusion.buffers import Array, Buffers, Order
 from kiln.compiler.fusion.conv import conv_stages
@@ -18,12 +18,29 @@ from kiln.compiler.fusion.operands import with_native_operands
 from kiln.compiler.fusion.stages import Reduction, Stage, Total
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import Compute, Conv, MatMul, Op, Program, axes_of, index_of
+from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, MatMul, Op, Program, axes_of, index_of
+
+
+@dataclass(frozen=True)
+class Block:
+    """Stages that may be fused with one another: a loop's body, or what lies between loops.
+
+    A window stands for the part of a loop's history that one stage writes in one turn, and is addressed
+    like the whole. Fusion thus sees no dependence between it and the slice that the turn reads.
+    """
+
+    stages: Sequence[Stage]
+    turns: Dim = 1
+    windows: Mapping[Tensor, Tensor] = field(default_factory=dict)  # to the history's buffer
+
+    @property
+    def is_loop(self) -> bool:
+        return bool(self.windows)
 
 
 @dataclass(frozen=True)
 class Staged:
-    stages: tuple[Stage, ...]
+    blocks: tuple[Block, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     constants: Mapping[Tensor, Callable[[], Array]]
@@ -31,32 +48,86 @@ class Staged:
 
 def stage_program(program: Program, tuning: Tuning) -> Staged:
     ops, outputs = _with_own_outputs(program)
-    ops = [_simplest_form(op, tuning) for op in ops]
-    ops, origins = with_native_operands(ops, program.origins, tuning)
-    stored, inlined = choose_inlined(ops, outputs, tuning)
-    views = layout.view_indices(inlined, ops)
-    buffers = Buffers(inlined, tuning)
+    stager = _Stager(replace(tuning, usual={**tuning.usual, TURN: 0}), program.origins)
+    buffers = stager.buffers
     inputs = tuple(buffers.place(tensor) for tensor in program.inputs.values())
+    blocks: list[Block] = []
     stages: list[Stage] = []
-    for op in stored:
-        buffers.tuning = tuning.at(_site(op, tuning))
-        row_major = tuple(range(op.output.rank)) if op.output in outputs else None
+    for op in stager.stored(ops, outputs):
+        if isinstance(op, Loop):
+            before, body = stager.loop(op)
+            blocks += [Block(stages + before), body]
+            stages = []
+        else:
+            stages += stager.stages(op, row_major=op.output in outputs)
+    blocks.append(Block(stages))
+    results = tuple(buffers.locate(tensor, (0,) * tensor.rank)[0] for tensor in outputs)
+    if "fuse" not in tuning.disabled_passes:
+        blocks = [_with_epilogues(block, blocks, results) for block in blocks]
+    return Staged(tuple(blocks), inputs, results, buffers.constants)
+
+
+def _with_epilogues(block: Block, blocks: Sequence[Block], results: Sequence[Tensor]) -> Block:
+    others = (stage for other in blocks if other is not block for stage in other.stages)
+    needed = {*results, *(load.tensor for stage in others for load in stage.loads)}
+    return replace(block, stages=fuse_epilogues(block.stages, needed))
+
+
+class _Stager:
+    def __init__(self, tuning: Tuning, origins: Mapping[Tensor, str]) -> None:
+        self.tuning, self.origins = tuning, origins
+        self.buffers = Buffers(tuning)
+        self.views: dict[Tensor, list[Shape]] = {}
+
+    def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
+        """The ops that need stages. The others are noted as inlined."""
+        ops = [_simplest_form(op, self.tuning) for op in ops]
+        ops, self.origins = with_native_operands(ops, self.origins, self.tuning)
+        stored, inlined = choose_inlined(ops, outputs, self.tuning)
+        self.views = {**layout.view_indices(inlined, ops), **self.views}
+        self.buffers.inlined |= inlined
+        return stored
+
+    def stages(self, op: Compute | MatMul | Conv, *, row_major: bool, in_loop: bool = False) -> list[Stage]:
+        buffers = self.buffers
+        buffers.tuning = self.tuning.at(_site(op, self.tuning))
+        order = tuple(range(op.output.rank)) if row_major else None
         if isinstance(op, Compute):
-            made = [_compute_stage(op, buffers, row_major)]
+            made = [_compute_stage(op, buffers, order, keeps_rows=in_loop)]
         elif isinstance(op, MatMul):
-            order = row_major or layout.suit_readers(op.output.shape, views.get(op.output, []))
+            order = order or layout.suit_readers(op.output.shape, self.views.get(op.output, []))
             made = matmul_stages(op, buffers, order)
         else:
             made = conv_stages(op, buffers)
-        nodes = _origins(op, inlined, origins)
-        stages += [replace(stage, origins=nodes, site=buffers.tuning.site) for stage in made]
-    results = tuple(buffers.locate(tensor, (0,) * tensor.rank)[0] for tensor in outputs)
-    if "fuse" not in tuning.disabled_passes:
-        stages = fuse_epilogues(stages, results)
-    return Staged(tuple(stages), inputs, results, buffers.constants)
+        nodes = _origins(op, buffers.inlined, self.origins)
+        return [replace(stage, origins=nodes, site=buffers.tuning.site) for stage in made]
+
+    def loop(self, op: Loop) -> tuple[list[Stage], Block]:
+        """The stages that run once before the loop, and its body."""
+        start, updates = _copy(op.initial), [_copy(update.source) for update in op.updates]
+        if (origin := self.origins.get(op.output)) is not None:
+            self.origins = {**self.origins, **{each.output: origin for each in (start, *op.body, *updates)}}
+        history = self.buffers.place(op.output)
+        once = [replace(stage, output=history) for stage in self.stages(start, row_major=True)]
+        places = {copy.output: update.index for copy, update in zip(updates, op.updates, strict=True)}
+        body, windows, varying = [], {}, {history}
+        for inner in self.stored([*op.body, *updates], places):
+            assert not isinstance(inner, Loop)
+            for stage in self.stages(inner, row_major=True, in_loop=True):
+                if inner.output in places:
+                    _, offset = self.buffers.locate(op.output, (TURN.dim + 1, *places[inner.output]))
+                    renamed = _loop_axes(inner.output.shape, range(inner.output.rank), keeps_rows=True)
+                    body.append(replace(stage, offset=dims.substitute(offset, dict(renamed.items()))))
+                    windows[stage.output] = history
+                elif TURN in dims.symbols(stage.all_dims()) or any(x.tensor in varying for x in stage.loads):
+                    body.append(stage)
+                    varying.add(stage.output)
+                else:
+                    once.append(stage)  # such as the packing of weights that are not constant
+        return once, Block(body, op.turns, windows)
 
 
-def _site(op: Op, tuning: Tuning) -> str:
+def _site(op: Compute | MatMul | Conv, tuning: Tuning) -> str:
     """Ops with the same site are as fast as each other, whatever model they are in."""
     if isinstance(op, Compute):
         return ""
@@ -69,15 +140,19 @@ def _site(op: Op, tuning: Tuning) -> str:
 def _with_own_outputs(program: Program) -> tuple[list[Op], dict[Tensor, None]]:
     """Adds a copy for each output that no op can write in place, in row-major order."""
     ops = list(program.ops)
-    writable = {op.output for op in ops if not isinstance(op, Conv)}
+    writable = {op.output for op in ops if not isinstance(op, Conv | Loop)}
     outputs: dict[Tensor, None] = {}
     for tensor in program.outputs.values():
         if tensor in writable and tensor not in outputs:
             outputs[tensor] = None
         else:
-            ops.append(Compute(Tensor(tensor.shape, tensor.dtype), tensor[index_of(axes_of(tensor.shape))]))
+            ops.append(_copy(tensor))
             outputs[ops[-1].output] = None
     return ops, outputs
+
+
+def _copy(tensor: Tensor) -> Compute:
+    return Compute(Tensor(tensor.shape, tensor.dtype), tensor[index_of(axes_of(tensor.shape))])
 
 
 def _simplest_form(op: Op, tuning: Tuning) -> Op:
@@ -86,16 +161,24 @@ def _simplest_form(op: Op, tuning: Tuning) -> Op:
     return as_reduction(op) if isinstance(op, MatMul) and not is_worth_tiling(op, tuning) else op
 
 
-def _compute_stage(op: Compute, buffers: Buffers, order: Order | None) -> Stage:
-    """Loops run in the order of the output's memory, without the axes of size 1."""
+def _loop_axes(shape: Shape, order: Iterable[int], *, keeps_rows: bool) -> dict[Axis, Dim]:
+    """The axes that get a loop, outermost first, each with its loop's variable.
+
+    Axes of size 1 get none, but a single row has to stay an axis to share a kernel with its matmul.
+    """
+    row_axis = len(shape) - 2 if keeps_rows else None
+    kept = [axes_of(shape)[position] for position in order if shape[position] != 1 or position == row_axis]
+    return dict(zip(kept, index_of(axes_of([axis.extent for axis in kept])), strict=True))
+
+
+def _compute_stage(op: Compute, buffers: Buffers, order: Order | None, *, keeps_rows: bool) -> Stage:
+    """Loops run in the order of the output's memory."""
     body = buffers.flatten(op.body)
     if order is None:
         order = layout.follow_operand(op.output.shape, body, buffers.tuning)
-    old_axes = [axes_of(op.output.shape)[position] for position in order if op.output.shape[position] != 1]
-    shape = tuple(axis.extent for axis in old_axes)
-    index = index_of(axes_of(shape))
-    renamed: dict[Atom, Dim] = dict(zip(old_axes, index, strict=True))
-    body = expr.substitute(body, renamed)
+    renamed = _loop_axes(op.output.shape, order, keeps_rows=keeps_rows)
+    shape, index = tuple(axis.extent for axis in renamed), tuple(renamed.values())
+    body = expr.substitute(body, dict(renamed.items()))
     stage = Stage(buffers.place(op.output, order), shape, dims.ravel(index, shape), body)
     if op.reducer is None:
         return stage

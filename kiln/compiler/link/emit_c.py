@@ -11,6 +11,7 @@ from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Dim
 from kiln.compiler.link.plan import Plan, Port
 from kiln.compiler.program.expr import DTYPES
+from kiln.compiler.program.ops import TURN
 
 
 class _Sizes:
@@ -70,9 +71,10 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         name = names[id(kernel)]
         if name not in described:
             described[name] = f"{size(kernel.tasks)}, {size(kernel.work)}, {size(kernel.scratch_bytes)}"
-        steps.append(f"\n    {{{name}, {len(operands)}, {described[name]}}}")
+        count = len(step.addresses) + len(kernel.symbols)
+        steps.append(f"\n    {{{name}, {len(operands)}, {count}, {described[name]}}}")
         operands += [f"{{{address.space.name}, {address.index}}}" for address in step.addresses]
-        operands += [f"{{SIZE, {size.atom(symbol)}}}" for symbol in kernel.symbols]
+        operands += ["{TURN, 0}" if s == TURN else f"{{SIZE, {size.atom(s)}}}" for s in kernel.symbols]
     fields = [
         f'"{op_type}", {threads}',
         _table("Port", (_port(port, size) for port in plan.inputs)),
@@ -82,6 +84,7 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         _table("Slot", (f"{{{_table('int', map(size, slot))}}}" for slot in plan.slots)),
         _table("Operand", operands),
         _table("Step", steps),
+        _table("Run", (f"{{{run.steps}, {size(run.turns)}}}" for run in plan.runs)),
     ]
     return "\n  {" + ",\n   ".join([*fields, _table("Instruction", size.instructions)]) + "}"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape, Symbol
-from kiln.compiler.fusion.fused import Fused, KernelCall, Schedule
+from kiln.compiler.fusion.fused import Fused, Run, Schedule
 from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.program.expr import Tensor
@@ -55,6 +55,14 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """The next so many steps run in order, `turns` times over."""
+
+    steps: int
+    turns: Dim
+
+
+@dataclass(frozen=True)
 class Plan:
     inputs: tuple[Port, ...]  # the last one is the weights
     outputs: tuple[Port, ...]
@@ -64,6 +72,7 @@ class Plan:
         tuple[Dim, ...], ...
     ]  # for each part of the arena, the byte sizes of the buffers that use it
     steps: tuple[Step, ...]
+    runs: tuple[Repeat, ...]
     weights: Weights
 
 
@@ -73,7 +82,7 @@ def make_plan(program: Program, schedule: Schedule, tuning: Tuning) -> Plan:
     addresses = {buffer: Address(Space.WEIGHTS, offset) for buffer, offset in offsets.items()}
     addresses |= {buffer: Address(Space.INPUT, i) for i, buffer in enumerate(schedule.inputs)}
     addresses |= {buffer: Address(Space.OUTPUT, i) for i, buffer in enumerate(schedule.outputs)}
-    slots = _share_slots(schedule.calls, addresses, tuning)
+    slots = _share_slots(schedule.runs, addresses, tuning)
     inputs = [
         Port(tensor.dtype, tensor.shape, buffer in used)
         for tensor, buffer in zip(program.inputs.values(), schedule.inputs, strict=True)
@@ -85,6 +94,7 @@ def make_plan(program: Program, schedule: Schedule, tuning: Tuning) -> Plan:
         requirements=program.requirements,
         slots=slots,
         steps=tuple(Step(call.kernel, tuple(addresses[b] for b in call.buffers)) for call in schedule.calls),
+        runs=tuple(Repeat(len(run.calls), run.turns) for run in schedule.runs),
         weights=weights,
     )
 
@@ -99,15 +109,18 @@ def _bindings(inputs: Sequence[Port]) -> tuple[Binding, ...]:
 
 
 def _share_slots(
-    calls: Sequence[KernelCall], addresses: dict[Tensor, Address], tuning: Tuning
+    runs: Sequence[Run], addresses: dict[Tensor, Address], tuning: Tuning
 ) -> tuple[tuple[Dim, ...], ...]:
-    """Gives the remaining buffers their addresses. Those that are never alive together share a slot."""
-    last_use = {buffer: position for position, call in enumerate(calls) for buffer in call.buffers}
+    """Gives the remaining buffers their addresses. Those that are never alive together share a slot.
+
+    Whatever a loop touches is alive for all of it.
+    """
+    last_use = {buffer: position for position, run in enumerate(runs) for buffer in run.buffers}
     sizes: list[dict[Dim, None]] = []
     usual: list[int] = []
     free: list[int] = []
-    for position, call in enumerate(calls):
-        for buffer in call.buffers:
+    for position, run in enumerate(runs):
+        for buffer in run.buffers:
             if buffer in addresses:
                 continue
             nbytes = buffer.size * np.dtype(buffer.dtype).itemsize
@@ -124,6 +137,6 @@ def _share_slots(
             sizes[slot][nbytes] = None
             usual[slot] = max(usual[slot], needed)
             addresses[buffer] = Address(Space.SLOT, slot)
-        ended = (addresses[buffer] for buffer in call.buffers if last_use[buffer] == position)
+        ended = (addresses[buffer] for buffer in run.buffers if last_use[buffer] == position)
         free += [address.index for address in ended if address.space is Space.SLOT]
     return tuple(tuple(slot) for slot in sizes)

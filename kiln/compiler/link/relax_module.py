@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,11 @@ from tvm import ir, relax, tirx
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Symbol
-from kiln.compiler.fusion.fused import Fused, Schedule
+from kiln.compiler.fusion.fused import Fused, Run, Schedule
 from kiln.compiler.fusion.machine import machine_for
 from kiln.compiler.link import toolchain
 from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import Program, Requirement
+from kiln.compiler.program.ops import TURN, Program, Requirement
 from kiln.compiler.tir.builder import Tir, int64
 from kiln.compiler.tir.emitter import Fault
 
@@ -73,16 +73,9 @@ def _address(buffer: Tir) -> Tir:
     return tirx.call_extern("int64", "kiln_address", tirx.address_of(tirx.BufferLoad(buffer, [int64(0)])))
 
 
-def _launcher(
-    kernel: Fused, name: str, symbols: Sequence[Symbol], requirements: Sequence[Requirement]
-) -> Tir:
-    """Runs all of a kernel's tasks. It takes the tensors read, the symbols, then the tensors written."""
-    sizes = {symbol: tirx.Var(f"size{number}", "int64") for number, symbol in enumerate(symbols)}
-    buffers = {
-        parameter: tirx.decl_buffer((tirx.Var("length", "int64"),), parameter.dtype, layout=None)
-        for parameter in kernel.parameters
-    }
-    values = [*map(_address, buffers.values()), *(sizes[symbol] for symbol in kernel.symbols)]
+def _launch(kernel: Fused, name: str, buffers: Sequence[Tir], sizes: Mapping[Symbol, Tir]) -> list[Tir]:
+    """Runs all of a kernel's tasks."""
+    values = [*map(_address, buffers), *(sizes[symbol] for symbol in kernel.symbols)]
     table = tirx.decl_buffer((int64(len(values)),), "int64", scope="local", layout=None)
     faults = tirx.decl_buffer((int64(1),), "int32", scope="local", layout=None)
     scratch, flags = tirx.Var("scratch", "int64"), tirx.Var("flags", "int32")
@@ -106,8 +99,7 @@ def _launcher(
     launch = tirx.For(
         share, int64(0), int64(SHARES), tirx.ForKind.PARALLEL, tirx.IfThenElse(count > 0, each_share, None)
     )
-    body = [
-        *(_require(_size(each.zero, sizes) == 0, each.message) for each in requirements),
+    return [
         tirx.AllocBuffer(table),
         tirx.AllocBuffer(faults),
         *(tirx.BufferStore(table, value, [int64(slot)]) for slot, value in enumerate(values)),
@@ -115,9 +107,39 @@ def _launcher(
         tirx.IfThenElse(_size(kernel.work, sizes) > 0, launch, None),
         *(_require(tirx.BufferLoad(faults, first) & int(flag) == 0, text) for flag, text in _FAULTS.items()),
     ]
-    written = {stage.output for stage in kernel.stages}
-    read, results = ([b for p, b in buffers.items() if (p in written) == side] for side in (False, True))
-    return tirx.PrimFunc([*read, *sizes.values(), *results], tirx.SeqStmt(body))
+
+
+def _launcher(
+    run: Run,
+    names: Sequence[str],
+    given: Collection[Tensor],
+    symbols: Sequence[Symbol],
+    requirements: Sequence[Requirement],
+) -> Tir:
+    """Makes a run's calls. It takes the `given` tensors, the symbols, then the run's other tensors."""
+    sizes = {symbol: tirx.Var(f"size{number}", "int64") for number, symbol in enumerate(symbols)}
+    buffers = {
+        buffer: tirx.decl_buffer((tirx.Var("length", "int64"),), buffer.dtype, layout=None)
+        for buffer in run.buffers
+    }
+    turn, steps = tirx.Var("turn", "int64"), []
+    for call, name in zip(run.calls, names, strict=True):
+        steps += _launch(call.kernel, name, [buffers[b] for b in call.buffers], sizes | {TURN: turn})
+    loop = tirx.For(turn, int64(0), _size(run.turns, sizes), tirx.ForKind.SERIAL, tirx.SeqStmt(steps))
+    checks = [_require(_size(each.zero, sizes) == 0, each.message) for each in requirements]
+    read, results = ([b for t, b in buffers.items() if (t in given) == side] for side in (True, False))
+    return tirx.PrimFunc(
+        [*read, *sizes.values(), *results], tirx.SeqStmt([*checks, loop]) if checks else loop
+    )
+
+
+def _written(run: Run) -> set[Tensor]:
+    return {
+        buffer
+        for call in run.calls
+        for buffer, parameter in zip(call.buffers, call.kernel.parameters, strict=True)
+        if any(stage.output is parameter for stage in call.kernel.stages)
+    }
 
 
 def _range_requirement(symbol: Symbol) -> Requirement:
@@ -148,15 +170,24 @@ def relax_module(program: Program, schedule: Schedule, name_of: Callable[[Fused]
             }
             for buffer, pack in schedule.constants.items():
                 held[buffer] = relax.const(np.ascontiguousarray(pack()).reshape(-1))
-            for number, call in enumerate(schedule.calls):
-                name, passed = name_of(call.kernel), sizes | unbounded
-                if (name, number == 0) not in launchers:
-                    function = _launcher(call.kernel, name, list(passed), checks if number == 0 else ())
-                    launchers[name, number == 0] = builder.add_func(function, f"launch{number}")
-                results = [buffer for buffer in call.buffers if buffer not in held]
-                arguments = [*(held[buffer] for buffer in call.buffers if buffer in held), *passed.values()]
+            passed = sizes | unbounded
+            for number, run in enumerate(schedule.runs):
+                names = [name_of(call.kernel) for call in run.calls]
+                given = [buffer for buffer in run.buffers if buffer in held]
+                # A loop goes on with the history that an earlier call began.
+                continued = [buffer for buffer in given if buffer in _written(run)]
+                key = number if continued or number == 0 else names[0]
+                if key not in launchers:
+                    function = _launcher(run, names, given, list(passed), checks if number == 0 else ())
+                    launchers[key] = builder.add_func(function, f"launch{number}")
+                results = [*continued, *(buffer for buffer in run.buffers if buffer not in held)]
+                arguments = [*(held[buffer] for buffer in given), *passed.values()]
                 types = [relax.TensorType(shape(buffer.shape), buffer.dtype) for buffer in results]
-                made = builder.emit(relax.call_tir(launchers[name, number == 0], arguments, types))
+                if continued:
+                    places = [given.index(buffer) if buffer in given else -1 for buffer in results]
+                    made = builder.emit(relax.call_tir_inplace(launchers[key], arguments, places, types))
+                else:
+                    made = builder.emit(relax.call_tir(launchers[key], arguments, types))
                 held |= {buffer: made[i] if len(results) > 1 else made for i, buffer in enumerate(results)}
             ports = zip(schedule.outputs, program.outputs.values(), strict=True)
             outputs = [relax.op.reshape(held[buffer], shape(tensor.shape)) for buffer, tensor in ports]

@@ -13,7 +13,7 @@ from kiln.compiler.lower.operation import Operation, type_of
 from kiln.compiler.lower.registry import rule_for
 from kiln.compiler.lower.scalars import piecewise, size_as
 from kiln.compiler.program.expr import FLOATS, Tensor, walk
-from kiln.compiler.program.ops import Compute, Conv, Op, Program
+from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, Op, Program
 
 
 def lower_nodes(
@@ -132,7 +132,7 @@ class _Lowering:
         pending = dims.symbols(sizes)
         while pending:
             symbol = pending.pop()
-            if symbol in readable:
+            if symbol in readable or symbol == TURN:
                 continue
             source = self.graph.symbols[symbol].value
             if source.shape is None or source.dtype is None:
@@ -157,6 +157,9 @@ def _inner_sizes(op: Op) -> Iterator[Dim]:
     """The dims that an op uses besides its tensors' shapes."""
     if isinstance(op, Conv):
         yield from op.pads
+    elif isinstance(op, Loop):
+        for inner in op.body:
+            yield from (*inner.output.shape, *_inner_sizes(inner))
     elif isinstance(op, Compute):
         yield from op.extents
         for expr in walk(op.body):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from kiln.compiler import dims
-from kiln.compiler.dims import Axis, Dim, Shape
+from kiln.compiler.dims import Axis, Dim, Shape, Symbol
 from kiln.compiler.program.expr import Expr, Tensor, loads
 
 Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
@@ -91,7 +91,49 @@ class Conv:
         return self.image, self.weights, *self.zeros
 
 
-Op: TypeAlias = Compute | MatMul | Conv
+class _Turn(Symbol):
+    def spell(self) -> str:
+        return "turn"  # unlike any size of a model, whose name is quoted
+
+
+# Counts a loop's turns from 0. It may be part of an index, but not of a shape.
+TURN: Symbol = _Turn("turn")
+
+
+@dataclass(frozen=True)
+class Update:
+    """A part of a loop's next state: state[index] = source[i...]."""
+
+    source: Tensor
+    index: Shape
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A recurrence. `output` is the history of its state: `initial`, and then one slice for each turn.
+
+    The ops of `body` run once in each turn, and may read output[TURN]. Their results are not visible
+    outside. Together the `updates` fill output[TURN + 1]. Loops do not nest.
+    """
+
+    output: Tensor
+    initial: Tensor
+    body: tuple[Op, ...]
+    updates: tuple[Update, ...]
+
+    @property
+    def turns(self) -> Dim:
+        return self.output.shape[0] - 1
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        own = {self.output, *(op.output for op in self.body)}
+        read = [tensor for op in self.body for tensor in op.inputs]
+        read += [self.initial, *(update.source for update in self.updates)]
+        return tuple(tensor for tensor in dict.fromkeys(read) if tensor not in own)
+
+
+Op: TypeAlias = Compute | MatMul | Conv | Loop
 
 
 @dataclass(frozen=True)
@@ -106,7 +148,7 @@ class Requirement:
 class Program:
     """One partition. Its inputs and outputs are those of its node in the artifact, by name and in order.
 
-    Every symbol in it is a whole dimension of some input. An input that no op reads is there for its
+    Every symbol in it but TURN is a whole dimension of some input. An input that no op reads is there for its
     shape alone, and may be of any dtype. An output may also be an input, a constant or another output.
     """
 

@@ -63,7 +63,7 @@ static Status *create(const Op *op, const void *api, const void *info, Node **re
 /* A line for each call: the op type, then each step's nanoseconds. */
 static void write_profile(const Node *node, const Frame *frame) {
   fputs(node->plan->op_type, node->profile);
-  for (int s = 0; s < node->plan->step_count; s++) fprintf(node->profile, " %lld", (long long)(frame->step_ends[s + 1] - frame->step_ends[s]));
+  for (int s = 0; s < node->plan->step_count; s++) fprintf(node->profile, " %lld", (long long)frame->step_times[s]);
   fputc('\n', node->profile);
   fflush(node->profile);
 }

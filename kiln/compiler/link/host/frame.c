@@ -25,7 +25,7 @@ static int shape_length(const Plan *plan, int inputs) {
 Frame *frame_new(const Plan *plan, char *const *labels, Device *device, bool profile) {
   int shapes = shape_length(plan, plan->input_count);
   size_t words = 2 * shapes + plan->instruction_count + plan->slot_count + plan->operand_count +
-                 plan->input_count + plan->output_count + plan->step_count + 1;
+                 plan->input_count + plan->output_count + plan->step_count;
   Frame *frame = calloc(1, sizeof *frame + 8 * words);
   if (!frame) return NULL;
   *frame = (Frame){.plan = plan, .labels = labels, .device = device};
@@ -36,7 +36,7 @@ Frame *frame_new(const Plan *plan, char *const *labels, Device *device, bool pro
   frame->arguments = frame->slot_offsets + plan->slot_count;
   frame->inputs = (void **)(frame->arguments + plan->operand_count);
   frame->outputs = frame->inputs + plan->input_count;
-  if (profile) frame->step_ends = (int64_t *)(frame->outputs + plan->output_count);
+  if (profile) frame->step_times = (int64_t *)(frame->outputs + plan->output_count);
   return frame;
 }
 
@@ -132,9 +132,15 @@ void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int6
       case OUTPUT: *argument = (int64_t)outputs[index]; break;
       case SLOT: *argument = arena + frame->slot_offsets[index]; break;
       case WEIGHTS: *argument = (int64_t)inputs[frame->plan->input_count - 1] + index; break;
-      case SIZE: *argument = frame->sizes[index];
+      case SIZE: *argument = frame->sizes[index]; break;
+      case TURN: break;
     }
   }
+}
+
+void frame_arguments(const Frame *frame, const Step *step, int64_t turn, int64_t *arguments) {
+  for (int i = 0, at = step->first_operand; i < step->operand_count; i++, at++)
+    arguments[i] = frame->plan->operands[at].space == TURN ? turn : frame->arguments[at];
 }
 
 Status *frame_run(Frame *frame, void *context) {

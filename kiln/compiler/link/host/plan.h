@@ -10,9 +10,11 @@ typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH } op; i
 typedef struct { int element_type, bytes, rank; const int *sizes; } Port; /* no bytes if only its shape is read */
 typedef struct { int64_t low, high; } Range;
 typedef struct { int count; const int *sizes; } Slot;
-typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE } space; int64_t index; } Operand;
+typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE, TURN } space; int64_t index; } Operand;
 /* `kernel` is a Kernel on the CPU, and the name of one on a GPU, where `tasks` counts blocks. */
-typedef struct { void *kernel; int first_operand, tasks, work, scratch; } Step;
+typedef struct { void *kernel; int first_operand, operand_count, tasks, work, scratch; } Step;
+/* The next `step_count` steps run in order, `turns` times over. Outside a loop that is one step, once. */
+typedef struct { int step_count, turns; } Run;
 
 typedef struct {
   const char *op_type;
@@ -24,6 +26,7 @@ typedef struct {
   int slot_count; const Slot *slots;
   int operand_count; const Operand *operands;
   int step_count; const Step *steps;
+  int run_count; const Run *runs;
   int instruction_count; const Instruction *instructions;
 } Plan;
 

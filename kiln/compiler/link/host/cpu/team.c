@@ -4,6 +4,7 @@
  * others'. A thread waits only for tasks that are already running, so any number of threads can finish
  * the work: ONNX Runtime does not say how many it has, nor promise that they all come. */
 #include <sched.h>
+#include <string.h>
 #include <time.h>
 
 #include "workspace.h"
@@ -43,37 +44,61 @@ static int64_t claim(Seat *seat, int64_t first, int64_t end) {
   return task;
 }
 
+/* One thread's way through a call. */
+typedef struct {
+  Frame *frame;
+  int seat;
+  char *scratch;
+  int64_t before; /* the tasks that precede the step that it has reached */
+  int64_t clock;
+} Member;
+
+static void meet(Member *member, int64_t done, int64_t tasks) {
+  Workspace *space = member->frame->workspace;
+  if (done) atomic_fetch_add_explicit(&space->finished_tasks, done, memory_order_release);
+  await_tasks(space, member->before += tasks);
+}
+
+static void run_step(Member *member, const Step *step, int64_t turn, bool alone) {
+  Frame *frame = member->frame;
+  Workspace *space = frame->workspace;
+  Kernel *kernel = step->kernel;
+  int64_t arguments[step->operand_count + 1]; /* a copy, since a late thread may be in an earlier turn */
+  frame_arguments(frame, step, turn, arguments);
+  int64_t tasks = frame->sizes[step->work] > 0 ? frame->sizes[step->tasks] : 0, before = member->before, done = 0;
+  if (!alone && step_is_parallel(frame, step)) {
+    for (int nth = 0, shares = space->expected_threads; nth < shares; nth++) {
+      int share = (member->seat + nth) % shares;
+      int64_t first = before + tasks * share / shares, end = before + tasks * (share + 1) / shares;
+      for (int64_t task; (task = claim(&space->seats[share], first, end)) < end; done++)
+        kernel(arguments, task - before, member->scratch);
+    }
+  } else if (member->seat == 0) {
+    for (; done < tasks; done++) kernel(arguments, done, member->scratch);
+  }
+  if (!alone) meet(member, done, tasks);
+  if (member->seat == 0 && frame->step_times) {
+    int64_t began = member->clock;
+    frame->step_times[step - frame->plan->steps] += (member->clock = nanoseconds_now()) - began;
+  }
+}
+
 static void work(Frame *frame, int seat, bool alone) {
   const Plan *plan = frame->plan;
-  Workspace *space = frame->workspace;
-  char *scratch = space->seats[seat].scratch.data;
-  int shares = space->expected_threads;
-  int64_t before = 0;
-  int32_t *faults = (int32_t *)scratch;
+  Member member = {frame, seat, frame->workspace->seats[seat].scratch.data};
+  if (frame->step_times) member.clock = nanoseconds_now();
+  int32_t *faults = (int32_t *)member.scratch;
   *faults = 0;
-  for (int s = 0; s < plan->step_count; s++) {
-    const Step *step = &plan->steps[s];
-    Kernel *kernel = step->kernel;
-    const int64_t *arguments = frame->arguments + step->first_operand;
-    int64_t tasks = frame->sizes[step->work] > 0 ? frame->sizes[step->tasks] : 0, done = 0;
-    if (!alone && step_is_parallel(frame, step)) {
-      for (int turn = 0; turn < shares; turn++) {
-        int share = (seat + turn) % shares;
-        int64_t first = before + tasks * share / shares, end = before + tasks * (share + 1) / shares;
-        for (int64_t task; (task = claim(&space->seats[share], first, end)) < end; done++)
-          kernel(arguments, task - before, scratch);
-      }
-    } else if (seat == 0) {
-      for (; done < tasks; done++) kernel(arguments, done, scratch);
-    }
-    before += tasks;
-    if (!alone) {
-      if (done) atomic_fetch_add_explicit(&space->finished_tasks, done, memory_order_release);
-      await_tasks(space, before);
-    }
-    if (seat == 0 && frame->step_ends) frame->step_ends[s + 1] = nanoseconds_now();
+  const Step *steps = plan->steps;
+  for (const Run *run = plan->runs; run < plan->runs + plan->run_count; steps += run++->step_count) {
+    bool is_shared = false;
+    for (int s = 0; s < run->step_count; s++) is_shared |= !alone && step_is_parallel(frame, &steps[s]);
+    if (is_shared || seat == 0)
+      for (int64_t turn = 0; turn < frame->sizes[run->turns]; turn++)
+        for (int s = 0; s < run->step_count; s++) run_step(&member, &steps[s], turn, !is_shared);
+    if (!alone && !is_shared) meet(&member, seat == 0, 1); /* the whole run was one task */
   }
-  if (*faults) space->faults |= *faults;
+  if (*faults) frame->workspace->faults |= *faults;
 }
 
 static void arrive(void *data, size_t unused) {
@@ -88,7 +113,7 @@ Status *device_run(Frame *frame, void *context, int32_t *faults) {
   Workspace *space = frame->workspace;
   frame_resolve(frame, frame->inputs, frame->outputs, (int64_t)space->arena.data);
   space->faults = 0;
-  if (frame->step_ends) frame->step_ends[0] = nanoseconds_now();
+  if (frame->step_times) memset(frame->step_times, 0, frame->plan->step_count * sizeof(int64_t));
   if (space->is_parallel && space->team_size > 1) {
     space->finished_tasks = space->arrivals = space->is_over = 0;
     for (int i = 0; i < space->expected_threads; i++) space->seats[i].next_task = 0;

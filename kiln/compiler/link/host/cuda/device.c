@@ -123,20 +123,26 @@ Status *device_prepare(Frame *frame) {
   return leave(prepare(frame));
 }
 
+static Status *launch(Frame *frame, int s, int64_t turn) {
+  const Step *step = &frame->plan->steps[s];
+  Workspace *space = frame->workspace;
+  if (frame->sizes[step->work] <= 0 || frame->sizes[step->tasks] <= 0) return NULL;
+  int64_t values[step->operand_count + 1];
+  void *arguments[step->operand_count + 1];
+  frame_arguments(frame, step, turn, values);
+  arguments[0] = &space->memory;
+  for (int i = 0; i < step->operand_count; i++) arguments[i + 1] = &values[i];
+  return CUDA(cuLaunchKernel, frame->device->functions[s], frame->sizes[step->tasks], 1, 1, THREADS_IN_A_BLOCK, 1, 1, 0,
+              space->stream, arguments, NULL);
+}
+
 static Status *launch_steps(Frame *frame) {
   const Plan *plan = frame->plan;
-  Workspace *space = frame->workspace;
-  TRY(CUDA(cuMemsetD8Async, space->memory, 0, sizeof(int32_t), space->stream));
-  for (int s = 0; s < plan->step_count; s++) {
-    const Step *step = &plan->steps[s];
-    int count = (s + 1 < plan->step_count ? step[1].first_operand : plan->operand_count) - step->first_operand;
-    void *arguments[count + 1];
-    arguments[0] = &space->memory;
-    for (int i = 0; i < count; i++) arguments[i + 1] = &frame->arguments[step->first_operand + i];
-    if (frame->sizes[step->work] > 0 && frame->sizes[step->tasks] > 0)
-      TRY(CUDA(cuLaunchKernel, frame->device->functions[s], frame->sizes[step->tasks], 1, 1, THREADS_IN_A_BLOCK, 1, 1,
-               0, space->stream, arguments, NULL));
-  }
+  TRY(CUDA(cuMemsetD8Async, frame->workspace->memory, 0, sizeof(int32_t), frame->workspace->stream));
+  int first = 0;
+  for (const Run *run = plan->runs; run < plan->runs + plan->run_count; first += run++->step_count)
+    for (int64_t turn = 0; turn < frame->sizes[run->turns]; turn++)
+      for (int s = first; s < first + run->step_count; s++) TRY(launch(frame, s, turn));
   return NULL;
 }
 
