@@ -1,6 +1,6 @@
 /* Runs a library's first partition on raw files, standing in for ONNX Runtime where there is none:
  *     run_partition LIBRARY FILE:SIZE,SIZE... ...
- * Output N, which must be of float32 or int64, goes to the file outputN. */
+ * Output N, which goes to the file outputN, takes 4 bytes an element if float32, and else at most 8. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdint.h>

@@ -21,7 +21,7 @@ FOREIGN = "x86-64-v3" if platform.machine() == "aarch64" else "aarch64"
 
 def run_emulated(artifact, feeds, processor):
     """The outputs' bytes by name, or the error."""
-    architecture = "aarch64" if artifact.report.target == "aarch64" else "x86_64"
+    architecture = "aarch64" if artifact.report.target.startswith("aarch64") else "x86_64"
     libraries = Path("/" if architecture == platform.machine() else f"/usr/{architecture}-linux-gnu")
     if not (shutil.which(f"qemu-{architecture}") and (libraries / "lib").is_dir()):
         missing = "qemu-user, with libc6-arm64-cross or libc6-amd64-cross, is not installed"

@@ -125,7 +125,7 @@ def test_a_float_operand_keeps_the_product_in_floats(tmp_path):
         "_w = DequantizeLinear <axis = 0> (w, rows)",
         "_q = QuantizeLinear (x, s, z)",
         "_x = DequantizeLinear (_q, s, z)",
-        "MatMul (_x, _w)",
+        "Gemm (_x, _w)",
         "Gemm (x, _w)",
         w=signed(40, 24),
         rows=scales(40),

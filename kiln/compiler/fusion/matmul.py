@@ -43,7 +43,7 @@ def choose_tile(rows: Dim, columns: Dim, product: Product, tuning: Tuning) -> Ti
         return count * -(-n // tile.columns) * (max(sums, loads, SUMS_IN_FLIGHT) + (loads + tile.vectors) / 8)
 
     # One row takes each weight straight from memory, and needs the width to keep enough sums in flight.
-    widths = (1, 2, 4, 8) if rows == 1 else (1, 2, 3, 4)
+    widths = (1, 2, 3, 4, 6, 8) if rows == 1 else (1, 2, 3, 4)
     ranked = sorted(map(tallest, widths), key=cost)
     return ranked[tuning.variant.tile % len(ranked)]
 

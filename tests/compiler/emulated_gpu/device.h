@@ -15,6 +15,9 @@ uint64_t exchange_with_lane(uint64_t value, int distance);
 #define __launch_bounds__(...)
 #define alignas(bytes)
 #define uint unsigned
+#define uchar uint8_t
+#define ushort uint16_t
+#define half _Float16
 #define __syncwarp __syncthreads
 #define CUDART_INF_F INFINITY
 #define CUDART_NAN_F NAN
