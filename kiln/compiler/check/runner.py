@@ -1,6 +1,5 @@
 """A session for checking. It may start threads or load kernels, so use it only in a disposable process."""
 
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,8 +10,7 @@ import numpy as np
 import onnx
 
 from kiln.compiler.check.inputs import Feeds
-from kiln.compiler.graph.runtime import Session, open_session
-from kiln.targets import has_byte_dot, resolve_target
+from kiln.compiler.graph.runtime import Session, open_session, saturates_bytes
 
 _BYTE_PRODUCTS = frozenset(
     {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"}
@@ -54,9 +52,7 @@ class Runner:
 
 def saturates(model: onnx.ModelProto) -> bool:
     """Whether ONNX Runtime may clip the model's 8-bit products here, as it does on x86 without VNNI."""
-    if platform.machine() != "x86_64" or all(node.op_type not in _BYTE_PRODUCTS for node in model.graph.node):
-        return False
-    return not has_byte_dot(resolve_target("cpu", needs="int8"))
+    return saturates_bytes() and any(node.op_type in _BYTE_PRODUCTS for node in model.graph.node)
 
 
 def _taken_by(session: Session, feeds: Feeds) -> Feeds:

@@ -62,7 +62,7 @@ def quantise_statically(node: Node, weights: np.ndarray, reduce_range: bool, dat
             "UseQDQContribOps": node.opset < _OPSET,  # so that the artifact keeps the original's opset
         },
     )
-    quantizer.quantize_model()
+    model = quantizer.quantize_model()
     quantizer.model.topological_sort()
     product = next(each for each in model.graph.node if each.op_type == node.op_type)
     product.input.extend(BIAS for value in node.inputs[2:] if value)

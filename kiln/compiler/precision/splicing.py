@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from kiln.compiler.graph.model import Graph, Lineage, Node, Value
+from kiln.compiler.graph.scopes import unique_name
 from kiln.compiler.partition import unchanged, write_model
 from kiln.compiler.partition.contraction import unused_prefix
 from kiln.compiler.partition.model_file import Contents, names_read
@@ -19,7 +20,7 @@ _PRODUCTS = ("Conv", "ConvInteger", "Gather", "Gemm", "MatMul", "MatMulInteger")
 def write_spliced(
     graph: Graph, pieces: Mapping[Node, Piece], denied: Collection[Node], directory: Path
 ) -> Lineage:
-    splice = _Splice(unused_prefix(graph))
+    splice = _Splice(unused_prefix(graph), {node.name for node in graph.nodes})
     for node in graph.nodes:
         if node in pieces:
             splice.add_piece(node, pieces[node])
@@ -41,6 +42,7 @@ def write_spliced(
 @dataclass
 class _Splice:
     prefix: str
+    names: set[str]  # of nodes
     nodes: list[tuple[onnx.NodeProto, int]] = field(default_factory=list)  # each with its uploaded position
     constants: dict[str, ir.TensorProtocol] = field(default_factory=dict)
     made: set[str] = field(default_factory=set)
@@ -66,7 +68,7 @@ class _Splice:
             proto = onnx.NodeProto(op_type=step.op_type, domain=step.domain, attribute=step.attribute)
             proto.input.extend(map(renamed, step.input))
             proto.output.extend(map(renamed, step.output))
-            proto.name = node.name if step.op_type in _PRODUCTS else f"{node.name}/{step.op_type}"
+            proto.name = node.name if step.op_type in _PRODUCTS else self._name(node, step)
             if proto.output[0] not in self.made:
                 self.made.update(proto.output)
                 self.nodes.append((proto, node.origin))
@@ -75,6 +77,9 @@ class _Splice:
             ):
                 self.rounded[edges[DATA]] = proto
 
+    def _name(self, node: Node, helper: onnx.NodeProto) -> str:
+        return unique_name(f"{node.name}/{helper.op_type}", self.names)
+
     def add_original(self, node: Node, may_round: bool) -> None:
         """A residual sum reads the 8-bit copy too, so that the feature map is not also stored as floats."""
         proto = ir.serde.serialize_node(node.source)
@@ -82,7 +87,7 @@ class _Splice:
             if value in self.rounded:
                 own = onnx.NodeProto()
                 own.CopyFrom(self.rounded[value])
-                own.name = f"{node.name}/{own.op_type}"
+                own.name = self._name(node, own)
                 own.output[0] = proto.input[position] = f"{self.prefix}{proto.output[0]}/term_{position}"
                 self.nodes.append((own, node.origin))
         self.nodes.append((proto, node.origin))
