@@ -2,7 +2,7 @@
 
 - A view (a reshape, transpose, slice, broadcast or fill) is inlined everywhere.
 - Any other element-wise op is inlined when one kernel reads it, and reads each element about once.
-- So is any cheap one that an embedding bag reads: its masks, scales and remapped ids, and the rows themselves.
+- So is any cheap one that an embedding bag reads: its masks, scales and remapped ids, and its rows.
 """
 
 from __future__ import annotations

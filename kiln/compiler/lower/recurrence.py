@@ -47,7 +47,7 @@ class Recurrence:
         self.lengths = self._input(_LENGTHS, (self.batch,)) if op.has(_LENGTHS) else None
 
     def parameter(self, position: int, parts: int, *depth: Dim) -> Tensor:
-        """An input of [directions, parts * hidden, depth...] as [directions, blocks, parts, width, depth...]."""
+        """Input [directions, parts * hidden, depth...] as [directions, blocks, parts, width, depth...]."""
         b, x = self.b, self._input(position, (self.directions, parts * self.hidden, *depth))
         x = self._padded(b.reshape(x, (self.directions, parts, self.hidden, *depth)))
         x = b.reshape(x, (self.directions, parts, self.blocks, self.width, *depth))
@@ -167,7 +167,7 @@ class Recurrence:
         return self.steps if self.lengths is None else lookup(self.lengths[row], self.steps + 1)
 
     def _position(self, direction: Dim, row: Dim, nth: Dim) -> Dim:
-        """The step that a direction takes in turn `nth`, which is also the turn in which it takes step `nth`."""
+        """The step that a direction takes in turn `nth`, and also the turn in which it takes step `nth`."""
         backward = self._length(row) - 1 - nth
         if self.lengths is not None:
             backward = dims.maximum(backward, 0)

@@ -59,6 +59,11 @@ static void meet(Member *member, int64_t done, int64_t tasks) {
   await_tasks(space, member->before += tasks);
 }
 
+/* Every other turn of a loop goes backwards, and so starts with the weights that are still in cache. */
+static int64_t in_turn(int64_t turn, int64_t task, int64_t first, int64_t end) {
+  return turn & 1 ? first + end - 1 - task : task;
+}
+
 static void run_step(Member *member, const Step *step, int64_t turn, bool alone) {
   Frame *frame = member->frame;
   Workspace *space = frame->workspace;
@@ -71,10 +76,10 @@ static void run_step(Member *member, const Step *step, int64_t turn, bool alone)
       int share = (member->seat + nth) % shares;
       int64_t first = before + tasks * share / shares, end = before + tasks * (share + 1) / shares;
       for (int64_t task; (task = claim(&space->seats[share], first, end)) < end; done++)
-        kernel(arguments, task - before, member->scratch);
+        kernel(arguments, in_turn(turn, task, first, end) - before, member->scratch);
     }
   } else if (member->seat == 0) {
-    for (; done < tasks; done++) kernel(arguments, done, member->scratch);
+    for (; done < tasks; done++) kernel(arguments, in_turn(turn, done, 0, tasks), member->scratch);
   }
   if (!alone) meet(member, done, tasks);
   if (member->seat == 0 && frame->step_times) {
