@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-shapes benchmark-scaling benchmark-service models constraints
+.PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -38,7 +38,7 @@ benchmark: $(VENV)/.extra-benchmark
 	$(BIN)/python -m pip install --quiet --no-deps 'openvino>=2026'
 	$(BIN)/python -m benchmarks $(ARGS)
 
-benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
+benchmark-precision benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # Turnaround, cache hits, status polls and a 2 GB upload, on a private service. Needs 3 GB of free disk.

@@ -16,9 +16,16 @@ import onnxruntime
 
 from benchmarks import generated, rivals
 from benchmarks.footprint import measure_footprint
-from benchmarks.measure import MAX_ERROR, calls_for_a_sample, open_session, relative_error, time_pairs
+from benchmarks.measure import (
+    MAX_ERROR,
+    calls_for_a_sample,
+    open_session,
+    print_table,
+    relative_error,
+    time_pairs,
+)
 from benchmarks.service import Compiled, ServiceError, compile_over_http, connect, private_service
-from benchmarks.zoo import Feeds, ZooError, ZooModel, add_model_argument
+from benchmarks.zoo import ZOO, Feeds, ZooError, ZooModel, add_model_argument, add_sizes_argument
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.errors import KilnError
 from kiln.targets import core_count, processor_name
@@ -30,6 +37,7 @@ class Benchmark:
     settings: argparse.Namespace
     folder: Path
     threads: int
+    passed: bool = True
     ratios: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def compile(self, path: Path, hints: Mapping[str, object], name: str) -> Compiled:
@@ -42,13 +50,17 @@ class Benchmark:
         )
         return partial(session.run, None, feeds)
 
-    def row(self, model: ZooModel) -> tuple[dict[str, str], bool]:
-        """The cells by title, and whether the artifact is right."""
-        sizes = {name: self.settings.sizes.get(name, usual) for name, usual in model.signature.usual.items()}
+    def row(self, model: ZooModel) -> dict[str, str]:
+        sizes = model.sizes(self.settings.sizes)
         path, feeds, name = model.build(), model.inputs(**sizes), model.name
         compiled = self.compile(path, sizes, name)
         ours, theirs = self.runner(name, feeds), partial(open_session(path, self.threads).run, None, feeds)
         error = relative_error(ours(), theirs())  # type: ignore[arg-type]
+        allowed = MAX_ERROR
+        if model.quantised_from:  # Rounding moves its results, but by less than quantising did.
+            twin = open_session(ZOO[model.quantised_from].build(), self.threads)
+            allowed = relative_error(theirs(), twin.run(None, feeds))
+        self.passed &= error <= allowed
         race = partial(time_pairs, pairs=self.settings.pairs, calls=calls_for_a_sample(ours))
         speed = race(theirs, ours)
         ratios = {"vs ORT": speed.ratio}
@@ -69,7 +81,7 @@ class Benchmark:
         cells = {
             "model": name,
             "partitions, nodes on ORT": f"{len(report.partitions)}, {len(report.fallback_nodes)}",
-            "error": f"{error:.0e}" + ("" if error <= MAX_ERROR else " WRONG"),
+            "error": f"{error:.0e}" + ("" if error <= allowed else " WRONG"),
             "ORT ms": f"{speed.original_ms:.3g}",
             "Kiln ms": f"{speed.artifact_ms:.3g}",
             **{title: f"{ratio:.2f}x" for title, ratio in ratios.items()},
@@ -84,23 +96,17 @@ class Benchmark:
             cells["with new weights"] = (
                 f"{again.seconds:.1f} ({counts.reused} kernels reused, {counts.built} built)"
             )
-        return cells, error <= MAX_ERROR
+        return cells
 
     def run(self) -> bool:
         print(f"\n{processor_name()}, {self.threads} thread(s), ONNX Runtime {onnxruntime.__version__}\n")
-        passed = True
-        for number, model in enumerate(self.settings.models):
-            cells, is_right = self.row(model)
-            passed &= is_right
-            # Printed at once, since the next row may be minutes away.
-            for line in (cells, ["---"] * len(cells), cells.values())[2 * (number > 0) :]:
-                print(f"| {' | '.join(line)} |", flush=True)
+        print_table(map(self.row, self.settings.models))
         means = [
             f"{statistics.geometric_mean(each):.2f}x {title}" for title, each in self.ratios.items() if each
         ]
         if means:
             print(f"\nGeometric mean of the real fp32 models: {', '.join(means)}")
-        return passed
+        return self.passed
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -137,9 +143,6 @@ def _parser() -> argparse.ArgumentParser:
     def counts(text: str) -> list[int]:
         return [count(item) for item in text.split(",")]
 
-    def sizes(text: str) -> dict[str, int]:
-        return {name: count(size) for name, size in (item.split("=") for item in text.split(","))}
-
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add_model_argument(parser)
@@ -150,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
         help="for all sides, such as 1,2 (default: all cores)",
     )
     add("--pairs", type=count, default=30, help="timed pairs of runs (default: 30)")
-    add("--sizes", type=sizes, default={}, help="such as batch_size=8,sequence_length=37")
+    add_sizes_argument(parser)
     add("--target", default="cpu", help="to cap OpenVINO likewise, set ONEDNN_MAX_CPU_ISA")
     add("--tune", type=float, default=0, metavar="SECONDS", help="the option tune_seconds")
     add("--ranged", action="store_true", help="also compile for batch 1..8 and sequence 1..512")

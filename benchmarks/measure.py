@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,3 +86,10 @@ def time_pairs(
         artifact_ms=1000 * statistics.median(after for _, after in times),
         ratio=statistics.median(before / after for before, after in times),
     )
+
+
+def print_table(rows: Iterable[Mapping[str, str]]) -> None:
+    """Each row at once, as Markdown, since the next may be minutes away."""
+    for number, cells in enumerate(rows):
+        for line in (cells, ["---"] * len(cells), cells.values())[2 * (number > 0) :]:
+            print(f"| {' | '.join(line)} |", flush=True)

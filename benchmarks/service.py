@@ -7,8 +7,8 @@ import subprocess
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -81,11 +81,14 @@ def compile_over_http(
     options: Mapping[str, object],
     out_dir: Path,
     target: str = "cpu",
+    samples: Sequence[Path] = (),
 ) -> Compiled:
     """Post `model`, wait for the job, and unpack its artifact into `out_dir`."""
-    with model.open("rb") as file:
+    with ExitStack() as stack:
         fields = {"shape_hints": json.dumps(hints), "options": json.dumps(options), "target": target}
-        job = _checked(client.post("/compile", files={"model": (model.name, file)}, data=fields)).json()
+        parts = [("model", model), *(("samples", sample) for sample in samples)]
+        files = [(part, (path.name, stack.enter_context(path.open("rb")))) for part, path in parts]
+        job = _checked(client.post("/compile", files=files, data=fields)).json()
     path = f"/jobs/{job['id']}"
     while job["state"] in ("queued", "running"):
         job = _checked(client.get(path, params={"wait": POLL_SECONDS})).json()

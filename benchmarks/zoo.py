@@ -112,12 +112,12 @@ class ZooModel:
     published_file: str = ""
     model_class: str = ""
     generator: Callable[[int], onnx.ModelProto] | None = None
-    is_quantised: bool = False
+    quantised_from: str = ""  # the name of its fp32 twin
 
     @property
     def counts_in_mean(self) -> bool:
         """The geometric mean is that of the real fp32 models."""
-        return self.generator is None and not self.is_quantised
+        return self.generator is None and not self.quantised_from
 
     @property
     def fixed_hints(self) -> dict[str, object]:
@@ -126,6 +126,9 @@ class ZooModel:
     @property
     def ranged_hints(self) -> dict[str, object]:
         return dict(self.signature.ranges)
+
+    def sizes(self, changed: Mapping[str, int]) -> dict[str, int]:
+        return {name: changed.get(name, usual) for name, usual in self.signature.usual.items()}
 
     def inputs(self, *, seed: int = 0, **sizes: int) -> Feeds:
         """Seeded inputs at the usual shape, or with `batch_size` or `sequence_length` changed."""
@@ -193,7 +196,7 @@ ZOO = {
             "Xenova/all-MiniLM-L6-v2",
             Tokens(_WORDPIECES, ("input_ids", "attention_mask", "token_type_ids")),
             published_file="onnx/model_quantized.onnx",
-            is_quantised=True,
+            quantised_from="minilm",
         ),
         ZooModel("mobilenet", "", Images(), generator=generated.mobilenet),
         ZooModel(
@@ -219,6 +222,13 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "models", nargs="*", type=named, default=list(ZOO.values()), metavar="NAME", help=", ".join(ZOO)
     )
+
+
+def add_sizes_argument(parser: argparse.ArgumentParser) -> None:
+    def sizes(text: str) -> dict[str, int]:
+        return {name: int(size) for name, size in (item.split("=") for item in text.split(","))}
+
+    parser.add_argument("--sizes", type=sizes, default={}, help="such as batch_size=8,sequence_length=37")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

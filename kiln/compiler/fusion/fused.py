@@ -40,8 +40,7 @@ class Fused:
 
     @property
     def flops(self) -> Dim:
-        sums = (stage for stage in self.stages if stage.extents)
-        return sum(2 * dims.product((*stage.shape, *stage.extents)) for stage in sums)
+        return sum(stage.flops for stage in self.stages)
 
     @property
     def family(self) -> str:
