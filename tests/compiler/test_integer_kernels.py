@@ -41,6 +41,8 @@ def test_qlinear_products(tmp_path):
         "QLinearMatMul (x, s, z, w, columns, none, t, u)",
         "QLinearConv <pads = [1, 1, 1, 1]> (image, s, z, filters, columns, none, t, u, bias)",
         "com.microsoft.QGemm <transB = 1, alpha = 0.5> (x, s, z, flipped, columns, none, bias)",
+        "_bytes = com.microsoft.QGemm <transB = 1> (x, s, z, flipped, columns, none, bias, t, u)",
+        "DequantizeLinear (_bytes, t, u)",
         "com.microsoft.DynamicQuantizeMatMul (floats, w, columns, none, columns)",
         "com.microsoft.MatMulIntegerToFloat (x, w, s, columns, z, none, columns)",
         w=signed(40, 24),

@@ -182,6 +182,9 @@ def _contrib_dtype(node: Node, position: int) -> str | None:
     schema = next((each for each in revisions if each.since_version <= node.opset), None)
     if schema is None or position >= len(schema.outputs) or not schema.outputs[position].isHomogeneous:
         return None
+    if node.op_type == "QGemm":  # Its schema leaves the link to the zero point to prose.
+        zero = node.inputs[8] if len(node.inputs) > 8 else None
+        return zero.dtype if zero else "float32"
     output = schema.outputs[position]
     for formal, value in zip(schema.inputs, node.inputs, strict=False):
         if value is not None and formal.typeStr == output.typeStr:
