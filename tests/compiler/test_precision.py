@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from kiln.compiler.precision.demotion import MOST_TRIALS, Demotion
 from kiln.compiler.verification import verify_artifact
 from kiln.errors import InvalidOptionsError, InvalidSamplesError, InvalidTargetError, VerificationError
 from kiln.request import CompileRequest, Options
+from kiln.targets import runnable_targets
 from tests.compiler.precision_support import codes, error_of, layers, names, normal, save_samples, size_of
 from tests.support import compile_artifact, fixed_timer, model
 
@@ -43,6 +45,28 @@ def test_spellings(typed, name):
 def test_what_cannot_work_is_refused_without_a_model(target, options, error, words):
     with pytest.raises(error, match=words):
         CompileRequest.parse(None, target, options)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+def test_tall_products_of_weights_that_16_bits_hold_are_exact(tmp_path, precision, dtype):
+    """Their row tiles share a widened panel. The long sums go in runs."""
+    shapes = {"w": (2100, 70), "v": (70, 33), "filters": (20, 150, 3, 3)}
+    network = model(
+        """g (float[n, 2100] x, float[1, 150, 9, 9] image) => (float[n, 33] y, float[1, 20, 9, 9] z) {
+            p = MatMul(x, w)
+            y = MatMul(p, v)
+            z = Conv<pads=[1, 1, 1, 1]>(image, filters)
+        }""",
+        initializers={
+            name: normal(*shape).astype(dtype).astype(np.float32) for name, shape in shapes.items()
+        },
+    )
+    target = next(level for level in runnable_targets() if "bf16" not in level)  # That one rounds x too.
+    options = {"precision": precision, "disable_passes": ["winograd"], "target": target}
+    artifact = compile_artifact(network, tmp_path, hints={"n": {"min": 1, "opt": 64, "max": 70}}, **options)
+    assert len(artifact.report.precision.nodes) == 3
+    assert not artifact.report.fallback_nodes
+    assert artifact.report.summary.max_error < FP32_ERROR
 
 
 @pytest.mark.parametrize(("precision", "rtol", "hints"), [("fp16", 1e-2, "n=1..40"), ("bf16", 5e-2, "n=3")])

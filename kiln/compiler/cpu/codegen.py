@@ -40,7 +40,8 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     top = row_tiles.start(tiles.start)
     rows = Span(top, row_tiles.start(tiles.start + tiles.count) - top)
 
-    *private, partial_sums, zeros, _ = (tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets)
+    addresses = (tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets)
+    *private, partial_sums, zeros, widened, _ = addresses
     for tensor, address in zip(kernel.private, private, strict=True):
         # Shifted, so that the tensor's own offsets of this block's rows land in the scratch memory.
         skipped = dims.ravel((*outer, top), split.rows) * kernel.row_bytes(tensor)
@@ -48,10 +49,9 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     panels = _nth_block(panel_block, split.block_panels, split.panels) if split.block_panels else None
     for stage in kernel.stages:
         if isinstance(stage.core, Contraction):
-            write = ContractionWriter(
-                code, stage, split, row_tiles, Block(outer, tiles, panels, partial_sums, zeros)
-            ).write
-            code.emit(code.block(write))
+            room = widened if kernel.widened_bytes(stage.core) else None
+            block = Block(outer, tiles, panels, partial_sums, zeros, room)
+            code.emit(code.block(ContractionWriter(code, stage, split, row_tiles, block).write))
         else:
             spans = [*(Span(position, 1) for position in outer), rows]
             code.emit(code.block(lambda stage=stage, spans=spans: write_loops(code, stage, spans)))  # type: ignore[misc]

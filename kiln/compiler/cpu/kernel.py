@@ -16,6 +16,8 @@ from kiln.compiler.fusion.stages import Contraction
 from kiln.compiler.program.expr import Load, Tensor
 
 CACHE_LINE = 64
+# Fewer row tiles than this widen 16-bit weights as they load them: a copy would cost more than it saves.
+FEWEST_TILES_TO_SHARE_WIDENING = 4
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,18 @@ class Kernel(Fused):
         assert width is not None
         return width * np.dtype(tensor.dtype).itemsize
 
+    def widened_bytes(self, core: Contraction) -> int:
+        """The room for a panel of 16-bit floats that is widened once for all row tiles, or 0 if none is."""
+        split, size = self.split, 4 * dims.product(core.extents) * core.tile.columns
+        is_narrow = core.product.left == "float32" != core.product.right
+        is_shared = min(split.block_tiles, split.usual_tiles) >= FEWEST_TILES_TO_SHARE_WIDENING
+        if not (is_narrow and is_shared and isinstance(size, int)):
+            return 0
+        return size if split.depth_block or size <= self.machine.l2_bytes // 4 else 0
+
     @property
     def scratch_offsets(self) -> Shape:
-        """Where each private tensor starts; then the partial sums, a tap of zeros, and the end."""
+        """Where each private tensor starts; then the partial sums, zeros, a widened panel, and the end."""
         split = self.split
         cores = [stage.core for stage in self.stages if isinstance(stage.core, Contraction)]
         sizes = [self.row_bytes(tensor) * split.block_rows for tensor in self.private]
@@ -55,6 +66,7 @@ class Kernel(Fused):
             else 0
         )
         sizes.append(sum(4 * core.extents[1] for core in cores if not isinstance(core.left, Load)))
+        sizes.append(max(map(self.widened_bytes, cores), default=0))
         offsets: list[Dim] = [CACHE_LINE]
         for size in sizes:
             offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)

@@ -28,6 +28,7 @@ class Stream:
 
     array: Tir
     start: Dim = 0
+    dtype: str | None = None  # where it is not the product's own
 
 
 def stream_from(code: Emitter, first: Expr, product: Product, zeros: Tir) -> Stream:
@@ -92,7 +93,9 @@ class RegisterTile:
             return value if product.group > 1 else operations.convert(value, dtype, product.total, lanes)
 
         indices = (self._vector(panel, k * tile.vectors + nth) for nth in range(tile.vectors))
-        weights = [code.bind(load(panel, index, product.right, tile.lanes)) for index in indices]
+        weights = [
+            code.bind(load(panel, index, panel.dtype or product.right, tile.lanes)) for index in indices
+        ]
         totals = iter(self.sums)
         for row in rows:
             value = code.bind(splat(load(row, [code.integer(row.start + k)], product.left, 1), tile.lanes))

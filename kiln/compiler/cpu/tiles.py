@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -65,6 +65,7 @@ class Block:
     panels: Span | None  # None: all of them
     partial_sums: Tir
     zeros: Tir
+    widened: Tir | None  # None: each tile reads the packed panel itself
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ class _Run:
     column: Dim
     taps: Span
     depth: Span
-    weights: Dim  # where its packed weights start
-    upcoming: Dim  # where the next run's do
+    weights: Stream
+    upcoming: Dim  # where the next run's packed weights start
     is_first: Dim  # margins: not negative when true
     is_last: Dim
 
@@ -116,12 +117,27 @@ class ContractionWriter:
             )
             next_run = tap_span.count * depth_span.count * width - panels.count * size
             upcoming = weights + size + is_last_panel * (runs_remain * (next_run + done) - done)
+            source = self._weights(weights, tap_span.count * depth_span.count)
             stretch = _Run(
-                point, within * width, tap_span, depth_span, weights, upcoming, -turn, turn + 1 - runs
+                point, within * width, tap_span, depth_span, source, upcoming, -turn, turn + 1 - runs
             )
             with code.loop(self.block.tiles.count) as nth_tile:
                 slot = (nth * self.split.block_tiles + nth_tile) * self.tile.rows * width
                 self._tile(stretch, nth_tile, Stream(partial_sums, slot))
+
+    def _weights(self, start: Dim, steps: Dim) -> Stream:
+        """A run's weights: in the packed panel, or in a float32 copy that this writes."""
+        code, tile, panels = self.code, self.tile, self.code.arrays[self.core.panels.tensor]
+        if self.block.widened is None:
+            return Stream(panels, start)
+        copy, first = code.array_at(self.block.widened, "float32"), code.name(start, dims.LARGEST_SIZE)
+        with code.loop(steps) as step:
+            for nth in range(tile.vectors):
+                at = lanes_from(step * tile.columns + nth * tile.lanes, tile.lanes)
+                narrow = tirx.BufferLoad(panels, code.vector_index(first + at, tile.lanes))
+                wide = operations.convert(narrow, self.core.product.right, "float32", tile.lanes)
+                code.emit(tirx.BufferStore(copy, wide, code.vector_index(at, tile.lanes)))
+        return Stream(copy, dtype="float32")
 
     def _runs(self) -> tuple[Dim, Callable[[Dim], tuple[Span, Span]]]:
         taps, depth = self.core.extents
@@ -187,11 +203,10 @@ class ContractionWriter:
             at = stretch.point | {tap_axis: stretch.taps.start + tap, depth_axis: stretch.depth.start}
             firsts = (expr.substitute(self.core.left, at | {self.row_axis: row}) for row in rows)
             share = dims.minimum(nth_tile, sharers - 1) * stretch.taps.count + tap
+            start = stretch.weights.start + tap * depth_axis.extent * width
             registers.accumulate(
                 [stream_from(code, first, self.core.product, self.block.zeros) for first in firsts],
-                Stream(
-                    panels, code.name(stretch.weights + tap * depth_axis.extent * width, dims.LARGEST_SIZE)
-                ),
+                replace(stretch.weights, start=code.name(start, dims.LARGEST_SIZE)),
                 stretch.depth.count,
                 Stream(
                     panels,
