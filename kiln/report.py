@@ -49,6 +49,9 @@ class FallbackNode(Node):
     reason: str
     remedy: str | None = None
     """The hint or option that would get it compiled, where one exists."""
+    inputs: tuple[str, ...] = ()
+    """The tensors that it reads, less the constant ones."""
+    outputs: tuple[str, ...] = ()
 
 
 class Fp32Node(Node):
@@ -115,6 +118,8 @@ class KernelCall(Record):
     """The operations of its sums at the usual shape."""
     bytes: int = 0
     """What it reads and writes there."""
+    milliseconds: float | None = None
+    """Its time there; null on a GPU, and where the target could not run."""
 
 
 class KernelCounts(Record):

@@ -8,7 +8,7 @@ from kiln.compiler import check, partition, precision
 from kiln.compiler.graph import load_graph
 from kiln.compiler.graph.model import Node, Value
 from kiln.compiler.partition.edges import reads
-from kiln.compiler.reporting import node_record, tensor_record
+from kiln.compiler.reporting import fallback_records, node_record, tensor_record
 from kiln.report import Report, ReportWarning
 from kiln.request import CompileRequest
 
@@ -57,12 +57,6 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
             )
             for number, group in enumerate(plan.groups)
         ),
-        fallback_nodes=tuple(
-            report.FallbackNode(
-                **dict(node_record(node)), code=why.code, reason=why.message, remedy=why.remedy
-            )
-            for node in graph.nodes
-            if (why := plan.reasons.get(node))
-        ),
+        fallback_nodes=fallback_records(graph, plan),
     )
     return precision.with_precision(foretold, selection)

@@ -200,7 +200,11 @@ def _search(
             excluded = slow | excluded
             continue
         selection.leave_to_onnxruntime(plan)
-        return Result(builder, checker, built, Evidence(plan, parts, whole, timings, part_timings, findings))
+        evidence = Evidence(plan, parts, whole, timings, part_timings, findings)
+        if timings and plan.groups and not is_gpu(builder.target):
+            with stage("time"):
+                evidence = replace(evidence, kernel_seconds=checker.time_kernels(built.directory, stopwatch))
+        return Result(builder, checker, built, evidence)
 
 
 def _dot_products(graph: Graph, options: Options) -> str | None:

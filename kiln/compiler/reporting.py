@@ -1,7 +1,7 @@
 """Assemble the report from the plan and from what checking found."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import zip_longest
 from typing import Literal
@@ -13,7 +13,7 @@ from kiln.compiler.building import Built
 from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.partition import Plan, arithmetic
-from kiln.compiler.partition.edges import writes
+from kiln.compiler.partition.edges import reads, writes
 from kiln.compiler.repair import Finding
 from kiln.errors import quote
 from kiln.report import Report, ReportWarning, Stage, Timing
@@ -32,6 +32,7 @@ class Evidence:
     timings: Sequence[Timing]
     partition_timings: Sequence[Timing | None]
     findings: Sequence[Finding]
+    kernel_seconds: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by partition
 
     @property
     def verified(self) -> Literal["model", "partitions", "no"]:
@@ -61,13 +62,7 @@ def assemble_report(
         inputs=tuple(map(tensor_record, graph.inputs)),
         outputs=tuple(map(tensor_record, graph.outputs)),
         partitions=tuple(_partitions(graph, built, evidence, shares)),
-        fallback_nodes=tuple(
-            report.FallbackNode(
-                **dict(node_record(node)), code=why.code, reason=why.message, remedy=why.remedy
-            )
-            for node in graph.nodes
-            if (why := plan.reasons.get(node))
-        ),
+        fallback_nodes=fallback_records(graph, plan),
         repairs=tuple(
             report.Repair(
                 nodes=tuple(map(node_record, finding.nodes)),
@@ -121,15 +116,21 @@ def _partitions(
     for number, (group, outcome, timing) in enumerate(measurements):
         if group is None:
             continue
+        seconds = evidence.kernel_seconds.get(number, ())
         yield report.Partition(
             name=f"partition_{number}",
             nodes=tuple(map(node_record, group.nodes)),
             kernels=tuple(kernel.name for kernel in built.kernels[number]),
             calls=tuple(
                 report.KernelCall(
-                    kernel=k.name, family=k.family, nodes=k.nodes, flops=k.flops, bytes=k.traffic
+                    kernel=kernel.name,
+                    family=kernel.family,
+                    nodes=kernel.nodes,
+                    flops=kernel.flops,
+                    bytes=kernel.traffic,
+                    milliseconds=1e3 * seconds[nth] if seconds else None,
                 )
-                for k in built.kernels[number]
+                for nth, kernel in enumerate(built.kernels[number])
             ),
             inputs=tuple(
                 tensor_record(values.get(name) or Value(name)) for name in built.edges[number].inputs
@@ -191,6 +192,21 @@ def _warnings(reference: Reference, evidence: Evidence) -> Iterator[ReportWarnin
                 f"At the {timing.label} shape the artifact has {timing.speedup:.2f}x the original's speed."
             )
             yield ReportWarning(code="slower", message=message)
+
+
+def fallback_records(graph: Graph, plan: Plan) -> tuple[report.FallbackNode, ...]:
+    return tuple(
+        report.FallbackNode(
+            **dict(node_record(node)),
+            code=why.code,
+            reason=why.message,
+            remedy=why.remedy,
+            inputs=tuple(dict.fromkeys(value.name for value in reads(node) if value.constant is None)),
+            outputs=tuple(value.name for value in writes(node)),
+        )
+        for node in graph.nodes
+        if (why := plan.reasons.get(node))
+    )
 
 
 def node_record(node: Node) -> report.Node:

@@ -35,6 +35,8 @@ def test_an_op_without_a_rule_in_the_middle_stays_on_onnx_runtime(tmp_path):
     assert op_types(artifact) == ["partition", "Det", "partition"]
     [node] = artifact.report.fallback_nodes
     assert (node.op_type, node.position, node.code) == ("Det", 2, "unsupported")
+    assert (node.inputs, node.outputs) == (("b",), ("h",))
+    assert all(call.milliseconds > 0 for part in artifact.report.partitions for call in part.calls)
     assert artifact.report.summary.verified == "model"
     assert 0 < artifact.report.summary.compiled_share < 1
     assert all(part.max_error < 1e-4 and part.timing for part in artifact.report.partitions)

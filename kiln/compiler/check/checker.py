@@ -15,6 +15,7 @@ from kiln.compiler.check.compare import Difference, Tolerance, compare, worst
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.reference import Reference
 from kiln.compiler.check.runner import Runner, saturates
+from kiln.compiler.check.steps import step_seconds
 from kiln.compiler.check.timing import Stopwatch
 from kiln.compiler.disposable import Failure, attempt, attempt_each
 from kiln.compiler.graph.model import Graph
@@ -29,6 +30,7 @@ PATIENCE_SECONDS = 60.0
 PATIENCE_FACTOR = 100
 # A lone value on the edge of a step crosses it in only every other trial.
 _NOISE_TRIALS, _NOISE_TRIALS_WITH_STEPS = 4, 12
+_KERNEL_SECONDS = 0.1
 _USUAL_SECONDS, _OTHER_SECONDS = 3.0, 0.7  # for timing one shape
 _MOST_TIMED_SHAPES = 8
 _UNTIMED = ("awkward", "empty")
@@ -157,6 +159,16 @@ class Checker:
         with stopwatch.alone():
             results = attempt_each(race, partitions, self.patience)
         return [None if isinstance(result, Failure) else result for result in results]
+
+    def time_kernels(self, directory: Path, stopwatch: Stopwatch) -> Mapping[int, Sequence[float]]:
+        """For each partition, the seconds of its kernel calls in the usual case. Empty if that fails."""
+        feeds, threads = self.reference.answers[0].case.feeds, self.reference.threads
+        with stopwatch.alone():
+            times = attempt(
+                lambda: step_seconds([directory], feeds, threads, _KERNEL_SECONDS, fewest_runs=2)[0],
+                self.patience,
+            )
+        return {} if isinstance(times, Failure) else times
 
     def on_case(self, number: int) -> "Checker":
         return replace(self, reference=replace(self.reference, answers=(self.reference.answers[number],)))

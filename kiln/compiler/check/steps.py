@@ -12,11 +12,11 @@ from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.runner import Runner
 
-_FEWEST_RUNS, _MOST_RUNS = 5, 200
+_MOST_RUNS = 200
 
 
 def step_seconds(
-    artifacts: Sequence[Path], feeds: Feeds, threads: int, budget: float
+    artifacts: Sequence[Path], feeds: Feeds, threads: int, budget: float, fewest_runs: int = 5
 ) -> list[dict[int, list[float]]]:
     """For each artifact and each of its partitions, every step's median time. The artifacts take turns.
 
@@ -32,7 +32,7 @@ def step_seconds(
             runs[-1]()
         deadline = time.monotonic() + budget
         for turn in range(_MOST_RUNS):
-            if turn >= _FEWEST_RUNS and time.monotonic() > deadline:
+            if turn >= fewest_runs and time.monotonic() > deadline:
                 break
             for run in runs:
                 run()
