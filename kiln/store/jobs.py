@@ -82,9 +82,17 @@ _UNCONDITIONAL = Admission()
 _CACHE_CANDIDATES = 100
 
 # A status poll is this one statement, built once.
-_ROWS = select(
-    jobs, job_files.c.size.label("artifact_size"), job_files.c.sha256.label("artifact_sha256")
-).outerjoin(job_files, and_(job_files.c.job_id == jobs.c.id, job_files.c.role == Role.ARTIFACT))
+_MODEL, _ARTIFACT = job_files.alias("model"), job_files.alias("artifact")
+_ROWS = (
+    select(
+        jobs,
+        _MODEL.c.name.label("model_name"),
+        _ARTIFACT.c.size.label("artifact_size"),
+        _ARTIFACT.c.sha256.label("artifact_sha256"),
+    )
+    .outerjoin_from(jobs, _MODEL, and_(_MODEL.c.job_id == jobs.c.id, _MODEL.c.role == Role.MODEL))
+    .outerjoin_from(jobs, _ARTIFACT, and_(_ARTIFACT.c.job_id == jobs.c.id, _ARTIFACT.c.role == Role.ARTIFACT))
+)
 _ROW = _ROWS.where(jobs.c.id == bindparam("id"))
 
 
@@ -134,12 +142,18 @@ class Jobs:
         return job_id
 
     def create_cached(
-        self, request: CompileRequest, entry: RowMapping, admission: Admission, retention_seconds: float
+        self,
+        request: CompileRequest,
+        model_name: str,
+        entry: RowMapping,
+        admission: Admission,
+        retention_seconds: float,
     ) -> str:
         """Commit a job that has already succeeded, with the files and the outcome of `entry`."""
+        files = self.files(entry["id"], *Role)
         return self.create(
             request,
-            self.files(entry["id"], *Role),
+            [replace(file, name=model_name) if file.role is Role.MODEL else file for file in files],
             entry["queue"],
             entry["owner"],
             replace(admission, cache_key=None, max_queued=None, source_job=entry["id"]),

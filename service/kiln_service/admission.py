@@ -67,7 +67,8 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
         fingerprints = [worker.fingerprint for worker in serving(queue, store.workers.live())]
         if request.options.cache and (entry := store.jobs.cache_entry(key, fingerprints)):
             with suppress(JobNotFoundError):  # The entry was removed just now.
-                job_id = store.jobs.create_cached(request, entry, admission, service.retention_seconds)
+                name = next(file.name for file in files if file.role is Role.MODEL)
+                job_id = store.jobs.create_cached(request, name, entry, admission, service.retention_seconds)
                 return Admitted(job_id, queue, Outcome.CACHED)
         job_id = store.jobs.create(request, files, queue, caller.owner, admission)
         return Admitted(job_id, queue, Outcome.QUEUED)

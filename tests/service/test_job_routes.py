@@ -91,6 +91,14 @@ def test_a_source_job_lends_its_upload_which_lasts_until_the_last_job_is_deleted
     assert stored_blobs(store) == set()
 
 
+def test_a_job_has_the_name_of_its_own_upload_even_from_the_cache(api, store):
+    first = succeed(store, accepted(api, ("model", ("a/first.onnx", b"1")), ("data", ("w.bin", b"2"))))
+    assert accepted(api, ("model", ("zwölf.onnx", b"1")), ("data", ("w.bin", b"2")))["cached"]
+    accepted(api, source_job=first["id"], target="aarch64")
+    names = [job["model_name"] for job in api.get("/jobs").json()["jobs"]]
+    assert names == ["first.onnx", "zwölf.onnx", "first.onnx"]
+
+
 def test_retries_under_one_idempotency_key_make_one_job(api, store):
     key = {"Idempotency-Key": "build 7"}
     with ThreadPoolExecutor(6) as pool:
