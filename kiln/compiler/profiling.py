@@ -2,16 +2,13 @@
 
 from pathlib import Path
 
-import onnx
-
 from kiln.compiler.check import Stopwatch
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.check.steps import step_seconds
 from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.link.roofs import measure_roofs
-from kiln.compiler.sealing import USUAL_INPUTS_FOLDER
-from kiln.compiler.verification import read_report, runnable_manifest
+from kiln.compiler.verification import read_report, read_usual_inputs, runnable_manifest
 from kiln.errors import ArtifactError, VerificationError
 from kiln.report import KernelCall, Record
 from kiln.targets import core_count, is_gpu, processor_name
@@ -50,15 +47,11 @@ def profile_artifact(
             "kiln profile times CPU kernels. For a CUDA artifact, use NVIDIA's Nsight Systems."
         )
     report = read_report(directory)
-    folder = directory / USUAL_INPUTS_FOLDER
-    if not folder.is_dir():
+    if (feeds := read_usual_inputs(directory)) is None:
         raise ArtifactError(
             "The artifact holds no inputs of its usual shape: they were your samples, too large, "
             "or not tensors. Compile it with shape hints in place of samples to profile it."
         )
-    feeds = {
-        proto.name: onnx.numpy_helper.to_array(proto) for proto in map(onnx.load_tensor, folder.glob("*.pb"))
-    }
     with stopwatch.alone():
         measured = attempt(
             lambda: (measure_roofs(target, team), step_seconds([directory], feeds, team, _SECONDS)[0]),

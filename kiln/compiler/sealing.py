@@ -22,7 +22,7 @@ from kiln.report import Report
 
 VECTORS_FOLDER = "test_vectors"
 
-USUAL_INPUTS_FOLDER = "usual_inputs"  # for kiln profile
+USUAL_INPUTS_FOLDER = "usual_inputs"  # for kiln profile and kiln verify
 
 _SMALL_VECTOR_BYTES = 1 << 20
 _LARGEST_VECTOR_BYTES = 32 << 20

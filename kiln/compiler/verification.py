@@ -18,7 +18,7 @@ from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.check.runner import Runner
 from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure, attempt
-from kiln.compiler.sealing import VECTORS_FOLDER
+from kiln.compiler.sealing import USUAL_INPUTS_FOLDER, VECTORS_FOLDER
 from kiln.errors import ArtifactError, InvalidModelError, InvalidTargetError, VerificationError, quote
 from kiln.report import Environment, Record, Report, ReportWarning
 from kiln.targets import can_run, core_count, processor_name
@@ -43,6 +43,7 @@ class Verification(Record):
     files: int
     values: Literal["match", "unproved"]
     vectors: tuple[VectorResult, ...]
+    speedup: float | None = None  # beside the baseline
     warnings: tuple[ReportWarning, ...]
     target: str
     environment: Environment
@@ -85,20 +86,25 @@ def verify_artifact(
     doubts = _judge(vectors, found, report)
     warnings = [*doubts, *(_check_baseline(original, vectors, report) if original else ())]
 
-    with stopwatch.alone():
-        results = attempt(
-            lambda: tuple(
-                _measure(vector, differences, compiled, original, stopwatch)
-                for vector, differences in zip(vectors, found, strict=True)
-            ),
-            _PATIENCE_SECONDS,
+    def measure() -> tuple[tuple[VectorResult, ...], float | None]:
+        results = tuple(
+            _measure(vector, differences, compiled, original, stopwatch)
+            for vector, differences in zip(vectors, found, strict=True)
         )
-    if isinstance(results, Failure):
-        raise VerificationError(f"The artifact ran once, but failed while it was timed: {results.message}.")
+        if original and (feeds := read_usual_inputs(directory)) is not None:
+            usual = _Vector(Case("usual", {}, feeds), {})
+            return results, _measure(usual, {}, compiled, original, stopwatch).speedup
+        return results, next((result.speedup for result in results), None)
+
+    with stopwatch.alone():
+        measured = attempt(measure, _PATIENCE_SECONDS)
+    if isinstance(measured, Failure):
+        raise VerificationError(f"The artifact ran once, but failed while it was timed: {measured.message}.")
     return Verification(
         files=len(manifest.files),
         values="unproved" if doubts else "match",
-        vectors=results,
+        vectors=measured[0],
+        speedup=measured[1],
         warnings=tuple(warnings),
         target=target,
         environment=Environment(
@@ -125,6 +131,13 @@ def read_report(directory: Path) -> Report:
     except ValidationError as error:
         reason = error.errors()[0]["msg"]
         raise ArtifactError(f"{artifact.REPORT_FILE} cannot be read ({reason}). Upgrade Kiln.") from None
+
+
+def read_usual_inputs(directory: Path) -> dict[str, np.ndarray] | None:
+    if not (folder := directory / USUAL_INPUTS_FOLDER).is_dir():
+        return None
+    protos = map(onnx.load_tensor, folder.glob("*.pb"))
+    return {proto.name: onnx.numpy_helper.to_array(proto) for proto in protos}
 
 
 def _read_vectors(directory: Path, manifest: artifact.Manifest) -> list[_Vector]:
