@@ -68,7 +68,7 @@ def test_explain_says_that_require_full_would_fail(built):
 
 def test_explain_prints_reasons_and_remedies_without_tvm(built):
     text = kiln_without_tvm("explain", built.original, "--shapes", HINTS, "--options", json.dumps(OPTIONS))
-    assert "in 2 partition(s)" in text
+    assert "in 2 partitions" in text
     assert "1 Sin: Its op type is in blocklist_ops." in text
     assert "Remove 'Sin' from blocklist_ops." in text
 
@@ -82,7 +82,7 @@ def test_verify_prints_json_without_tvm(built):
 
 def test_verify_times_beside_the_baseline(built, verify):
     result = verify(built.dir, baseline=built.original)
-    assert {vector.speedup for vector in result.vectors} == {3.0}
+    assert {vector.speedup for vector in result.vectors} == {result.speedup} == {3.0}
     assert not result.warnings
 
 
@@ -106,8 +106,8 @@ def test_verify_refuses_changed_files_and_wrong_values(copy, verify):
 
 def test_verify_allows_the_error_that_the_compile_allowed(built, copy, verify):
     shift_expected_output(copy)
-    summary = built.report.summary.model_copy(update={"max_error": 0.3})
-    (copy / "report.json").write_text(built.report.model_copy(update={"summary": summary}).model_dump_json())
+    checks = tuple(check.model_copy(update={"max_error": 0.3}) for check in built.report.checks)
+    (copy / "report.json").write_text(built.report.model_copy(update={"checks": checks}).model_dump_json())
     reseal(copy)
     assert verify(copy).values == "match"
 

@@ -164,12 +164,15 @@ def test_a_quantised_model_is_compiled_as_it_is_and_never_saturates(tmp_path):
         """a = DequantizeLinear(x, s, u) b = DequantizeLinear(w, s, z)
            t = Abs(x) c = DequantizeLinear(t, s, u)
            p = MatMul(a, b) q = MatMul(c, b) y = Add(p, q)""",
+        """a = DequantizeLinear(x, s, u) b = DequantizeLinear<axis=1>(w, columns)
+           p = MatMul(a, b) y = Add(p, p)""",
     ],
 )
-def test_exact_sessions_take_shared_weights(tmp_path, monkeypatch, body):
+def test_exact_sessions_take_shared_weights_and_missing_zero_points(tmp_path, monkeypatch, body):
     monkeypatch.setattr(runtime, "saturates_bytes", lambda: True)
     weights = np.full((64, 32), 127, np.int8)
     constants = {"w": weights, "v": weights, "u": np.uint8(0), "z": np.int8(0), "s": np.float32(1)}
+    constants["columns"] = np.ones(32, np.float32)
     network = model(f"g (uint8[2, 64] x) => (float[2, 32] y) {{ {body} }}", initializers=constants)
     onnx.save(network, tmp_path / "m.onnx", save_as_external_data=True)
     session = runtime.open_session(tmp_path / "m.onnx", exact=True)
