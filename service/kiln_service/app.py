@@ -13,7 +13,15 @@ from fastapi import Depends, FastAPI
 from kiln.settings import Settings, SettingsError
 from kiln.store import Store
 from kiln.store.sweeper import sweeping
-from kiln_service import job_routes, problems, result_routes, service_routes, submit_routes
+from kiln_service import (
+    job_routes,
+    openapi,
+    page_routes,
+    problems,
+    result_routes,
+    service_routes,
+    submit_routes,
+)
 from kiln_service.access import OwnSiteOnly
 from kiln_service.context import Service, authenticate
 from kiln_service.metrics import CountRequests
@@ -24,12 +32,7 @@ logger = logging.getLogger(__name__)
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
-        problems.amend_openapi(document)
-        # FastAPI describes events with `itemSchema`, which the OpenAPI 3.1 that it declares does not have.
-        content = document["paths"]["/jobs/{job_id}/events"]["get"]["responses"]["200"]["content"]
-        events = content["text/event-stream"]
-        if "itemSchema" in events:
-            events["schema"] = events.pop("itemSchema")
+        openapi.amend(document)
         return document
 
 
@@ -38,20 +41,24 @@ def create_app(store: Store, settings: Settings, is_stopping: Callable[[], bool]
         title="Kiln",
         summary="Compiles ONNX models into faster, checked artifacts for stock ONNX Runtime.",
         version=version("onnx-kiln"),
+        description=openapi.DESCRIPTION,
+        openapi_tags=openapi.TAGS,
+        docs_url=None,  # FastAPI's own page loads its scripts from a CDN.
         redoc_url=None,
-        responses=problems.documented("forbidden_host", "forbidden_origin", "internal_error"),
+        responses=openapi.documented("forbidden_host", "forbidden_origin", "internal_error"),
     )
     app.state.service = service = Service.of(store, settings, is_stopping)
     problems.install(app)
     if not settings.api_keys:
         app.add_middleware(OwnSiteOnly, settings)
     app.add_middleware(CountRequests, service.metrics)
-    keyed = problems.documented("unauthorized", "unavailable")
+    keyed = openapi.documented("unauthorized", "unavailable")
     # Each of these routes takes the caller. Asking for it here too would slow every status poll.
     for routes in (job_routes, submit_routes, result_routes):
         app.include_router(routes.router, responses=keyed)
     app.include_router(service_routes.router, dependencies=[Depends(authenticate)], responses=keyed)
     app.include_router(service_routes.probes)
+    page_routes.install(app)
     return app
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, cast
+from urllib.parse import unquote
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Request
@@ -15,6 +16,7 @@ from kiln_service.metrics import Metrics
 from kiln_service.watcher import Watcher
 
 _BEARER = HTTPBearer(auto_error=False, description="A key from KILN_API_KEYS, if the service has any.")
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,16 @@ async def _service(request: Request) -> Service:
     return cast(Service, request.app.state.service)
 
 
-async def authenticate(
-    request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
-) -> Caller:
+async def authenticate(request: Request, bearer: _Bearer) -> Caller:
     return (await _service(request)).keyring.caller(bearer.credentials if bearer else None)
+
+
+async def _authenticate_download(request: Request, bearer: _Bearer) -> Caller:
+    """A link can send no header, so the web page lends its key to a download in a short-lived cookie."""
+    key = bearer.credentials if bearer else unquote(request.cookies.get("kiln_key", ""))
+    return (await _service(request)).keyring.caller(key)
 
 
 CurrentService = Annotated[Service, Depends(_service)]
 CurrentCaller = Annotated[Caller, Depends(authenticate)]
+DownloadingCaller = Annotated[Caller, Depends(_authenticate_download)]

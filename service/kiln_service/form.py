@@ -9,34 +9,24 @@ from kiln.file_names import safe_name
 from kiln.request import CompileRequest
 from kiln.store.blobs import Blobs, BlobWriter
 from kiln.store.jobs import JobFile, Role
+from kiln.targets import TARGETS
 
 MAX_FILES = 10_000
 MAX_TEXT_BYTES = 2**20
 
-_FILE_PARTS = {
+FILE_PARTS = {
     Role.MODEL: "The ONNX file. Required unless source_job is sent.",
     Role.DATA: "An external-data file, named by its location in the model or by an unambiguous base name.",
     Role.SAMPLES: "An .npz of real inputs, to check and time with.",
 }
-_TEXT_PARTS = {
+TEXT_PARTS = {
     "source_job": "In place of model and data: the id of an earlier job, whose upload is used again.",
-    "shape_hints": "Sizes or ranges for inputs and named dimensions, such as input_ids:1x128.",
-    "target": "The processor to build for. The default is cpu.",
-    "options": "A JSON object of options.",
+    "shape_hints": "Sizes or ranges for inputs and named dimensions, such as `input_ids:1x128`, "
+    '`batch_size=1..8,sequence_length=128` or `{"input_ids": [1, 128]}`.',
+    "target": f"The processor to build for: {', '.join(TARGETS)} or cuda-sm_NN. The default, cpu, is the "
+    "best level that the worker runs.",
+    "options": 'A JSON object such as `{"keep": "all"}`. The schema Options lists its members.',
 }
-
-
-def openapi_schema() -> dict[str, object]:
-    file = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
-    files = {
-        role.value: {
-            **(file if role is Role.MODEL else {"type": "array", "items": file}),
-            "description": text,
-        }
-        for role, text in _FILE_PARTS.items()
-    }
-    texts = {name: {"type": "string", "default": "", "description": t} for name, t in _TEXT_PARTS.items()}
-    return {"type": "object", "properties": files | texts, "additionalProperties": False}
 
 
 class Form:
@@ -53,20 +43,20 @@ class Form:
 
     def begin(self, part: str, filename: str) -> None:
         self._part, self._filename = part, filename
-        if part in _TEXT_PARTS:
+        if part in TEXT_PARTS:
             self._text.clear()
-        elif part in _FILE_PARTS:
+        elif part in FILE_PARTS:
             if len(self._writers) == MAX_FILES:
                 raise LimitExceededError(f"An upload may have {MAX_FILES} files. Join the external data.")
             self._writers.append(self._blobs.writer())
         else:
-            known = [*map(str, _FILE_PARTS), *_TEXT_PARTS]
+            known = [*map(str, FILE_PARTS), *TEXT_PARTS]
             raise InvalidRequestError(
                 f"Unknown part {quote(part)}.{did_you_mean(part, known)} The parts are {', '.join(known)}."
             )
 
     def write(self, chunk: bytes) -> None:
-        if self._part in _FILE_PARTS:
+        if self._part in FILE_PARTS:
             self._writers[-1].write(chunk)
             return
         self._text += chunk
@@ -74,7 +64,7 @@ class Form:
             raise LimitExceededError(f"The part {self._part} may have {MAX_TEXT_BYTES} bytes at most.")
 
     def end(self) -> None:
-        if self._part in _FILE_PARTS:
+        if self._part in FILE_PARTS:
             self._end_file(Role(self._part), self._writers[-1])
         else:
             self._end_text()

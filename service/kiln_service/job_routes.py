@@ -15,7 +15,7 @@ from kiln.job import Job, JobPage, State
 from kiln.logs import about_job
 from kiln.store.jobs import JobNotFoundError
 from kiln_service.context import CurrentCaller, CurrentService
-from kiln_service.problems import documented
+from kiln_service.openapi import documented
 from kiln_service.views import find_row, show_job, show_jobs
 
 MAX_WAIT_SECONDS = 3600
@@ -34,7 +34,7 @@ async def _current_job(job_id: JobId, service: CurrentService, caller: CurrentCa
     return await to_thread.run_sync(show_job, service.store, caller, job_id, limiter=service.poll_threads)
 
 
-@router.get("/jobs", responses=documented("invalid_request"))
+@router.get("/jobs", response_description="One page of jobs.", responses=documented("invalid_request"))
 def list_jobs(
     service: CurrentService,
     caller: CurrentCaller,
@@ -61,7 +61,11 @@ def list_jobs(
     return JobPage(jobs=show_jobs(service.store, rows[:limit]), next_cursor=next_cursor)
 
 
-@router.get("/jobs/{job_id}", responses=documented("job_not_found", "invalid_request"))
+@router.get(
+    "/jobs/{job_id}",
+    response_description="The job.",
+    responses=documented("job_not_found", "invalid_request"),
+)
 async def get_job(
     job_id: JobId,
     request: Request,
@@ -84,7 +88,12 @@ async def get_job(
     return job
 
 
-@router.get("/jobs/{job_id}/events", response_class=EventSourceResponse, responses=_NO_SUCH_JOB)
+@router.get(
+    "/jobs/{job_id}/events",
+    response_class=EventSourceResponse,
+    response_description="Events whose data is the job.",
+    responses=_NO_SUCH_JOB,
+)
 async def follow_job(
     job: Annotated[Job, Depends(_current_job)], service: CurrentService
 ) -> AsyncIterable[Job]:

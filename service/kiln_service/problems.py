@@ -2,10 +2,8 @@
 
 import logging
 import sqlite3
-from collections import defaultdict
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -51,39 +49,13 @@ logger = logging.getLogger(__name__)
 
 
 class Problem(BaseModel, frozen=True):
-    type: str = "about:blank"
-    title: str
-    status: int
+    """An error, as RFC 9457 has it."""
+
+    type: str = Field(default="about:blank", description="Always this; `code` tells errors apart.")
+    title: str = Field(description="The name of the HTTP status.")
+    status: int = Field(description="The HTTP status.")
     detail: str = Field(description="The cause and what to do next, for people.")
     code: str = Field(description="Stable, for programs.")
-
-
-def documented(*codes: str) -> dict[int | str, dict[str, Any]]:
-    """The OpenAPI responses for these codes."""
-    causes = defaultdict(list)
-    for code in codes:
-        status, cause = CODES[code]
-        causes[status].append(f"`{code}`: {cause}")
-    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
-    return {
-        status: {"description": "\n\n".join(lines), "content": content} for status, lines in causes.items()
-    }
-
-
-def header(name: str, description: str) -> dict[str, object]:
-    return {name: {"description": description, "schema": {"type": "string"}}}
-
-
-def amend_openapi(document: dict[str, Any]) -> None:
-    """Define `Problem`, and drop FastAPI's own 422 body, which is never sent."""
-    schemas = document["components"]["schemas"]
-    schemas["Problem"] = Problem.model_json_schema()
-    for name in ("HTTPValidationError", "ValidationError"):
-        schemas.pop(name, None)
-    for methods in document["paths"].values():
-        for operation in methods.values():
-            if MEDIA_TYPE not in operation["responses"].get("422", {}).get("content", {}):
-                operation["responses"].pop("422", None)
 
 
 def answer(error: KilnError, headers: Mapping[str, str] | None = None) -> Response:

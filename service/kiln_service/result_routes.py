@@ -1,7 +1,7 @@
 """Fetching what a job made."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
@@ -10,9 +10,9 @@ from kiln.errors import KilnError
 from kiln.report import Report
 from kiln.store.jobs import Role
 from kiln_service import problems
-from kiln_service.context import CurrentCaller, CurrentService
+from kiln_service.context import CurrentCaller, CurrentService, DownloadingCaller
 from kiln_service.job_routes import JobId
-from kiln_service.problems import documented, header
+from kiln_service.openapi import Responses, documented, header
 from kiln_service.views import find_result, find_row
 
 _ZIP = "application/zip"
@@ -21,7 +21,7 @@ _ONE_RANGE = re.compile(r"bytes=\s*([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
 _BYTES = {_ZIP: {"schema": {"type": "string", "format": "binary"}}}
 _ETAG = header("ETag", "The zip's SHA-256, in quotes.")
 _NO_RESULT = documented("job_not_found", "job_not_succeeded")
-_ARTIFACT: dict[int | str, dict[str, Any]] = {
+_ARTIFACT: Responses = {
     200: {"description": "The whole zip.", "content": _BYTES, "headers": _ETAG},
     206: {
         "description": "The range that was asked for.",
@@ -42,7 +42,7 @@ def get_artifact(
     job_id: JobId,
     request: Request,
     service: CurrentService,
-    caller: CurrentCaller,
+    caller: DownloadingCaller,
     wanted: Annotated[str, Header(alias="Range", description="One range, such as bytes=1000-.")] = "",
     if_range: Annotated[str, Header(description="Range counts only if this is the zip's ETag.")] = "",
     if_none_match: Annotated[str, Header(description="ETags that the caller already has.")] = "",
@@ -68,7 +68,9 @@ def get_artifact(
     return StreamingResponse(chunks, 206 if part else 200, headers, _ZIP)
 
 
-@router.get("/jobs/{job_id}/report", response_model=Report, responses=_NO_RESULT)
+@router.get(
+    "/jobs/{job_id}/report", response_model=Report, response_description="The report.", responses=_NO_RESULT
+)
 def get_report(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> Response:
     """What was compiled, what was not and why, and the checks and timings."""
     blob = find_result(service.store, caller, job_id, Role.REPORT)
@@ -78,7 +80,12 @@ def get_report(job_id: JobId, service: CurrentService, caller: CurrentCaller) ->
     )
 
 
-@router.get("/jobs/{job_id}/log", response_class=PlainTextResponse, responses=documented("job_not_found"))
+@router.get(
+    "/jobs/{job_id}/log",
+    response_class=PlainTextResponse,
+    response_description="The log.",
+    responses=documented("job_not_found"),
+)
 def get_log(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> Response:
     """The compiler's log so far, over all attempts."""
     row = find_row(service.store, caller, job_id)

@@ -12,26 +12,34 @@ from kiln.store.leases import MAX_ATTEMPTS
 from kiln_service.context import CurrentService
 from kiln_service.form import MAX_FILES, MAX_TEXT_BYTES
 from kiln_service.job_routes import MAX_PAGE_SIZE, MAX_WAIT_SECONDS
-from kiln_service.problems import documented
+from kiln_service.openapi import documented
 
 router = APIRouter(tags=["service"])
 probes = APIRouter(tags=["service"])
 
 
 class Health(BaseModel, frozen=True):
-    status: str = "ok"
+    """A probe that passed."""
+
+    status: str = Field(default="ok", description="Always ok.")
 
 
 class ServedTarget(BaseModel, frozen=True):
-    name: str
-    workers: int
+    """A target that jobs can be built for and checked on now."""
+
+    name: str = Field(description="As the part `target` takes it.")
+    workers: int = Field(description="The live workers that run it.")
 
 
 class Targets(BaseModel, frozen=True):
-    targets: list[ServedTarget]
+    """What live workers serve."""
+
+    targets: list[ServedTarget] = Field(description="In the order of their names.")
 
 
 class Limits(BaseModel, frozen=True):
+    """The most that this service takes or does."""
+
     max_upload_bytes: int = Field(description="The body of one POST /compile.")
     max_files: int = Field(description="The file parts of one upload.")
     max_text_bytes: int = Field(description="One text part.")
@@ -43,13 +51,13 @@ class Limits(BaseModel, frozen=True):
     retention_hours: float = Field(description="How long a job is kept after it ends.")
 
 
-@probes.get("/healthz")
+@probes.get("/healthz", response_description="The process is alive.")
 async def get_liveness() -> Health:
     """The process answers."""
     return Health()
 
 
-@probes.get("/readyz", responses=documented("unavailable"))
+@probes.get("/readyz", response_description="The service is ready.", responses=documented("unavailable"))
 def get_readiness(service: CurrentService) -> Health:
     """A job would be accepted. That takes the database and the blob store, but no broker or worker."""
     service.store.workers.live()
@@ -58,20 +66,20 @@ def get_readiness(service: CurrentService) -> Health:
     return Health()
 
 
-@probes.get("/metrics", response_class=PlainTextResponse)
+@probes.get("/metrics", response_class=PlainTextResponse, response_description="The metrics.")
 def get_metrics(service: CurrentService) -> Response:
     """Metrics in Prometheus's text format. They name no owner, job or model."""
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.get("/targets")
+@router.get("/targets", response_description="The targets.")
 def get_targets(service: CurrentService) -> Targets:
     """The targets that live workers can build for and check."""
     counts = Counter(target for worker in service.store.workers.live() for target in worker.targets)
     return Targets(targets=[ServedTarget(name=name, workers=counts[name]) for name in sorted(counts)])
 
 
-@router.get("/limits")
+@router.get("/limits", response_description="The limits.")
 async def get_limits(service: CurrentService) -> Limits:
     """The limits on requests.
 

@@ -12,11 +12,10 @@ from kiln.logs import about_job
 from kiln_service import upload
 from kiln_service.admission import Outcome, admit, check_room
 from kiln_service.context import CurrentCaller, CurrentService
-from kiln_service.form import Form, openapi_schema
-from kiln_service.problems import documented, header
+from kiln_service.form import Form
+from kiln_service.openapi import documented, header, upload_body
 from kiln_service.views import show_job
 
-_FORM = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": openapi_schema()}}}}
 _RESPONSES = {
     202: {"description": "The job is stored.", "headers": header("Location", "The job's path.")},
     **documented(
@@ -30,7 +29,7 @@ logger = logging.getLogger(__name__)
 router = APIRouter(tags=["jobs"])
 
 
-@router.post("/compile", status_code=202, openapi_extra=_FORM, responses=_RESPONSES)
+@router.post("/compile", status_code=202, openapi_extra={"requestBody": upload_body()}, responses=_RESPONSES)
 async def submit_job(
     request: Request,  # A declared body would be read, whole, before the key is checked.
     response: Response,

@@ -1,0 +1,40 @@
+// What a box says about itself: a title, a line below it, and figures at its right.
+
+import * as format from "../format.js";
+
+export const partitionsIn = (fold) => fold.boxes.filter((box) => box.partition);
+
+export const shareOf = (boxes) => format.sum(boxes, (box) => box.partition.compiled_share);
+
+const contents = (nodes) => `${format.plural(nodes.length, "node")}: ${format.opTypes(nodes, 4)}`;
+
+function tensorLabel({ kind, tensors }) {
+  if (tensors.length === 1) return { title: tensors[0].name, line: format.tensorType(tensors[0]) };
+  return { title: format.plural(tensors.length, kind), line: tensors.map((tensor) => tensor.name).join(", ") };
+}
+
+function partitionLabel({ partition, nodes }) {
+  const { name, compiled_share, timing } = partition;
+  const figures = [compiled_share != null && format.percent(compiled_share), timing && format.ratio(timing.speedup)];
+  return { title: name, line: contents(nodes), figures: figures.filter(Boolean).join(" · ") };
+}
+
+function foldLabel(fold) {
+  const partitions = partitionsIn(fold);
+  const inRegions = format.sum(fold.boxes, (box) => (box.partition ? 0 : box.nodes.length));
+  return {
+    title: `⋯ ${format.plural(partitions.length, "more partition")}`,
+    line: `${format.plural(fold.nodes.length, "node")}, ${format.count(inRegions)} of them on ONNX Runtime`,
+    figures: format.percent(shareOf(partitions)),
+  };
+}
+
+const LABELS = {
+  input: tensorLabel,
+  output: tensorLabel,
+  partition: partitionLabel,
+  region: ({ nodes }) => ({ title: "ONNX Runtime", line: contents(nodes) }),
+  fold: foldLabel,
+};
+
+export const labelOf = (box) => ({ figures: "", ...LABELS[box.kind](box) });

@@ -1,0 +1,161 @@
+// One job: followed while it runs, then shown with its report.
+
+import { call, callText } from "./api.js";
+import { byId, html, replace, say, update } from "./dom.js";
+import * as format from "./format.js";
+import { lendKeyTo } from "./key.js";
+import { poll } from "./poll.js";
+import { reportSections } from "./report/sections.js";
+import { summaryTiles } from "./report/summary.js";
+import { copyButton, facts, jobName, muted, stateBadge } from "./widgets.js";
+
+const REFRESH_MS = 700;
+const STAGES = {
+  load: "Loading the model",
+  reference: "Running the original",
+  quantize: "Quantising",
+  partition: "Partitioning",
+  build: "Building kernels",
+  check: "Checking against the original",
+  repair: "Finding the nodes at fault",
+  tune: "Tuning",
+  time: "Timing",
+  write: "Writing the artifact",
+};
+
+const hasEnded = (job) => job.state !== "queued" && job.state !== "running";
+
+export function showJob(id, signal) {
+  const view = new JobView(id);
+  replace(byId("job"), view.elements);
+  const look = async () => {
+    try {
+      return await view.refresh(signal);
+    } catch (error) {
+      if (error.code !== "job_not_found") throw error;
+      if (!signal.aborted) replace(byId("job"), missing(id));
+      return true;
+    }
+  };
+  poll(look, REFRESH_MS, signal);
+}
+
+class JobView {
+  constructor(id) {
+    this.path = `jobs/${id}`;
+    this.title = html("h1", { tabindex: "-1" }, "Loading…");
+    this.state = html("span", { role: "status" });
+    this.facts = html("div", {});
+    this.status = html("div", { class: "stack" });
+    this.report = html("div", { class: "stack" });
+    this.refusal = html("p", { class: "notice error", role: "alert", hidden: true });
+    this.log = html("pre", { tabindex: "0", "aria-label": "Log" });
+    this.logCard = html("details", { class: "card log", hidden: true }, html("summary", {}, "Log"), this.log);
+    this.cancel = html("button", { type: "button", hidden: true, onclick: () => this.stop() }, "Cancel job");
+    this.again = html("a", { class: "button", href: `#/again/${id}`, hidden: true }, "Compile again");
+    const lendKey = () => lendKeyTo(this.download);
+    this.download = html("a", {
+      class: "button primary",
+      href: `${this.path}/artifact`,
+      download: true,
+      hidden: true,
+      onclick: lendKey,
+      onpointerdown: lendKey, // For "Save link as".
+    });
+    const link = copyButton("Copy link", new URL(`#/jobs/${id}`, location).href);
+    const actions = html("div", { class: "actions" }, link, this.again, this.cancel, this.download);
+    const header = html("header", {}, html("div", { class: "title" }, this.title, this.state), actions, this.facts);
+    this.elements = [header, this.refusal, this.status, this.report, this.logCard];
+  }
+
+  /** Whether there is nothing left to wait for. */
+  async refresh(signal) {
+    const job = await call(this.path);
+    if (signal.aborted) return true;
+    this.show(job);
+    this.showLog(job, await callText(`${this.path}/log`));
+    if (job.state === "succeeded") replace(this.report, reportSections(job, await call(`${this.path}/report`)));
+    return hasEnded(job);
+  }
+
+  show(job) {
+    document.title = `${jobName(job)} · ${job.state} · Kiln`;
+    update(this.title, jobName(job));
+    update(this.state, stateBadge(job.state));
+    update(this.facts, jobFacts(job));
+    update(this.status, status(job));
+    this.cancel.hidden = hasEnded(job);
+    this.again.hidden = !hasEnded(job);
+    say(this.download, job.artifact && `Download (${format.bytes(job.artifact.size)})`);
+  }
+
+  showLog(job, text) {
+    const { log, logCard } = this;
+    const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
+    if (logCard.hidden) logCard.open = job.state !== "succeeded";
+    logCard.hidden = !text;
+    log.append(text.slice(log.textContent.length)); // A log only grows.
+    if (wasAtEnd) log.scrollTop = log.scrollHeight;
+  }
+
+  async stop() {
+    say(this.refusal, "");
+    Object.assign(this.cancel, { disabled: true, textContent: "Cancelling…" });
+    try {
+      await call(`${this.path}/cancel`, "POST");
+    } catch (error) {
+      say(this.refusal, `The job was not cancelled. ${error.message}`);
+      Object.assign(this.cancel, { disabled: false, textContent: "Cancel job" });
+    }
+  }
+}
+
+function jobFacts(job) {
+  const ran = job.started_at && job.finished_at && format.secondsBetween(job.started_at, job.finished_at);
+  return facts([
+    ["Label", job.model_id],
+    ["Target", job.target],
+    ["Owner", job.owner],
+    ["Submitted", format.moment(job.created_at)],
+    job.cached ? ["Result", "from the cache"] : ["Took", ran && format.duration(ran)],
+    ["Attempt", job.attempts > 1 && String(job.attempts)],
+    ["Worker", job.state !== "succeeded" && job.worker],
+    ["Kept until", job.expires_at && format.moment(job.expires_at)],
+    ["Job", html("code", {}, job.id)],
+  ]);
+}
+
+function status(job) {
+  return [
+    !hasEnded(job) && progress(job),
+    job.state === "cancelled" && html("p", { class: "notice" }, "This job was cancelled, so it has no artifact."),
+    job.error && notice("error", job.error),
+    job.summary && summaryTiles(job.summary),
+    job.warnings.map((warning) => notice("warning", warning)),
+  ];
+}
+
+const notice = (kind, { code, message }) =>
+  html("p", { class: `notice ${kind}` }, html("code", { class: "code" }, code), message);
+
+function progress(job) {
+  if (job.state === "queued") {
+    return html("section", { class: "card" }, html("h2", {}, "In the queue"), muted(job.waiting_reason));
+  }
+  const stage = STAGES[job.stage] ?? job.stage ?? "Starting";
+  return html(
+    "section",
+    { class: "card" },
+    html("header", {}, html("h2", {}, stage), `${Math.round(100 * job.progress)}%`),
+    html("progress", { value: job.progress, "aria-label": "Progress" }),
+  );
+}
+
+const missing = (id) =>
+  html(
+    "section",
+    { class: "card narrow" },
+    html("h1", { tabindex: "-1" }, "No such job"),
+    muted("The job ", html("code", {}, id), " has expired, was deleted, belongs to another owner, or never was."),
+    html("a", { class: "button", href: "#/" }, "See all jobs"),
+  );

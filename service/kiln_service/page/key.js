@@ -1,0 +1,50 @@
+// The API key: asking for it, keeping it in this browser, and forgetting it.
+
+import { byId, say } from "./dom.js";
+
+const STORED = "kiln-api-key";
+
+let answer = null; // All the requests that were refused wait for one answer.
+
+export const currentKey = () => localStorage.getItem(STORED);
+
+/** Resolves when there is another key to try than the one that was refused. */
+export async function askForKey(refused) {
+  if (currentKey() && currentKey() !== refused) return;
+  answer ??= new Promise((resolve) => {
+    localStorage.removeItem(STORED);
+    showForm(true);
+    say(byId("key-error"), refused && "The service does not know that key.");
+    byId("key").select();
+    byId("key-form").onsubmit = (event) => {
+      event.preventDefault();
+      const key = byId("key").value.trim();
+      if (!/^[!-~]+$/.test(key)) return say(byId("key-error"), "A key is ASCII text without spaces.");
+      localStorage.setItem(STORED, key);
+      showForm(false);
+      answer = null;
+      resolve();
+    };
+  });
+  await answer;
+}
+
+function showForm(shown) {
+  byId("key-form").hidden = !shown;
+  document.querySelector("main").hidden = shown;
+  byId("forget-key").hidden = !currentKey();
+}
+
+/** A link can send no header. This cookie lets the browser itself stream the file to disk. */
+export function lendKeyTo(link) {
+  if (!currentKey()) return;
+  const secure = location.protocol === "https:" ? "; Secure" : "";
+  const value = encodeURIComponent(currentKey());
+  document.cookie = `kiln_key=${value}; Path=${link.pathname}; Max-Age=60; SameSite=Strict${secure}`;
+}
+
+byId("forget-key").hidden = !currentKey();
+byId("forget-key").addEventListener("click", () => {
+  localStorage.removeItem(STORED);
+  location.reload();
+});

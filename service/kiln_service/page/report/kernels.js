@@ -1,0 +1,45 @@
+// The kernels that take the most time, or where none was timed, do the most arithmetic.
+
+import { html } from "../dom.js";
+import * as format from "../format.js";
+import { bar, capped, card, note, table } from "../widgets.js";
+
+const SHOWN = 6;
+
+export function kernelsCard({ partitions }) {
+  const calls = partitions.flatMap(callsWithOps);
+  if (!calls.length) return null;
+  const isTimed = calls.some((call) => call.milliseconds != null);
+  const cost = (call) => (isTimed ? call.milliseconds : call.flops);
+  const kernels = [...Map.groupBy(calls, (call) => call.kernel).values()]
+    .map((same) => ({ ...same[0], calls: same.length, cost: format.sum(same, cost) }))
+    .sort((a, b) => b.cost - a.cost);
+  const total = format.sum(calls, cost) || 1;
+
+  const row = (kernel) =>
+    html(
+      "tr",
+      {},
+      html(
+        "td",
+        { class: "name", title: kernel.nodes.join("\n") },
+        html("span", { class: "clipped" }, kernel.ops.join(" + ") || kernel.family),
+        html("small", { class: "clipped" }, [kernel.family, ...kernel.nodes.slice(0, 1)].join(" · ")),
+      ),
+      html("td", { class: "number optional" }, format.count(kernel.calls)),
+      html("td", { class: "number" }, (isTimed ? format.milliseconds : format.flops)(kernel.cost)),
+      html("td", { class: "number" }, format.percent(kernel.cost / total), bar(kernel.cost / total, "compiled")),
+    );
+  const columns = [["Kernel"], ["Calls", "number optional"], [isTimed ? "Time" : "Work", "number"], ["Share", "number"]];
+  const body = html("tbody", { class: "kernels" });
+  const method = isTimed
+    ? "Each kernel's calls are added up, at the usual shape."
+    : "The kernels were not timed, so they are ranked by their arithmetic.";
+  return card("Slowest kernels", capped(kernels, SHOWN, row, body, table(columns, body)), note(method));
+}
+
+function callsWithOps({ nodes, calls = [] }) {
+  const opOf = new Map(nodes.map((node) => [node.name, node.op_type]));
+  const ops = (call) => [...new Set(call.nodes.map((name) => opOf.get(name)).filter(Boolean))];
+  return calls.map((call) => ({ ...call, ops: ops(call) }));
+}

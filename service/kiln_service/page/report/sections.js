@@ -1,0 +1,16 @@
+// The cards that a report becomes, in their order. A card with nothing to say is left out.
+
+import { html } from "../dom.js";
+import { graphCard } from "../graph/card.js";
+import { kernelsCard } from "./kernels.js";
+import { latencyCard } from "./latency.js";
+import { fallbackCard, precisionCard } from "./reasons.js";
+import { usageCard } from "./usage.js";
+
+export const reportSections = (job, report) => [
+  latencyCard(report),
+  graphCard(report),
+  html("div", { class: "columns" }, kernelsCard(report), fallbackCard(report)),
+  precisionCard(report),
+  usageCard(job, report),
+];

@@ -1,0 +1,38 @@
+// The figures that a pipeline gates on.
+
+import { html } from "../dom.js";
+import * as format from "../format.js";
+
+const CHECKS = {
+  model: ["Whole model", "compared with the original"],
+  partitions: ["Partitions only", "the model amplifies rounding"],
+  no: ["Not checked", "check it on the target before use"],
+};
+
+const tile = (label, value, note, kind) =>
+  html(
+    "div",
+    { class: "card" },
+    html("dt", {}, label),
+    html("dd", { class: kind }, value),
+    html("dd", { class: "muted" }, note),
+  );
+
+function speedTile({ speedup, speedup_min }) {
+  if (speedup == null) return tile("Speed-up", "–", "not timed");
+  const [usual, worst] = [speedup, speedup_min ?? speedup].map(format.ratio);
+  const note = usual === worst ? "over ONNX Runtime" : `over ONNX Runtime; ${worst} at worst`;
+  return tile("Speed-up", usual, note, (speedup >= 1.03 && "good") || (speedup < 0.97 && "poor"));
+}
+
+export const summaryTiles = (summary) =>
+  html(
+    "dl",
+    { class: "tiles", "aria-label": "Summary" },
+    speedTile(summary),
+    tile("Compiled", format.percent(summary.compiled_share), "of the model's arithmetic"),
+    summary.max_error == null
+      ? tile("Largest error", "–", "not measured")
+      : tile("Largest error", format.error(summary.max_error), "of the output's largest value"),
+    tile("Checked", ...CHECKS[summary.verified], summary.verified === "no" && "poor"),
+  );

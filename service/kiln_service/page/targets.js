@@ -1,0 +1,28 @@
+// The form's choice of target: those that live workers serve, then the others that Kiln knows.
+
+import { call } from "./api.js";
+import { byId, html, replace } from "./dom.js";
+
+const select = byId("target");
+
+let served = null;
+
+export async function loadTargets() {
+  const [{ targets }, openapi] = await Promise.all([call("targets"), call("openapi.json")]);
+  const parts = openapi.paths["/compile"].post.requestBody.content["multipart/form-data"].schema.properties;
+  served = targets.map((target) => target.name);
+  const others = parts.target.examples.filter((name) => !served.includes(name));
+  const group = (label, names) =>
+    names.length && html("optgroup", { label }, names.map((name) => html("option", {}, name)));
+  const chosen = select.value;
+  replace(select, group("A worker runs these", served), group("No worker runs these", others));
+  select.value = [...served, ...others].includes(chosen) ? chosen : "cpu";
+  warn();
+}
+
+function warn() {
+  byId("target-note").hidden = !served?.length || served.includes(select.value) || !byId("verify").checked;
+}
+
+select.addEventListener("change", warn);
+byId("verify").addEventListener("change", warn);
