@@ -1,7 +1,6 @@
 """Compile zoo models over HTTP with keep "all", and print each artifact beside ONNX Runtime and OpenVINO."""
 
 import argparse
-import os
 import statistics
 import tempfile
 from collections import defaultdict
@@ -11,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import httpx2
 import onnxruntime
 
 from benchmarks import generated, rivals
@@ -24,8 +22,9 @@ from benchmarks.measure import (
     relative_error,
     time_pairs,
 )
-from benchmarks.service import Compiled, ServiceError, compile_over_http, connect, private_service
+from benchmarks.service import Compiled, ServiceError, compile_over_http, private_service
 from benchmarks.zoo import ZOO, Feeds, ZooError, ZooModel, add_model_argument, add_sizes_argument
+from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.errors import KilnError
 from kiln.targets import core_count, processor_name
@@ -33,7 +32,7 @@ from kiln.targets import core_count, processor_name
 
 @dataclass
 class Benchmark:
-    client: httpx2.Client
+    client: Client
     settings: argparse.Namespace
     folder: Path
     threads: int
@@ -120,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             nullcontext(settings.server)
             if settings.server
             else private_service(Path(scratch, "cache")) as url,
-            connect(url, os.environ.get("KILN_API_KEY")) as client,
+            Client(url) as client,
         ):
             runs = [Benchmark(client, settings, settings.out or Path(scratch), n) for n in settings.threads]
             # The kernel cache starts empty, but the linker's set-up, once for a worker, is no model's cost.
@@ -129,8 +128,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             passed = [benchmark.run() for benchmark in runs]
     except (ZooError, ServiceError, KilnError) as error:
         raise SystemExit(str(error)) from None
-    except httpx2.TransportError as error:
-        raise SystemExit(f"Cannot reach the service: {error}") from None
     return 0 if all(passed) else 1
 
 

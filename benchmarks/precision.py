@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import httpx2
 import numpy as np
 
 from benchmarks.measure import calls_for_a_sample, open_session, print_table, relative_error, time_pairs
-from benchmarks.service import compile_over_http, connect, private_service
+from benchmarks.service import compile_over_http, private_service
 from benchmarks.zoo import ZooModel, add_model_argument, add_sizes_argument
+from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.targets import core_count
 
@@ -21,7 +21,7 @@ SAMPLES = 4
 
 
 def rows(
-    client: httpx2.Client, model: ZooModel, settings: argparse.Namespace, folder: Path
+    client: Client, model: ZooModel, settings: argparse.Namespace, folder: Path
 ) -> Iterator[Mapping[str, str]]:
     sizes, threads = model.sizes(settings.sizes), core_count()
     path, feeds = model.build(), model.inputs(**sizes)
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="kiln-artifacts-") as scratch,
         private_service(Path(scratch, "cache")) as url,
-        connect(url) as client,
+        Client(url) as client,
     ):
         print_table(row for model in models for row in rows(client, model, settings, Path(scratch)))
 

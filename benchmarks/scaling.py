@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from benchmarks.service import compile_over_http, connect, private_service
+from benchmarks.service import compile_over_http, private_service
+from kiln import Client
 
 WIDTH = 32
 NODES_IN_A_BLOCK = 10
@@ -47,7 +48,7 @@ def repeated_blocks(nodes: int) -> onnx.ModelProto:
 
 def main() -> int:
     seconds = {}
-    with private_service() as url, connect(url) as client, tempfile.TemporaryDirectory() as folder:
+    with private_service() as url, Client(url) as client, tempfile.TemporaryDirectory() as folder:
         for nodes in (NODES_IN_A_BLOCK * 2, 2_000, 20_000):  # the first warms the caches for both others
             path = Path(folder, f"{nodes}.onnx")
             onnx.save(repeated_blocks(nodes), path)

@@ -1,6 +1,5 @@
-"""Start a Kiln service and compile on it, through the public HTTP routes alone."""
+"""Start a Kiln service and compile on it."""
 
-import json
 import os
 import socket
 import subprocess
@@ -8,26 +7,23 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 import httpx2
 
-from kiln.artifact import unpack
-from kiln.report import Report
+from kiln import Client, Report
 
 START_SECONDS = 120
 STOP_SECONDS = 30
-POLL_SECONDS = 20
 
 # These would join the private service to a deployment's queue and data, or lock the benchmark out.
 _DEPLOYMENT_SETTINGS = {"KILN_BROKER_URL", "KILN_DATABASE_URL", "KILN_STORAGE_URL", "KILN_API_KEYS"}
 
 
 class ServiceError(Exception):
-    """The service did not start, refused a request or failed a job."""
+    """The service did not start, or did not answer as it should."""
 
 
 @dataclass(frozen=True)
@@ -69,13 +65,8 @@ def running_service(data_dir: Path, cache_dir: Path | None) -> Iterator[tuple[st
             _stop(process)
 
 
-def connect(url: str, api_key: str | None = None) -> httpx2.Client:
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    return httpx2.Client(base_url=url, headers=headers, timeout=POLL_SECONDS + 100)
-
-
 def compile_over_http(
-    client: httpx2.Client,
+    client: Client,
     model: Path,
     hints: Mapping[str, object],
     options: Mapping[str, object],
@@ -83,34 +74,10 @@ def compile_over_http(
     target: str = "cpu",
     samples: Sequence[Path] = (),
 ) -> Compiled:
-    """Post `model`, wait for the job, and unpack its artifact into `out_dir`."""
-    with ExitStack() as stack:
-        fields = {"shape_hints": json.dumps(hints), "options": json.dumps(options), "target": target}
-        parts = [("model", model), *(("samples", sample) for sample in samples)]
-        files = [(part, (path.name, stack.enter_context(path.open("rb")))) for part, path in parts]
-        job = _checked(client.post("/compile", files=files, data=fields)).json()
-    path = f"/jobs/{job['id']}"
-    while job["state"] in ("queued", "running"):
-        job = _checked(client.get(path, params={"wait": POLL_SECONDS})).json()
-    if job["state"] != "succeeded":
-        message = job["error"]["message"] if job.get("error") else "no reason was given"
-        raise ServiceError(f"The job {job['state']}: {message}")
-
-    with tempfile.NamedTemporaryFile(suffix=".zip") as archive:
-        with client.stream("GET", f"{path}/artifact") as response:
-            archive.writelines(_checked(response).iter_bytes())
-        archive.flush()
-        unpack(Path(archive.name), out_dir)
-    report = Report.model_validate_json(_checked(client.get(f"{path}/report")).content)
-    elapsed = datetime.fromisoformat(job["finished_at"]) - datetime.fromisoformat(job["started_at"])
-    return Compiled(report, elapsed.total_seconds())
-
-
-def _checked(response: httpx2.Response) -> httpx2.Response:
-    if not response.is_success:
-        response.read()
-        raise ServiceError(f"{response.url.path} answered {response.status_code}: {response.text[:2000]}")
-    return response
+    job = client.compile(model, hints, target=target, samples=samples, options=options)
+    job.download(out_dir)
+    assert job.started_at and job.finished_at
+    return Compiled(job.report(), (job.finished_at - job.started_at).total_seconds())
 
 
 def _becomes_ready(url: str, process: subprocess.Popen[bytes]) -> bool:

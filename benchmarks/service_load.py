@@ -20,7 +20,7 @@ import numpy as np
 import onnx
 from sqlalchemy import insert
 
-from benchmarks.service import ServiceError, connect, running_service
+from benchmarks.service import ServiceError, running_service
 from kiln.settings import Settings
 from kiln.store import schema
 from kiln.store.database import open_database
@@ -137,7 +137,10 @@ def upload(http: httpx2.Client, pid: int, megabytes: int) -> tuple[int, float]:
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> Iterator[Figure]:
-    with running_service(folder / "data", folder / "cache") as (url, pid), connect(url) as http:
+    with (
+        running_service(folder / "data", folder / "cache") as (url, pid),
+        httpx2.Client(base_url=url, timeout=120) as http,
+    ):
         # Before the polls, which leave the API with freed memory that would hide some growth.
         grown, seconds = upload(http, pid, arguments.upload_mb)
         name = f"API memory added by a {arguments.upload_mb:,} MB upload ({seconds:.1f} s)"

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import MAX_ERROR, open_session, relative_error
-from benchmarks.service import compile_over_http, connect, private_service
+from benchmarks.service import compile_over_http, private_service
 from benchmarks.zoo import ZooModel, add_model_argument
+from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.report import Report
 from kiln.targets import core_count
@@ -38,7 +39,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shapes", description=__doc__)
     add_model_argument(parser)
     models, passed = parser.parse_args().models, True
-    with private_service() as url, connect(url) as client:
+    with private_service() as url, Client(url) as client:
         for model in models:
             for label, hints in (("no hints", {}), ("ranges", model.ranged_hints)):
                 with tempfile.TemporaryDirectory() as folder:

@@ -3,17 +3,15 @@
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import open_session, relative_error, time_pairs
+import kiln
+from benchmarks.measure import MAX_ERROR, open_session, relative_error, time_pairs
 from benchmarks.service import ServiceError, private_service
 from benchmarks.zoo import ZOO, ZooError, ZooModel
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.cli.terminal import StageLines, say
-from kiln.client import Client
-from kiln.errors import KilnError
-from kiln.request import CompileRequest
+from kiln.cli.progress import showing_progress
+from kiln.cli.terminal import say
 from kiln.targets import core_count, processor_name
 
-MAX_ERROR = 1e-3
 PAIRS = 40
 
 
@@ -27,17 +25,14 @@ def main() -> None:
 
 
 def _compile(model: Path, entry: ZooModel, out: Path) -> None:
-    # keep "all" shows Kiln's own kernels, even on a processor where ONNX Runtime's are faster.
-    request = CompileRequest.parse(entry.fixed_hints, options={"keep": "all"})
     say("Starting `kiln serve`")
-    with private_service() as url, Client(url) as client:
+    with private_service() as url, kiln.Client(url) as client:
         say(f"POST {url}/compile with {entry.fixed_hints}")
-        show = StageLines()
-        job = client.submit(model, request)
-        job = client.wait(job, lambda job: show(job.stage or job.state, job.progress))
-        say(f"GET {url}/jobs/{job.id}/artifact")
-        client.download(job, out)
-        report = client.report(job)
+        with showing_progress() as progress:
+            # keep "all" shows Kiln's own kernels, even on a processor where ONNX Runtime's are faster.
+            job = client.compile(model, entry.fixed_hints, keep="all", progress=progress)
+            job.download(out, progress=progress)
+        report = job.report()
     say(f"\nPartitions    {len(report.partitions)}, with {len(report.fallback_nodes)} nodes left on ORT")
 
 
@@ -59,5 +54,5 @@ def _compare(model: Path, entry: ZooModel, out: Path) -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (KilnError, ServiceError, ZooError) as failure:
+    except (kiln.KilnError, ServiceError, ZooError) as failure:
         raise SystemExit(str(failure)) from None

@@ -1,1 +1,34 @@
-"""Kiln compiles ONNX models into faster, checked artifacts that stock ONNX Runtime loads."""
+"""Kiln compiles ONNX models with TVM into artifacts that stock ONNX Runtime loads.
+
+Each name is imported when it is first used, so that the `kiln` command starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["Client", "Job", "KilnError", "LocalJob", "Report", "compile", "load"]
+
+if TYPE_CHECKING:
+    from kiln.client import Client, Job
+    from kiln.errors import KilnError
+    from kiln.loading import load
+    from kiln.local import LocalJob, compile
+    from kiln.report import Report
+else:
+    _MODULES = {
+        "Client": "client",
+        "Job": "client",
+        "KilnError": "errors",
+        "LocalJob": "local",
+        "Report": "report",
+        "compile": "local",
+        "load": "loading",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'kiln' has no attribute {name!r}")
+        return getattr(import_module(f"kiln.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

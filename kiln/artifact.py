@@ -5,7 +5,8 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
@@ -104,10 +105,12 @@ def read_manifest(directory: Path) -> Manifest:
         ) from None
 
 
-def verify_checksums(directory: Path) -> Manifest:
-    """Return the manifest if every file that it lists is there and unchanged."""
+def verify_checksums(directory: Path, only: Container[str] | None = None) -> Manifest:
+    """Return the manifest if every file that it lists, or `only` those, are there and unchanged."""
     manifest = read_manifest(directory)
     for name, expected in manifest.files.items():
+        if only is not None and name not in only:
+            continue
         if not (directory / name).is_file():
             raise ArtifactError(f"The artifact lacks {quote(name)}. {_FETCH_AGAIN}")
         if Checksum.of(directory / name) != expected:
@@ -133,33 +136,53 @@ def pack(directory: Path, zip_path: Path) -> None:
 
 def unpack(zip_path: Path, directory: Path) -> Manifest:
     """Check a zipped artifact and put it in `directory`, as `install` does."""
-    directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=directory, prefix=".kiln-") as scratch:
+    with staging(directory) as scratch:
         try:
             with zipfile.ZipFile(zip_path) as archive:
                 listed = _parse_manifest(archive.read(MANIFEST_FILE)).files
                 archive.extractall(scratch, [*listed, MANIFEST_FILE])
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
+            raise ArtifactError(f"The zip is not a whole artifact ({error}). {_FETCH_AGAIN}") from None
+        return install(scratch, directory)
+
+
+def require_room(directory: Path, names: Iterable[str] = (MODEL_FILE, LIBRARY_FILE, REPORT_FILE)) -> None:
+    """Raises unless an artifact can go into `directory`. Its `model.onnx` may be the caller's original."""
+    if directory.exists() and not directory.is_dir():
+        raise ArtifactError(f"{directory} is a file. Name a folder for the artifact.")
+    earlier = installed_files(directory)
+    for name in names:
+        if name not in earlier and (directory / name).exists():
             raise ArtifactError(
-                f"{zip_path.name} is not a whole artifact ({error}). {_FETCH_AGAIN}"
-            ) from None
-        return install(Path(scratch), directory)
+                f"{directory / name} exists and is not from a Kiln artifact. Move it, or use another folder."
+            )
+
+
+@contextmanager
+def staging(directory: Path) -> Iterator[Path]:
+    """A scratch folder to `install` from. Folders that were made for it go again if they stay empty."""
+    require_room(directory)
+    made = [folder for folder in (directory, *directory.parents) if not folder.exists()]
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=directory, prefix=".kiln-") as scratch:
+            yield Path(scratch).absolute()
+    finally:
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
 
 
 def install(source: Path, directory: Path) -> Manifest:
     """Move the artifact in `source` into `directory`, on the same file system, replacing an earlier one.
 
     Files arrive by rename, because overwriting a library in place crashes a process that has it loaded.
-    Files that no artifact put there are never touched: `model.onnx` may be the caller's original.
+    Files that no artifact put there are never touched.
     """
     manifest = verify_checksums(source)
     names = [*manifest.files, MANIFEST_FILE]
-    earlier = _installed_files(directory)
-    for name in names:
-        if name not in earlier and (directory / name).exists():
-            raise ArtifactError(
-                f"{directory / name} exists and is not from a Kiln artifact. Move it, or use another folder."
-            )
+    require_room(directory, names)
+    earlier = installed_files(directory)
     for name in names:
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         (source / name).replace(directory / name)
@@ -168,7 +191,7 @@ def install(source: Path, directory: Path) -> Manifest:
     return manifest
 
 
-def _installed_files(directory: Path) -> set[str]:
+def installed_files(directory: Path) -> set[str]:
     try:
         return {*read_manifest(directory).files, MANIFEST_FILE}
     except ArtifactError:

@@ -1,26 +1,24 @@
-"""Where a model expects its external-data files. Only the command line and the compile child ask."""
+"""Where a model expects its external-data files. Only the client and the compile child ask."""
 
+import mmap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-import onnx
-from google.protobuf.message import DecodeError, Message
-
 from kiln.errors import InvalidModelError, quote
 from kiln.file_names import safe_name
+
+_LOCATION_KEY = b"\x0a\x08location"  # as protobuf writes it in a tensor's external_data
 
 
 def locations(model: Path) -> list[str]:
     """The locations that the model names inside its own folder. The compiler reports any other fault."""
-    try:
-        proto = onnx.load(model, format="protobuf", load_external_data=False)
-    except DecodeError:
+    if not model.stat().st_size:
         return []
-    named = {
-        entry.value for tensor in _tensors(proto) for entry in tensor.external_data if entry.key == "location"
-    }
-    return sorted({name for name in map(safe_name, named) if name})
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(_LOCATION_KEY) < 0:  # Parsing a model that holds its weights takes twice their size.
+            return []
+    return sorted({name for name in map(safe_name, _named_locations(model)) if name})
 
 
 def place_by_base_name(model: Path) -> None:
@@ -43,13 +41,19 @@ def place_by_base_name(model: Path) -> None:
         (folder / base_name).replace(destination)
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor, be it an initializer or an attribute, in a graph, a subgraph or a function."""
-    pending: list[Message] = [model]
+def _named_locations(model: Path) -> Iterator[str]:
+    """Of every tensor, be it an initializer or an attribute, in a graph, a subgraph or a function."""
+    import onnx
+    from google.protobuf.message import DecodeError, Message
+
+    try:
+        pending: list[Message] = [onnx.load(model, format="protobuf", load_external_data=False)]
+    except DecodeError:
+        return
     while pending:
         message = pending.pop()
         if isinstance(message, onnx.TensorProto):
-            yield message
+            yield from (entry.value for entry in message.external_data if entry.key == "location")
             continue
         for field, value in message.ListFields():
             if field.message_type is not None:

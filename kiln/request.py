@@ -211,10 +211,28 @@ class Options(BaseModel):
         return self
 
     @classmethod
-    def parse(cls, source: str | Mapping[str, object] | None) -> Self:
-        """Read a JSON object or a mapping, and name every fault in one InvalidOptionsError."""
+    def parse(
+        cls, source: str | Mapping[str, object] | None, more: Mapping[str, object] | None = None
+    ) -> Self:
+        """Read a JSON object or a mapping, and name every fault in one InvalidOptionsError.
+
+        `more` are options that were given one by one, as flags or keywords.
+        """
+        given = _read_json(source) if isinstance(source, str) else source or {}
+        more = {name: value for name, value in (more or {}).items() if value is not None}
+        options = cls._validated({**given, **more})
+        other = cls._validated({**more, **{k: v for k, v in given.items() if v not in (None, "")}})
+        for name in more:
+            if getattr(options, name) != getattr(other, name):
+                raise InvalidOptionsError(
+                    f"{name} is given on its own and among the options, and the two disagree. Keep one."
+                )
+        return options
+
+    @classmethod
+    def _validated(cls, members: Mapping[str, object]) -> Self:
         try:
-            return cls.model_validate(_read_json(source) if isinstance(source, str) else source or {})
+            return cls.model_validate(members)
         except ValidationError as error:
             faults = dict.fromkeys(_explain(fault) for fault in error.errors()[:10])
             raise InvalidOptionsError(" ".join(faults)) from None
@@ -245,13 +263,13 @@ class CompileRequest(BaseModel):
         cls,
         shape_hints: str | Mapping[str, object] | None = None,
         target: str | None = None,
-        options: str | Mapping[str, object] | None = None,
+        options: Options | str | Mapping[str, object] | None = None,
     ) -> Self:
         """Build a request from what a caller typed. A missing or blank part means its default."""
         return cls(
             shape_hints=parse_hints(shape_hints),
             target=canonical_target(target),
-            options=Options.parse(options),
+            options=options if isinstance(options, Options) else Options.parse(options),
         )
 
 

@@ -1,35 +1,50 @@
-"""The `kiln` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The `kiln` command. Only the subcommand that runs is imported, so that `--help` is quick."""
 
-import sys
+from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from kiln.cli import compile_command, inspect_commands, service_commands
-from kiln.cli.terminal import say
-from kiln.errors import KilnError
+from kiln.cli.failures import Command
 
-app = typer.Typer(
-    help="Compile ONNX models into faster, checked artifacts for stock ONNX Runtime.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command("compile")(compile_command.compile_)
-app.command("explain")(inspect_commands.explain)
-app.command("verify")(inspect_commands.verify)
-app.command("profile")(inspect_commands.profile)
-app.command("serve")(service_commands.serve)
-app.command("api")(service_commands.api)
-app.command("worker")(service_commands.worker)
+# Each with its module in this package, and its function or Typer there.
+_COMMANDS = {
+    "compile": ("compile_command", "compile_", "Compile a model, and leave the artifact in a folder."),
+    "explain": ("explain_command", "explain", "Show what would be compiled and why, without building."),
+    "verify": ("artifact_commands", "verify", "Check an artifact on this host, and time it."),
+    "profile": ("artifact_commands", "profile", "Time each kernel of an artifact."),
+    "jobs": ("job_commands", "app", "List, follow, cancel and download a server's jobs."),
+    "serve": ("service_commands", "serve", "Run the HTTP API, the web page and one worker."),
+    "api": ("service_commands", "api", "Run the HTTP API and the web page alone."),
+    "worker": ("service_commands", "worker", "Run one worker alone."),
+}
+
+
+class _Kiln(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        if args[0] in _COMMANDS:
+            module, attribute, _ = _COMMANDS[args[0]]
+            found = getattr(import_module(f"kiln.cli.{module}"), attribute)
+            app = typer.Typer(add_completion=False, rich_markup_mode=None)
+            if isinstance(found, typer.Typer):
+                app = found
+            else:
+                app.command(args[0], cls=Command)(found)
+            self.commands[args[0]] = typer.main.get_command(app)
+        return super().resolve_command(ctx, args)
 
 
 def main() -> None:
-    try:
-        app(prog_name="kiln")
-    except KilnError as error:
-        say(f"Error ({error.code}): {error.message}", err=True)
-        sys.exit(1)
-    except OSError as error:
-        say(f"Error: {error}", err=True)
-        sys.exit(1)
+    listed = [
+        TyperCommand(name, short_help=text, add_help_option=False) for name, (*_, text) in _COMMANDS.items()
+    ]
+    kiln = _Kiln(
+        name="kiln",
+        help="Compile ONNX models into faster, checked artifacts for stock ONNX Runtime.",
+        commands=listed,
+        no_args_is_help=True,
+        rich_markup_mode=None,  # Rich's help takes as long to import as all the rest.
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    kiln(prog_name="kiln")

@@ -16,7 +16,6 @@ from schemathesis import checks
 from kiln.client import Client
 from kiln.errors import KilnError
 from kiln.job import Notice
-from kiln.request import CompileRequest
 from kiln.settings import Settings
 from kiln.store import Store
 from tests.service.stand_in import MODEL, accepted, stored_blobs, succeed
@@ -116,10 +115,10 @@ def test_deleting_a_job_ends_the_waits_for_it_and_the_log_is_json_with_its_id(li
 
 def test_the_client_sends_the_key_from_the_environment(live, model, monkeypatch):
     with Client(str(live.http.base_url), "wrong") as client, pytest.raises(KilnError, match="KILN_API_KEY"):
-        client.submit(model, CompileRequest())
+        client.compile(model)
     monkeypatch.setenv("KILN_API_KEY", "s3cret\n")
     with Client(str(live.http.base_url)) as client:
-        assert client.submit(model, CompileRequest()).owner == "ann"
+        assert client.compile(model).owner == "ann"
 
 
 def test_a_shutdown_ends_waits_finishes_an_upload_and_drops_one_that_takes_too_long(tmp_path):

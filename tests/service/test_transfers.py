@@ -3,13 +3,9 @@
 import resource
 from contextlib import contextmanager
 
-import httpx2
 import pytest
 from sqlalchemy import event
 
-from kiln import artifact
-from kiln.client import Client
-from kiln.job import Job
 from kiln.store import Store
 from tests.service.stand_in import ZIP, accepted, assert_problem, post, stored_blobs, succeed
 
@@ -50,27 +46,6 @@ class TestRanges:
             assert_problem(response, 416, "range_not_satisfiable")
             assert response.headers["content-range"] == "bytes */1024"
         assert api.get(url, headers={"If-None-Match": f'"another", W/{etag}'}).status_code == 304
-
-
-def test_the_client_resumes_a_broken_download(api, store, tmp_path, monkeypatch):
-    job = Job.model_validate(api.get(f"/jobs/{succeed(store, accepted(api))['id']}").json())
-    ranges, unpacked = [], []
-
-    def broken(content):
-        yield content[:600]
-        if len(content) > 600:
-            raise httpx2.ReadError("The link dropped.")
-
-    def relay(request):
-        ranges.append(request.headers.get("range"))
-        response = api.get(request.url.path, headers=request.headers)
-        return httpx2.Response(response.status_code, content=broken(response.content))
-
-    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", lambda _, request: relay(request))
-    monkeypatch.setattr(artifact, "unpack", lambda path, _: unpacked.append(path.read_bytes()))
-    with Client("localhost") as client:
-        client.download(job, tmp_path)
-    assert (ranges, unpacked) == ([None, "bytes=600-"], [ZIP])
 
 
 @contextmanager

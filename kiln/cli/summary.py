@@ -1,0 +1,102 @@
+"""A report in a few lines, and the gate on its speed-up."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from kiln.artifact import LIBRARY_FILE, MODEL_FILE, REPORT_FILE
+from kiln.cli.failures import ResultError
+from kiln.cli.terminal import Row, as_data, say, say_json, say_rows
+from kiln.report import FallbackNode, Node, Report
+
+_MOST_NAMES = _MOST_REASONS = 5
+_COMPARED = {"model": "the whole model was compared", "partitions": "only the partitions could be compared"}
+
+
+def conclude(report: Report, directory: Path, job_id: str | None, least: float | None, as_json: bool) -> None:
+    """The end of every command that leaves an artifact."""
+    document = {"directory": str(directory), "job_id": job_id, **as_data(report)}
+    if not as_json:
+        say_rows([*summary_rows(report), ("Artifact", str(directory))])
+        library, model = (_literal(f"{directory}/{name}") for name in (LIBRARY_FILE, MODEL_FILE))
+        say(
+            "\noptions = onnxruntime.SessionOptions()\n"
+            f"options.register_custom_ops_library({library})\n"
+            f"model = onnxruntime.InferenceSession({model}, options)"
+        )
+    require_speedup(report.summary.speedup, least, document)
+    if as_json:
+        say_json(document)
+
+
+def require_speedup(speedup: float | None, least: float | None, document: Mapping[str, object]) -> None:
+    if least is not None and (speedup is None or speedup < least):
+        found = "Nothing could be timed" if speedup is None else f"The speed-up is {speedup:.3f}x"
+        raise ResultError(f"{found}, and --min-speedup asks for {least:g}x.", "too_slow", document)
+
+
+def summary_rows(report: Report) -> Iterator[Row]:
+    summary = report.summary
+    if report.timings and report.environment:
+        usual, threads = report.timings[0], counted(report.environment.threads, "thread")
+        times = f"{milliseconds(usual.original_ms)} before, {milliseconds(usual.compiled_ms)} after"
+        yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime ({times}, on {threads})"
+    else:
+        yield "Speed-up", "not timed"
+    if summary.verified == "no":
+        yield "Error", "not checked"
+    else:
+        yield "Error", f"{summary.max_error or 0:.1e} of the largest output; {_COMPARED[summary.verified]}"
+    yield "Compiled", f"{share_compiled(report)}, for {report.target}"
+    yield from precision_rows(report)
+    groups = by_reason(report.fallback_nodes)
+    for nodes in groups[:_MOST_REASONS]:
+        yield "On ORT", f"{census(nodes)}: {nodes[0].reason} {nodes[0].remedy or ''}".rstrip()
+    if more := len(groups[_MOST_REASONS:]):
+        yield "", f"{REPORT_FILE} has {counted(more, 'more reason')}"
+    said = {node.reason for nodes in groups[:_MOST_REASONS] for node in nodes[:1]}
+    for warning in report.warnings:
+        if not (warning.code == "not_faster" and warning.message.startswith(tuple(said))):
+            yield "Warning", warning.message
+
+
+def share_compiled(report: Report) -> str:
+    share = report.summary.compiled_share
+    return f"{share:.1%} of the arithmetic, in {counted(len(report.partitions), 'partition')}"
+
+
+def precision_rows(report: Report) -> Iterator[Row]:
+    if precision := report.precision:
+        name = " ".join(filter(None, (precision.calibration, precision.name)))
+        yield "Precision", f"{counted(len(precision.nodes), 'node')} in {name}"
+
+
+def by_reason(nodes: Sequence[FallbackNode]) -> list[list[FallbackNode]]:
+    """Causes that the caller can lift come first, and then the largest groups."""
+    groups: dict[tuple[str, str | None], list[FallbackNode]] = {}
+    for node in nodes:
+        groups.setdefault((node.reason, node.remedy), []).append(node)
+    return sorted(groups.values(), key=lambda group: (group[0].remedy is None, -len(group)))
+
+
+def census(nodes: Sequence[Node]) -> str:
+    counts = Counter(node.op_type for node in nodes)
+    return first_few([f"{count:,} {op_type}" for op_type, count in counts.most_common()])
+
+
+def first_few(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_NAMES
+    return ", ".join(items[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

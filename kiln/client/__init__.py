@@ -1,0 +1,151 @@
+"""A client for the HTTP API."""
+
+import math
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote as url_quote
+
+from pydantic import PrivateAttr
+
+from kiln import job as records
+from kiln.client.connection import Connection
+from kiln.client.download import download
+from kiln.client.upload import multipart
+from kiln.errors import KilnError
+from kiln.report import Report
+from kiln.request import Options
+from kiln.submission import QUEUED, Progress, StrPath, Submission, TextOrMapping, no_progress
+
+_WATCHING_SECONDS, _WAITING_SECONDS = 0.3, 30.0  # for one poll, with and without someone to show it to
+_STOPPING_SECONDS = 10.0
+
+
+class Job(records.Job, frozen=True):
+    """A job on a server. Its fields are as they were last seen, and its methods bring them up to date."""
+
+    _connection: Connection = PrivateAttr()
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def page(self) -> str:
+        """The address of its web page."""
+        return f"{self._connection.url}/#{_route(self.id)}"
+
+    def refresh(self) -> Self:
+        return self._update("GET", "")
+
+    def wait(self, timeout: float | None = None, *, progress: Progress = no_progress) -> Self:
+        """Return once the job has succeeded. Otherwise raise its error, `cancelled` or `wait_timeout`."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        longest = _WAITING_SECONDS if progress is no_progress else _WATCHING_SECONDS
+        while not self.state.ended:
+            progress(self.stage or QUEUED, self.progress)
+            self._update("GET", "", wait=max(min(longest, deadline - time.monotonic()), 0))
+            if not self.state.ended and time.monotonic() >= deadline:
+                message = f"Job {self.id} is still {self.state} after {timeout:g} s. It goes on."
+                raise KilnError(f"{message} {self.waiting_reason or ''}".strip(), code="wait_timeout")
+        if self.state is records.State.CANCELLED:
+            raise KilnError(f"Job {self.id} was cancelled.", code="cancelled")
+        if self.error:
+            raise KilnError(self.error.message, code=self.error.code)
+        return self
+
+    def cancel(self) -> Self:
+        """Stop the job, and give its worker a moment to confirm. One that has ended stays as it is."""
+        self._update("POST", "/cancel")
+        return self if self.state.ended else self._update("GET", "", wait=_STOPPING_SECONDS)
+
+    def log(self) -> str:
+        """The compiler's log so far."""
+        return self._connection.fetch("GET", f"{_route(self.id)}/log").decode(errors="replace")
+
+    def report(self) -> Report:
+        """Waits for the job first."""
+        return self.wait()._connection.record(Report, "GET", f"{_route(self.id)}/report")
+
+    def download(self, directory: StrPath, *, progress: Progress = no_progress) -> Path:
+        """Wait for the job, and unpack its artifact into `directory`, in place of an earlier one."""
+        link, folder = self.wait(progress=progress).artifact, Path(directory).expanduser()
+        assert link is not None
+        download(self._connection, f"{_route(self.id)}/artifact", link, folder, progress)
+        return folder
+
+    def _update(self, method: str, action: str, **query: float) -> Self:
+        fresh = self._connection.record(records.Job, method, _route(self.id) + action, params=query)
+        vars(self).update(fresh)
+        return self
+
+
+class Client:
+    """Safe to share between threads. Every failure is a KilnError, or an OSError from a local file."""
+
+    def __init__(self, url: str, api_key: str | None = None, *, retry_seconds: float = 60) -> None:
+        """`api_key` defaults to KILN_API_KEY. A server that goes away is tried for `retry_seconds`."""
+        self._connection = Connection(url, api_key, retry_seconds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def url(self) -> str:
+        return self._connection.url
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def compile(
+        self,
+        model: StrPath,
+        shapes: TextOrMapping = None,
+        *,
+        target: str | None = None,
+        samples: StrPath | Iterable[StrPath] = (),
+        options: TextOrMapping = None,
+        idempotency_key: str | None = None,
+        progress: Progress = no_progress,
+        **more_options: object,
+    ) -> Job:
+        """Upload the ONNX file `model` with its data files, and return the job. Any option may be a keyword.
+
+        Retries never make a second job. Nor does a second call with the same `idempotency_key`.
+        """
+        submission = Submission.parse(model, shapes, target, samples, Options.parse(options, more_options))
+        key = idempotency_key or uuid.uuid4().hex
+        if not (key.isascii() and key.isprintable()):
+            raise KilnError("idempotency_key must be one line of ASCII.", code="invalid_request")
+        with multipart(submission, progress) as body:
+            headers = {"Idempotency-Key": key.strip()}
+            return self._own(
+                self._connection.record(records.Job, "POST", "/compile", headers=headers, **body)
+            )
+
+    def job(self, job_id: str) -> Job:
+        return self._own(self._connection.record(records.Job, "GET", _route(job_id)))
+
+    def jobs(self, *, state: str | None = None, model_id: str | None = None) -> Iterator[Job]:
+        """Newest first. Pages are fetched as they are needed."""
+        query = {name: value for name, value in (("state", state), ("model_id", model_id)) if value}
+        while True:
+            page = self._connection.record(records.JobPage, "GET", "/jobs", params=query)
+            yield from map(self._own, page.jobs)
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
+
+    def _own(self, record: records.Job) -> Job:
+        job = Job(**dict(record))
+        job._connection = self._connection
+        return job
+
+
+def _route(job_id: str) -> str:
+    """Dots are escaped too, so that no id leads to another route."""
+    return "/jobs/" + (url_quote(job_id.strip(), safe="").replace(".", "%2E") or "%20")

@@ -1,0 +1,118 @@
+"""Requests to one Kiln server: its key, its errors, and retries while it is away."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import httpx2
+from pydantic import BaseModel, ValidationError
+
+from kiln.errors import KilnError, quote
+
+_TIMEOUT = httpx2.Timeout(120, connect=10)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+# An address that has never answered is more likely mistyped than restarting.
+_FIRST_CONTACT_SECONDS = 3.0
+_PASSING_STATUSES = (408, 502, 503, 504)
+
+_Result = TypeVar("_Result")
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+class PassingError(KilnError):
+    """The same request may well succeed in a moment."""
+
+    code = "server_unreachable"
+
+
+class _Problem(BaseModel):
+    detail: str
+    code: str
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None, retry_seconds: float) -> None:
+        key = (api_key or os.environ.get("KILN_API_KEY", "")).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise KilnError("The API key must be one line of ASCII. Check KILN_API_KEY.", code="unauthorized")
+        url = url.strip().partition("#")[0]  # as copied from the web page's address bar
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self._retry_seconds = retry_seconds
+        self._has_connected = False
+        with self._translating_errors():
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            self._http = httpx2.Client(base_url=self.url, headers=headers, timeout=_TIMEOUT)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def fetch(self, method: str, path: str, **arguments: Any) -> bytes:
+        """The answer to a request that is safe to repeat."""
+
+        def once() -> bytes:
+            with self.stream(method, path, **arguments) as response:
+                return response.read()
+
+        return self.patiently(once)
+
+    def record(self, kind: type[_Record], method: str, path: str, **arguments: Any) -> _Record:
+        try:
+            return kind.model_validate_json(self.fetch(method, path, **arguments))
+        except ValidationError:
+            raise self._not_kiln(f"something other than a {kind.__name__.lower()}") from None
+
+    @contextmanager
+    def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx2.Response]:
+        with self._translating_errors(), self._http.stream(method, path, **arguments) as response:
+            self._has_connected = True
+            if not response.is_success:
+                raise self._refusal(response)
+            yield response
+
+    def patiently(self, step: Callable[[], _Result], headway: Callable[[], int] = lambda: 0) -> _Result:
+        """Repeat `step` through passing faults. Patience starts anew whenever `headway` has grown."""
+        since, pause, furthest = None, _FIRST_PAUSE, headway()
+        while True:
+            try:
+                return step()
+            except PassingError:
+                if since is None or headway() > furthest:
+                    since, pause, furthest = time.monotonic(), _FIRST_PAUSE, headway()
+                if (left := since + self._patience - time.monotonic()) <= 0:
+                    raise
+            time.sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    @property
+    def _patience(self) -> float:
+        return min(
+            self._retry_seconds, self._retry_seconds if self._has_connected else _FIRST_CONTACT_SECONDS
+        )
+
+    def _refusal(self, response: httpx2.Response) -> KilnError:
+        kind = PassingError if response.status_code in _PASSING_STATUSES else KilnError
+        try:
+            problem = _Problem.model_validate_json(response.read())
+        except ValidationError:
+            where = f", to {quote(response.headers['location'])}" if response.has_redirect_location else ""
+            return self._not_kiln(f"{response.status_code} {response.reason_phrase}{where}", kind)
+        return kind(problem.detail, code=problem.code)
+
+    def _not_kiln(self, answer: str, kind: type[KilnError] = KilnError) -> KilnError:
+        message = f"{self.url} answered {answer}. Check that it is the address of a running Kiln server."
+        return kind(message, code=PassingError.code)
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.RequestError, httpx2.InvalidURL) as error:
+            is_mistyped = isinstance(error, httpx2.InvalidURL | httpx2.UnsupportedProtocol)
+            if not (is_mistyped or isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)):
+                self._has_connected = True
+            raise (KilnError if is_mistyped else PassingError)(
+                f"Cannot reach {quote(self.url)} ({error}). Check the address, and that `kiln serve` runs.",
+                code=PassingError.code,
+            ) from error
