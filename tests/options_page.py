@@ -12,10 +12,12 @@ INTRODUCTION = """\
 
 <!-- Generated from kiln/request.py by `python -m tests.options_page`. -->
 
-Options are one JSON object: `--options` on the command line, or the `options` part of `POST /compile`.
+Options are one JSON object: the `options` part of `POST /compile`, or `--options` on the command line.
+Each is also a [flag](command-line.md#hints-and-options), and a [keyword in Python](python.md). These mean the same:
 
 ```sh
-kiln compile model.onnx --options '{"keep": "all", "blocklist_ops": ["Resize"]}'
+kiln compile model.onnx --options '{"keep": "all", "blocklist_ops": ["Erf"]}'
+kiln compile model.onnx --keep all --blocklist-ops Erf
 ```
 
 An unknown option is an error. `null` or empty text means the default, and a list may be given as its one

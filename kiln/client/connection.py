@@ -15,6 +15,7 @@ _TIMEOUT = httpx2.Timeout(120, connect=10)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 # An address that has never answered is more likely mistyped than restarting.
 _FIRST_CONTACT_SECONDS = 3.0
+_LAST_PORT = 65535
 _PASSING_STATUSES = (408, 502, 503, 504)
 
 _Result = TypeVar("_Result")
@@ -43,6 +44,8 @@ class Connection:
         self._has_connected = False
         with self._translating_errors():
             headers = {"Authorization": f"Bearer {key}"} if key else {}
+            if (httpx2.URL(self.url).port or 0) > _LAST_PORT:  # The system would wrap it round to another.
+                raise httpx2.InvalidURL(f"ports end at {_LAST_PORT}")
             self._http = httpx2.Client(base_url=self.url, headers=headers, timeout=_TIMEOUT)
 
     def close(self) -> None:

@@ -113,6 +113,7 @@ def test_errors_keep_their_codes(client, model, tmp_path):
         == "invalid_shape_hints"
     )
     assert not (tmp_path / "out").exists()
+    assert "ports end" in refusal(lambda: kiln.Client("localhost:80000"))[1]
     for job_id in ("nothing", "", "..", "../limits", "a?b#c"):
         assert refusal(lambda job_id=job_id: client.job(job_id))[0] in ("job_not_found", "not_found")
 
