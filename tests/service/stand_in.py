@@ -7,6 +7,7 @@ from kiln.store.workers import Announcement
 MODEL = ("model", ("m.onnx", b"bytes that the API never opens"))
 FINGERPRINT = {"processor": "P", "threads": 2, "onnx-kiln": "1", "apache-tvm": "1", "onnxruntime": "1"}
 ZIP = bytes(range(256)) * 4
+REPORT = Report(summary=Summary(verified="model", speedup=1.5))
 
 
 def post(http, *parts, headers=None, **fields):
@@ -25,9 +26,8 @@ def announce(store, **changes):
     store.workers.announce(Announcement("stand-in", ["cpu", "x86-64-v2"], FINGERPRINT | changes))
 
 
-def succeed(store, job, lease=None, archive=ZIP):
+def succeed(store, job, lease=None, archive=ZIP, report=REPORT):
     announce(store)
-    report = Report(summary=Summary(verified="model", speedup=1.5))
     files = []
     for role, content in ((Role.ARTIFACT, archive), (Role.REPORT, report.model_dump_json().encode())):
         writer = store.blobs.writer()

@@ -96,9 +96,9 @@ def running(command, log, **environment):
 
 
 @contextmanager
-def serving(command, log, **environment):
-    """Run `kiln serve` or `kiln api` on a free loopback port. Yields the process and a client."""
-    with running([*command, "--host", "127.0.0.1", "--port", "0"], log, **environment) as process:
+def serving(command, log, port=0, **environment):
+    """Run `kiln serve` or `kiln api` on loopback, by default on a free port. Yields the process and a client."""
+    with running([*command, "--host", "127.0.0.1", "--port", str(port)], log, **environment) as process:
 
         def address():
             assert process.poll() is None, log.read_text()

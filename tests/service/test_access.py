@@ -29,6 +29,24 @@ def test_every_route_but_the_probes_needs_a_key(with_key, key):
             assert path in PUBLIC or response.headers["www-authenticate"] == "Bearer"
 
 
+def test_the_pages_need_no_key_and_only_a_download_takes_one_from_a_cookie(with_key, store):
+    job = succeed(store, accepted(with_key("old-key")))
+    http = with_key(None)
+    for path in ("/", "/page/main.js", "/docs", "/docs/assets/swagger-ui.css"):
+        response = http.get(path)
+        assert response.status_code == 200
+        assert "default-src 'none'" in response.headers["content-security-policy"]
+    assert_problem(http.get("/page/missing.js"), 404, "not_found")
+
+    def status(route, key, method="GET"):
+        return http.request(
+            method, f"/jobs/{job['id']}{route}", headers={"Cookie": f"kiln_key={key}"}
+        ).status_code
+
+    assert [status("/artifact", key) for key in ("new%3Akey%3D", "bobs-key", "wrong")] == [200, 404, 401]
+    assert status("/report", "old-key") == status("", "old-key", "DELETE") == 401
+
+
 def test_jobs_belong_to_the_owner_whatever_the_key_and_admins_see_all(with_key, store):
     ann, ann_later, bob, root = map(with_key, ("old-key", "new:key=", "bobs-key", "roots-key"))
     job = succeed(store, accepted(ann, headers={"Idempotency-Key": "1"}))

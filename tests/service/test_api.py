@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from kiln.report import Report, Summary
-from kiln.request import CompileRequest
+from kiln.request import CompileRequest, Options
 from kiln.store.jobs import JobFile, Role
 from kiln.store.workers import Announcement
 from kiln_service.problems import CODES
@@ -161,6 +161,19 @@ def test_the_openapi_document_describes_the_upload(api):
     body = api.get("/openapi.json").json()["paths"]["/compile"]["post"]["requestBody"]
     parts = body["content"]["multipart/form-data"]["schema"]["properties"]
     assert set(parts) == {"model", "data", "source_job", "samples", "shape_hints", "target", "options"}
+
+
+def test_the_openapi_document_describes_every_option_parameter_response_and_field_of_a_job(api):
+    document = api.get("/openapi.json").json()
+    schemas = document["components"]["schemas"]
+    assert list(schemas["Options"]["properties"]) == list(Options.model_fields)
+    assert not {"/", "/docs"} & set(document["paths"])
+    for operation in (operation for methods in document["paths"].values() for operation in methods.values()):
+        for item in (operation, *operation.get("parameters", ()), *operation["responses"].values()):
+            assert item["description"] not in ("", "Successful Response"), operation["operationId"]
+    for name in ("Options", "Job", "JobPage", "Summary", "Notice", "ArtifactLink", "Problem", "Limits"):
+        for field, schema in schemas[name]["properties"].items():
+            assert "description" in schema or "$ref" in schema, (name, field)
 
 
 def test_the_openapi_document_and_the_docs_have_every_error_code(api):

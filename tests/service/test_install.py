@@ -18,6 +18,7 @@ from tests.service.support import (
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "service/kiln_service/page"
 
 
 def uv(*arguments):
@@ -74,3 +75,6 @@ def test_an_api_without_tvm_and_a_worker_run_a_job_over_redis(wheel, from_wheel,
         serving([slim / "kiln", "api"], tmp_path / "api.log", **shared) as (_, http),
     ):
         assert_job_gives_right_artifact(http, submit(http, model), tmp_path)
+        page_files = (path.relative_to(PAGE.parent) for path in PAGE.rglob("*.*"))
+        for path in ("", "docs", "docs/assets/swagger-ui-bundle.js", *page_files):
+            assert http.get(f"/{path}").status_code == 200, path

@@ -32,7 +32,8 @@ export function update(parent, ...children) {
     const old = parent.childNodes[index];
     if (!old) parent.append(node);
     else if (old.isEqualNode(node)) return;
-    else if (old instanceof Element && old.cloneNode().isEqualNode(node.cloneNode())) update(old, [...node.childNodes]);
+    else if (old instanceof Element && old.cloneNode().isEqualNode(node.cloneNode()))
+      update(old, [...node.childNodes]);
     else old.replaceWith(node);
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();

@@ -37,6 +37,7 @@ export function acceptDrops(form, onError) {
     form.classList.remove("dragging");
     if (!isOurs(event)) return;
     event.preventDefault();
-    if (form.offsetParent && !byId("model").matches(":disabled")) deal([...event.dataTransfer.files], onError);
+    if (form.offsetParent && !byId("model").matches(":disabled"))
+      deal([...event.dataTransfer.files], onError);
   });
 }

@@ -58,6 +58,8 @@ export const sum = (items, value) => items.reduce((total, item) => total + (valu
 /** Such as "MatMul ×4, Add", the commonest first. */
 export function opTypes(nodes, most = Infinity) {
   const groups = [...Map.groupBy(nodes, (node) => node.op_type)].sort((a, b) => b[1].length - a[1].length);
-  const named = groups.slice(0, most).map(([op, { length }]) => (length > 1 ? `${op} ×${count(length)}` : op));
+  const named = groups
+    .slice(0, most)
+    .map(([op, { length }]) => (length > 1 ? `${op}\u00a0×${count(length)}` : op));
   return named.join(", ") + (groups.length > most ? ", …" : "");
 }

@@ -8,7 +8,13 @@ import { jobName, muted, stateBadge, table } from "./widgets.js";
 
 const PAGE_SIZE = 15;
 const REFRESH_MS = 2000;
-const COLUMNS = [["Model"], ["State"], ["Target", "optional"], ["Submitted", "optional"], ["Speed-up", "number"]];
+const COLUMNS = [
+  ["Model"],
+  ["State"],
+  ["Target", "optional"],
+  ["Submitted", "optional"],
+  ["Speed-up", "number"],
+];
 
 let cursors = []; // One for each page after the first, up to the one that is shown.
 let nextCursor = null;
@@ -25,7 +31,11 @@ function restart() {
   watch = new AbortController();
   const signal = AbortSignal.any([view, watch.signal]);
   const state = byId("state-filter").value;
-  const query = new URLSearchParams({ limit: PAGE_SIZE, cursor: cursors.at(-1) ?? "", ...(state && { state }) });
+  const query = new URLSearchParams({
+    limit: PAGE_SIZE,
+    cursor: cursors.at(-1) ?? "",
+    ...(state && { state }),
+  });
   nextCursor = null;
   const look = async () => {
     const page = await call(`jobs?${query}`);
@@ -61,10 +71,19 @@ function row(job) {
   return html(
     "tr",
     {},
-    html("td", { class: "name" }, html("a", { href: `#/jobs/${job.id}` }, jobName(job)), html("small", {}, about)),
+    html(
+      "td",
+      { class: "name" },
+      html("a", { href: `#/jobs/${job.id}` }, jobName(job)),
+      html("small", {}, about),
+    ),
     html("td", { class: "state" }, stateBadge(job.state), progress),
     html("td", { class: "optional" }, job.target),
-    html("td", { class: "optional" }, html("time", { datetime: job.created_at }, format.moment(job.created_at))),
+    html(
+      "td",
+      { class: "optional" },
+      html("time", { datetime: job.created_at }, format.moment(job.created_at)),
+    ),
     html("td", { class: "number" }, job.summary?.speedup ? format.ratio(job.summary.speedup) : "–"),
   );
 }

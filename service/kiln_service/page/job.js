@@ -64,7 +64,13 @@ class JobView {
     });
     const link = copyButton("Copy link", new URL(`#/jobs/${id}`, location).href);
     const actions = html("div", { class: "actions" }, link, this.again, this.cancel, this.download);
-    const header = html("header", {}, html("div", { class: "title" }, this.title, this.state), actions, this.facts);
+    const header = html(
+      "header",
+      {},
+      html("div", { class: "title" }, this.title, this.state),
+      actions,
+      this.facts,
+    );
     this.elements = [header, this.refusal, this.status, this.report, this.logCard];
   }
 
@@ -74,7 +80,8 @@ class JobView {
     if (signal.aborted) return true;
     this.show(job);
     this.showLog(job, await callText(`${this.path}/log`));
-    if (job.state === "succeeded") replace(this.report, reportSections(job, await call(`${this.path}/report`)));
+    if (job.state === "succeeded")
+      replace(this.report, reportSections(job, await call(`${this.path}/report`)));
     return hasEnded(job);
   }
 
@@ -128,7 +135,8 @@ function jobFacts(job) {
 function status(job) {
   return [
     !hasEnded(job) && progress(job),
-    job.state === "cancelled" && html("p", { class: "notice" }, "This job was cancelled, so it has no artifact."),
+    job.state === "cancelled" &&
+      html("p", { class: "notice" }, "This job was cancelled, so it has no artifact."),
     job.error && notice("error", job.error),
     job.summary && summaryTiles(job.summary),
     job.warnings.map((warning) => notice("warning", warning)),
@@ -156,6 +164,10 @@ const missing = (id) =>
     "section",
     { class: "card narrow" },
     html("h1", { tabindex: "-1" }, "No such job"),
-    muted("The job ", html("code", {}, id), " has expired, was deleted, belongs to another owner, or never was."),
+    muted(
+      "The job ",
+      html("code", {}, id),
+      " has expired, was deleted, belongs to another owner, or never was.",
+    ),
     html("a", { class: "button", href: "#/" }, "See all jobs"),
   );

@@ -3,6 +3,7 @@
 import { byId, say } from "./dom.js";
 
 const STORED = "kiln-api-key";
+const LOAN_SECONDS = 60;
 
 let answer = null; // All the requests that were refused wait for one answer.
 
@@ -35,16 +36,26 @@ function showForm(shown) {
   byId("forget-key").hidden = !currentKey();
 }
 
+let loanPath = null;
+
 /** A link can send no header. This cookie lets the browser itself stream the file to disk. */
 export function lendKeyTo(link) {
   if (!currentKey()) return;
+  endLoan();
+  loanPath = link.pathname;
+  setCookie(encodeURIComponent(currentKey()), LOAN_SECONDS);
+}
+
+const endLoan = () => loanPath && setCookie("", 0);
+
+function setCookie(value, seconds) {
   const secure = location.protocol === "https:" ? "; Secure" : "";
-  const value = encodeURIComponent(currentKey());
-  document.cookie = `kiln_key=${value}; Path=${link.pathname}; Max-Age=60; SameSite=Strict${secure}`;
+  document.cookie = `kiln_key=${value}; Path=${loanPath}; Max-Age=${seconds}; SameSite=Strict${secure}`;
 }
 
 byId("forget-key").hidden = !currentKey();
 byId("forget-key").addEventListener("click", () => {
   localStorage.removeItem(STORED);
+  endLoan();
   location.reload();
 });

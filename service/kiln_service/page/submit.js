@@ -71,7 +71,8 @@ async function send(body, signal) {
   // A browser reads no answer until it has sent everything, so the key and the size are checked first.
   const limit = (await call("limits")).max_upload_bytes;
   const size = [...body.values()].reduce((total, part) => total + (part.size ?? 0), 0);
-  if (size > limit) throw new ApiError(`The files have ${bytes(size)}, and this service takes ${bytes(limit)}.`);
+  if (size > limit)
+    throw new ApiError(`The files have ${bytes(size)}, and this service takes ${bytes(limit)}.`);
   idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
   return upload(body, idempotencyKey, showProgress, signal);
 }

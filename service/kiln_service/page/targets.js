@@ -13,7 +13,12 @@ export async function loadTargets() {
   served = targets.map((target) => target.name);
   const others = parts.target.examples.filter((name) => !served.includes(name));
   const group = (label, names) =>
-    names.length && html("optgroup", { label }, names.map((name) => html("option", {}, name)));
+    names.length &&
+    html(
+      "optgroup",
+      { label },
+      names.map((name) => html("option", {}, name)),
+    );
   const chosen = select.value;
   replace(select, group("A worker runs these", served), group("No worker runs these", others));
   select.value = [...served, ...others].includes(chosen) ? chosen : "cpu";

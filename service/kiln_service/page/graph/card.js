@@ -14,12 +14,16 @@ const MOST_ABREAST = 3;
 
 export function graphCard(report) {
   const { partitions, fallback_nodes } = report;
+  if (!partitions.length && !fallback_nodes.length) return null;
   const compiled = format.sum(partitions, (partition) => partition.nodes.length);
   const key = (kind, text) => html("li", { class: kind }, text);
   const legend = html(
     "ul",
     { class: "legend" },
-    key("partition", `${format.plural(compiled, "node")} in ${format.plural(partitions.length, "partition")}`),
+    key(
+      "partition",
+      `${format.plural(compiled, "node")} in ${format.plural(partitions.length, "partition")}`,
+    ),
     key("region", `${format.plural(fallback_nodes.length, "node")} on ONNX Runtime`),
     partitions.length && key("", "Figures are the share of arithmetic and the speed-up"),
   );
@@ -59,8 +63,8 @@ class GraphView {
     replace(this.frame, this.picture.element);
     const boxes = rows.flat();
     const [largest] = boxes.filter((box) => box.partition).sort((a, b) => shareOf([b]) - shareOf([a]));
-    const box = boxes.includes(wanted) ? wanted : (largest ?? boxes.find((other) => other.nodes) ?? boxes[0]);
-    return box && this.select(box);
+    const box = boxes.includes(wanted) ? wanted : (largest ?? boxes.find((other) => other.nodes));
+    return this.select(box);
   }
 
   select(box) {

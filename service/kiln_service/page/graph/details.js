@@ -53,7 +53,9 @@ function foldDetails(fold, { reveal }) {
   const unfold = html(
     "button",
     { type: "button", onclick: () => reveal(next, next[0][0]) },
-    next.length < fold.rows.length ? `Unfold ${next.length} of ${format.count(fold.rows.length)} rows` : "Unfold",
+    next.length < fold.rows.length
+      ? `Unfold ${next.length} of ${format.count(fold.rows.length)} rows`
+      : "Unfold",
   );
   const link = (box) => {
     const { title, figures } = labelOf(box);

@@ -10,12 +10,18 @@ const contents = (nodes) => `${format.plural(nodes.length, "node")}: ${format.op
 
 function tensorLabel({ kind, tensors }) {
   if (tensors.length === 1) return { title: tensors[0].name, line: format.tensorType(tensors[0]) };
-  return { title: format.plural(tensors.length, kind), line: tensors.map((tensor) => tensor.name).join(", ") };
+  return {
+    title: format.plural(tensors.length, kind),
+    line: tensors.map((tensor) => tensor.name).join(", "),
+  };
 }
 
 function partitionLabel({ partition, nodes }) {
   const { name, compiled_share, timing } = partition;
-  const figures = [compiled_share != null && format.percent(compiled_share), timing && format.ratio(timing.speedup)];
+  const figures = [
+    compiled_share != null && format.percent(compiled_share),
+    timing && format.ratio(timing.speedup),
+  ];
   return { title: name, line: contents(nodes), figures: figures.filter(Boolean).join(" · ") };
 }
 

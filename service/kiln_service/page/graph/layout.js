@@ -43,7 +43,9 @@ function lanes(skips, rowOf) {
   const taken = [];
   const laneOf = new Map();
   for (const span of spans.sort((a, b) => a.end - a.start - (b.end - b.start))) {
-    let lane = taken.findIndex((others) => others.every(({ start, end }) => end <= span.start || span.end <= start));
+    let lane = taken.findIndex((others) =>
+      others.every(({ start, end }) => end <= span.start || span.end <= start),
+    );
     if (lane < 0) lane = taken.push([]) - 1;
     taken[lane].push(span);
     laneOf.set(span.box, lane);
@@ -59,7 +61,12 @@ function direct(from, to) {
   const bottom = from.y + from.height;
   if (right - left > 2 * BOX_GAP) return `M${(left + right) / 2},${bottom}V${to.y}`;
   const level = bottom + ROW_GAP * 0.4;
-  return rounded([[middle(from), bottom], [middle(from), level], [middle(to), level], [middle(to), to.y]]);
+  return rounded([
+    [middle(from), bottom],
+    [middle(from), level],
+    [middle(to), level],
+    [middle(to), to.y],
+  ]);
 }
 
 /** A box with a neighbour at its right reaches the lane through the gap between rows. */
@@ -68,14 +75,23 @@ function detour(from, to, laneX) {
   const [below, above] = [from.y + from.height + ROW_GAP * 0.3, to.y - ROW_GAP * 0.55];
   const start = from.isAtRight
     ? [[from.x + from.width, from.y + from.height / 2 + PORT]]
-    : [[out, from.y + from.height], [out, below]];
-  const end = to.isAtRight ? [[to.x + to.width, to.y + to.height / 2 - PORT]] : [[into, above], [into, to.y]];
+    : [
+        [out, from.y + from.height],
+        [out, below],
+      ];
+  const end = to.isAtRight
+    ? [[to.x + to.width, to.y + to.height / 2 - PORT]]
+    : [
+        [into, above],
+        [into, to.y],
+      ];
   return rounded([...start, [laneX, start.at(-1)[1]], [laneX, end[0][1]], ...end]);
 }
 
 /** A path of level and upright lines through the points, with round corners. */
 function rounded(points) {
-  const toward = (point, other) => point.map((value, axis) => value + CORNER * Math.sign(other[axis] - value));
+  const toward = (point, other) =>
+    point.map((value, axis) => value + CORNER * Math.sign(other[axis] - value));
   const corners = points
     .slice(1, -1)
     .map((point, index) => `L${toward(point, points[index])}Q${point} ${toward(point, points[index + 2])}`);

@@ -34,7 +34,15 @@ export function draw(rows, edges, width, onSelect) {
 const arrow = (id) =>
   svg(
     "marker",
-    { id, markerUnits: "userSpaceOnUse", markerWidth: 7, markerHeight: 8, refX: 6.5, refY: 4, orient: "auto" },
+    {
+      id,
+      markerUnits: "userSpaceOnUse",
+      markerWidth: 7,
+      markerHeight: 8,
+      refX: 6.5,
+      refY: 4,
+      orient: "auto",
+    },
     svg("path", { d: "M0,0L7,4L0,8z" }),
   );
 
@@ -49,10 +57,21 @@ function drawBox(box, { x, y, width, height }, select) {
   };
   return svg(
     "g",
-    { class: `box ${box.kind}`, transform: `translate(${x} ${y})`, role: "button", tabindex: 0, onclick: select, onkeydown },
+    {
+      class: `box ${box.kind}`,
+      transform: `translate(${x} ${y})`,
+      role: "button",
+      tabindex: 0,
+      onclick: select,
+      onkeydown,
+    },
     svg("title", {}, [title, line, figures].filter(Boolean).join("\n")),
     svg("rect", { width, height, rx: isTensor ? 14 : 6 }),
-    svg("text", { class: "title", x: PADDING, y: 19 }, clipped(title, room - (figures && measure(figures, true) + 8), true)),
+    svg(
+      "text",
+      { class: "title", x: PADDING, y: 19 },
+      clipped(title, room - (figures && measure(figures, true) + 8), true),
+    ),
     svg("text", { class: "title figures", x: width - PADDING, y: 19 }, figures),
     svg("text", { x: PADDING, y: 36 }, clipped(line, room, false)),
   );

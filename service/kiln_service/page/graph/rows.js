@@ -42,7 +42,9 @@ const regionBox = (nodes) => ({
  * has its inputs. No path leaves a gap and returns to it, so joining its nodes makes no cycle.
  */
 function gaps({ partitions, fallback_nodes }) {
-  const readyAt = new Map(partitions.flatMap(({ outputs }, index) => outputs.map(({ name }) => [name, index + 1])));
+  const readyAt = new Map(
+    partitions.flatMap(({ outputs }, index) => outputs.map(({ name }) => [name, index + 1])),
+  );
   const found = Array.from({ length: partitions.length + 1 }, () => []);
   for (const node of fallback_nodes) {
     const gap = (node.inputs ?? []).reduce((latest, name) => Math.max(latest, readyAt.get(name) ?? 0), 0);
@@ -61,7 +63,8 @@ function connected(nodes) {
   };
   const writers = new Map();
   nodes.forEach((node, index) => {
-    for (const name of node.inputs ?? []) if (writers.has(name)) parents[root(index)] = root(writers.get(name));
+    for (const name of node.inputs ?? [])
+      if (writers.has(name)) parents[root(index)] = root(writers.get(name));
     for (const name of node.outputs ?? []) writers.set(name, index);
   });
   return [...Map.groupBy(nodes, (_, index) => root(index)).values()];

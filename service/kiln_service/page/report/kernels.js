@@ -28,9 +28,19 @@ export function kernelsCard({ partitions }) {
       ),
       html("td", { class: "number optional" }, format.count(kernel.calls)),
       html("td", { class: "number" }, (isTimed ? format.milliseconds : format.flops)(kernel.cost)),
-      html("td", { class: "number" }, format.percent(kernel.cost / total), bar(kernel.cost / total, "compiled")),
+      html(
+        "td",
+        { class: "number" },
+        format.percent(kernel.cost / total),
+        bar(kernel.cost / total, "compiled"),
+      ),
     );
-  const columns = [["Kernel"], ["Calls", "number optional"], [isTimed ? "Time" : "Work", "number"], ["Share", "number"]];
+  const columns = [
+    ["Kernel"],
+    ["Calls", "number optional"],
+    [isTimed ? "Time" : "Work", "number"],
+    ["Share", "number"],
+  ];
   const body = html("tbody", { class: "kernels" });
   const method = isTimed
     ? "Each kernel's calls are added up, at the usual shape."

@@ -2,7 +2,7 @@
 
 import { html } from "../dom.js";
 import * as format from "../format.js";
-import { capped, card, facts, muted, nameList, note } from "../widgets.js";
+import { capped, card, facts, nameList, note } from "../widgets.js";
 
 /** The largest group first. */
 export function byReason(nodes) {
@@ -27,9 +27,9 @@ function group(nodes) {
 const groups = (nodes) => capped(byReason(nodes), 8, group, html("ul", { class: "reasons" }));
 
 export function fallbackCard({ fallback_nodes }) {
-  const title = "Left on ONNX Runtime";
-  if (!fallback_nodes.length) return card(title, muted("Nothing: the whole graph is compiled."));
-  return card(title, groups(fallback_nodes), note("The number after # is the node's position, for blocklist_nodes."));
+  if (!fallback_nodes.length) return null;
+  const key = "The number after # is the node's position, for blocklist_nodes.";
+  return card("Left on ONNX Runtime", groups(fallback_nodes), note(key));
 }
 
 export function precisionCard({ precision }) {

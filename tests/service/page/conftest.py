@@ -1,0 +1,59 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from kiln.settings import Settings
+from kiln.store import Store
+from tests.service.support import KILN, serving
+
+PATIENCE_MS = 60_000
+
+
+@pytest.fixture(scope="module")  # No longer: Playwright keeps an event loop running in this thread.
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a path of a client's service. A script's error or a request to another host fails the test."""
+    context = browser.new_context(viewport={"width": 1200, "height": 900})
+    context.set_default_timeout(PATIENCE_MS)
+    faults = []
+
+    def visit(http, path="/", *, expecting=()):
+        """`expecting` has words of the failed requests that the test brings about."""
+        site = str(http.base_url.join("/"))
+
+        def check_message(message):
+            if message.type == "error" and not any(words in message.text for words in expecting):
+                faults.append(message.text)
+
+        page = context.new_page()
+        page.on("console", check_message)
+        page.on("pageerror", faults.append)
+        page.on("request", lambda request: request.url.startswith(site) or faults.append(request.url))
+        page.goto(site + path.removeprefix("/"))
+        return page
+
+    yield visit
+    context.close()
+    assert faults == []
+
+
+@pytest.fixture(scope="session")
+def idle(tmp_path_factory):
+    """A real API with no worker, and its store, through which a test takes the worker's place."""
+    folder = tmp_path_factory.mktemp("idle")
+    with serving([*KILN, "api"], folder / "api.log", KILN_MAX_UPLOAD_BYTES="100000") as (_, http):
+        store = Store.open(Settings(data_dir=folder / "kiln-data", lease_seconds=600))
+        yield SimpleNamespace(http=http, store=store)

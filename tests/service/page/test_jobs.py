@@ -1,0 +1,149 @@
+"""The form, the list and a job's page, while the test decides what becomes of each job."""
+
+import json
+
+from playwright.sync_api import expect
+
+from kiln.job import Notice
+from kiln.request import CompileRequest
+from kiln.settings import Settings
+from kiln.store import Store
+from kiln.store.jobs import Role
+from kiln.store.leases import Standing
+from tests.service.stand_in import ZIP, accepted, announce, succeed
+from tests.service.support import KILN, serving
+
+DROP = """names => {
+    const dataTransfer = new DataTransfer();
+    for (const name of names) dataTransfer.items.add(new File([name], name));
+    document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
+}"""
+
+
+def choose(page, content=b"bytes that the API never opens"):
+    page.get_by_label("ONNX model").set_input_files({"name": "m.onnx", "mimeType": "", "buffer": content})
+
+
+def job_count(http):
+    return len(http.get("/jobs").json()["jobs"])
+
+
+def test_a_refusal_shows_beside_the_form_and_loses_nothing(visit, idle):
+    announce(idle.store)
+    before = job_count(idle.http)
+    page = visit(idle.http, expecting=["422"])
+
+    def assert_refused(words):
+        page.get_by_role("button", name="Compile", exact=True).click()
+        expect(page.get_by_role("alert")).to_contain_text(words)
+
+    assert_refused("Choose an ONNX file")
+    choose(page, bytes(200_000))
+    assert_refused("this service takes 100 kB")
+    page.evaluate(DROP, ["w.bin", "Net.ONNX", "real.npz"])
+    page.get_by_label("Target").select_option("cuda-sm_90")
+    expect(page.get_by_text("No live worker runs this target")).to_be_visible()
+    page.get_by_label("Shape hints").fill("x:1x2")
+    page.get_by_text("Options", exact=True).click()
+    page.get_by_label("Check and time").uncheck()
+    page.get_by_label("Threads").fill(" 3 ")
+    options = page.get_by_label("Other options")
+    for text, words in {
+        "{'a': 1}": "not valid JSON",
+        '{"threads": 2}': "Keep one",
+        '{"min_op": 2}': "min_ops",
+    }.items():
+        options.fill(text)
+        assert_refused(words)
+        expect(options).to_be_focused()
+    assert job_count(idle.http) == before
+
+    options.fill('{"min_ops": 2}')
+    page.locator("#submit-form").evaluate("form => { form.requestSubmit(); form.requestSubmit() }")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Net.ONNX")
+    assert job_count(idle.http) == before + 1
+    job_id = page.url.rpartition("/")[2]
+    files = {file.role: file.name for file in idle.store.jobs.files(job_id, *Role)}
+    assert files == {Role.MODEL: "Net.ONNX", Role.DATA: "w.bin", Role.SAMPLES: "real.npz"}
+    wanted = CompileRequest.parse("x:1x2", "cuda-sm_90", {"verify": False, "threads": 3, "min_ops": 2})
+    assert idle.store.jobs.get(job_id)["request"] == wanted.model_dump_json()
+
+
+def test_a_job_is_followed_live_and_cancelled(visit, idle):
+    job = accepted(idle.http, target="aarch64")
+    page = visit(idle.http, f"/#/jobs/{job['id']}")
+    expect(page.locator("#job")).to_contain_text(job["waiting_reason"])
+    lease = idle.store.leases.claim(job["id"], "stand-in")
+    idle.store.leases.renew(lease, "load", 0.1, "first <b>line</b>\n")
+    expect(page.get_by_label("Log")).to_have_text("Attempt 1 on stand-in first <b>line</b>")
+    idle.store.leases.renew(lease, "build", 0.4, "second\n")
+    expect(page.get_by_label("Log")).to_have_text("Attempt 1 on stand-in first <b>line</b> second")
+    expect(page.get_by_role("heading", name="Building kernels")).to_be_visible()
+    expect(page.get_by_label("Progress")).to_have_attribute("value", "0.4")
+
+    with page.expect_response("**/cancel"):
+        page.get_by_role("button", name="Cancel job").click()
+    assert idle.store.leases.renew(lease, "build", 0.5) is Standing.CANCEL_REQUESTED
+    idle.store.leases.cancel(lease)
+    expect(page.locator("#job .badge")).to_have_text("cancelled")
+    expect(page.get_by_role("button", name="Cancel")).to_be_hidden()
+
+
+def test_a_deleted_job_says_so(visit, idle):
+    job = accepted(idle.http)
+    page = visit(idle.http, f"/#/jobs/{job['id']}.", expecting=["404"])
+    expect(page.locator("#job .badge")).to_have_text("queued")
+    idle.http.delete(f"/jobs/{job['id']}")
+    expect(page.get_by_role("heading", level=1)).to_have_text("No such job")
+
+
+def test_the_list_pages_filters_and_refreshes(visit, idle):
+    for job in idle.http.get("/jobs").json()["jobs"]:
+        idle.http.delete(f"/jobs/{job['id']}")
+    page = visit(idle.http)
+    expect(page.get_by_text("No jobs yet")).to_be_visible()
+    names = [f"{number}.onnx" for number in range(17)]
+    jobs = [accepted(idle.http, ("model", (name, b"x"))) for name in names]
+    links = page.get_by_role("table").get_by_role("link")
+    expect(links).to_have_text(names[:1:-1])
+    page.get_by_role("button", name="Older").click()
+    expect(links).to_have_text(["1.onnx", "0.onnx"])
+    page.get_by_role("button", name="Newer").click()
+    expect(links).to_have_count(15)
+    idle.store.leases.fail(idle.store.leases.claim(jobs[0]["id"], "w"), Notice(code="c", message="m"))
+    page.get_by_label("State").select_option("failed")
+    expect(links).to_have_text(["0.onnx"])
+
+
+def test_with_keys_and_across_a_restart(visit, tmp_path):
+    key = "s3;cr%20t="
+    command, keys = [*KILN, "api"], {"KILN_API_KEYS": f"ann:{key}"}
+    urls = []
+    with serving(command, tmp_path / "first.log", **keys) as (_, http):
+        page = visit(http, expecting=["401", "net::ERR_"])
+        page.on("request", lambda request: urls.append(request.url))
+        for typed, words in (("clé", "ASCII"), ("wrong", "does not know that key")):
+            page.get_by_label("API key").fill(typed)
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("alert")).to_contain_text(words)
+        page.get_by_label("API key").fill(f" {key} ")
+        page.keyboard.press("Enter")
+        choose(page)
+        page.get_by_role("button", name="Compile", exact=True).click()
+        expect(page.locator("#job .badge")).to_have_text("queued")
+        page.reload()
+        expect(page.locator("#job .badge")).to_have_text("queued")
+    expect(page.get_by_text("The service cannot be reached")).to_be_visible()
+
+    succeed(Store.open(Settings(data_dir=tmp_path / "kiln-data")), {"id": page.url.rpartition("/")[2]})
+    with serving(command, tmp_path / "second.log", port=http.base_url.port, **keys):
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Download").click()
+        assert download.value.path().read_bytes() == ZIP
+        expect(page.get_by_text("The service cannot be reached")).to_be_hidden()
+        assert "s3" not in json.dumps([*urls, download.value.url]) + page.locator("body").inner_text()
+
+        page.get_by_role("button", name="Forget key").click()
+        expect(page.get_by_label("API key")).to_be_visible()
+        assert page.evaluate("localStorage.length") == 0
+        assert page.context.cookies() == []
