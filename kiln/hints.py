@@ -149,7 +149,9 @@ def _entries(text: str) -> Iterator[tuple[str, str]]:
     while (gap := _BETWEEN_ENTRIES.match(text, position)) and gap.end() < len(text):
         entry = _ENTRY.match(text, gap.end())
         if entry is None:
-            raise InvalidHintsError(f"Cannot read the shape hints at {quote(text[gap.end() :])}. {_EXAMPLES}")
+            rest = text[gap.end() :]
+            advice = "Remove comments and code fences." if rest.startswith(("#", "//", "```")) else _EXAMPLES
+            raise InvalidHintsError(f"Cannot read the shape hints at {quote(rest)}. {advice}")
         yield _unquote(entry["name"]), entry["value"]
         position = entry.end()
 

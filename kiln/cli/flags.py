@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -99,11 +100,17 @@ def _profiles(text: str) -> list[object]:
 
 def _text_or_file(source: str | None, flag: str, error: type[KilnError]) -> str | None:
     if source is None or not source.startswith("@"):
+        if source and os.path.isfile(source):
+            raise error(f"{flag} was given the name of a file. To read it, put an @ before the name.")
         return source
+    name = quote(source[1:], 300)
     try:
-        with Path(source[1:]).expanduser().open(encoding="utf-8-sig") as file:
-            return file.read(MAX_OPTIONS_LENGTH + 1)  # Enough for the parsers to see that it is too long.
+        with open(os.path.expanduser(source[1:]), encoding="utf-8-sig") as file:
+            text = file.read(MAX_OPTIONS_LENGTH + 1)  # Enough for the parsers to see that it is too long.
     except UnicodeDecodeError:
-        raise error(f"{flag} {quote(source, 300)} is not UTF-8 text. Save it as UTF-8.") from None
+        raise error(f"{flag} cannot read {name}: it is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as fault:
-        raise error(f"{flag} cannot read {quote(source[1:], 300)}: {fault.strerror}.") from None
+        raise error(f"{flag} cannot read {name}: {fault.strerror}.") from None
+    if not text.strip():
+        raise error(f"{flag} found nothing in {name}. Fill the file in, or leave the flag out.")
+    return text

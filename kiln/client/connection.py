@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx2
@@ -46,7 +47,8 @@ class Connection:
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             if (httpx2.URL(self.url).port or 0) > _LAST_PORT:  # The system would wrap it round to another.
                 raise httpx2.InvalidURL(f"ports end at {_LAST_PORT}")
-            self._http = httpx2.Client(base_url=self.url, headers=headers, timeout=_TIMEOUT)
+            self._open = partial(httpx2.Client, base_url=self.url, headers=headers, timeout=_TIMEOUT)
+            self._http = self._open()
 
     def close(self) -> None:
         self._http.close()
@@ -68,6 +70,8 @@ class Connection:
 
     @contextmanager
     def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx2.Response]:
+        if self._http.is_closed:  # A job may outlive its client's `with`.
+            self._http = self._open()
         with self._translating_errors(), self._http.stream(method, path, **arguments) as response:
             self._has_connected = True
             if not response.is_success:

@@ -118,6 +118,8 @@ def test_flags_and_files_mean_what_the_json_does(tmp_path):
         (None, {"threads": "two"}, "threads cannot take 'two'"),
         (None, {"profiles": ["n=1..8"]}, "one size"),
         ("@missing.json", {}, "cannot read 'missing.json'"),
+        ("@/dev/null", {}, "found nothing"),
+        (sys.executable, {}, "put an @"),
     ],
 )
 def test_bad_flags_name_their_cause(source, given, words):

@@ -61,6 +61,7 @@ def test_a_job_goes_from_upload_to_session(client, tmp_path):
     job = client.compile(
         str(model), {"rows": 4}, samples=tmp_path / "real.npz", keep="all", progress=seen.__setitem__
     )
+    client.close()
     assert job.wait() is job
     assert (job.state, job.summary.verified, job.model_name) == ("succeeded", "model", "dense.onnx")
     assert job.summary == job.report().summary
