@@ -1,23 +1,20 @@
 """Where a model expects its external-data files. Only the client and the compile child ask."""
 
-import mmap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from kiln.errors import InvalidModelError, quote
 from kiln.file_names import safe_name
+from kiln.file_search import contains
 
 _LOCATION_KEY = b"\x0a\x08location"  # as protobuf writes it in a tensor's external_data
 
 
 def locations(model: Path) -> list[str]:
     """The locations that the model names inside its own folder. The compiler reports any other fault."""
-    if not model.stat().st_size:
+    if not contains(model, _LOCATION_KEY):
         return []
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if content.find(_LOCATION_KEY) < 0:  # Parsing a model that holds its weights takes twice their size.
-            return []
     return sorted({name for name in map(safe_name, _named_locations(model)) if name})
 
 

@@ -35,3 +35,10 @@ def test_a_base_name_goes_to_the_one_location_that_lacks_a_file(tmp_path):
     (tmp_path / "a/w.bin").write_text("a")
     place_by_base_name(model)
     assert [(tmp_path / name).read_text() for name in ("a/w.bin", "b/w.bin")] == ["a", "b"]
+
+
+@pytest.mark.parametrize("start", [0, 2**20 - 3, 2**20])
+def test_a_search_sees_across_its_chunks(tmp_path, start):
+    (tmp_path / "file").write_bytes(bytes(start) + b"location")
+    assert contains(tmp_path / "file", b"location")
+    assert not contains(tmp_path / "file", b"locations")
