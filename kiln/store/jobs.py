@@ -228,9 +228,7 @@ class Jobs:
         with self._engine.begin() as connection:
             # Locks the row, so that a worker cannot attach results that the next statement misses.
             connection.execute(update(jobs).where(jobs.c.id == job_id).values(cancel_requested=True))
-            keys = set(connection.scalars(select(job_files.c.blob).where(job_files.c.job_id == job_id)))
-            connection.execute(delete(jobs).where(jobs.c.id == job_id))
-        return keys
+            return _delete(connection, [job_id])
 
     def _rows(self, query: Executable) -> Sequence[RowMapping]:
         with self._engine.connect() as connection:
@@ -267,11 +265,7 @@ class Jobs:
         expired = select(jobs.c.id).where(jobs.c.expires_at < Now()).limit(limit)
         with self._engine.begin() as connection:
             ids = connection.scalars(expired).all()
-            if not ids:
-                return set()
-            keys = set(connection.scalars(select(job_files.c.blob).where(job_files.c.job_id.in_(ids))))
-            connection.execute(delete(jobs).where(jobs.c.id.in_(ids)))
-        return keys
+            return _delete(connection, ids) if ids else set()
 
     def names_blob(self, key: str) -> bool:
         with self._engine.connect() as connection:
@@ -287,6 +281,12 @@ def attach_files(connection: Connection, job_id: str, files: Sequence[JobFile]) 
         counts[file.role] += 1
     if rows:
         connection.execute(insert(job_files), rows)
+
+
+def _delete(connection: Connection, job_ids: Collection[str]) -> set[str]:
+    keys = set(connection.scalars(select(job_files.c.blob).where(job_files.c.job_id.in_(job_ids))))
+    connection.execute(delete(jobs).where(jobs.c.id.in_(job_ids)))
+    return keys
 
 
 def _take_turn(connection: Connection, owner: str) -> None:

@@ -14,6 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from kiln.job import Job, JobPage, State
 from kiln.logs import about_job
 from kiln.store.jobs import JobNotFoundError
+from kiln.store.sweeper import delete_unnamed
 from kiln_service.context import CurrentCaller, CurrentService
 from kiln_service.openapi import documented
 from kiln_service.views import find_row, show_job, show_jobs
@@ -136,8 +137,6 @@ def delete_job(job_id: JobId, service: CurrentService, caller: CurrentCaller) ->
     with about_job(job_id):
         logger.info("Job %s was deleted", job_id, extra={"owner": caller.owner})
         try:
-            for key in keys:
-                if not store.jobs.names_blob(key):
-                    store.blobs.delete(key)
+            delete_unnamed(store, keys)
         except OSError as error:
             logger.warning("The files of job %s are left to the sweeper: %s", job_id, error)

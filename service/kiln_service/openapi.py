@@ -7,7 +7,7 @@ from kiln.request import Options
 from kiln.store.jobs import Role
 from kiln.targets import GPU_ARCHITECTURES, TARGETS
 from kiln_service.form import FILE_PARTS, TEXT_PARTS
-from kiln_service.problems import CODES, MEDIA_TYPE, Problem
+from kiln_service.problems import CODES, HEADERS, MEDIA_TYPE, Problem
 
 DESCRIPTION = """
 Send a model to `POST /compile`, wait with `GET /jobs/{job_id}?wait=60`, and fetch
@@ -33,7 +33,15 @@ def documented(*codes: str) -> Responses:
         causes[status].append(f"`{code}`: {cause}")
     content = {MEDIA_TYPE: {"schema": _reference("Problem")}}
     return {
-        status: {"description": "\n\n".join(lines), "content": content} for status, lines in causes.items()
+        status: {"description": "\n\n".join(lines), "content": content, "headers": _error_headers(status)}
+        for status, lines in causes.items()
+    }
+
+
+def _error_headers(status: int) -> dict[str, object]:
+    return {
+        name: {"schema": {"type": "string"}, "example": value}
+        for name, value in HEADERS.get(status, {}).items()
     }
 
 

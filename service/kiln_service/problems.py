@@ -37,7 +37,7 @@ CODES = {
     "unavailable": (503, "The database or the blob store cannot be reached."),
     "storage_failed": (507, "The upload or its job could not be written."),
 }
-_HEADERS = {
+HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     429: {"Retry-After": "30"},
@@ -61,7 +61,7 @@ class Problem(BaseModel, frozen=True):
 def answer(error: KilnError, headers: Mapping[str, str] | None = None) -> Response:
     default = 422 if isinstance(error, InvalidRequestError) else 500
     status = CODES[error.code][0] if error.code in CODES else default
-    return _problem(status, error.code, error.message, headers or _HEADERS.get(status))
+    return _problem(status, error.code, error.message, headers or HEADERS.get(status))
 
 
 def install(app: FastAPI) -> None:

@@ -12,20 +12,12 @@ from kiln.request import CompileRequest, Options
 from kiln.store.jobs import JobFile, Role
 from kiln.store.workers import Announcement
 from kiln_service.problems import CODES
+from tests.service.stand_in import MODEL, assert_problem
 from tests.service.support import submit
-
-MODEL = ("model", ("m.onnx", b"bytes that the API never opens"))
 
 
 def text(name, value):
     return name, (None, value)
-
-
-def assert_problem(response, status, code, words=""):
-    assert response.headers["content-type"] == "application/problem+json"
-    problem = response.json()
-    assert (response.status_code, problem["status"], problem["code"]) == (status, status, code)
-    assert words in problem["detail"]
 
 
 def stored_files(settings):

@@ -25,6 +25,7 @@ KEY = {"Authorization": "Bearer s3cret"}
 UPLOAD = httpx2.Request("POST", "/", files=[MODEL, ("data", ("w.bin", bytes(5000)))])
 BODY = UPLOAD.read()
 UNCACHED = '{"cache": false}'
+FRAMING_HEADERS = {"content-length", "transfer-encoding"}
 
 
 @contextmanager
@@ -177,6 +178,9 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(live):
         def probe(case, job):
             if job is not None and "job_id" in (case.path_parameters or {}):
                 case.path_parameters["job_id"] = jobs[job]["id"]
+            # With a made-up one of these it is no HTTP message, and never reaches the application.
+            for name in [name for name in case.headers or {} if name.lower() in FRAMING_HEADERS]:
+                del case.headers[name]
             response = case.call(base_url=str(live.http.base_url), headers=KEY, max_redirects=0)
             statuses.add(response.status_code)
             case.validate_response(response, checks=wanted)

@@ -25,7 +25,8 @@ export function showForm(sourceJobId, signal) {
   if (sourceJobId !== sourceJob) idempotencyKey = null;
   sourceJob = sourceJobId;
   byId("source").hidden = !sourceJob;
-  byId("source-text").textContent = sourceJob && `Uses the model that job ${sourceJob.slice(0, 8)} uploaded.`;
+  byId("source-text").textContent =
+    sourceJob && `Uses the model of job ${sourceJob.slice(0, 8)}, with the hints and options below.`;
   byId("drop-zone").hidden = byId("data-field").hidden = Boolean(sourceJob);
   poll(() => loadTargets().then(() => true), 2000, signal);
 }
@@ -89,16 +90,26 @@ function showSending(isSending) {
   byId("upload-text").textContent = "Starting…";
 }
 
+function fieldAtFault(message, code) {
+  const named = [...form.querySelectorAll("[data-option]")].find(
+    (field) => field.value && message.startsWith(`Option ${field.id} `),
+  );
+  return named ?? byId(FIELD_AT_FAULT[code]);
+}
+
+/** Below the field at fault, or else above the button. */
 function showError(message, code) {
-  say(byId("submit-error"), message);
+  const notice = byId("submit-error");
+  const field = fieldAtFault(message, code);
+  (field?.closest(".pair") ?? field?.closest(".field") ?? byId("submit-fields")).after(notice);
+  say(notice, message);
   form.querySelector("[aria-invalid]")?.removeAttribute("aria-invalid");
-  const field = byId(FIELD_AT_FAULT[code]);
   if (field) {
     field.setAttribute("aria-invalid", "true");
     field.closest("details")?.setAttribute("open", "");
     field.focus();
   }
-  if (message) byId("submit-error").scrollIntoView({ block: "nearest" });
+  if (message) notice.scrollIntoView({ block: "nearest" });
 }
 
 form.addEventListener("submit", async (event) => {

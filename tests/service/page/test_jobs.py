@@ -46,6 +46,9 @@ def test_a_refusal_shows_beside_the_form_and_loses_nothing(visit, idle):
     page.get_by_label("Shape hints").fill("x:1x2")
     page.get_by_text("Options", exact=True).click()
     page.get_by_label("Check and time").uncheck()
+    page.get_by_label("Threads").fill("many")
+    assert_refused("Option threads cannot take 'many'")
+    expect(page.get_by_label("Threads")).to_be_focused()
     page.get_by_label("Threads").fill(" 3 ")
     options = page.get_by_label("Other options")
     for text, words in {

@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from kiln.request import Options
 from kiln.store.jobs import Role
 from tests.service.support import save_model
 
@@ -30,3 +31,7 @@ def test_it_uploads_a_model_with_and_without_the_other_parts(visit, idle, tmp_pa
     part("data").locator("input[type=file]").set_input_files(tmp_path / "weights.bin")
     part("options").locator("textarea").fill('{"model_id": "by Swagger UI"}')
     assert execute() == ("by Swagger UI", sizes)
+
+    options = page.locator("section.models article", has_text="Options")
+    options.get_by_text("Expand all").click()
+    expect(options.first).to_contain_text(Options.model_fields["min_ops"].description)
