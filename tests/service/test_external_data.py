@@ -3,6 +3,7 @@ import pytest
 
 from kiln.errors import InvalidModelError
 from kiln.external_data import locations, place_by_base_name
+from kiln.file_search import contains
 
 
 def model_naming(folder, *names):
