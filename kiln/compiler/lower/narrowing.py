@@ -22,7 +22,8 @@ from kiln.compiler.program.ops import Compute, Conv, MatMul, Op
 class Narrowing:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._tables: dict[Hashable, Tensor] = {}
+        # Each with its source: once that was freed, another array could take its address, and so its key.
+        self._tables: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def apply(self, node: Node, first: int, results: Sequence[Tensor], dtype: str | None) -> Sequence[Tensor]:
         """Narrows the builder's ops from `first` on, which are the node's."""
@@ -54,5 +55,6 @@ class Narrowing:
         key = array_identity(data), dtype
         if key not in self._tables:
             with np.errstate(over="ignore"):
-                self._tables[key] = constant(data.astype(dtype))
-        return self._tables[key][load.index].astype("float32")
+                self._tables[key] = load.tensor, constant(data.astype(dtype))
+        _, narrow = self._tables[key]
+        return narrow[load.index].astype("float32")
