@@ -1,6 +1,7 @@
 """LSTM, GRU and RNN run as compiled loops, with ONNX Runtime's values."""
 
 import numpy as np
+import onnx
 import pytest
 
 from kiln.compiler.graph.runtime import open_session
@@ -138,3 +139,22 @@ def test_an_activation_without_its_parameters_is_declined(tmp_path):
         cases("float[2, 1, 5] x", line, **weights("GRU", 3, 1)), tmp_path
     ).report.fallback_nodes
     assert "without its alpha and beta" in node.reason
+
+
+def test_in_fp16_each_of_several_like_nodes_keeps_its_own_peepholes(tmp_path):
+    """Padded to whole blocks, each is a temporary array, whose address the next one may take."""
+    peepholes = {f"p{n}": normal(1, 120, seed=n) for n in range(5)}
+    lines = [f"LSTM <hidden_size = 40> (x, w1, r1, bias1, , , , {name})" for name in peepholes]
+    graph = cases("float[4, 2, 5] x", *lines, **peepholes, **weights("LSTM", 40, 1))
+    assert len(compile_artifact(graph, tmp_path, precision="fp16").report.precision.nodes) == len(lines)
+
+
+def test_generated_inputs_have_uneven_lengths_and_do_not_abort_the_original(tmp_path, capfd):
+    graph = cases(
+        "float[s, b, 5] x, int32[b] k", "GRU <hidden_size = 3> (x, w1, r1, bias1, k)", **weights("GRU", 3, 1)
+    )
+    artifact = compile_artifact(graph, tmp_path, hints="s=0..20..30,b=0..9..12")
+    assert not any(check.skipped for check in artifact.report.checks)
+    assert not capfd.readouterr().err
+    given = onnx.numpy_helper.to_array(onnx.load_tensor(artifact.dir / "usual_inputs" / "input_1.pb"))
+    assert 10 <= given.min() < given.max() == 20

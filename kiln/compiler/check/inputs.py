@@ -24,28 +24,22 @@ Feeds: TypeAlias = Mapping[str, Any]
 Style: TypeAlias = Literal["natural", "gentle", "zeros"]
 STYLES: tuple[Style, ...] = ("natural", "gentle", "zeros")
 
-_PASSES_VALUES_ON = frozenset(
-    {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
-    | {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
-_NEEDS_POSITIVE = frozenset(
-    {
-        ("Acos", 0),
-        ("Asin", 0),
-        ("Atanh", 0),
-        ("BatchNormalization", 4),
-        ("BitShift", 1),
-        ("DequantizeLinear", 1),
-    }
-    | {("Div", 1), ("Log", 0), ("Mod", 1), ("Pow", 0), ("Pow", 1), ("QuantizeLinear", 1), ("Reciprocal", 0)}
-    | {("ReduceLogSum", 0), ("Sqrt", 0)}
-)
+_PASSES_VALUES_ON = frozenset({
+    "Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split",
+    "Squeeze", "Tile", "Transpose", "Unsqueeze",
+})  # fmt: skip
+_NEEDS_POSITIVE = frozenset({
+    ("Acos", 0), ("Asin", 0), ("Atanh", 0), ("BatchNormalization", 4), ("BitShift", 1),
+    ("DequantizeLinear", 1), ("Div", 1), ("Log", 0), ("Mod", 1), ("Pow", 0), ("Pow", 1),
+    ("QuantizeLinear", 1), ("Reciprocal", 0), ("ReduceLogSum", 0), ("Sqrt", 0),
+})  # fmt: skip
 _WORDS = np.array(["the", "quick", "brown fox", "Jumps", "a", "1"], dtype=object)
 
 
 @dataclass(frozen=True)
 class _Use:
     tables: tuple[Dim, ...] = ()  # the sizes of the axes that it indexes
+    steps: tuple[Dim, ...] = ()  # those of the recurrent ops that take it as their sequence_lens
     is_mask: bool = False
     is_length: bool = False
     is_positive: bool = False
@@ -70,6 +64,9 @@ class InputGenerator:
         for value, use in self._uses.items():
             if value.dtype is None:
                 feeds[value.name] = _container(self._declared[value.name], style, random)
+            elif use.steps and style == "natural":
+                steps = min(dims.evaluate(size, sizes) for size in use.steps)
+                feeds[value.name] = _lengths(shapes[value], steps, random).astype(value.dtype)
             elif use.is_length and style == "natural" and "int" in value.dtype:
                 feeds[value.name] = np.full(shapes[value], sequence).astype(value.dtype)
             else:
@@ -119,6 +116,13 @@ def _mask(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     return np.arange(shape[-1]) < lengths
 
 
+def _lengths(shape: tuple[int, ...], steps: int, random: np.random.Generator) -> np.ndarray:
+    """As in a padded batch: the first sequence fills the steps, and the others at least half of them."""
+    lengths = random.integers((steps + 1) // 2, steps + 1, shape)
+    lengths.flat[:1] = steps
+    return lengths
+
+
 def _container(value: ir.Value, style: Style, random: np.random.Generator) -> Any:
     """A sequence or an optional of tensors. Other types need samples."""
     if value.dtype is None:
@@ -158,10 +162,16 @@ def _use(value: Value, readers: list[tuple[Node, int]]) -> _Use:
     )
     return _Use(
         tables=tuple(size for node, position in readers for size in _indexed_sizes(node, position)),
+        steps=tuple(size for node, position in readers for size in _steps(node, position)),
         is_mask="mask" in words or becomes_flag,
-        is_length=bool(words & {"len", "lens", "length", "lengths"} or roles & {("GRU", 4), ("LSTM", 4)}),
+        is_length=bool(words & {"len", "lens", "length", "lengths"}),
         is_positive=bool(roles & _NEEDS_POSITIVE or words & {"scale", "scales", "speed", "temperature"}),
     )
+
+
+def _steps(node: Node, position: int) -> tuple[Dim, ...]:
+    is_lengths = node.op_type in ("DynamicQuantizeLSTM", "GRU", "LSTM", "RNN") and position == 4
+    return (x.shape or ())[:1] if is_lengths and (x := node.inputs[0]) else ()
 
 
 def _indexed_sizes(node: Node, position: int) -> tuple[Dim, ...]:

@@ -43,13 +43,19 @@ def generated_sizes(graph: Graph) -> dict[str, list[Sizes]]:
         "awkward": [awkward],
         "empty": [{symbol: 0 if symbol.low == 0 else size for symbol, size in smallest.items()}],
     }
-    if all(symbol.low > 0 for symbol in usual):
+    if all(symbol.low > 0 for symbol in usual) or _aborts_onnxruntime(graph, wishes["empty"][0]):
         del wishes["empty"]
     if growth := _growth(graph, usual):
         past, added = growth
         wishes["prefill"] = [{**awkward, **{symbol: symbol.low for symbol in past}}]
         wishes["decode"] = [{**usual, **{symbol: smallest[symbol] for symbol in added}}]
     return {label: [consistent(graph, sizes) for sizes in choices] for label, choices in wishes.items()}
+
+
+def _aborts_onnxruntime(graph: Graph, sizes: Sizes) -> bool:
+    """On an empty input these ops end the process with a message on stderr, or return unwritten memory."""
+    recurrent = (node for node in graph.nodes if node.op_type in ("DynamicQuantizeLSTM", "GRU", "LSTM"))
+    return any(0 in shape_at(node.inputs[0], {**graph.usual, **sizes}) for node in recurrent)
 
 
 def _growth(graph: Graph, given: Collection[Symbol]) -> tuple[set[Symbol], set[Symbol]] | None:
