@@ -15,6 +15,7 @@ from kiln.targets import has_byte_dot, runnable_targets
 Session: TypeAlias = Any  # onnxruntime.InferenceSession, which has no type information
 
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions; printing them too would only repeat them.
+_NO_KERNEL = "Failed to find kernel"
 
 
 def open_session(
@@ -29,6 +30,17 @@ def open_session(
 
     `exact`, with `optimize`, trades speed for 8-bit products that do not saturate.
     """
+    if exact and saturates_bytes():
+        try:
+            return _open_exact(model, _options(library, threads, optimize))
+        except Exception as error:  # ORT's errors share no narrower base.
+            # The setting also makes weights unsigned beside signed activations, which no kernel takes.
+            if _NO_KERNEL not in str(error):
+                raise
+    return _open(model, _options(library, threads, optimize))
+
+
+def _options(library: Path | None, threads: int, optimize: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads
@@ -40,27 +52,29 @@ def open_session(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if library is not None:
         options.register_custom_ops_library(str(library.absolute()))
+    return options
 
-    def load(rewritten: onnx.ModelProto | None) -> Session:
-        source = model if isinstance(model, bytes) else str(model)
-        if rewritten is not None:
-            source = rewritten.SerializeToString()
-        if rewritten is not None and isinstance(model, Path):
-            folder = str(model.absolute().parent)
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        providers = ["CPUExecutionProvider"]
-        return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
 
-    if not (exact and saturates_bytes()):
-        return load(None)
+def _open(model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None) -> Session:
+    source = model if isinstance(model, bytes) else str(model)
+    if rewritten is not None:
+        source = rewritten.SerializeToString()
+    if rewritten is not None and isinstance(model, Path):
+        folder = str(model.absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    providers = ["CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
+
+
+def _open_exact(model: Path | bytes, options: Any) -> Session:
     options.add_session_config_entry("session.x64quantprecision", "1")
     rewritten = unsigned_weights.with_zero_points(model)
     try:
-        return load(rewritten)
-    except Exception as error:  # ORT's errors share no narrower base.
+        return _open(model, options, rewritten)
+    except Exception as error:
         if unsigned_weights.CONVERTED_TWICE not in str(error):
             raise
-    return load(unsigned_weights.unshared(rewritten or unsigned_weights.parse(model)))
+    return _open(model, options, unsigned_weights.unshared(rewritten or unsigned_weights.parse(model)))
 
 
 def saturates_bytes() -> bool:

@@ -87,7 +87,10 @@ def matmul(b: Builder, left: Tensor, right: Tensor, batch: Shape | None = None) 
     if not (x and w):
         return b.matmul(left, _as_weights(b, right), batch)
     sums = b.matmul(x.values, w.values, batch, zeros=(x.zero, w.zero))
-    return dequantize(b, Quantized(sums, combine(b, operator.mul, x.scale, w.scale), NO_ZERO))
+    scale = combine(b, operator.mul, x.scale, w.scale)
+    if scale.rank:  # That of one matrix of weights lacks the axes of the batch.
+        scale = b.reshape(scale, (1,) * (sums.rank - scale.rank) + scale.shape)
+    return dequantize(b, Quantized(sums, scale, NO_ZERO))
 
 
 def conv(b: Builder, image: Tensor, weights: Tensor, spatial: Sequence[Dim], **window: Any) -> Tensor:
