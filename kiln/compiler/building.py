@@ -1,6 +1,5 @@
 """Build partitions into a folder, in a disposable process."""
 
-import importlib
 import math
 import tempfile
 import time
@@ -55,10 +54,12 @@ class Builder:
     started: float = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
-        # TVM takes seconds to import: once here, before the forks, and not at all for who only partitions.
         if is_gpu(self.target):
             nvcc.find_nvcc()  # Without it, no node is to blame.
-        passes = {*importlib.import_module("kiln.compiler.link").PASSES, *GRAPH_PASSES}
+        # TVM takes seconds to import: once here, before the forks, and not at all to explain or verify.
+        from kiln.compiler import link
+
+        passes = {*link.PASSES, *GRAPH_PASSES}
         for name in self.options.disable_passes:
             if name not in passes:
                 raise InvalidOptionsError(

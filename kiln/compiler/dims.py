@@ -202,7 +202,10 @@ class Term(Keyed):
 
 
 def parts(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
-    return dim.parts if isinstance(dim, Term) else (((), int(dim)),) if dim else ()
+    """Its products, each as its atoms and their factor. A constant is a product of no atoms."""
+    if isinstance(dim, Term):
+        return dim.parts
+    return (((), int(dim)),) if dim else ()
 
 
 def _collect(products: Iterable[tuple[Monomial, int]]) -> Dim:
@@ -212,7 +215,8 @@ def _collect(products: Iterable[tuple[Monomial, int]]) -> Dim:
     kept = sorted(
         ((atoms, factor) for atoms, factor in sums.items() if factor), key=lambda part: repr(part[0])[1:-1]
     )
-    return Term(tuple(kept)) if kept and kept[-1][0] else sums.get((), 0)
+    has_atoms = kept and kept[-1][0]  # The constant sorts first.
+    return Term(tuple(kept)) if has_atoms else sums.get((), 0)
 
 
 def variables(dim: Dim) -> frozenset[Atom]:
@@ -358,9 +362,8 @@ def floor_div(dim: Dim, divisor: Dim) -> Dim:
     if low // divisor == high // divisor:
         return quotient + low // divisor
     # (g*x + y) // (g*d) is x // d when 0 <= y < g: a vector's lanes never straddle a boundary.
-    for common in sorted(
-        {math.gcd(factor, divisor) for atoms, factor in parts(rest) if atoms} - {1}, reverse=True
-    ):
+    common_factors = {math.gcd(factor, divisor) for atoms, factor in parts(rest) if atoms} - {1}
+    for common in sorted(common_factors, reverse=True):
         coarse, fine = _divide(rest, common)
         carry = interval(fine)[0] // common
         if carry == interval(fine)[1] // common:

@@ -6,9 +6,9 @@ from pathlib import Path
 from kiln import report
 from kiln.compiler import check, partition, precision
 from kiln.compiler.graph import load_graph
-from kiln.compiler.graph.model import Node, Value
+from kiln.compiler.graph.model import Value
 from kiln.compiler.partition.edges import reads
-from kiln.compiler.reporting import fallback_records, node_record, tensor_record
+from kiln.compiler.reporting import Shares, fallback_records, node_record, tensor_record
 from kiln.report import Report, ReportWarning
 from kiln.request import CompileRequest
 
@@ -27,23 +27,13 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
     if options.precision != "int8":  # Quantised nodes are so on ONNX Runtime too.
         selection.leave_to_onnxruntime(plan)
 
-    work = {node: partition.arithmetic(node, graph.usual) for node in graph.nodes}
-    total = sum(work.values())
-
-    def share(nodes: Iterable[Node]) -> float:
-        return sum(work[node] if total else 1 for node in nodes) / (total or len(work) or 1)
-
-    def inputs(group: partition.Group) -> Iterable[Value]:
-        inside = set(group.nodes)
-        read = dict.fromkeys(value for node in group.nodes for value in reads(node))
-        return (value for value in read if value.producer not in inside and not value.is_known)
-
+    shares = Shares(graph)
     warnings = list(graph.warnings)
     if options.require_full and plan.reasons:
         message = "require_full is set and some nodes stay on ONNX Runtime, so a compile would fail."
         warnings.append(ReportWarning(code="not_fully_compiled", message=message))
     foretold = Report(
-        summary=report.Summary(compiled_share=1 - share(plan.reasons)),
+        summary=report.Summary(compiled_share=shares.compiled_in(plan)),
         warnings=tuple(warnings),
         inputs=tuple(map(tensor_record, graph.inputs)),
         outputs=tuple(map(tensor_record, graph.outputs)),
@@ -51,12 +41,18 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
             report.Partition(
                 name=f"partition_{number}",
                 nodes=tuple(map(node_record, group.nodes)),
-                inputs=tuple(map(tensor_record, inputs(group))),
+                inputs=tuple(map(tensor_record, _data_read(group))),
                 outputs=tuple(map(tensor_record, group.outputs)),
-                compiled_share=share(group.nodes),
+                compiled_share=shares.of(group.nodes),
             )
             for number, group in enumerate(plan.groups)
         ),
         fallback_nodes=fallback_records(graph, plan),
     )
     return precision.with_precision(foretold, selection)
+
+
+def _data_read(group: partition.Group) -> Iterable[Value]:
+    inside = set(group.nodes)
+    read = dict.fromkeys(value for node in group.nodes for value in reads(node))
+    return (value for value in read if value.producer not in inside and not value.is_known)

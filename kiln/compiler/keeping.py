@@ -1,30 +1,27 @@
 """`keep: "faster"`: which partitions go back to ONNX Runtime because they do not win."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from kiln.compiler.check import races
 from kiln.compiler.check.timing import LEAST_SPEEDUP
-from kiln.compiler.graph.model import Graph, Node
-from kiln.compiler.partition import Plan, Reason
+from kiln.compiler.graph.model import Node
+from kiln.compiler.partition import Reason
+from kiln.compiler.result import Result
 from kiln.report import Timing
 
 log = logging.getLogger("kiln")
 
 
-def too_slow(
-    graph: Graph,
-    plan: Plan,
-    timings: Sequence[Timing],
-    partition_timings: Sequence[Timing | None],
-    time_again: Callable[[Sequence[int]], Sequence[Timing | None]],
-) -> dict[Node, Reason]:
+def too_slow(result: Result) -> dict[Node, Reason]:
     """The nodes to give back: those of the partitions that lose, or else all unless the whole model wins."""
+    plan, timings = result.plan, result.timings
     if not plan.groups:
         return {}
     # One burst of noise can spoil a short race, so a partition has to lose in two, on fresh sessions.
-    suspects = [number for number, timing in enumerate(partition_timings) if _loses(timing) and plan.reasons]
+    suspects = [n for n, timing in enumerate(result.partition_timings) if _loses(timing) and plan.reasons]
     slow: dict[Node, Reason] = {}
-    for number, timing in zip(suspects, time_again(suspects) if suspects else (), strict=True):
+    for number, timing in zip(suspects, _time_again(result, suspects) if suspects else (), strict=True):
         if timing and _loses(timing):
             message = f"Compiled, its partition ran at {timing.speedup:.2f}x ONNX Runtime's speed."
             slow |= dict.fromkeys(plan.groups[number].nodes, _not_faster(message))
@@ -32,7 +29,7 @@ def too_slow(
         return slow
     measured = f"ran at {timings[0].speedup:.2f}x ONNX Runtime's speed" if timings else "could not be timed"
     reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
-    return dict.fromkeys(graph.nodes, reason) | dict(plan.reasons)
+    return dict.fromkeys(result.builder.graph.nodes, reason) | dict(plan.reasons)
 
 
 def quantised_too_slow(timings: Sequence[Timing]) -> Reason | None:
@@ -41,6 +38,12 @@ def quantised_too_slow(timings: Sequence[Timing]) -> Reason | None:
         return None
     measured = f"ran at {timings[0].speedup:.2f}x the original's speed" if timings else "could not be timed"
     return _not_faster(f'In int8, the model {measured}. Set keep to "all" to have it anyway.')
+
+
+def _time_again(result: Result, numbers: Sequence[int]) -> Sequence[Timing | None]:
+    built, stopwatch = result.built, result.builder.stopwatch
+    edges = [built.edges[number] for number in numbers]
+    return races.time_partitions(result.checker.reference, built.directory, edges, stopwatch)
 
 
 def _loses(timing: Timing | None) -> bool:

@@ -37,16 +37,8 @@ def nvcc_version() -> str | None:
 def build_fatbin(source: Path, architecture: str, path: Path) -> None:
     """Machine code for this architecture, and PTX that the driver compiles for later ones."""
     # Without --fmad=false, a product and a sum would round once where the original rounds twice.
-    command = [
-        find_nvcc(),
-        "--fatbin",
-        f"--gpu-architecture={architecture}",
-        "--fmad=false",
-        "-w",
-        source,
-        "-o",
-        path,
-    ]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    flags = ["--fatbin", f"--gpu-architecture={architecture}", "--fmad=false", "-w"]
+    command = [str(find_nvcc()), *flags, str(source), "-o", str(path)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise CompileError(f"nvcc failed (exit {done.returncode}): {(done.stderr or done.stdout)[-2000:]}")

@@ -1,10 +1,8 @@
 """Assemble the report from the plan and from what checking found."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from itertools import zip_longest
-from typing import Literal
 
 import numpy as np
 
@@ -14,54 +12,40 @@ from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.partition import Plan, arithmetic
 from kiln.compiler.partition.edges import reads, writes
-from kiln.compiler.repair import Finding
+from kiln.compiler.result import Result
 from kiln.errors import quote
-from kiln.report import Report, ReportWarning, Stage, Timing
+from kiln.report import Report, ReportWarning, Stage
 from kiln.targets import processor_name
 
 _CLEAR_LOSS = 0.97
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """The plan that was kept, and its measurements. Those that were not made are empty."""
+class Shares:
+    """Of a model's arithmetic at the usual shape. Where there is none, each node counts the same."""
 
-    plan: Plan
-    partitions: Sequence[Outcome]
-    model: Outcome | None
-    timings: Sequence[Timing]
-    partition_timings: Sequence[Timing | None]
-    findings: Sequence[Finding]
-    kernel_seconds: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by partition
+    def __init__(self, graph: Graph) -> None:
+        work = {node: arithmetic(node, graph.usual) for node in graph.nodes}
+        self._work = work if any(work.values()) else dict.fromkeys(work, 1)
+        self._total = sum(self._work.values()) or 1
 
-    @property
-    def verified(self) -> Literal["model", "partitions", "no"]:
-        if self.model is None:
-            return "no"
-        return "model" if self.model.comparable else "partitions"
+    def of(self, nodes: Iterable[Node]) -> float:
+        return sum(self._work[node] for node in nodes) / self._total
+
+    def compiled_in(self, plan: Plan) -> float:
+        """Nodes that vanished count as compiled."""
+        return 1 - self.of(plan.reasons)
 
 
-def assemble_report(
-    graph: Graph,
-    target: str,
-    reference: Reference,
-    built: Built,
-    evidence: Evidence,
-    stages: tuple[Stage, ...],
-) -> Report:
-    plan = evidence.plan
-    work = {node: arithmetic(node, graph.usual) for node in graph.nodes}
-    total = sum(work.values())
-    shares = {node: work[node] / total if total else 1 / len(work) for node in work}
+def assemble_report(result: Result, stages: tuple[Stage, ...]) -> Report:
+    graph, plan, built, reference = result.builder.graph, result.plan, result.built, result.checker.reference
+    shares = Shares(graph)
     return Report(
-        summary=_summary(
-            evidence, 0.0 if plan.is_original else 1 - sum(shares[node] for node in plan.reasons)
-        ),
-        warnings=(*graph.warnings, *_warnings(reference, evidence)),
-        target=target,
+        summary=_summary(result, shares.compiled_in(plan)),
+        warnings=(*graph.warnings, *_warnings(reference, result)),
+        target=result.builder.target,
         inputs=tuple(map(tensor_record, graph.inputs)),
         outputs=tuple(map(tensor_record, graph.outputs)),
-        partitions=tuple(_partitions(graph, built, evidence, shares)),
+        partitions=tuple(_partitions(result, shares)),
         fallback_nodes=fallback_records(graph, plan),
         repairs=tuple(
             report.Repair(
@@ -70,7 +54,7 @@ def assemble_report(
                 reason=finding.reason.message,
                 reproducer=finding.reproducer,
             )
-            for finding in evidence.findings
+            for finding in result.findings
         ),
         fusions=tuple(
             report.Fusion(kind=kernel.family, nodes=kernel.nodes, partition=f"partition_{number}")
@@ -79,24 +63,22 @@ def assemble_report(
             if len(kernel.nodes) > 1
         ),
         kernel_counts=_kernel_counts(built),
-        checks=tuple(_checks(reference, evidence.model)),
-        timings=tuple(evidence.timings),
-        environment=report.Environment(
-            processor=processor_name(), threads=reference.threads, onnxruntime_version=version("onnxruntime")
-        ),
+        checks=tuple(_checks(reference, result.whole)),
+        timings=tuple(result.timings),
+        environment=environment_record(reference.threads),
         stages=stages,
     )
 
 
-def _summary(evidence: Evidence, share: float) -> report.Summary:
-    compared = [evidence.model] if evidence.model and evidence.model.comparable else evidence.partitions
-    speedups = [timing.speedup for timing in evidence.timings]
+def _summary(result: Result, share: float) -> report.Summary:
+    compared = [result.whole] if result.whole and result.whole.comparable else result.parts
+    speedups = [timing.speedup for timing in result.timings]
     return report.Summary(
-        verified=evidence.verified,
+        verified=result.verified,
         max_error=max((outcome.max_error or 0.0 for outcome in compared), default=None),
         speedup=next(iter(speedups), None),
         speedup_min=min(speedups, default=None),
-        compiled_share=max(share, 0.0),
+        compiled_share=share,
     )
 
 
@@ -107,16 +89,15 @@ def _kernel_counts(built: Built) -> report.KernelCounts:
     return report.KernelCounts(built=len(distinct) - reused, reused=reused, tuned=tuned)
 
 
-def _partitions(
-    graph: Graph, built: Built, evidence: Evidence, shares: Mapping[Node, float]
-) -> Iterator[report.Partition]:
+def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
+    graph, built = result.builder.graph, result.built
     values = {value.name: value for node in graph.nodes for value in writes(node)}
     values |= {value.name: value for value in graph.inputs}
-    measurements = zip_longest(evidence.plan.groups, evidence.partitions, evidence.partition_timings)
+    measurements = zip_longest(result.plan.groups, result.parts, result.partition_timings)
     for number, (group, outcome, timing) in enumerate(measurements):
         if group is None:
             continue
-        seconds = evidence.kernel_seconds.get(number, ())
+        seconds = result.kernel_seconds.get(number, ())
         yield report.Partition(
             name=f"partition_{number}",
             nodes=tuple(map(node_record, group.nodes)),
@@ -136,7 +117,7 @@ def _partitions(
                 tensor_record(values.get(name) or Value(name)) for name in built.edges[number].inputs
             ),
             outputs=tuple(map(tensor_record, group.outputs)),
-            compiled_share=min(sum(shares[node] for node in group.nodes), 1.0),
+            compiled_share=shares.of(group.nodes),
             max_error=outcome.max_error if outcome else None,
             timing=timing,
         )
@@ -156,18 +137,18 @@ def _checks(reference: Reference, outcome: Outcome | None) -> Iterator[report.Ch
         yield report.Check(label=label, skipped=why)
 
 
-def _warnings(reference: Reference, evidence: Evidence) -> Iterator[ReportWarning]:
-    plan = evidence.plan
+def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
+    plan = result.plan
     if not reference.answers:
         why = next(iter(reference.skipped.values()))
         message = f"No generated input could be used for checking: {why}. Send samples of real inputs."
         yield ReportWarning(code="needs_samples", message=message)
-    elif evidence.model is None:
+    elif result.whole is None:
         message = (
             "The artifact was not compared with the original. Check it on the target before relying on it."
         )
         yield ReportWarning(code="not_verified", message=message)
-    if repaired := [node.name for finding in evidence.findings for node in finding.nodes]:
+    if repaired := [node.name for finding in result.findings for node in finding.nodes]:
         message = (
             f"Compiling {quote(repaired, 300)} failed, so they stay on ONNX Runtime. The report says how."
         )
@@ -179,15 +160,15 @@ def _warnings(reference: Reference, evidence: Evidence) -> Iterator[ReportWarnin
             "Nothing was compiled, so the artifact is the original. The report gives each node's reason."
         )
         yield ReportWarning(code="nothing_compiled", message=message)
-    if evidence.verified == "partitions" or (evidence.model and evidence.model.amplifies):
-        outcome = "only its partitions were" if evidence.verified == "partitions" else "it was"
+    if result.verified == "partitions" or (result.whole and result.whole.amplifies):
+        outcome = "only its partitions were" if result.verified == "partitions" else "it was"
         message = (
             "The model amplifies rounding: ONNX Runtime differs from itself by more than the tolerance when "
             f"last bits change. So {outcome} compared, with an allowance of that size."
         )
         yield ReportWarning(code="amplifies_rounding", message=message)
-    for timing in evidence.timings if plan.groups else ():
-        if timing.speedup < _CLEAR_LOSS:
+    for timing in result.timings:
+        if plan.groups and timing.speedup < _CLEAR_LOSS:
             message = (
                 f"At the {timing.label} shape the artifact has {timing.speedup:.2f}x the original's speed."
             )
@@ -207,6 +188,11 @@ def fallback_records(graph: Graph, plan: Plan) -> tuple[report.FallbackNode, ...
         for node in graph.nodes
         if (why := plan.reasons.get(node))
     )
+
+
+def environment_record(threads: int) -> report.Environment:
+    runtime = version("onnxruntime")
+    return report.Environment(processor=processor_name(), threads=threads, onnxruntime_version=runtime)
 
 
 def node_record(node: Node) -> report.Node:

@@ -30,7 +30,7 @@ _MOST_VECTORS = 3
 _TOOLS = ("onnx-kiln", "apache-tvm", "onnx", "onnxruntime", "ziglang")
 
 
-def gather(built: Built, reference: Reference, directory: Path) -> Path:
+def gather(built: Built, reference: Reference, directory: Path) -> None:
     """Move the files that ship into `directory`, leaving behind the models that checking derived."""
     directory.mkdir()
     for name in (artifact.MODEL_FILE, artifact.DATA_FILE, artifact.LIBRARY_FILE, DEBUG_FOLDER):
@@ -41,21 +41,20 @@ def gather(built: Built, reference: Reference, directory: Path) -> Path:
         folder = directory / VECTORS_FOLDER / f"test_data_set_{number}"
         _save(answer.case.feeds, folder, "input")
         _save(answer.outputs, folder, "output")
-    for usual in (answer.case for answer in reference.answers[:1] if not answer.case.is_sample):
+    if reference.answers and not (usual := reference.answers[0].case).is_sample:
         sizes = [each.nbytes if isinstance(each, np.ndarray) else math.inf for each in usual.feeds.values()]
         if sum(sizes) <= _LARGEST_VECTOR_BYTES:
             _save(usual.feeds, directory / USUAL_INPUTS_FOLDER, "input")
-    return directory
 
 
 def add_portable_check(reference: Reference, directory: Path) -> None:
     """A GPU host seldom has Kiln, so the artifact brings its own check, with vectors that numpy reads."""
     shutil.copyfile(Path(__file__).with_name("portable_check.py"), directory / "check.py")
     vectors = [(answer.case, answer.outputs) for answer in _vectors(reference)]
-    if (directory / USUAL_INPUTS_FOLDER).exists() and all(
-        case is not reference.answers[0].case for case, _ in vectors
-    ):
-        vectors.append((reference.answers[0].case, {}))
+    if (directory / USUAL_INPUTS_FOLDER).exists():
+        usual = reference.answers[0].case
+        if all(case is not usual for case, _ in vectors):
+            vectors.append((usual, {}))  # to be timed, though not compared
     for number, (case, outputs) in enumerate(vectors):
         arrays = {f"in:{name}": array for name, array in case.feeds.items()}
         arrays |= {f"out:{name}": array for name, array in outputs.items()}
@@ -89,8 +88,10 @@ def seal(graph: Graph, report: Report, directory: Path, out_dir: Path) -> None:
 
 def _vectors(reference: Reference) -> list[Answer]:
     """A few small cases. Samples are the caller's data, so they do not travel; random draws do not repeat."""
+    if reference.is_random:
+        return []
     sized: list[tuple[int, Answer]] = []
-    for answer in () if reference.is_random else reference.answers:
+    for answer in reference.answers:
         tensors = [*answer.case.feeds.values(), *answer.outputs.values()]
         is_plain = all(isinstance(tensor, np.ndarray) for tensor in tensors)
         if is_plain and not answer.case.is_sample and answer.case.label != "empty":

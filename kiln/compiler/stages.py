@@ -12,6 +12,7 @@ Progress: TypeAlias = Callable[[str, float], None]
 
 log = logging.getLogger("kiln")
 
+# How far a compile has come when each stage starts.
 _STARTS = {
     "load": 0,
     "reference": 0.05,
@@ -20,8 +21,10 @@ _STARTS = {
     "build": 0.2,
     "check": 0.7,
     "repair": 0.75,
+    "tune": 0.78,
+    "time": 0.85,
+    "write": 0.95,
 }
-_STARTS |= {"tune": 0.78, "time": 0.85, "write": 0.95}
 
 
 class Stages:

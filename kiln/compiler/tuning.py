@@ -17,11 +17,11 @@ from pydantic import TypeAdapter
 
 from kiln.compiler import cache
 from kiln.compiler.building import Builder, Built
-from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.steps import step_seconds
 from kiln.compiler.disposable import Failure, attempt
+from kiln.compiler.faults import check_build, has_fault
 from kiln.compiler.fusion.machine import Variant
-from kiln.compiler.partition import Plan
+from kiln.compiler.result import Result
 from kiln.targets import processor_name
 
 log = logging.getLogger("kiln")
@@ -45,23 +45,23 @@ _SECONDS_FOR_A_TRIAL = 1.5
 
 
 @dataclass(frozen=True)
-class Result:
+class Tuned:
     variant: Variant
     rounds: int  # how many of CHANGES it has been through
 
 
-Results = dict[str, Result]
-_RESULTS = TypeAdapter(Results)
+TunedSites = dict[str, Tuned]
+_RESULTS = TypeAdapter(TunedSites)
 
 
-def recall(builder: Builder) -> Results:
+def recall(builder: Builder) -> TunedSites:
     """What searches on this kind of processor have found, by site. The longest search counts."""
     files = sorted(cache.entries_dir().glob(f"{_prefix(builder)}*.json"))
     found = [item for file in files for item in _RESULTS.validate_json(file.read_bytes()).items()]
     return dict(sorted(found, key=lambda item: item[1].rounds))
 
 
-def remember(builder: Builder, results: Results) -> None:
+def remember(builder: Builder, results: TunedSites) -> None:
     text = _RESULTS.dump_json(results)
     name = f"{_prefix(builder)}{hashlib.sha256(text).hexdigest()[:16]}.json"
     cache.cached_file(name, lambda path: path.write_bytes(text))
@@ -72,22 +72,47 @@ def _prefix(builder: Builder) -> str:
     return f"tuned_{hashlib.sha256(host.encode()).hexdigest()[:16]}_"
 
 
-def variants_of(results: Results) -> dict[str, Variant]:
+def variants_of(results: TunedSites) -> dict[str, Variant]:
     return {site: result.variant for site, result in results.items()}
 
 
+def tune(start: Result) -> Result:
+    """A faster build that passes the same checks, or else the one that was given."""
+    builder = start.builder
+    search = _Search(start, deadline=time.monotonic() + builder.options.tune_seconds)
+    built, found = search.run(recall(builder))
+    parts, whole = start.parts, start.whole
+    if built is not start.built and builder.options.verify:
+        with builder.stopwatch.sharing():
+            parts, whole = check_build(start.checker, start.plan, built)
+        if has_fault(parts, whole):
+            log.warning("The tuned kernels failed their check, so the untuned ones stay")
+            return start
+    if found:
+        remember(builder, found)
+    builder = replace(builder, variants={**builder.variants, **variants_of(found)})
+    return replace(start, builder=builder, built=built, parts=parts, whole=whole)
+
+
 @dataclass(frozen=True)
-class Search:
-    builder: Builder
-    plan: Plan
-    start: Built  # what every candidate is timed beside
-    feeds: Feeds
+class _Trial:
+    """A candidate's build, and the nanoseconds by site of the starting build and of it."""
+
+    built: Built
+    before: Counter[str]
+    after: Counter[str]
+
+
+@dataclass(frozen=True)
+class _Search:
+    start: Result  # what every candidate is timed beside
     deadline: float
 
-    def run(self, known: Results) -> tuple[Built, Results]:
-        """The build to go on with, which is `start` unless another measured faster, and the new results."""
-        sites = {kernel.site for kernels in self.start.kernels for kernel in kernels} - {""}
-        initial = {site: known.get(site, Result(Variant(), 0)) for site in sorted(sites)}
+    def run(self, known: TunedSites) -> tuple[Built, TunedSites]:
+        """The build to go on with, which is `start`'s unless another measured faster, and what is new."""
+        built = self.start.built
+        sites = {kernel.site for kernels in built.kernels for kernel in kernels} - {""}
+        initial = {site: known.get(site, Tuned(Variant(), 0)) for site in sorted(sites)}
         best, gains = variants_of(initial), dict.fromkeys(sites, 1.0)
         first = rounds = min((result.rounds for result in initial.values()), default=len(CHANGES))
         longest = 0.0
@@ -96,37 +121,36 @@ class Search:
             candidates = {site: replace(variant, **CHANGES[rounds]) for site, variant in best.items()}
             if (trial := self._trial(candidates)) is None:
                 break
-            shutil.rmtree(trial[0].directory)
+            shutil.rmtree(trial.built.directory)
             for site in sites:
-                if (gain := trial[1][site] / max(trial[2][site], 1e-9)) > gains[site] * LEAST_GAIN_AT_A_SITE:
+                gain = trial.before[site] / max(trial.after[site], 1e-9)
+                if gain > gains[site] * LEAST_GAIN_AT_A_SITE:
                     best[site], gains[site] = candidates[site], gain
             rounds, longest = rounds + 1, max(longest, time.monotonic() - began)
-        built = self.start
         if best != variants_of(initial):
             if (trial := self._trial(best)) is None:
                 return built, {}
-            gain = sum(trial[1].values()) / sum(trial[2].values())
+            gain = trial.before.total() / trial.after.total()
             log.info("After %d rounds of tuning, the kernels run at %.3fx their speed", rounds, gain)
-            built, best = (trial[0], best) if gain >= LEAST_GAIN_IN_ALL else (built, variants_of(initial))
-        results = {site: Result(best[site], max(rounds, initial[site].rounds)) for site in initial}
+            built, best = (trial.built, best) if gain >= LEAST_GAIN_IN_ALL else (built, variants_of(initial))
+        results = {site: Tuned(best[site], max(rounds, initial[site].rounds)) for site in initial}
         return built, results if rounds > first else {}
 
-    def _trial(self, variants: Mapping[str, Variant]) -> tuple[Built, Counter[str], Counter[str]] | None:
-        """A build, then the seconds by site of `start` and of it. None if it failed or the time ran out."""
-        builder = replace(self.builder, variants=variants, deadline=self.deadline)
-        if isinstance(built := builder.artifact(self.plan), Failure):
+    def _trial(self, variants: Mapping[str, Variant]) -> _Trial | None:
+        """None if it failed or the time ran out."""
+        start = self.start
+        builder = replace(start.builder, variants=variants, deadline=self.deadline)
+        if isinstance(built := builder.artifact(start.plan), Failure):
             return None
-        pair = self.start, built
+        folders = start.built.directory, built.directory
+        feeds = start.checker.reference.answers[0].case.feeds
         with builder.stopwatch.alone():
             left = self.deadline - time.monotonic()
             budget = min(_SECONDS_FOR_A_TRIAL, left / 4)
-            folders = [each.directory for each in pair]
-            times = attempt(
-                lambda: step_seconds(folders, self.feeds, builder.threads, budget), max(left, 0.0)
-            )
+            times = attempt(lambda: step_seconds(folders, feeds, builder.threads, budget), max(left, 0.0))
         if isinstance(times, Failure):
             return None
-        return built, _by_site(self.start, times[0]), _by_site(built, times[1])
+        return _Trial(built, _by_site(start.built, times[0]), _by_site(built, times[1]))
 
 
 def _by_site(built: Built, times: Mapping[int, list[float]]) -> Counter[str]:

@@ -1,13 +1,15 @@
 """Adds the module of `format: "tvm"` to an artifact, and checks it in TVM's own runtime."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kiln.artifact import TVM_MODULE_FILE
 from kiln.compiler import lower
 from kiln.compiler.building import Builder
-from kiln.compiler.check import Checker, Outcome
+from kiln.compiler.check import Checker
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.partition import Plan
@@ -37,16 +39,12 @@ def add_tvm_module(builder: Builder, checker: Checker | None, plan: Plan, direct
     with builder.stopwatch.sharing():
         if isinstance(failure := attempt(build, builder.options.timeout_seconds), Failure):
             raise CompileError(f'The module of format "tvm" could not be built: {failure.message}.')
-        outcome = (
-            checker.outputs_of(lambda: _runner(path, list(ports), [v.name for v in graph.outputs]))
-            if checker
-            else Outcome()
-        )
-    if outcome.fault:
-        raise VerificationError(f"In TVM's runtime, {outcome.fault}.")
+        load = partial(_runner, path, list(ports), [value.name for value in graph.outputs])
+        if checker and (fault := checker.outputs_of(load).fault):
+            raise VerificationError(f"In TVM's runtime, {fault}.")
 
 
-def _runner(path: Path, inputs: list[str], outputs: list[str]) -> Any:
+def _runner(path: Path, inputs: list[str], outputs: list[str]) -> Callable[[Feeds], dict[str, Any]]:
     import tvm
 
     main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 from statistics import median
 from typing import Literal
@@ -18,6 +17,7 @@ from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.check.runner import Runner
 from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure, attempt
+from kiln.compiler.reporting import environment_record
 from kiln.compiler.sealing import USUAL_INPUTS_FOLDER, VECTORS_FOLDER
 from kiln.errors import ArtifactError, InvalidModelError, InvalidTargetError, VerificationError, quote
 from kiln.report import Environment, Record, Report, ReportWarning
@@ -56,9 +56,9 @@ class _Vector:
 
     def differences(self, runner: Runner, tolerance: Tolerance) -> dict[str, Difference]:
         actual = runner.run(self.case.feeds)
-        for name, array in self.outputs.items() if runner.library is None else ():
-            # With low_precision_io, the baseline still answers in float32.
-            if array.dtype == np.float16 and isinstance(actual.get(name), np.ndarray):
+        is_baseline = runner.library is None  # With low_precision_io, it still answers in float32.
+        for name, array in self.outputs.items():
+            if is_baseline and array.dtype == np.float16 and isinstance(actual.get(name), np.ndarray):
                 actual[name] = actual[name].astype(np.float16)
         return {name: compare(actual.get(name), array, tolerance) for name, array in self.outputs.items()}
 
@@ -107,9 +107,7 @@ def verify_artifact(
         speedup=measured[1],
         warnings=tuple(warnings),
         target=target,
-        environment=Environment(
-            processor=processor_name(), threads=threads, onnxruntime_version=version("onnxruntime")
-        ),
+        environment=environment_record(threads),
     )
 
 

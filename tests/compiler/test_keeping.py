@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from kiln.compiler.check import Case, Checker, Stopwatch
+from kiln.compiler.check import Case, Stopwatch, races
 from kiln.report import Timing
 from tests.compiler.lower_support import normal
 from tests.support import compile_artifact, model
@@ -15,19 +15,18 @@ TWO_PARTITIONS = "g (float[8, 8] x) => (float[8, 8] y) { a = Exp (x)  b = Neg (a
 
 @pytest.mark.parametrize(("losses", "kept"), [(1, ["Exp", "Sin"]), (2, ["Exp"])])
 def test_a_partition_goes_back_only_if_it_loses_twice(tmp_path, monkeypatch, losses, kept):
-    races = itertools.count()
+    turns = itertools.count()
 
-    def time_partitions(self, directory, partitions, stopwatch):
-        speedups = [0.5 if edges.outputs == ("y",) and next(races) < losses else 2 for edges in partitions]
+    def time_partitions(reference, directory, partitions, stopwatch):
+        speedups = [0.5 if edges.outputs == ("y",) and next(turns) < losses else 2 for edges in partitions]
         return [Timing(original_ms=speedup, compiled_ms=1, speedup=speedup) for speedup in speedups]
 
-    monkeypatch.setattr(Checker, "time_partitions", time_partitions)
+    monkeypatch.setattr(races, "time_partitions", time_partitions)
     artifact = compile_artifact(model(TWO_PARTITIONS), tmp_path, keep="faster", blocklist_ops=["Neg"])
     report = artifact.report
     assert [node.op_type for partition in report.partitions for node in partition.nodes] == kept
-    assert {node.op_type for node in report.fallback_nodes if node.code == "not_faster"} == {"Sin"} - set(
-        kept
-    )
+    too_slow = {node.op_type for node in report.fallback_nodes if node.code == "not_faster"}
+    assert too_slow == {"Sin"} - set(kept)
     artifact.assert_matches({"x": normal(8, 8)})
 
 

@@ -1,5 +1,6 @@
 """The schedules that exist for speed give ORT's values, and are really chosen."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -93,7 +94,7 @@ def by_tile(winning):
     def seconds(built, times):
         (kernel,) = built.kernels[0]
         assert times[0][0] > 0
-        return {kernel.site: 1 if kernel.tuned == winning else 2}
+        return Counter({kernel.site: 1 if kernel.tuned == winning else 2})
 
     return seconds
 

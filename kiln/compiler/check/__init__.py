@@ -1,10 +1,11 @@
 """Compare an artifact with the original, and time it. Every model is run in a disposable process."""
 
-from kiln.compiler.check.cases import Case, read_samples, with_usual_sizes
-from kiln.compiler.check.checker import Checker, Edges, Outcome
+from kiln.compiler.check.cases import Case, with_usual_sizes
+from kiln.compiler.check.checker import Checker, Outcome
 from kiln.compiler.check.compare import Tolerance
-from kiln.compiler.check.reference import Reference, run_reference
+from kiln.compiler.check.reference import Edges, Reference, run_reference
 from kiln.compiler.check.reproducer import write_reproducer
+from kiln.compiler.check.samples import read_samples
 from kiln.compiler.check.timing import Stopwatch
 
 __all__ = [

@@ -1,26 +1,40 @@
-"""Run the original on every case, keeping those that prove something."""
+"""The original's answers to the cases that prove something, and the sessions that compare with them."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 
-from kiln.artifact import MODEL_FILE
+from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler.check import variants
 from kiln.compiler.check.cases import Case, candidates
 from kiln.compiler.check.compare import arrays_in
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.runner import Runner, saturates
 from kiln.compiler.disposable import Failure, attempt, attempt_each
 from kiln.compiler.graph.model import Graph
 from kiln.compiler.partition import unchanged, write_model
 from kiln.errors import CompileError, InvalidModelError, InvalidSamplesError
 from kiln.request import Options
 
+Tensors: TypeAlias = Mapping[str, Any]
+
 LOAD_SECONDS = 600.0
 RUN_SECONDS = 300.0
+# A kernel has hung once it takes this long, plus so many times the original's time.
+PATIENCE_SECONDS = 60.0
+PATIENCE_FACTOR = 100
+
+
+@dataclass(frozen=True)
+class Edges:
+    """The names of the tensors that a partition's node reads and writes."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -28,7 +42,7 @@ class Answer:
     """A case with the original's outputs."""
 
     case: Case
-    outputs: Mapping[str, Any]
+    outputs: Tensors
     seconds: float  # loading included, where this was the first run
 
 
@@ -40,6 +54,38 @@ class Reference:
     is_random: bool
     answers: tuple[Answer, ...]  # the usual shape first
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
+
+    @property
+    def patience(self) -> float:
+        return PATIENCE_SECONDS + PATIENCE_FACTOR * sum(answer.seconds for answer in self.answers)
+
+    def on_case(self, number: int) -> "Reference":
+        return replace(self, answers=(self.answers[number],))
+
+    def slicer(self) -> variants.Slicer:
+        return variants.Slicer(self.directory)
+
+    def artifact_runner(self, directory: Path) -> Runner:
+        """For the whole artifact in `directory`, with the same random draws as the original."""
+        model = directory / MODEL_FILE
+        if self.is_random:
+            model = variants.save_in(directory, variants.load(directory))
+        return Runner(model, self.threads, directory / LIBRARY_FILE, is_random=self.is_random)
+
+    def variant_runner(
+        self, directory: Path, model: onnx.ModelProto, library: Path | None = None, *, optimize: bool = False
+    ) -> Runner:
+        """For a model that derives from the one in `directory`."""
+        is_random = self.is_random and library is None
+        # The setting that keeps 8-bit products exact works through an optimisation.
+        optimize = optimize or (library is None and saturates(model))
+        return Runner(variants.save_in(directory, model), self.threads, library, optimize, is_random)
+
+    def edge_tensors(self, partitions: Sequence[Edges]) -> list[Tensors]:
+        """For each case, its inputs and every tensor at these edges, from one run of the original."""
+        names = dict.fromkeys(name for edges in partitions for name in (*edges.inputs, *edges.outputs))
+        runner = self.variant_runner(self.directory, self.slicer().cut(list(names), {}))
+        return [{**answer.case.feeds, **runner.run(answer.case.feeds)} for answer in self.answers]
 
 
 def run_reference(
@@ -99,11 +145,10 @@ def _first_accepted(runner: Runner, cases: Iterator[Case]) -> Answer | Failure:
 
 def _lacked_memory(failure: Failure) -> bool:
     # ORT has no error type for this, only the words of its arena and of the C++ library.
-    return any(
-        words in failure.message for words in ("Failed to allocate memory", "bad_alloc", "MemoryError")
-    )
+    signs = ("Failed to allocate memory", "bad_alloc", "MemoryError")
+    return any(words in failure.message for words in signs)
 
 
-def _only_nan(outputs: Mapping[str, Any]) -> bool:
+def _only_nan(outputs: Tensors) -> bool:
     arrays = [array for array in arrays_in(list(outputs.values())) if array.size]
     return bool(arrays) and all(array.dtype.kind == "f" and np.isnan(array).all() for array in arrays)

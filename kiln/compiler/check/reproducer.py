@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx.external_data_helper import load_external_data_for_model
 
-from kiln.compiler.check.checker import Checker, Edges
-from kiln.compiler.check.variants import Slicer
+from kiln.compiler.check.checker import Checker
+from kiln.compiler.check.reference import Edges
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.graph.model import Node, Value
 from kiln.compiler.partition.edges import is_folded, reads, writes
@@ -26,9 +26,9 @@ def write_reproducer(checker: Checker, nodes: Sequence[Node], case: int, directo
     edges = Edges(tuple(value.name for value in inputs), tuple(value.name for value in outputs))
 
     def write() -> None:
-        [tensors] = checker.on_case(case).edge_tensors([edges])
+        [tensors] = reference.on_case(case).edge_tensors([edges])
         given = {name: tensors[name] for name in edges.inputs}
-        model = Slicer(reference.directory).cut(edges.outputs, given)
+        model = reference.slicer().cut(edges.outputs, given)
         values = {value.name: value for value in (*inputs, *outputs)}
         for port in (*model.graph.input, *model.graph.output):
             port.CopyFrom(_declared(values[port.name]))
@@ -38,7 +38,7 @@ def write_reproducer(checker: Checker, nodes: Sequence[Node], case: int, directo
         (directory / MODEL_NAME).write_bytes(content)
         np.savez(directory / INPUTS_NAME, **{port.name: given[port.name] for port in model.graph.input})
 
-    return attempt(write, checker.patience)
+    return attempt(write, reference.patience)
 
 
 def _inputs(nodes: Sequence[Node]) -> list[Value]:

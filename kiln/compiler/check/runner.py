@@ -12,10 +12,10 @@ import onnx
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.graph.runtime import Session, open_session, saturates_bytes
 
-_BYTE_PRODUCTS = frozenset(
-    {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"}
-    | {"QAttention", "QGemm", "QLinearConv", "QLinearMatMul"}
-)
+_BYTE_PRODUCTS = frozenset({
+    "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QAttention",
+    "QGemm", "QLinearConv", "QLinearMatMul",
+})  # fmt: skip
 
 
 @dataclass(frozen=True)

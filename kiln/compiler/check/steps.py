@@ -43,7 +43,6 @@ def _medians(log: Path) -> dict[int, list[float]]:
     calls: dict[int, list[list[float]]] = {}
     for line in log.read_text().splitlines():
         op_type, *nanoseconds = line.split()
-        calls.setdefault(int(op_type.removeprefix("Partition")), []).append(
-            [int(n) / 1e9 for n in nanoseconds]
-        )
+        seconds = [int(each) / 1e9 for each in nanoseconds]
+        calls.setdefault(int(op_type.removeprefix("Partition")), []).append(seconds)
     return {number: np.median(rows, axis=0).tolist() for number, rows in calls.items()}

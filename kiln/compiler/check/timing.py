@@ -68,11 +68,8 @@ class Stopwatch:
             run()  # The first run at a shape allocates.
         ratios: list[float] = []
         spent = 0.0
-        while len(ratios) < (_FEWEST_PAIRS if decides or min(ratios, default=0) < 1 else 1) or (
-            (spent < budget and (spent < _ENOUGH_SECONDS or not _has_settled(ratios)))
-            or (decides and spent < _OVERRUN * budget and _is_undecided(ratios))
-        ):
-            for side in sorted(runs, reverse=len(ratios) % 2 == 0):
+        while _needs_another_pair(ratios, spent, budget, decides):
+            for side in sorted(runs, reverse=len(ratios) % 2 == 0):  # Each goes first in turn.
                 seconds[side].append(self.timer(side, runs[side]))
                 spent += seconds[side][-1]
             ratios.append(seconds["original"][-1] / seconds["compiled"][-1])
@@ -87,6 +84,14 @@ class Stopwatch:
 
 
 HOST_STOPWATCH = Stopwatch()
+
+
+def _needs_another_pair(ratios: list[float], spent: float, budget: float, decides: bool) -> bool:
+    if len(ratios) < (_FEWEST_PAIRS if decides or min(ratios, default=0) < 1 else 1):
+        return True
+    if spent < budget and (spent < _ENOUGH_SECONDS or not _has_settled(ratios)):
+        return True
+    return decides and spent < _OVERRUN * budget and _is_undecided(ratios)
 
 
 def _is_undecided(ratios: list[float]) -> bool:

@@ -3,45 +3,35 @@
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
 from kiln.artifact import MODEL_FILE
+from kiln.compiler.graph.folding import RANDOM_OPS
 from kiln.compiler.graph.model import Graph
+from kiln.compiler.graph.protos import all_nodes, names_read
 from kiln.compiler.partition.edges import writes
 from kiln.compiler.partition.fallback import expose_partitions
-from kiln.compiler.partition.model_file import all_nodes, names_read
 
-_RANDOM_OPS = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 # Ops that two correct implementations round differently. The rest are exact, or rounded by IEEE 754.
-_ROUNDING_OPS = frozenset(
-    {"Acos", "Add", "Asin", "Atan", "Attention", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose"}
-    | {"Cos", "Cosh", "CumSum", "Div", "Einsum", "Elu", "Erf", "Exp", "Gelu", "Gemm", "GlobalAveragePool"}
-    | {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "Log", "LogSoftmax", "MatMul"}
-    | {"Mean", "Pow", "RMSNormalization", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean"}
-    | {
-        "ReduceProd",
-        "ReduceSum",
-        "ReduceSumSquare",
-        "Resize",
-        "Sigmoid",
-        "Sin",
-        "Sinh",
-        "Softmax",
-        "Softplus",
-    }
-    | {"Sub", "Sum", "Tan", "Tanh"}
-)
+_ROUNDING_OPS = frozenset({
+    "Acos", "Add", "Asin", "Atan", "Attention", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose",
+    "Cos", "Cosh", "CumSum", "Div", "Einsum", "Elu", "Erf", "Exp", "Gelu", "Gemm", "GlobalAveragePool",
+    "GroupNormalization", "InstanceNormalization", "LayerNormalization", "Log", "LogSoftmax", "MatMul",
+    "Mean", "Pow", "RMSNormalization", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceProd",
+    "ReduceSum", "ReduceSumSquare", "Resize", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Sub", "Sum",
+    "Tan", "Tanh",
+})  # fmt: skip
 # Ops that turn a change in the last bits into a whole step.
-_STEP_OPS = frozenset(
-    {"ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual"}
-    | {"Hardmax", "Less", "LessOrEqual", "NonMaxSuppression", "QuantizeLinear", "Round", "Sign", "TopK"}
-)
+_STEP_OPS = frozenset({
+    "ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual",
+    "Hardmax", "Less", "LessOrEqual", "NonMaxSuppression", "QuantizeLinear", "Round", "Sign", "TopK",
+})  # fmt: skip
+# Ops that do both between integers. Their input's scale is the only way to reach their last bits.
+_QUANTIZED_ROUNDING_OPS = frozenset({"QLinearAveragePool", "QLinearSoftmax"})
 _NUDGES = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
 
 
@@ -50,7 +40,7 @@ def draws_at_random(graph: Graph) -> bool:
 
 
 def _is_random(op_type: str, operands: int) -> bool:
-    return op_type in _RANDOM_OPS or (op_type == "Dropout" and operands > 2)
+    return op_type in RANDOM_OPS or (op_type == "Dropout" and operands > 2)
 
 
 def load(directory: Path) -> onnx.ModelProto:
@@ -113,7 +103,8 @@ class Slicer:
 
 
 def has_steps(model: onnx.ModelProto) -> bool:
-    return any(node.op_type in _STEP_OPS for node in all_nodes(model.graph.node))
+    steps = _STEP_OPS | _QUANTIZED_ROUNDING_OPS
+    return any(node.op_type in steps for node in all_nodes(model.graph.node))
 
 
 def nudged(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:
@@ -127,23 +118,29 @@ def nudged(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:
     result = onnx.ModelProto()
     result.CopyFrom(model)
     del result.graph.node[:]
-    make_node = onnx.helper.make_node
     for position, original in enumerate(model.graph.node):
-        result.graph.node.append(original)
-        if (name := next(iter(original.output), "")) not in dtypes:
-            continue
-        exact, draw, factor = (f"{name} ({role})" for role in ("exact", "draw", "factor"))
-        result.graph.node[-1].output[0] = exact
-        nudge, element = _NUDGES[dtypes[name]], onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtypes[name]))
-        bounds: dict[str, Any] = {
-            "low": 1 - nudge,
-            "high": 1 + nudge,
-            "seed": float(position * 16 + trial + 1),
-        }
-        result.graph.node.append(make_node("RandomUniformLike", [exact], [draw], dtype=1, **bounds))
-        result.graph.node.append(make_node("Cast", [draw], [factor], to=element))
-        result.graph.node.append(make_node("Mul", [exact, factor], [name]))
+        node, seed = copy(original), float(position * 16 + trial + 1)
+        name = next(iter(node.output), "")
+        if name in dtypes:
+            node.output[0] = f"{name} (exact)"
+            result.graph.node.extend([node, *_nudging(node.output[0], name, dtypes[name], seed)])
+        elif node.op_type in _QUANTIZED_ROUNDING_OPS:
+            node.input[1] = f"{name} (scale)"
+            result.graph.node.extend([*_nudging(original.input[1], node.input[1], "float32", seed), node])
+        else:
+            result.graph.node.append(node)
     return result
+
+
+def _nudging(source: str, name: str, dtype: str, seed: float) -> list[onnx.NodeProto]:
+    """Nodes that make `name`: each element of `source`, times a random factor close to 1."""
+    make_node, draw, factor = onnx.helper.make_node, f"{name} (draw)", f"{name} (factor)"
+    low, high = 1 - _NUDGES[dtype], 1 + _NUDGES[dtype]
+    return [
+        make_node("RandomUniformLike", [source], [draw], dtype=1, low=low, high=high, seed=seed),
+        make_node("Cast", [draw], [factor], to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))),
+        make_node("Mul", [source, factor], [name]),
+    ]
 
 
 def save_in(directory: Path, model: onnx.ModelProto) -> Path:

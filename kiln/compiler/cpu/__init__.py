@@ -47,9 +47,8 @@ def _stays_in_cache(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bo
         is_small = 4 * elements <= tuning.machine.l2_bytes
         return is_small or (count >= 2 * tuning.threads and 4 * elements // count <= tuning.machine.l2_bytes)
     # Every block of rows reads the whole right operands again, so they must stay in cache beside it.
-    right = sum(tuning.expect(core.panels.tensor.size) for core in cores) // tuning.expect(
-        dims.product(rows[:-1])
-    )
+    matrices = tuning.expect(dims.product(rows[:-1]))
+    right = sum(tuning.expect(core.panels.tensor.size) for core in cores) // matrices
     height = max(core.tile.rows for core in cores)
     block = 4 * elements // count * height
     return 4 * right + block <= tuning.machine.l2_bytes * 3 // 4 and count >= 4 * height * tuning.threads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import tvm
@@ -54,7 +55,7 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
             code.emit(code.block(ContractionWriter(code, stage, split, row_tiles, block).write))
         else:
             spans = [*(Span(position, 1) for position in outer), rows]
-            code.emit(code.block(lambda stage=stage, spans=spans: write_loops(code, stage, spans)))  # type: ignore[misc]
+            code.emit(code.block(partial(write_loops, code, stage, spans)))
     code.save_faults(scratch)
     code.emit(tirx.Return(tirx.IntImm("int32", 0)))
 

@@ -60,15 +60,11 @@ class Kernel(Fused):
         split = self.split
         cores = [stage.core for stage in self.stages if isinstance(stage.core, Contraction)]
         sizes = [self.row_bytes(tensor) * split.block_rows for tensor in self.private]
-        sizes.append(
-            4 * split.block_rows * (split.block_panels or 0) * cores[0].tile.columns
-            if split.depth_block
-            else 0
-        )
-        sizes.append(sum(4 * core.extents[1] for core in cores if not isinstance(core.left, Load)))
-        sizes.append(max(map(self.widened_bytes, cores), default=0))
+        parked_columns = (split.block_panels or 0) * cores[0].tile.columns if split.depth_block else 0
+        zeros = sum(core.extents[1] for core in cores if not isinstance(core.left, Load))
+        widened = max(map(self.widened_bytes, cores), default=0)
         offsets: list[Dim] = [CACHE_LINE]
-        for size in sizes:
+        for size in (*sizes, 4 * split.block_rows * parked_columns, 4 * zeros, widened):
             offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)
         return tuple(offsets)
 

@@ -162,11 +162,8 @@ def _reduce_across_lanes(code: Emitter, core: Reduction, point: Point) -> Expr:
 def _fold(code: Emitter, core: Reduction, values: list[Tir], lanes: int) -> Tir:
     """Combines vectors, then their lanes, pairwise."""
     while len(values) > 1:
-        values.append(
-            code.bind(
-                operations.operate(core.reducer, core.body.dtype, [values.pop(0), values.pop(0)], lanes)
-            )
-        )
+        pair = [values.pop(0), values.pop(0)]
+        values.append(code.bind(operations.operate(core.reducer, core.body.dtype, pair, lanes)))
     if lanes == 1:
         return values[0]
     width = 1 if lanes % 2 else lanes // 2

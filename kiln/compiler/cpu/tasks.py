@@ -94,12 +94,9 @@ def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuni
     if isinstance(rows[-1], dims.Term) and tiles < 4:
         return Split(rows, height, min(fitting, 4))
     block = _even_block(tiles, min(fitting, -(-tiles // -(-wanted // outer))))
-    if (
-        not heights
-        and any(stage.shape == rows and stage.core is None for stage in stages)
-        and block > tuning.machine.lanes
-    ):
-        block -= block % -tuning.machine.lanes  # these rows are the lanes of vectors
+    rows_are_lanes = not heights and any(stage.shape == rows and stage.core is None for stage in stages)
+    if rows_are_lanes and block > tuning.machine.lanes:
+        block += -block % tuning.machine.lanes  # up to whole vectors
     return Split(rows, height, block)
 
 

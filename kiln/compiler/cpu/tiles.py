@@ -111,10 +111,8 @@ class ContractionWriter:
             size, done = taps * depth * width, (tap_span.start * depth + depth_span.start) * width
             weights = dims.substitute(core.panels.index[0], point) + within * size + done
             # After a block's last panel comes the next run of its first, or else the next block.
-            is_last_panel, runs_remain = (
-                dims.clamp(nth + 2 - panels.count, 0, 1),
-                dims.clamp(runs - 1 - turn, 0, 1),
-            )
+            is_last_panel = dims.clamp(nth + 2 - panels.count, 0, 1)
+            runs_remain = dims.clamp(runs - 1 - turn, 0, 1)
             next_run = tap_span.count * depth_span.count * width - panels.count * size
             upcoming = weights + size + is_last_panel * (runs_remain * (next_run + done) - done)
             source = self._weights(weights, tap_span.count * depth_span.count)
@@ -149,7 +147,7 @@ class ContractionWriter:
             return Span(turn * size, dims.minimum(size, whole - turn * size))
 
         if taps == 1:
-            size = length - length % -UNROLL
+            size = length + -length % UNROLL
             return -(-depth // size), lambda turn: (Span(0, 1), piece(turn, size, depth))
         size = max(length // depth, 1)
         return -(-taps // size), lambda turn: (piece(turn, size, taps), Span(0, depth))
@@ -158,11 +156,9 @@ class ContractionWriter:
         code, rows = self.code, self.rows
         tile = self.block.tiles.start + nth
         top = code.name(rows.start(tile), self.row_axis.extent)
-        height = (
-            rows.short
-            if rows.tall_count == 0
-            else code.name(rows.start(tile + 1) - rows.start(tile), self.tile.rows + 1)
-        )
+        height = rows.short
+        if rows.tall_count != 0:
+            height = code.name(rows.start(tile + 1) - rows.start(tile), self.tile.rows + 1)
         spilled, is_spilled = code.local(self.total, self.tile.rows * self.tile.columns), code.local("bool")
         code.set(is_spilled, operations.constant(False, "bool"))
 
@@ -204,18 +200,11 @@ class ContractionWriter:
             firsts = (expr.substitute(self.core.left, at | {self.row_axis: row}) for row in rows)
             share = dims.minimum(nth_tile, sharers - 1) * stretch.taps.count + tap
             start = stretch.weights.start + tap * depth_axis.extent * width
-            registers.accumulate(
-                [stream_from(code, first, self.core.product, self.block.zeros) for first in firsts],
-                replace(stretch.weights, start=code.name(start, dims.LARGEST_SIZE)),
-                stretch.depth.count,
-                Stream(
-                    panels,
-                    code.name(
-                        stretch.upcoming + share * (stretch.depth.count // UNROLL) * pace, dims.LARGEST_SIZE
-                    ),
-                ),
-                pace,
-            )
+            upcoming = stretch.upcoming + share * (stretch.depth.count // UNROLL) * pace
+            lefts = [stream_from(code, first, self.core.product, self.block.zeros) for first in firsts]
+            weights = replace(stretch.weights, start=code.name(start, dims.LARGEST_SIZE))
+            ahead = Stream(panels, code.name(upcoming, dims.LARGEST_SIZE))
+            registers.accumulate(lefts, weights, stretch.depth.count, ahead, pace)
 
     def _finish_in_registers(self, stretch: _Run, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
         code, lanes = self.code, self.tile.lanes
@@ -235,11 +224,8 @@ class ContractionWriter:
 
                 def body(positions: list[Dim], lanes: int) -> None:
                     for position in positions:
-                        total = code.hold(
-                            tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes)),
-                            self.total,
-                            lanes,
-                        )
+                        stored = tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes))
+                        total = code.hold(stored, self.total, lanes)
                         at: Point = {self.row_axis: top + row, self.column_axis: stretch.column + position}
                         finish(code, self.stage, stretch.point | at, total, lanes)
 

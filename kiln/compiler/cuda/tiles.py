@@ -42,18 +42,15 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
     first_weight = dims.substitute(core.panels.index[0], point) + panel * taps * depth * width
 
     # One spare column keeps the threads that store a row of the left slab on different banks.
-    lefts, rights = (
-        code.local(dtype, SLAB * (height + 1), "shared"),
-        code.local(dtype, SLAB * width, "shared"),
-    )
+    lefts = code.local(dtype, SLAB * (height + 1), "shared")
+    rights = code.local(dtype, SLAB * width, "shared")
     left_parts = [
         code.name(thread // SLAB + part * (THREADS // SLAB), height)
         for part in range(height * SLAB // THREADS)
     ]
     right_parts = [thread + part * THREADS for part in range(width * SLAB // THREADS)]
-    homes = [(lefts, thread % SLAB * (height + 1) + row) for row in left_parts] + [
-        (rights, at) for at in right_parts
-    ]
+    homes = [(lefts, thread % SLAB * (height + 1) + row) for row in left_parts]
+    homes += [(rights, at) for at in right_parts]
     fetched = [code.local(dtype) for _ in homes]
 
     def fetch(step: Dim) -> None:

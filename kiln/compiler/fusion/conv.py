@@ -25,7 +25,7 @@ FEWEST_CHANNELS_IN_A_TAP = 16
 
 def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:
     buffers.place(op.output, channels_last(op.output.rank))
-    product = product_for(op.image.dtype, op.precision, buffers.tuning.machine)
+    product = product_for(op.image.dtype, buffers.tuning.machine, op.precision)
     if product.left == "float32" and is_depthwise(op):
         return _depthwise(op, buffers)
     side = choose_tile_side(op, product, buffers.tuning)
@@ -80,12 +80,8 @@ def _implicit_matmul(op: Conv, product: Product, buffers: Buffers) -> list[Stage
         packed = constant_panels(buffers, weights, ("filters", op.groups), size, tile, product, as_matrices)
     panels = Load(packed.dtype, packed, (group * packed_size(depth, columns, tile),))
     output, offset = buffers.locate(op.output, (sample, group * columns + column, *place))
-    return [
-        *stages,
-        Stage(
-            output, shape, offset, Total(product.total), Contraction(extents, left, panels, 0, tile, product)
-        ),
-    ]
+    core = Contraction(extents, left, panels, 0, tile, product)
+    return [*stages, Stage(output, shape, offset, Total(product.total), core)]
 
 
 def _depthwise(op: Conv, buffers: Buffers) -> list[Stage]:

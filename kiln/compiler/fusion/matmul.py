@@ -113,7 +113,7 @@ def as_reduction(op: MatMul) -> Compute:
     return Compute(op.output, factor(0, row, k) * factor(1, k, column), "add", op.left.shape[-1:])
 
 
-def is_worth_tiling(op: MatMul, tuning: Tuning) -> bool:
+def is_worth_tiling(op: MatMul) -> bool:
     """Packing at each call does not pay for a row or two, and one column would fill one lane."""
     if 0 in (op.output.size, op.left.size) or op.output.shape[-1] == 1:
         return False
@@ -122,7 +122,7 @@ def is_worth_tiling(op: MatMul, tuning: Tuning) -> bool:
 
 def matmul_stages(op: MatMul, buffers: Buffers, order: Order) -> list[Stage]:
     *batch, _, columns = op.output.shape
-    product = product_for(op.left.dtype, op.precision, buffers.tuning.machine)
+    product = product_for(op.left.dtype, buffers.tuning.machine, op.precision)
     depth = op.left.shape[-1] // product.group
     shares_right = all(size == 1 for size in op.right.shape[:-2])
     # With one right operand for the whole batch, the batch is just more rows.

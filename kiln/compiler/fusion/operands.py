@@ -10,7 +10,6 @@ The conversions are ordinary ops, so they fuse with their neighbours. `product_f
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.machine import Machine, Tuning
 from kiln.compiler.fusion.products import product_for
 from kiln.compiler.fusion.windows import is_depthwise, reach
-from kiln.compiler.lower.builder import Builder, constant, replaced
+from kiln.compiler.lower.builder import Builder, constant
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Tensor
 from kiln.compiler.program.ops import Compute, Conv, MatMul, Op, broadcast_index
@@ -74,11 +73,8 @@ class _Converter(Builder):
             left, right = self._centred(op.left, left_zero), self._centred(op.right, right_zero)
         else:
             (left, left_zero), (right, right_zero) = self._image_bytes(op.left, left_zero), as_bytes
-        extra = -left.shape[-1] % product_for(left.dtype, "", self.machine).group
-        operands = (
-            self._lengthened(left, left.rank - 1, extra),
-            self._lengthened(right, right.rank - 2, extra),
-        )
+        extra = -left.shape[-1] % product_for(left.dtype, self.machine).group
+        operands = self.lengthen(left, left.rank - 1, extra), self.lengthen(right, right.rank - 2, extra)
         if as_bytes is None:
             self.add(MatMul(op.output, *operands))
             return
@@ -102,13 +98,11 @@ class _Converter(Builder):
         image_zero, weight_zero = op.zeros
         if is_depthwise(op) and dims.at_most(dims.product(window), MOST_EXACT_TERMS):
             # No dot product helps a sum that has no channels, and floats multiply faster than int32.
-            image, weights = (
-                self._centred(*each, "float32") for each in zip(op.inputs, op.zeros, strict=False)
-            )
-            sums = self.add(
-                replace(op, output=Tensor(op.output.shape, "float32"), image=image, weights=weights, zeros=())
-            )
-            self._define(op.output, self.cast(sums, "int32"))
+            image = self._centred(op.image, image_zero, "float32")
+            weights = self._centred(op.weights, weight_zero, "float32")
+            floats = Tensor(op.output.shape, "float32")
+            self.add(replace(op, output=floats, image=image, weights=weights, zeros=()))
+            self._define(op.output, self.cast(floats, "int32"))
             return
         as_bytes = self._weight_bytes(op.weights, weight_zero)
         if as_bytes is None or np.any(as_bytes[1].data):
@@ -164,26 +158,15 @@ class _Converter(Builder):
             lambda i: (x[i].astype("int32") - zero[broadcast_index(i, zero.shape, x.shape)]).astype(dtype),
         )
 
-    def _lengthened(self, x: Tensor, axis: int, extra: Dim) -> Tensor:
-        """With zeros after the end of an axis."""
-        if extra == 0:
-            return x
-        if x.data is not None and isinstance(extra, int):
-            return constant(np.pad(x.data, [(0, extra * (each == axis)) for each in range(x.rank)]))
-        size = x.shape[axis]
-        return self.compute(
-            replaced(x.shape, axis, size + extra), lambda i: expr.if_less(i[axis], size, x[i], 0)
-        )
-
     def _with_whole_steps(self, op: Conv) -> Conv:
         channels = op.weights.shape[1]
-        extra = -channels % product_for(op.image.dtype, "", self.machine).group
+        extra = -channels % product_for(op.image.dtype, self.machine).group
         if extra == 0:
             return op
         samples, _, *sides = op.image.shape
-        grouped = self._lengthened(self.reshape(op.image, (samples, op.groups, channels, *sides)), 2, extra)
+        grouped = self.lengthen(self.reshape(op.image, (samples, op.groups, channels, *sides)), 2, extra)
         image = self.reshape(grouped, (samples, op.groups * (channels + extra), *sides))
-        return replace(op, image=image, weights=self._lengthened(op.weights, 1, extra))
+        return replace(op, image=image, weights=self.lengthen(op.weights, 1, extra))
 
     def _padded_with(self, op: Conv, zero: Tensor) -> Conv:
         """The convolution of a copy that has its padding, for which the zero point stands."""
@@ -199,7 +182,7 @@ class _Converter(Builder):
         return replace(op, image=self.compute((*image.shape[:2], *reach(op)), pixel), pads=(0,) * len(sides))
 
     def _correct(self, output: Tensor, raw: Tensor, zero: Tensor, weight_sums: np.ndarray) -> None:
-        if zero.data is not None and math.prod(zero.data.shape) == 1:
+        if zero.data is not None and zero.data.size == 1:
             offsets = constant(weight_sums * np.int32(zero.data.item()))
             corrected = self.map(lambda total, offset: total - offset, raw, offsets, shape=raw.shape)
         else:

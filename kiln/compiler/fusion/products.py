@@ -45,7 +45,7 @@ class Product:
         return 1 if machine.has_fma else 2
 
 
-def product_for(left: str, precision: str, machine: Machine) -> Product:
+def product_for(left: str, machine: Machine, precision: str = "float32") -> Product:
     """The product for a left operand of this type, where a float right one is stored in `precision`."""
     if left == "float32":
         converts = precision != "float16" or machine.has_fma  # x86 gained F16C along with FMA

@@ -81,7 +81,7 @@ class _Stager:
 
     def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
         """The ops that need stages. The others are noted as inlined."""
-        ops = [_simplest_form(op, self.tuning) for op in ops]
+        ops = [_simplest_form(op) for op in ops]
         ops, self.origins = with_native_operands(ops, self.origins, self.tuning)
         stored, inlined = choose_inlined(ops, outputs, self.tuning)
         self.views = {**layout.view_indices(inlined, ops), **self.views}
@@ -155,10 +155,10 @@ def _copy(tensor: Tensor) -> Compute:
     return Compute(Tensor(tensor.shape, tensor.dtype), tensor[index_of(axes_of(tensor.shape))])
 
 
-def _simplest_form(op: Op, tuning: Tuning) -> Op:
+def _simplest_form(op: Op) -> Op:
     if op.output.size == 0 or (isinstance(op, Conv) and 0 in (op.image.size, op.weights.size)):
         return Compute(op.output, expr.const(0, op.output.dtype))
-    return as_reduction(op) if isinstance(op, MatMul) and not is_worth_tiling(op, tuning) else op
+    return as_reduction(op) if isinstance(op, MatMul) and not is_worth_tiling(op) else op
 
 
 def _loop_axes(shape: Shape, order: Iterable[int], *, keeps_rows: bool) -> dict[Axis, Dim]:

@@ -7,6 +7,7 @@ weights and of two transforms. A NaN or an infinity in the image spreads over th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -130,22 +131,14 @@ def winograd_stages(op: Conv, product: Product, buffers: Buffers, m: int) -> lis
     shape = (tiles, m, m, filters)
     row, y, x, column = index_of(axes_of(shape))
     sample, down, across = dims.unravel(row, grid)
-    value = _both_ways(
-        result_transform,
-        side,
-        lambda a, b: Load(
-            "float32", products.output, (dims.ravel((row, a, b, column), (tiles, side, side, filters)),)
-        ),
-        y,
-        x,
-    )
+
+    def product_at(a: int, b: int) -> Expr:
+        offset = dims.ravel((row, a, b, column), (tiles, side, side, filters))
+        return Load("float32", products.output, (offset,))
+
+    value = _both_ways(result_transform, side, product_at, y, x)
     place = down * m + y, across * m + x
     output, offset = buffers.locate(op.output, (sample, column, *place))
     guards = tuple(size - 1 - at for size, at in zip((height, width), place, strict=True) if size % m != 0)
     gathered = Stage(output, shape, offset, Total("float32"), Reduction("add", (), value), guards, unrolled=2)
-    return [
-        *stages,
-        spread,
-        Stage(products.output, products.shape, products.offset, products.value, core),
-        gathered,
-    ]
+    return [*stages, spread, replace(products, core=core), gathered]

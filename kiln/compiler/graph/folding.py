@@ -24,13 +24,14 @@ _MOST_GROWTH = 2  # Enough to widen fp16 weights to fp32.
 _SPARE_BYTES = 256 * 1024 * 1024
 _MOST_SESSIONS = 256
 
-_RANDOM = "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli Dropout"
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
 # Folding DequantizeLinear would undo the quantisation that ORT's integer kernels look for.
-_NEVER_FOLDED = frozenset([*_RANDOM.split(), "DequantizeLinear"])
+_NEVER_FOLDED = RANDOM_OPS | {"Dropout", "DequantizeLinear"}
 _RESHAPES = frozenset(["Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"])
-_SELECTIONS = frozenset(
-    ["NonZero", "Compress", "Unique"]
-)  # Their size is unknown, but bounded by the input's.
+# Their size is unknown, but bounded by the input's.
+_SELECTIONS = frozenset(["NonZero", "Compress", "Unique"])
 
 
 def literal(node: Node) -> Array:

@@ -61,7 +61,8 @@ def describe_inputs(inputs: Sequence[ir.Value]) -> str:
         if value.shape is None:
             return f"{quote(value.name)} (any shape)"
         dims = (dim if isinstance(dim, int) else dimension_name(dim) or "?" for dim in value.shape)
-        return f"{quote(value.name)} [{', '.join(quote(dim).strip(chr(39)) for dim in dims)}]"
+        sizes = ", ".join(quote(dim).strip("'") for dim in dims)
+        return f"{quote(value.name)} [{sizes}]"
 
     required_first = sorted(inputs, key=lambda value: value.is_initializer())
     shown = ", ".join(map(describe, required_first[:_INPUTS_SHOWN]))

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from kiln.compiler.graph.maps import declarations, hide_map_types
+from kiln.compiler.graph.protos import all_nodes, bodies_of
 from kiln.compiler.graph.runtime import open_session
 from kiln.errors import InvalidModelError, LimitExceededError, quote
 
@@ -32,8 +33,8 @@ def read_model(path: Path) -> ir.Model:
     proto = _parse(path)
     _check_node_count(proto)
     bodies = [proto.graph.node, *(function.node for function in proto.functions)]
-    nodes = [node for body in bodies for node in _all_nodes(body)]
-    graphs = [proto.graph, *(graph for node in nodes for graph in _subgraphs(node))]
+    nodes = [node for body in bodies for node in all_nodes(body)]
+    graphs = [proto.graph, *(graph for node in nodes for graph in bodies_of(node))]
     _check_tensors(list(_tensors(graphs, nodes)), path)
     _check_sparse_tensors(graphs, nodes)
     try:
@@ -79,27 +80,11 @@ def _advice(path: Path) -> str:
     return "It may be cut short or in another format; send the binary .onnx file that the exporter wrote."
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
-
-
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
-        yield node
-        for graph in _subgraphs(node):
-            pending.extend(graph.node)
-
-
 def _check_node_count(proto: onnx.ModelProto) -> None:
     """Count without inlining: a few functions that each call the next twice stand for billions of nodes."""
 
     def calls(nodes: Iterable[onnx.NodeProto]) -> Counter[_FunctionId]:
-        return Counter((node.domain, node.op_type, node.overload) for node in _all_nodes(nodes))
+        return Counter((node.domain, node.op_type, node.overload) for node in all_nodes(nodes))
 
     bodies = {(each.domain, each.name, each.overload): calls(each.node) for each in proto.functions}
     try:

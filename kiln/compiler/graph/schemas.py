@@ -13,24 +13,17 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 from kiln.compiler.dims import Dim
 from kiln.compiler.graph.model import Node, Value
 from kiln.compiler.graph.operands import MAX_FOLLOWED, PartialShape
+from kiln.compiler.graph.protos import all_nodes, bodies_of
 from kiln.compiler.graph.tensors import DTYPE_NAMES, ELEMENT_TYPES, lone_node
 
 # Their schemas pass on declared shapes, which may be stale, or sizes that ORT does not keep to.
-_RANK_ONLY = frozenset(
-    [
-        "If",
-        "Loop",
-        "Scan",
-        "SequenceAt",
-        "ConcatFromSequence",
-        "OptionalGetElement",
-        "MaxUnpool",
-        "STFT",
-        "StringNormalizer",
-    ]
-)
+_RANK_ONLY = frozenset({
+    "If", "Loop", "Scan", "SequenceAt", "ConcatFromSequence", "OptionalGetElement", "MaxUnpool", "STFT",
+    "StringNormalizer",
+})  # fmt: skip
 # The preprocessors of ai.onnx.ml that work element by element, though not all their schemas say so.
 _KEEP_SHAPE = frozenset(["Binarizer", "CategoryMapper", "Imputer", "LabelEncoder", "Normalizer", "Scaler"])
+_REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -117,12 +110,7 @@ class SchemaInference:
                 return onnx.shape_inference.infer_node_outputs(
                     schema, proto, types, data, opset_imports=self._opsets, ir_version=self._ir_version
                 )
-            except (
-                onnx.shape_inference.InferenceError,
-                onnx.checker.ValidationError,
-                ValueError,
-                RuntimeError,
-            ):
+            except _REFUSALS:
                 continue
         return {}
 
@@ -157,15 +145,12 @@ class SchemaInference:
 
 def _forget_body_shapes(node: onnx.NodeProto) -> None:
     """A body's declared shapes may be stale, and one that a Loop carries may change with each turn."""
-    pending = [node]
-    while pending:
-        current = pending.pop()
-        for body in (attribute.g for attribute in current.attribute if attribute.HasField("g")):
+    for current in all_nodes([node]):
+        for body in bodies_of(current):
             body.ClearField("value_info")
             for value in (*body.output, *body.input[2 if current.op_type == "Loop" else 0 :]):
                 if value.type.HasField("tensor_type"):
                     value.type.tensor_type.ClearField("shape")
-            pending.extend(body.node)
 
 
 @cache

@@ -34,10 +34,7 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
     uploaded = tuple(UploadedNode(node.name or "", node.op_type) for node in source.graph)
     origins = flatten(source, options.outputs)
     if options.low_precision_io:
-        if any(value.type is None for value in source.graph.outputs):  # inner tensors, chosen as outputs
-            wide = load_graph(model, hints, options.model_copy(update={"low_precision_io": False}))
-            for value, typed in zip(source.graph.outputs, wide.source.graph.outputs, strict=True):
-                value.type = typed.type
+        _type_outputs(source, model, hints, options)
         origins = with_float16_edges(source, origins)
     edges = {str(value.name): value for value in (*source.graph.inputs, *source.graph.outputs)}
     if lineage:
@@ -90,6 +87,14 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
         declared=declared,
         warnings=tuple(_warnings(inputs, overridable, free)),
     )
+
+
+def _type_outputs(source: ir.Model, model: Path, hints: ShapeHints, options: Options) -> None:
+    """Inner tensors that were chosen as outputs may declare no type, so load the model once to learn it."""
+    if any(value.type is None for value in source.graph.outputs):
+        wide = load_graph(model, hints, options.model_copy(update={"low_precision_io": False}))
+        for value, typed in zip(source.graph.outputs, wide.source.graph.outputs, strict=True):
+            value.type = typed.type
 
 
 def _default_sizes(fed: Iterable[ir.Value], values: Mapping[ir.Value, Value]) -> dict[Symbol, int]:

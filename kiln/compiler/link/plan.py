@@ -68,9 +68,7 @@ class Plan:
     outputs: tuple[Port, ...]
     bindings: tuple[Binding, ...]
     requirements: tuple[Requirement, ...]
-    slots: tuple[
-        tuple[Dim, ...], ...
-    ]  # for each part of the arena, the byte sizes of the buffers that use it
+    slots: tuple[Shape, ...]  # for each part of the arena, the byte sizes of the buffers that use it
     steps: tuple[Step, ...]
     runs: tuple[Repeat, ...]
     weights: Weights
@@ -108,9 +106,7 @@ def _bindings(inputs: Sequence[Port]) -> tuple[Binding, ...]:
     return tuple(found.values())
 
 
-def _share_slots(
-    runs: Sequence[Run], addresses: dict[Tensor, Address], tuning: Tuning
-) -> tuple[tuple[Dim, ...], ...]:
+def _share_slots(runs: Sequence[Run], addresses: dict[Tensor, Address], tuning: Tuning) -> tuple[Shape, ...]:
     """Gives the remaining buffers their addresses. Those that are never alive together share a slot.
 
     Whatever a loop touches is alive for all of it.

@@ -18,6 +18,8 @@ from kiln.targets import is_gpu
 
 HOST_SOURCES = Path(__file__).with_name("host")
 OLDEST_GLIBC = "2.17"
+# The host is built for the baseline processor, so that it can say when the kernels are too new.
+_FLAGS = ("-mcpu=baseline", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden")
 _LEVELS = {  # as processor.c counts them
     "x86-64-v2": 2,
     "x86-64-v3": 3,
@@ -29,27 +31,11 @@ _LEVELS = {  # as processor.c counts them
 
 
 def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
-    # The host is built for the baseline processor, so that it can say when the kernels are too new.
-    command: list[str | Path] = [
-        Path(ziglang.__file__).with_name("zig"),
-        "cc",
-        "-target",
-        f"{machine_for(target).triple}.{OLDEST_GLIBC}",
-    ]
-    flags: list[str | Path] = [
-        "-mcpu=baseline",
-        "-std=gnu11",
-        "-O2",
-        "-g0",
-        "-fPIC",
-        "-fvisibility=hidden",
-        "-I",
-        HOST_SOURCES,
-    ]
+    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{machine_for(target).triple}.{OLDEST_GLIBC}"
     with tempfile.TemporaryDirectory() as local:
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(
-            [*command, *flags, *arguments],
+            [zig, "cc", "-target", triple, *_FLAGS, "-I", HOST_SOURCES, *arguments],
             cwd=cwd,
             env=os.environ | caches,
             capture_output=True,
@@ -83,10 +69,7 @@ def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, p
         folder = Path(name).absolute()
         (folder / "plans.c").write_text(f'#define KILN_DOMAIN "{domain}"\n{plans_source}')
         exports = f"-Wl,--version-script={HOST_SOURCES / 'exports.map'}"
-        zig_cc(
-            target,
-            ["-shared", "-s", "-Wl,-z,defs", exports, "plans.c", *objects, "-lm", "-ldl", "-o", "kernels.so"],
-            folder,
-        )
+        flags = ["-shared", "-s", "-Wl,-z,defs", exports]
+        zig_cc(target, [*flags, "plans.c", *objects, "-lm", "-ldl", "-o", "kernels.so"], folder)
         # A library that is loaded crashes its process when it is overwritten in place.
         (folder / "kernels.so").replace(path)

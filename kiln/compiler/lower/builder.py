@@ -11,7 +11,7 @@ import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.program.expr import Expr, Tensor, const
+from kiln.compiler.program.expr import Expr, Tensor, const, if_less
 from kiln.compiler.program.ops import (
     Compute,
     Conv,
@@ -27,10 +27,6 @@ from kiln.compiler.program.ops import (
 
 class Unsupported(Exception):
     """A node cannot be lowered. The text is the reason that the report gives for leaving it on ORT."""
-
-    @property
-    def reason(self) -> str:
-        return str(self)
 
 
 def constant(array: np.ndarray[Any, Any]) -> Tensor:
@@ -193,6 +189,15 @@ class Builder:
             return constant(x.data.transpose(order))
         shape = [x.shape[axis] for axis in order]
         return self.compute(shape, lambda i: x[[i[order.index(axis)] for axis in range(x.rank)]])
+
+    def lengthen(self, x: Tensor, axis: int, extra: Dim) -> Tensor:
+        """With `extra` zeros after the end of an axis."""
+        if extra == 0:
+            return x
+        if x.data is not None and isinstance(extra, int):
+            return constant(np.pad(x.data, [(0, extra * (each == axis)) for each in range(x.rank)]))
+        size = x.shape[axis]
+        return self.compute(replaced(x.shape, axis, size + extra), lambda i: if_less(i[axis], size, x[i], 0))
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
         # A constant is folded only where it does not grow: the artifact would store every copy.

@@ -34,7 +34,7 @@ def refusal(graph: Graph, node: Node) -> str | None:
     try:
         lower_nodes(graph, [node], [value for value in node.outputs if value is not None])
     except Unsupported as error:
-        return error.reason
+        return str(error)
     return None
 
 

@@ -13,8 +13,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.lower.builder import Builder, Unsupported, constant
@@ -130,13 +128,7 @@ class Recurrence:
 
     def _padded(self, x: Tensor) -> Tensor:
         """Axis 2, the hidden units, filled up to whole blocks."""
-        extra = self.blocks * self.width - self.hidden
-        if not extra:
-            return x
-        if x.data is not None:
-            return constant(np.pad(x.data, [(0, extra * (axis == 2)) for axis in range(x.rank)]))
-        shape = (*x.shape[:2], self.hidden + extra, *x.shape[3:])
-        return self.b.compute(shape, lambda i: if_less(i[2], self.hidden, x[i], 0))
+        return self.b.lengthen(x, 2, self.blocks * self.width - self.hidden)
 
     def _summed(self, bias: Tensor, biased_gates: int) -> Tensor:
         gates = self.gates

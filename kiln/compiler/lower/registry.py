@@ -87,7 +87,7 @@ def rule(
 
     def register(function: L) -> L:
         parameters = inspect.signature(function).parameters.values()
-        keywords = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+        keywords = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
         implemented = {**dict.fromkeys(keywords, ANY_VALUE), **(attributes or {})}
         opsets = range(since, until + 1)
         for op_type in op_types:
@@ -95,9 +95,7 @@ def rule(
             if any(set(opsets) & set(sibling.opsets) for sibling in siblings):
                 raise ValueError(f"{op_type} already has a rule for some of opsets {since} to {until}")
             siblings.append(
-                Rule(
-                    op_type, domain, opsets, tuple(dtypes), implemented, frozenset(keywords), widens, function
-                )
+                Rule(op_type, domain, opsets, tuple(dtypes), implemented, keywords, widens, function)
             )
         return function
 

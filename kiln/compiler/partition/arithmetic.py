@@ -8,14 +8,14 @@ from kiln.compiler.dims import Symbol
 from kiln.compiler.graph.model import Graph, Node, Value
 from kiln.compiler.partition.edges import is_folded, reads, writes
 
-_MATMULS = frozenset(
-    {"DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat"}
-    | {"MatMulNBits", "QLinearMatMul"}
-)
-_BYTE_PRODUCTS = frozenset(
-    {"ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm"}
-    | {"QLinearConv", "QLinearMatMul"}
-)
+_MATMULS = frozenset({
+    "DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits",
+    "QLinearMatMul",
+})  # fmt: skip
+_BYTE_PRODUCTS = frozenset({
+    "ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm", "QLinearConv",
+    "QLinearMatMul",
+})  # fmt: skip
 _CONV_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
 
 

@@ -13,9 +13,10 @@ import onnx_ir as ir
 from kiln.compiler import dims
 from kiln.compiler.dims import Symbol
 from kiln.compiler.graph.model import Graph, Node, Value
+from kiln.compiler.graph.protos import all_nodes, names_read
 from kiln.compiler.graph.tensors import ELEMENT_TYPES
 from kiln.compiler.partition.edges import reads, writes
-from kiln.compiler.partition.model_file import Contents, all_nodes, names_read
+from kiln.compiler.partition.model_file import Contents
 
 _NO_AXIS = -1
 _PARTITION_DOMAIN = "ai.kiln."

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from kiln.artifact import DATA_FILE, MODEL_FILE
 from kiln.compiler.graph.maps import declarations, restore_map_types
 from kiln.compiler.graph.model import Graph
+from kiln.compiler.graph.protos import all_nodes, bodies_of
 
 LARGE_MODEL_BYTES = 1 << 20  # Above this, mapping the weights saves ORT two copies of them.
 PAGE_BYTES = 4096  # Tensors are mapped in place, so this is their alignment in memory.
@@ -65,7 +66,7 @@ def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
     for domain in sorted({node.domain for node in all_nodes(contents.nodes)} - known_domains):
         model.opset_import.add(domain=domain, version=1 if domain else _OWN_OPSET)
 
-    bodies = [each.g for node in all_nodes(model.graph.node) for each in node.attribute if each.HasField("g")]
+    bodies = [body for node in all_nodes(model.graph.node) for body in bodies_of(node)]
     restore_map_types(declarations([model.graph, *bodies]))
 
     payloads = _nested_payloads(graph.source, model)
@@ -81,10 +82,8 @@ def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
     if model.ir_version < 4:
         _list_initializers_as_inputs(model.graph)
 
-    is_large = (
-        sum(blob.nbytes for _, blob in payloads if blob.nbytes > _SMALL_TENSOR_BYTES) > LARGE_MODEL_BYTES
-    )
-    with (directory / DATA_FILE).open("wb") if is_large else nullcontext() as data:
+    movable = sum(blob.nbytes for _, blob in payloads if blob.nbytes > _SMALL_TENSOR_BYTES)
+    with (directory / DATA_FILE).open("wb") if movable > LARGE_MODEL_BYTES else nullcontext() as data:
         for proto, blob in payloads:
             _store(proto, blob, data if blob.nbytes > _SMALL_TENSOR_BYTES else None)
     (directory / MODEL_FILE).write_bytes(model.SerializeToString())
@@ -171,19 +170,3 @@ def _nested_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProt
             if attribute.HasField("t"):
                 yield attribute.t
             yield from attribute.g.initializer
-
-
-def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """What the node and its bodies read, the bodies' own values included."""
-    for inner in all_nodes([node]):
-        yield from inner.input
-        yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
-
-
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """These nodes, and those in their If, Loop and Scan bodies."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from all_nodes(attribute.g.node)

@@ -22,7 +22,7 @@ def ranges_of(names: Sequence[str], reference: Reference, prefix: str, scratch: 
     """The lowest and highest value of each float32 tensor. No name in the model starts with `prefix`."""
     from onnxruntime.quantization import create_calibrator
 
-    model = variants.Slicer(reference.directory).cut(names, {})
+    model = reference.slicer().cut(names, {})
     # The calibrator watches the tensors of chosen op types, if their type is declared.
     probes = {name: f"{prefix}probe_{number}" for number, name in enumerate(names)}
     del model.graph.output[:]

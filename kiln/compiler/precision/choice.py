@@ -11,10 +11,10 @@ from kiln.compiler.partition.naming import ops_or_nodes
 from kiln.compiler.precision.selection import Selection
 from kiln.request import Options
 
-_PRODUCTS = frozenset(
-    {"Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "GRU"}
-    | {"GroupQueryAttention", "LSTM", "MatMul", "MultiHeadAttention", "RNN"}
-)
+_PRODUCTS = frozenset({
+    "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "GRU",
+    "GroupQueryAttention", "LSTM", "MatMul", "MultiHeadAttention", "RNN",
+})  # fmt: skip
 _TABLE_READERS = frozenset({"EmbedLayerNormalization", "Gather"})
 _FEWEST_CHANNELS = 8  # Below it, as in depthwise and first convolutions, there are few bytes to sum.
 _DYNAMIC_OPSET = 11  # the first with DynamicQuantizeLinear
@@ -29,7 +29,9 @@ def choose(
     denied = ops_or_nodes(graph, options.precision_deny, "precision_deny") - allowed
     is_static = precision == "int8" and has_samples
     selection = Selection(graph, options, allowed, denied, is_static)
-    for node in graph.nodes if precision != "fp32" else ():
+    if precision == "fp32":
+        return selection
+    for node in graph.nodes:
         if node in denied or not _works_in_float32(node):
             continue
         gains = _gains_in_int8(node, is_static) if precision == "int8" else _gains_in_16_bits(node)

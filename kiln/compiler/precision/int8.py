@@ -34,7 +34,7 @@ class Quantiser:
 
     def model(self) -> tuple[Path, Lineage] | None:
         """Give nodes back until ONNX Runtime's results pass. None if that leaves nothing quantised."""
-        _ = self._pieces
+        _ = self._pieces  # Making them gives back the nodes that cannot be quantised.
         while nodes := self.selection.nodes:
             directory, lineage = self._write(nodes)
             if not self.original.reference.answers or self.accepts(self._checker.plain_model(directory)):
@@ -101,7 +101,7 @@ class Quantiser:
     def _ranges(self, names: Sequence[str]) -> dict[str, object]:
         reference, prefix = self.original.reference, unused_prefix(self.selection.graph)
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            patience = _PIECE_SECONDS + self.original.patience
+            patience = _PIECE_SECONDS + reference.patience
             ranges = attempt(lambda: ranges_of(names, reference, prefix, Path(folder)), patience)
         if isinstance(ranges, Failure):
             raise CompileError(

@@ -62,7 +62,7 @@ class Selection:
         return [node for node in self.nodes if node in compiled]
 
     def leave_to_onnxruntime(self, plan: Plan) -> None:
-        for node in filter(plan.reasons.__contains__, list(self.nodes)):
+        for node in [node for node in self.nodes if node in plan.reasons]:
             why = f"It runs on ONNX Runtime. {plan.reasons[node].message}"
             self.give_back([node], Reason("on_onnxruntime", why))
         self.nodes = self.compiled_in(plan)
@@ -86,16 +86,17 @@ class Selection:
         free = [node for node in active if node not in self.forced]
         if forced and (own := Miss.among(trial(forced, checker)) if free else miss):
             raise self._cannot_force(forced, own)
-        quick = replace(checker.on_case(miss.case), allows_noise=False) if checker else None
+        quick = checker and replace(
+            checker, reference=checker.reference.on_case(miss.case), allows_noise=False
+        )
 
         def measure(nodes: Sequence[Node]) -> float:
             return max((outcome.excess for outcome in trial(nodes, quick)), default=0.0)
 
         for run in self._demotion.culprits(free, miss.excess, measure):
             reason = Reason("tolerance", self._blame(run, miss))
-            log.info(
-                "Returning %s to fp32: %s", quote([node.name for node in run.nodes], 200), reason.message
-            )
+            names = quote([node.name for node in run.nodes], 200)
+            log.info("Returning %s to fp32: %s", names, reason.message)
             self.give_back(run.nodes, reason)
 
     @cached_property

@@ -8,10 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from kiln.compiler.graph.model import Graph, Lineage, Node, Value
+from kiln.compiler.graph.protos import names_read
 from kiln.compiler.graph.scopes import unique_name
 from kiln.compiler.partition import unchanged, write_model
 from kiln.compiler.partition.contraction import unused_prefix
-from kiln.compiler.partition.model_file import Contents, names_read
+from kiln.compiler.partition.model_file import Contents
 from kiln.compiler.precision.pieces import DATA, RESULT, WEIGHTS, Piece, roles
 
 _PRODUCTS = ("Conv", "ConvInteger", "Gather", "Gemm", "MatMul", "MatMulInteger")
@@ -55,10 +56,11 @@ class _Splice:
         # Nodes with the same input share its 8-bit copy, and so do those that read weights the same way.
         reading = node.op_type + ("T" if node.attributes.get("transB") else "")
         owners = {DATA: edges[DATA].name, WEIGHTS: f"{edges[WEIGHTS].name}/{reading}"}
+        outer = {"": "", RESULT: result} | {role: value.name for role, value in edges.items()}
 
         def renamed(name: str) -> str:
-            if name in edges or name in (RESULT, ""):
-                return edges[name].name if name in edges else name and result
+            if name in outer:
+                return outer[name]
             role = name.partition("_")[0]
             is_shared = role in owners and not (role == DATA and WEIGHTS in name)
             return f"{self.prefix}{owners[role] if is_shared else result}/{name}"
@@ -72,9 +74,8 @@ class _Splice:
             if proto.output[0] not in self.made:
                 self.made.update(proto.output)
                 self.nodes.append((proto, node.origin))
-            if (node.op_type, step.op_type) == ("Conv", "DequantizeLinear") and step.input[0].startswith(
-                DATA
-            ):
+            restores_data = step.op_type == "DequantizeLinear" and step.input[0].startswith(DATA)
+            if restores_data and node.op_type == "Conv":
                 self.rounded[edges[DATA]] = proto
 
     def _name(self, node: Node, helper: onnx.NodeProto) -> str:
@@ -83,8 +84,8 @@ class _Splice:
     def add_original(self, node: Node, may_round: bool) -> None:
         """A residual sum reads the 8-bit copy too, so that the feature map is not also stored as floats."""
         proto = ir.serde.serialize_node(node.source)
-        for position, value in enumerate(node.inputs if may_round and node.op_type == "Add" else ()):
-            if value in self.rounded:
+        for position, value in enumerate(node.inputs):
+            if may_round and node.op_type == "Add" and value in self.rounded:
                 own = onnx.NodeProto()
                 own.CopyFrom(self.rounded[value])
                 own.name = self._name(node, own)

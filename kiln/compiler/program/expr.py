@@ -28,37 +28,14 @@ DTYPES = ("bool", *FLOATS, *INTEGERS)
 # - Integers wrap around. Their `div` and `rem` truncate as in C, and a zero divisor fails the call.
 # - `rem` on floats is fmod. `min` and `max` pass NaN on. `round` goes to the even neighbour.
 # - `and`, `or`, `xor` and `not` are logical on bool and bitwise on integers. Shifts past the width give 0.
-ARITHMETIC = frozenset(
-    ["add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "and", "or", "xor", "not", "shl", "shr"]
-)
+ARITHMETIC = frozenset({
+    "add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "and", "or", "xor", "not", "shl", "shr",
+})  # fmt: skip
 PREDICATES = frozenset(["eq", "lt", "le", "isnan"])
-FUNCTIONS = frozenset(
-    [
-        "sqrt",
-        "floor",
-        "ceil",
-        "round",
-        "exp",
-        "log",
-        "erf",
-        "tanh",
-        "sigmoid",
-        "pow",
-        "log1p",
-        "expm1",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ]
-)
+FUNCTIONS = frozenset({
+    "sqrt", "floor", "ceil", "round", "exp", "log", "erf", "tanh", "sigmoid", "pow", "log1p", "expm1", "sin",
+    "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh",
+})  # fmt: skip
 
 _serials = itertools.count()
 

@@ -171,9 +171,8 @@ class Emitter(Builder):
             return lambda: self.set(result, self.value(side, lanes))
 
         lane = lane_axis(lanes)
-        margin = (
-            node.margin // lanes
-        )  # the same sign, and free of the lane where vectors are aligned to the edge
+        # The same sign, and free of the lane where vectors are aligned to the edge.
+        margin = node.margin // lanes
         step = dims.stride_of(node.margin, lane)
         if step == 0 or lane not in dims.variables(margin):
             self.branch(node.margin if step == 0 else margin, take(node.then), take(node.otherwise))

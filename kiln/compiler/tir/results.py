@@ -75,12 +75,8 @@ def accumulate(
         if term == _neutral(core.reducer, term.dtype):
             continue
         before = code.hold(code.get(total), term.dtype, lanes)
-        if (
-            core.reducer == "add"
-            and term.dtype in expr.FLOATS
-            and isinstance(term, Call)
-            and term.op == "mul"
-        ):
+        sums_floats = core.reducer == "add" and term.dtype in expr.FLOATS
+        if sums_floats and isinstance(term, Call) and term.op == "mul":
             after = fma(term.args[0], term.args[1], before)
         else:
             after = expr.call(core.reducer, term, before)

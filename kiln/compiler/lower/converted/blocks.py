@@ -94,9 +94,8 @@ def _block(scope: Scope, block: Tir) -> Tensor:
 
     def at(node: Tir, index: Shape) -> Expr:
         bound = {axis.var: position for axis, position in zip([*spatial, *reduced], index, strict=True)}
-        return replace(scope, variables={**scope.variables, **bound}, elements=dims.product(shape)).value(
-            node
-        )
+        inside = replace(scope, variables={**scope.variables, **bound}, elements=dims.product(shape))
+        return inside.value(node)
 
     if not reduced:
         return scope.builder.compute(shape, lambda i: at(store.value, i))

@@ -11,10 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kiln.compiler.lower.builder import Builder, Unsupported
-from kiln.compiler.lower.registry import ANY_VALUE
+from kiln.compiler.lower.registry import ANY_VALUE, MICROSOFT
 from kiln.compiler.program.expr import Tensor, equal
-
-_MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ CHECKED = (
     ),
     Checked(
         "EmbedLayerNormalization",
-        _MICROSOFT,
+        MICROSOFT,
         range(1, 2),
         ("int32",),
         {"epsilon": ANY_VALUE, "mask_index_type": (0, 1)},
@@ -102,5 +100,5 @@ CHECKED = (
         prepare=_embed_layer_normalization,
         limits="fixed sizes, no embedding_sum output",
     ),
-    Checked("MatMulInteger16", _MICROSOFT, range(1, 2), ("int16",), {}, 1, _as_it_is, limits=""),
+    Checked("MatMulInteger16", MICROSOFT, range(1, 2), ("int16",), {}, 1, _as_it_is, limits=""),
 )

@@ -1,4 +1,4 @@
-"""The fused ops that ONNX Runtime's optimisers leave in models. Its attention ops are in `attention`."""
+"""The fused ops that ORT's optimisers leave in models. Its attention ops are in `contrib_attention`."""
 
 from __future__ import annotations
 

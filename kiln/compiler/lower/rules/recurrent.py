@@ -14,7 +14,7 @@ from kiln.compiler.lower.registry import ANY_VALUE, rule
 from kiln.compiler.lower.rules import activations
 from kiln.compiler.program.expr import Expr, Tensor, call, if_less
 
-_PEEPHOLES = 7
+_PEEPHOLES = 7  # the position of that input
 
 # Each with its defaults for alpha and beta, as far as it takes them. None: the node must give one.
 _FUNCTIONS: dict[str, tuple[Callable[..., Expr], tuple[float | None, ...]]] = {

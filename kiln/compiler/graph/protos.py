@@ -1,0 +1,27 @@
+"""Walks over ONNX's own messages, for before a model is parsed and after it is serialised."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+
+def bodies_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those in their If, Loop and Scan bodies. Protobuf's parser bounds the depth."""
+    for node in nodes:
+        yield node
+        for body in bodies_of(node):
+            yield from all_nodes(body.node)
+
+
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """What the node and its bodies read, the bodies' own values included."""
+    for inner in all_nodes([node]):
+        yield from inner.input
+        yield from (value.name for body in bodies_of(inner) for value in body.output)
