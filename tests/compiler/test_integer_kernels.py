@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from kiln.compiler.graph import runtime
 from kiln.targets import has_byte_dot, resolve_target, runnable_targets
 from tests.compiler.lower_support import cases, integers, normal
 from tests.compiler.quantized_networks import (
@@ -74,6 +75,61 @@ def test_qlinear_element_wise_ops(tmp_path):
     for output in graph.graph.output:
         output.type.tensor_type.elem_type = graph.graph.input[0].type.tensor_type.elem_type
     assert_compiles(graph, tmp_path, {"x": unsigned(2, 16, 5, 8), "y": unsigned(16, 1, 8)})
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_qlinear_concat_softmax_and_pooling_are_within_a_step(tmp_path, dtype):
+    """A mean of four bytes often lies on a tie, which the last bits decide."""
+    low = np.iinfo(dtype).min
+    graph = cases(
+        f"{dtype.__name__}[b, 9, 6, 10] x",
+        "com.microsoft.QLinearConcat <axis = -1> (t, z, x, s, z, x, t, z)",
+        "com.microsoft.QLinearSoftmax <opset = 13> (x, s, z, share, low)",
+        "com.microsoft.QLinearSoftmax <opset = 11, axis = 2> (x, t, z, share, low)",
+        "com.microsoft.QLinearAveragePool <kernel_shape = [2, 2], strides = [2, 2]> (x, s, z, s, z)",
+        "com.microsoft.QLinearAveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (x, s, z, t, z)",
+        s=np.float32(0.05),
+        t=np.float32(0.137),
+        share=np.float32(1 / 255),
+        z=dtype(low + 101),
+        low=dtype(low),
+    )
+    for output in graph.graph.output:
+        output.type.tensor_type.elem_type = graph.graph.input[0].type.tensor_type.elem_type
+    artifact = compile_artifact(graph, tmp_path, hints="b=1..4..8", require_full=True)
+    feeds = {"x": integers(low, low + 256, 5, 9, 6, 10, dtype=dtype)}
+    expected = runtime.open_session(artifact.original).run(None, feeds)
+    for ours, theirs in zip(artifact.run(feeds), expected, strict=True):
+        steps = abs(ours.astype(int) - theirs)
+        assert steps.max() <= 1
+        assert steps.mean() < 0.05
+
+
+def test_signed_activations_compile_where_onnxruntime_has_no_exact_kernel(tmp_path, monkeypatch):
+    """This is what quantize_static writes by default in its QOperator format."""
+    monkeypatch.setattr(runtime, "saturates_bytes", lambda: True)
+    graph = cases(
+        "int8[3, 40] x",
+        "QLinearMatMul (x, s, none, w, s, none, t, none)",
+        w=signed(40, 24),
+        none=np.int8(0),
+        **SCALARS,
+    )
+    assert_compiles(graph, tmp_path)
+
+
+def test_a_batch_of_products_with_a_scale_for_each_column_may_be_transposed(tmp_path):
+    graph = cases(
+        "uint8[2, 5, 40] x",
+        "_x = DequantizeLinear (x, s, z)",
+        "_w = DequantizeLinear <axis = 1> (w, columns)",
+        "_y = MatMul (_x, _w)",
+        "Transpose <perm = [0, 2, 1]> (_y)",
+        w=signed(40, 24, limit=64),
+        columns=scales(24),
+        **SCALARS,
+    )
+    assert_compiles(graph, tmp_path)
 
 
 def qdq_network(*between):

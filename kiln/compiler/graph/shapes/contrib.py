@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from kiln.compiler.dims import Dim, Shape
+from kiln.compiler.graph.geometry import window
 from kiln.compiler.graph.operands import Operands, Undecided, axis_in
 from kiln.compiler.graph.shapes.arithmetic import matrix_product
+from kiln.compiler.graph.shapes.movement import concatenated
 from kiln.compiler.graph.shapes.registry import MICROSOFT, Shapes, shape_rule
 
 
@@ -19,12 +21,17 @@ def _quantized_binary(op: Operands) -> Shapes:
     return [op.broadcast(op.shape(0), op.shape(3))]
 
 
-@shape_rule("QGemm", MICROSOFT)
-def _quantized_gemm(op: Operands) -> Shapes:
-    left, right = (
-        op.shape(at)[:: -1 if op.attribute(f"trans{side}") else 1] for at, side in ((0, "A"), (3, "B"))
-    )
-    return [matrix_product(op, left, right)]
+@shape_rule("QLinearConcat", MICROSOFT)
+def _quantized_concat(op: Operands) -> Shapes:
+    return concatenated(op, [op.shape(position) for position in op.present[2::3]])
+
+
+@shape_rule("QLinearAveragePool", MICROSOFT)
+def _quantized_pool(op: Operands) -> Shapes:
+    shape, first = op.shape(), 1 if op.attribute("channels_last") else 2
+    kernel = op.attribute("kernel_shape")
+    end = first + len(kernel)
+    return [shape[:first] + window(op.node, shape[first:end], kernel).output + shape[end:]]
 
 
 @shape_rule("QLinearGlobalAveragePool", MICROSOFT)

@@ -90,7 +90,10 @@ def _transpose(op: Operands) -> Shapes:
 
 @shape_rule("Concat")
 def _concat(op: Operands) -> Shapes:
-    shapes = [op.shape(position) for position in op.present]
+    return concatenated(op, [op.shape(position) for position in op.present])
+
+
+def concatenated(op: Operands, shapes: Sequence[Shape]) -> Shapes:
     if len(set(map(len, shapes))) > 1:
         return [None]
     joined = axis_in(op.attribute("axis"), len(shapes[0]))

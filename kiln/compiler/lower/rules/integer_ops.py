@@ -15,6 +15,9 @@ from kiln.compiler.lower.quantized import BYTES, combine
 from kiln.compiler.lower.registry import MICROSOFT, rule
 from kiln.compiler.lower.rules.convolution import WINDOW_ATTRIBUTES, by_filter, convolve
 from kiln.compiler.lower.rules.linear import vector_or_matrix_product
+from kiln.compiler.lower.rules.movement import concatenate
+from kiln.compiler.lower.rules.normalization import softmax_along, softmax_axes
+from kiln.compiler.lower.rules.pooling import window_means
 from kiln.compiler.lower.rules.quantization import parameters, quantize_by_range, zero_point
 from kiln.compiler.program.expr import Expr, Tensor, call, const, fma, index_value, select
 
@@ -28,11 +31,13 @@ def _floats(b: Builder, op: Operation, first: int, axis: int = 1) -> Tensor:
 
 
 def _unscaled(b: Builder, op: Operation, position: int, axis: int) -> Tensor:
+    """An operand of MatMulInteger or ConvInteger, less its zero point."""
     x = op.tensor(position)
     return quantized.dequantize(b, Quantized(x, _ONE, zero_point(b, op, position + 2, x.shape, axis)))
 
 
 def _result(b: Builder, op: Operation, x: Tensor, scale: int) -> Tensor:
+    """`x`, quantised by the input at position `scale` and the zero point that follows it."""
     return quantized.quantize(b, x, *parameters(b, op, scale, x.shape), op.dtype)
 
 
@@ -50,9 +55,8 @@ def matmul_integer(b: Builder, op: Operation) -> Tensor:
 
 @rule("QLinearMatMul", dtypes=BYTES)
 def qlinear_matmul(b: Builder, op: Operation) -> Tensor:
-    return _result(
-        b, op, vector_or_matrix_product(b, _floats(b, op, 0, -2), _floats(b, op, 3, -1), op.shape), 6
-    )
+    product = vector_or_matrix_product(b, _floats(b, op, 0, -2), _floats(b, op, 3, -1), op.shape)
+    return _result(b, op, product, 6)
 
 
 @rule("MatMulIntegerToFloat", domain=MICROSOFT, dtypes=BYTES)
@@ -152,6 +156,35 @@ def qlinear_sigmoid(b: Builder, op: Operation) -> Tensor:
 @rule("QLinearLeakyRelu", domain=MICROSOFT, dtypes=BYTES)
 def qlinear_leaky_relu(b: Builder, op: Operation, *, alpha: float = 0.01) -> Tensor:
     return _activation(b, op, lambda x: select(x < 0, x * alpha, x))
+
+
+@rule("QLinearSoftmax", domain=MICROSOFT, dtypes=BYTES)
+def qlinear_softmax(b: Builder, op: Operation, *, opset: int, axis: int = -1) -> Tensor:
+    x = _floats(b, op, 0)
+    scale, zero = _scalars(b, op, 3, 4)
+    levels = call("floor", 1 / scale[()])  # ORT drops the fraction too.
+    shares = softmax_along(b, x, softmax_axes(opset, x.rank, axis))
+    return b.map(lambda share: quantized.saturated(share * levels, zero[()], op.dtype), shares)
+
+
+@rule("QLinearConcat", domain=MICROSOFT, dtypes=("float32",))
+def qlinear_concat(b: Builder, op: Operation, *, axis: int) -> Tensor:
+    """The result's scale and zero point come first, and then each part with its own."""
+    parts = [_result(b, op, _floats(b, op, first), 0) for first in range(2, len(op.node.inputs), 3)]
+    return concatenate(b, op, parts, axis)
+
+
+@rule(
+    "QLinearAveragePool",
+    domain=MICROSOFT,
+    dtypes=BYTES,
+    attributes={**WINDOW_ATTRIBUTES, "channels_last": (0,), "ceil_mode": (0,)},
+)
+def qlinear_average_pool(b: Builder, op: Operation, *, count_include_pad: int = 0) -> Tensor:
+    means = window_means(b, op, _floats(b, op, 0), with_padding=bool(count_include_pad))
+    scale, zero = _scalars(b, op, 3, 4)
+    # ORT adds the zero point before it rounds, which decides ties.
+    return b.map(lambda mean: _rounded(mean / scale[()] + zero[()], op.dtype), means)
 
 
 @rule("QLinearGlobalAveragePool", domain=MICROSOFT, dtypes=BYTES)

@@ -91,8 +91,12 @@ def tile(b: Builder, op: Operation) -> Tensor:
 
 @rule("Concat", since=4, widens=False)
 def concat(b: Builder, op: Operation, *, axis: int) -> Tensor:
+    return concatenate(b, op, op.tensors(), axis)
+
+
+def concatenate(b: Builder, op: Operation, tensors: Sequence[Tensor], axis: int) -> Tensor:
     axis = axis_in(axis, len(op.shape))
-    parts = [x for x in op.tensors() if x.shape[axis] != 0]
+    parts = [x for x in tensors if x.shape[axis] != 0]
     for x in parts:
         for size, wanted in zip(x.shape, replaced(op.shape, axis, x.shape[axis]), strict=True):
             # ORT lets a part that adds nothing have any shape.
@@ -164,15 +168,12 @@ def depth_to_space(b: Builder, op: Operation, *, blocksize: int, mode: str = "DC
     x = op.tensor(0)
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
+    parts: Shape
     if mode == "DCR":
-        blocks = b.transpose(
-            b.reshape(x, (batch, blocksize, blocksize, depth, height, width)), (0, 3, 4, 1, 5, 2)
-        )
+        parts, order = (blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)
     else:
-        blocks = b.transpose(
-            b.reshape(x, (batch, depth, blocksize, blocksize, height, width)), (0, 1, 4, 2, 5, 3)
-        )
-    return b.reshape(blocks, op.shape)
+        parts, order = (depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    return b.reshape(b.transpose(b.reshape(x, (batch, *parts, height, width)), order), op.shape)
 
 
 @rule("SpaceToDepth", attributes=_BLOCK_MODES, widens=False)

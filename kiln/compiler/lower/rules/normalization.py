@@ -17,9 +17,9 @@ from kiln.compiler.program.expr import FLOATS, Expr, Tensor, call, equal, if_ins
 _STASH_IN_FLOAT32 = {"stash_type": (1,)}
 
 
-def _softmax_axes(op: Operation, rank: int, axis: int | None) -> range:
+def softmax_axes(opset: int, rank: int, axis: int | None) -> range:
     """Before opset 13, every axis from `axis` on is one row."""
-    if op.node.opset < 13:
+    if opset < 13:
         return range(axis_in(1 if axis is None else axis, rank), rank)
     only = axis_in(-1 if axis is None else axis, rank)
     return range(only, only + 1)
@@ -28,7 +28,7 @@ def _softmax_axes(op: Operation, rank: int, axis: int | None) -> range:
 @rule("Softmax", dtypes=FLOATS)
 def softmax(b: Builder, op: Operation, *, axis: int | None = None) -> Tensor:
     x = op.tensor(0)
-    return softmax_along(b, x, _softmax_axes(op, x.rank, axis))
+    return softmax_along(b, x, softmax_axes(op.node.opset, x.rank, axis))
 
 
 def softmax_along(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -41,7 +41,7 @@ def softmax_along(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 @rule("LogSoftmax", dtypes=FLOATS)
 def log_softmax(b: Builder, op: Operation, *, axis: int | None = None) -> Tensor:
     x = op.tensor(0)
-    return log_softmax_along(b, x, _softmax_axes(op, x.rank, axis))
+    return log_softmax_along(b, x, softmax_axes(op.node.opset, x.rank, axis))
 
 
 def log_softmax_along(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -54,7 +54,7 @@ def log_softmax_along(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 @rule("Hardmax", dtypes=FLOATS)
 def hardmax(b: Builder, op: Operation, *, axis: int | None = None) -> Tensor:
     x = op.tensor(0)
-    axes = _softmax_axes(op, x.rank, axis)
+    axes = softmax_axes(op.node.opset, x.rank, axis)
     length = dims.product(x.shape[axes.start : axes.stop])
     rows = b.reshape(x, (*x.shape[: axes.start], length, *x.shape[axes.stop :]))
     best = position_of_extreme(b, "max", rows, axes.start)

@@ -34,8 +34,8 @@ _ATTRIBUTES = {**WINDOW_ATTRIBUTES, "ceil_mode": ANY_VALUE}
 class _Pool:
     """The window of one pooling node."""
 
-    def __init__(self, b: Builder, op: Operation) -> None:
-        self.b, self.image, self.shape = b, op.tensor(0), op.shape
+    def __init__(self, b: Builder, op: Operation, image: Tensor) -> None:
+        self.b, self.image, self.shape = b, image, op.shape
         self.kernel: Sequence[int] = op.node.attributes["kernel_shape"]
         self.window = window(op.node, self.image.shape[2:], tuple(self.kernel))
         _require_pixels(b, self.image)
@@ -68,7 +68,7 @@ class _Pool:
 
 @rule("MaxPool", dtypes=(*FLOATS, "int8", "uint8"), attributes=_ATTRIBUTES)
 def max_pool(b: Builder, op: Operation, *, storage_order: int = 0) -> list[Tensor]:
-    pool = _Pool(b, op)
+    pool = _Pool(b, op, op.tensor(0))
     x = pool.image
     lowest, _ = finite_range(op.dtype)
     padding = -math.inf if x.dtype in FLOATS else lowest
@@ -113,11 +113,15 @@ def _column_major(offset: Expr, shape: Shape) -> Expr:
 
 @rule("AveragePool", dtypes=FLOATS, attributes=_ATTRIBUTES)
 def average_pool(b: Builder, op: Operation, *, count_include_pad: int = 0) -> Tensor:
-    pool = _Pool(b, op)
-    total = pool.reduce("add", lambda _, j: pool.image[j], 0)
+    return window_means(b, op, op.tensor(0), with_padding=bool(count_include_pad))
+
+
+def window_means(b: Builder, op: Operation, image: Tensor, *, with_padding: bool) -> Tensor:
+    pool = _Pool(b, op, image)
+    total = pool.reduce("add", lambda _, j: image[j], 0)
 
     def average(i: Shape) -> Expr:
-        count = pool.count(i, with_padding=bool(count_include_pad))
+        count = pool.count(i, with_padding)
         return total[i] / size_as(dims.maximum(count, 1), total.dtype)
 
     return b.compute(op.shape, average)
@@ -125,7 +129,7 @@ def average_pool(b: Builder, op: Operation, *, count_include_pad: int = 0) -> Te
 
 @rule("LpPool", since=2, dtypes=FLOATS, attributes=_ATTRIBUTES)
 def lp_pool(b: Builder, op: Operation, *, p: int = 2) -> Tensor:
-    pool = _Pool(b, op)
+    pool = _Pool(b, op, op.tensor(0))
     return _root(b, pool.reduce("add", lambda _, j: _magnitude(pool.image[j], p), 0), p)
 
 
