@@ -18,10 +18,11 @@ const tile = (label, value, note, kind) =>
     html("dd", { class: "muted" }, note),
   );
 
-function speedTile({ speedup, speedup_min }) {
+function speedTile({ speedup, speedup_min, compiled_share }) {
   if (speedup == null) return tile("Speed-up", "–", "not timed");
   const [usual, worst] = [speedup, speedup_min ?? speedup].map(format.ratio);
   const note = usual === worst ? "over ONNX Runtime" : `over ONNX Runtime; ${worst} at worst`;
+  if (!compiled_share) return tile("Speed-up", usual, "nothing was compiled");
   return tile("Speed-up", usual, note, (speedup >= 1.03 && "good") || (speedup < 0.97 && "poor"));
 }
 
