@@ -28,6 +28,8 @@ class Summary(Record):
 
 
 class ReportWarning(Record):
+    """A stable code for programs, and a message for people."""
+
     code: str
     message: str
 
@@ -89,6 +91,8 @@ class Repair(Record):
 
 
 class Tensor(Record):
+    """An input or output of the model or of a partition."""
+
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None = None
@@ -102,6 +106,7 @@ class Timing(Record):
     """Which shape this is: smallest, usual, largest, a profile or a sample."""
     dimensions: dict[str, int] = Field(default_factory=dict)
     original_ms: float
+    """The median on ONNX Runtime alone."""
     compiled_ms: float
     speedup: float
     """The median of the pairs' ratios, which need not be the ratio of the two medians."""
@@ -113,6 +118,7 @@ class KernelCall(Record):
 
     kernel: str
     family: str
+    """Its kinds of loop: matmul, reduce and map, joined by +."""
     nodes: tuple[str, ...] = ()
     flops: int = 0
     """The operations of its sums at the usual shape."""
@@ -139,12 +145,15 @@ class Partition(Record):
     nodes: tuple[Node, ...] = ()
     kernels: tuple[str, ...] = ()
     calls: tuple[KernelCall, ...] = ()
+    """In the order in which they run."""
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()
     compiled_share: float | None = None
     """Its share of the model's arithmetic."""
     max_error: float | None = None
+    """At its edges, as a share of the original's largest magnitude there."""
     timing: Timing | None = None
+    """Beside its own nodes on ONNX Runtime, at the usual shape."""
 
 
 class Fusion(Record):
@@ -176,24 +185,40 @@ class Environment(Record):
 
 
 class Stage(Record):
+    """A stage of the compile, with its time over all rounds."""
+
     name: str
     seconds: float
 
 
 class Report(Record):
+    """What a compile did, how that was checked, and how fast the result is."""
+
     summary: Summary = Field(default_factory=Summary)
     warnings: tuple[ReportWarning, ...] = ()
+    """What to know before using the artifact."""
     target: str | None = None
+    """The processor level that was built for."""
     inputs: tuple[Tensor, ...] = ()
+    """The artifact's, with the hinted sizes filled in."""
     outputs: tuple[Tensor, ...] = ()
+    """Likewise."""
     partitions: tuple[Partition, ...] = ()
+    """What was compiled."""
     fallback_nodes: tuple[FallbackNode, ...] = ()
+    """What was not, and why."""
     repairs: tuple[Repair, ...] = ()
+    """What was compiled, failed, and was given back."""
     precision: Precision | None = None
+    """Null for fp32."""
     fusions: tuple[Fusion, ...] = ()
+    """The kernels that do the work of several nodes."""
     kernel_counts: KernelCounts = Field(default_factory=KernelCounts)
     checks: tuple[Check, ...] = ()
+    """The whole model's comparisons with the original."""
     timings: tuple[Timing, ...] = ()
-    """The whole model, before and after."""
+    """The whole model, before and after. The usual shape comes first."""
     environment: Environment | None = None
+    """Null where nothing was built."""
     stages: tuple[Stage, ...] = ()
+    """Where the compile's own time went."""

@@ -25,7 +25,7 @@ DataDir = Annotated[
 def serve(host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
     """Run the HTTP API and one worker. No other server is needed."""
     from kiln.store import Store
-    from kiln_service.app import listen, run_api
+    from kiln_service.server import listen, run_api
     from kiln_worker.embedded import embedded_worker
 
     settings = _start(host=host, port=port, data_dir=data_dir)
@@ -38,7 +38,7 @@ def serve(host: Host = None, port: Port = None, data_dir: DataDir = None) -> Non
 def api(host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
     """Run the HTTP API alone, on KILN_BROKER_URL, KILN_DATABASE_URL and KILN_STORAGE_URL."""
     from kiln.store import Store
-    from kiln_service.app import listen, run_api
+    from kiln_service.server import listen, run_api
 
     settings = _start(host=host, port=port, data_dir=data_dir)
     with listen(settings) as listener:

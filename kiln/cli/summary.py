@@ -62,8 +62,9 @@ def summary_rows(report: Report) -> Iterator[Row]:
 
 
 def share_compiled(report: Report) -> str:
-    share = report.summary.compiled_share
-    return f"{share:.1%} of the arithmetic, in {counted(len(report.partitions), 'partition')}"
+    share = f"{report.summary.compiled_share:.1%}"
+    share = "over 99.9%" if share == "100.0%" and report.fallback_nodes else share
+    return f"{share} of the arithmetic, in {counted(len(report.partitions), 'partition')}"
 
 
 def precision_rows(report: Report) -> Iterator[Row]:

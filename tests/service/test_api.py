@@ -163,7 +163,18 @@ def test_the_openapi_document_describes_every_option_parameter_response_and_fiel
     for operation in (operation for methods in document["paths"].values() for operation in methods.values()):
         for item in (operation, *operation.get("parameters", ()), *operation["responses"].values()):
             assert item["description"] not in ("", "Successful Response"), operation["operationId"]
-    for name in ("Options", "Job", "JobPage", "Summary", "Notice", "ArtifactLink", "Problem", "Limits"):
+    assert [name for name, schema in schemas.items() if "description" not in schema] == []
+    for name in (
+        "Options",
+        "Job",
+        "JobPage",
+        "Summary",
+        "Notice",
+        "ArtifactLink",
+        "Problem",
+        "Limits",
+        "Report",
+    ):
         for field, schema in schemas[name]["properties"].items():
             assert "description" in schema or "$ref" in schema, (name, field)
 
