@@ -103,7 +103,10 @@ class _Stager:
         return [replace(stage, origins=nodes, site=buffers.tuning.site) for stage in made]
 
     def loop(self, op: Loop) -> tuple[list[Stage], Block]:
-        """The stages that run once before the loop, and its body."""
+        """The stages that run once before the loop, and its body.
+
+        The initial state and each update become a copy into the history, which fuses with what it copies.
+        """
         start, updates = _copy(op.initial), [_copy(update.source) for update in op.updates]
         if (origin := self.origins.get(op.output)) is not None:
             self.origins = {**self.origins, **{each.output: origin for each in (start, *op.body, *updates)}}

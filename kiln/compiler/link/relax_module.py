@@ -150,50 +150,62 @@ def _range_requirement(symbol: Symbol) -> Requirement:
 
 
 def relax_module(program: Program, schedule: Schedule, name_of: Callable[[Fused], str]) -> Tir:
-    symbols = dims.symbols(size for tensor in program.inputs.values() for size in tensor.shape)
-    sizes = {symbol: tirx.Var(f"size{number}", "int64") for number, symbol in enumerate(symbols)}
-    unbounded = {Symbol(s.name): size for s, size in sizes.items() if Symbol(s.name) != s}
-    checks = (*map(_range_requirement, symbols), *program.requirements)
-
-    def shape(sides: Sequence[Dim]) -> list[Tir]:
-        return [_size(side, sizes) for side in sides]
-
-    inputs = [
-        relax.Var(name, relax.TensorType(shape(t.shape), t.dtype)) for name, t in program.inputs.items()
-    ]
-    builder, launchers = relax.BlockBuilder(), {}
+    main = _Main(program, name_of)
+    builder, held = main.builder, main.held
+    inputs = [relax.Var(name, main.type_of(tensor)) for name, tensor in program.inputs.items()]
     with builder.function("main", inputs):
         with builder.dataflow():
-            held: dict[Tensor, Tir] = {
-                buffer: builder.emit(relax.op.reshape(given, shape(buffer.shape)))
-                for buffer, given in zip(schedule.inputs, inputs, strict=True)
-            }
+            for buffer, given in zip(schedule.inputs, inputs, strict=True):
+                held[buffer] = builder.emit(relax.op.reshape(given, main.shape_of(buffer)))
             for buffer, pack in schedule.constants.items():
                 held[buffer] = relax.const(np.ascontiguousarray(pack()).reshape(-1))
-            passed = sizes | unbounded
             for number, run in enumerate(schedule.runs):
-                names = [name_of(call.kernel) for call in run.calls]
-                given = [buffer for buffer in run.buffers if buffer in held]
-                # A loop goes on with the history that an earlier call began.
-                continued = [buffer for buffer in given if buffer in _written(run)]
-                key = number if continued or number == 0 else names[0]
-                if key not in launchers:
-                    function = _launcher(run, names, given, list(passed), checks if number == 0 else ())
-                    launchers[key] = builder.add_func(function, f"launch{number}")
-                results = [*continued, *(buffer for buffer in run.buffers if buffer not in held)]
-                arguments = [*(held[buffer] for buffer in given), *passed.values()]
-                types = [relax.TensorType(shape(buffer.shape), buffer.dtype) for buffer in results]
-                if continued:
-                    places = [given.index(buffer) if buffer in given else -1 for buffer in results]
-                    made = builder.emit(relax.call_tir_inplace(launchers[key], arguments, places, types))
-                else:
-                    made = builder.emit(relax.call_tir(launchers[key], arguments, types))
-                held |= {buffer: made[i] if len(results) > 1 else made for i, buffer in enumerate(results)}
+                main.launch(number, run)
             ports = zip(schedule.outputs, program.outputs.values(), strict=True)
-            outputs = [relax.op.reshape(held[buffer], shape(tensor.shape)) for buffer, tensor in ports]
+            outputs = [relax.op.reshape(held[buffer], main.shape_of(tensor)) for buffer, tensor in ports]
             result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         builder.emit_func_output(result)
     return builder.get()
+
+
+class _Main:
+    """The function that is being written. Its first launch also checks the sizes."""
+
+    def __init__(self, program: Program, name_of: Callable[[Fused], str]) -> None:
+        self.builder = relax.BlockBuilder()
+        self.held: dict[Tensor, Tir] = {}  # the Relax value of each buffer so far
+        self._name_of = name_of
+        self._launchers: dict[int | str, Tir] = {}
+        symbols = dims.symbols(size for tensor in program.inputs.values() for size in tensor.shape)
+        self._checks = (*map(_range_requirement, symbols), *program.requirements)
+        sizes = {symbol: tirx.Var(f"size{number}", "int64") for number, symbol in enumerate(symbols)}
+        self._sizes = sizes | {Symbol(s.name): size for s, size in sizes.items()}  # as the checks spell them
+
+    def shape_of(self, tensor: Tensor) -> list[Tir]:
+        return [_size(side, self._sizes) for side in tensor.shape]
+
+    def type_of(self, tensor: Tensor) -> Tir:
+        return relax.TensorType(self.shape_of(tensor), tensor.dtype)
+
+    def launch(self, number: int, run: Run) -> None:
+        builder, held = self.builder, self.held
+        names = [self._name_of(call.kernel) for call in run.calls]
+        given = [buffer for buffer in run.buffers if buffer in held]
+        # A loop goes on with the history that an earlier call began.
+        continued = [buffer for buffer in given if buffer in _written(run)]
+        key = number if continued or number == 0 else names[0]  # Other calls of a kernel share a launcher.
+        if key not in self._launchers:
+            function = _launcher(run, names, given, list(self._sizes), self._checks if number == 0 else ())
+            self._launchers[key] = builder.add_func(function, f"launch{number}")
+        results = [*continued, *(buffer for buffer in run.buffers if buffer not in held)]
+        arguments = [*(held[buffer] for buffer in given), *self._sizes.values()]
+        types = list(map(self.type_of, results))
+        if continued:
+            places = [given.index(buffer) if buffer in given else -1 for buffer in results]
+            made = builder.emit(relax.call_tir_inplace(self._launchers[key], arguments, places, types))
+        else:
+            made = builder.emit(relax.call_tir(self._launchers[key], arguments, types))
+        held |= {buffer: made[i] if len(results) > 1 else made for i, buffer in enumerate(results)}
 
 
 def export(module: Tir, kernels: Sequence[Path], target: str, path: Path) -> None:
