@@ -91,10 +91,12 @@ def verify_artifact(
             _measure(vector, differences, compiled, original, stopwatch)
             for vector, differences in zip(vectors, found, strict=True)
         )
-        if original and (feeds := read_usual_inputs(directory)) is not None:
-            usual = _Vector(Case("usual", {}, feeds), {})
-            return results, _measure(usual, {}, compiled, original, stopwatch).speedup
-        return results, next((result.speedup for result in results), None)
+        if not original or (feeds := read_usual_inputs(directory)) is None:
+            return results, next((result.speedup for result in results), None)
+        shapes = {name: array.shape for name, array in feeds.items()}
+        usual = next((result for result in results if result.input_shapes == shapes), None)
+        usual = usual or _measure(_Vector(Case("usual", {}, feeds), {}), {}, compiled, original, stopwatch)
+        return results, usual.speedup
 
     with stopwatch.alone():
         measured = attempt(measure, _PATIENCE_SECONDS)

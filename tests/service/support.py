@@ -97,7 +97,7 @@ def running(command, log, **environment):
 
 @contextmanager
 def serving(command, log, port=0, **environment):
-    """Run `kiln serve` or `kiln api` on loopback, by default on a free port. Yields the process and a client."""
+    """Run `kiln serve` or `kiln api` on loopback. Port 0 is a free one. Yields the process and a client."""
     with running([*command, "--host", "127.0.0.1", "--port", str(port)], log, **environment) as process:
 
         def address():

@@ -4,13 +4,15 @@
 - It fails to load a weight that two nodes read.
 """
 
-import mmap
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from kiln.file_search import contains
+
 CONVERTED_TWICE = "Attempt to replace the existing tensor"
+_DEQUANTISER = b"DequantizeLinear"
 
 
 def parse(model: Path | bytes) -> onnx.ModelProto:
@@ -19,7 +21,7 @@ def parse(model: Path | bytes) -> onnx.ModelProto:
 
 def with_zero_points(model: Path | bytes) -> onnx.ModelProto | None:
     """The model with the zero points of its int8 weights spelled out, or None if none is missing."""
-    if not _mentions(model, b"DequantizeLinear"):
+    if not (_DEQUANTISER in model if isinstance(model, bytes) else contains(model, _DEQUANTISER)):
         return None
     proto, changed = parse(model), False
     tensors = {each.name: each for each in proto.graph.initializer}
@@ -56,10 +58,3 @@ def unshared(model: onnx.ModelProto) -> onnx.ModelProto:
         if node.output[0] not in makers:
             give_copies(node)
     return model
-
-
-def _mentions(model: Path | bytes, word: bytes) -> bool:
-    if isinstance(model, bytes) or not model.stat().st_size:
-        return isinstance(model, bytes) and word in model
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(word) >= 0
