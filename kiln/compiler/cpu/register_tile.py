@@ -11,6 +11,7 @@ from tvm import tirx
 from kiln.compiler.cpu.kernel import CACHE_LINE
 from kiln.compiler.cpu.multiply import multiply_add
 from kiln.compiler.dims import Dim
+from kiln.compiler.fusion.matmul import SUMS_IN_FLIGHT
 from kiln.compiler.fusion.products import Product
 from kiln.compiler.fusion.stages import Tile
 from kiln.compiler.program.expr import Expr, Load, When
@@ -51,11 +52,10 @@ def stream_from(code: Emitter, first: Expr, product: Product, zeros: Tir) -> Str
 class RegisterTile:
     def __init__(self, code: Emitter, tile: Tile, product: Product, height: int) -> None:
         self.code, self.tile, self.product = code, tile, product
-        self.sums = [code.local(vector_type(product.total, tile.lanes)) for _ in range(height * tile.vectors)]
+        self.sums = self._registers(height * tile.vectors)
 
     def clear(self) -> None:
-        for total in self.sums:
-            self.code.set(total, operations.constant(0, self.product.total, self.tile.lanes))
+        self._clear(self.sums)
 
     def load(self, source: Stream) -> None:
         for position, total in enumerate(self.sums):
@@ -71,21 +71,38 @@ class RegisterTile:
         """Adds `depth` steps, and meanwhile fetches `pace` values of `ahead` into L2 in each turn."""
         code, turns = self.code, depth // UNROLL
         if turns != 0:
+            # A low tile, such as one row of panels packed for more, would wait on its own few sums.
+            # So the steps of a turn add into separate copies.
+            count = min(max(SUMS_IN_FLIGHT // len(self.sums), 1), UNROLL)
+            copies = [self.sums, *(self._registers(len(self.sums)) for _ in range(count - 1))]
+            for copy in copies[1:]:
+                self._clear(copy)
             with code.loop(turns) as turn:
                 for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
                     value = tirx.BufferLoad(ahead.array, [code.integer(ahead.start + turn * pace + line)])
                     fetch = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(value), 0, 2, 1)
                     code.emit(tirx.Evaluate(fetch))
                 for k in range(UNROLL):
-                    self._step(rows, panel, turn * UNROLL + k)
+                    self._step(copies[k % count], rows, panel, turn * UNROLL + k)
+            for copy in copies[1:]:
+                for total, part in zip(self.sums, copy, strict=True):
+                    terms = [code.get(total), code.get(part)]
+                    code.set(total, operations.operate("add", self.product.total, terms, self.tile.lanes))
         if (rest := depth - turns * UNROLL) != 0:
             with code.loop(rest) as extra:
-                self._step(rows, panel, turns * UNROLL + extra)
+                self._step(self.sums, rows, panel, turns * UNROLL + extra)
+
+    def _registers(self, count: int) -> list[Tir]:
+        return [self.code.local(vector_type(self.product.total, self.tile.lanes)) for _ in range(count)]
+
+    def _clear(self, sums: Sequence[Tir]) -> None:
+        for total in sums:
+            self.code.set(total, operations.constant(0, self.product.total, self.tile.lanes))
 
     def _vector(self, stream: Stream, nth: Dim) -> list[Tir]:
         return run(self.code.integer(stream.start + nth * self.tile.lanes), self.tile.lanes)
 
-    def _step(self, rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
+    def _step(self, sums: Sequence[Tir], rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
         code, tile, product = self.code, self.tile, self.product
 
         def load(stream: Stream, index: list[Tir], dtype: str, lanes: int) -> Tir:
@@ -96,7 +113,7 @@ class RegisterTile:
         weights = [
             code.bind(load(panel, index, panel.dtype or product.right, tile.lanes)) for index in indices
         ]
-        totals = iter(self.sums)
+        totals = iter(sums)
         for row in rows:
             value = code.bind(splat(load(row, [code.integer(row.start + k)], product.left, 1), tile.lanes))
             for weight, total in zip(weights, totals, strict=False):
