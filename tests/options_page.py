@@ -13,7 +13,8 @@ INTRODUCTION = """\
 <!-- Generated from kiln/request.py by `python -m tests.options_page`. -->
 
 Options are one JSON object: the `options` part of `POST /compile`, or `--options` on the command line.
-Each is also a [flag](command-line.md#hints-and-options), and a [keyword in Python](python.md). These mean the same:
+Each is also a [flag](command-line.md#hints-and-options), and a [keyword in Python](python.md).
+These mean the same:
 
 ```sh
 kiln compile model.onnx --options '{"keep": "all", "blocklist_ops": ["Erf"]}'
