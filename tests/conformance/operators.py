@@ -22,7 +22,7 @@ follow from the input sizes. `kiln explain` gives the reason for each node of yo
 Nodes that only compute sizes or constants, such as Shape, are worked out at compile time and need no row.
 
 `make conformance` compiles each node case of the onnx package that ORT passes, and compares the results.
-With onnx 1.24, 955 of the 1,176 non-expanded cases compile whole, the rest stay on ORT, and none is wrong.
+With onnx 1.24, 981 of the 1,176 non-expanded cases compile whole, the rest stay on ORT, and none is wrong.
 
 ## Where results can differ from ORT's
 
