@@ -143,6 +143,7 @@ def unpack(zip_path: Path, directory: Path) -> Manifest:
                 archive.extractall(scratch, [*listed, MANIFEST_FILE])
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
             raise ArtifactError(f"The zip is not a whole artifact ({error}). {_FETCH_AGAIN}") from None
+        verify_checksums(scratch)
         return install(scratch, directory)
 
 
@@ -179,7 +180,7 @@ def install(source: Path, directory: Path) -> Manifest:
     Files arrive by rename, because overwriting a library in place crashes a process that has it loaded.
     Files that no artifact put there are never touched.
     """
-    manifest = verify_checksums(source)
+    manifest = read_manifest(source)
     names = [*manifest.files, MANIFEST_FILE]
     require_room(directory, names)
     earlier = installed_files(directory)

@@ -45,6 +45,7 @@ class LocalJob:
             for name in names:
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.directory / name, scratch / name)
+            artifact.verify_checksums(scratch)
             artifact.install(scratch, folder)
         return folder
 
