@@ -57,6 +57,56 @@ def test_sliding_windows_at_every_border(tmp_path, width):
     assert_compiles(graph, tmp_path)
 
 
+@pytest.mark.parametrize("hints", ["n=2,h=37,w=29", "n=1..3,h=1..40..50,w=1..30..50"])
+def test_statistics_of_a_channels_last_image_are_taken_in_strips(tmp_path, hints):
+    graph = cases(
+        "float[n, 3, h, w] x",
+        "_c = Conv (x, filters)",
+        "InstanceNormalization (_c, each, each)",
+        "_groups = Reshape (_c, grouped)",
+        "InstanceNormalization (_groups, ten, ten)",
+        "GroupNormalization <num_groups = 10> (_c, ten, ten)",
+        "_size = Abs (_c)",
+        "ReduceMin (_size, [2, 3])",
+        filters=normal(40, 3, 1, 1),
+        each=normal(40),
+        ten=normal(10),
+        grouped=np.array([0, 10, -1]),
+    )
+    sizes = [(2, 37, 29)] + [(1, 1, 1), (3, 8, 8), (1, 5, 13)] * (".." in hints)
+    artifact = assert_compiles(
+        graph, tmp_path, *({"x": normal(n, 3, h, w)} for n, h, w in sizes), hints=hints
+    )
+    # Seven statistics, each over 17 strips of 64 pixels and then over those strips.
+    steps = sum(call.flops for call in calls(artifact) if "matmul" not in call.family) // 2
+    assert steps == 7 * 2 * 40 * 17 * (64 + 1)
+
+
+def test_resizing_keeps_channels_last(tmp_path):
+    graph = cases(
+        "float[1, 32, 9, 7] x",
+        "_a = Conv (x, w)",
+        '_wide = Resize <mode = "linear"> (_a, , scales)',
+        "_b = Conv (_wide, w)",
+        "GlobalAveragePool (_b)",
+        w=normal(32, 32, 1, 1),
+        scales=np.array([1, 1, 3, 2], np.float32),
+    )
+    artifact = assert_compiles(graph, tmp_path)
+    convolutions = {node.name for node in artifact.report.partitions[0].nodes if node.op_type == "Conv"}
+    copies = [call for call in calls(artifact) if call.family == "map" and convolutions & set(call.nodes)]
+    assert len(copies) == 1, "only the model's input changes its layout"
+
+
+def test_long_attention_stores_no_scores_either(tmp_path):
+    graph = model(
+        """g (float[2, 1501, 72] q, float[2, 72, 1501] k, float[2, 1501, 72] v) => (float[2, 1501, 72] y) {
+            scores = MatMul (q, k)  p = Softmax (scores)  y = MatMul (p, v) }"""
+    )
+    artifact = assert_compiles(graph, tmp_path)
+    assert len([call for call in calls(artifact) if call.flops]) == 1
+
+
 def test_attention_is_one_kernel_that_stores_no_scores(tmp_path):
     graph = model(
         """g (float[n, 8, s, 16] q, float[n, 8, 16, s] k, float[n, 8, s, 16] v, float[n, 1, 1, s] mask)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kiln.compiler import dims
 from kiln.compiler.cpu.kernel import cpu_kernel
+from kiln.compiler.cpu.tasks import FEWEST_TILES_IN_A_GROUP
 from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
 from kiln.compiler.fusion.grouping import Group, group_stages
@@ -16,6 +17,12 @@ from kiln.compiler.fusion.stages import Contraction, Stage
 from kiln.compiler.fusion.staging import stage_program
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Program
+
+# Measured on attention: with more keys and values than this, separate kernels are as fast.
+MOST_STREAMED_BYTES = 2 << 20
+# Deeper products have too few results to repay the reading, and those of fewer rows stay in cache anyway.
+DEEPEST_STREAMED_PRODUCT = 128
+FEWEST_STREAMED_ROWS = 512
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
@@ -51,7 +58,11 @@ def _stays_in_cache(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bo
     right = sum(tuning.expect(core.panels.tensor.size) for core in cores) // matrices
     height = max(core.tile.rows for core in cores)
     block = 4 * elements // count * height
-    return 4 * right + block <= tuning.machine.l2_bytes * 3 // 4 and count >= 4 * height * tuning.threads
+    fits = 4 * right + block <= tuning.machine.l2_bytes * 3 // 4
+    # In long attention, reading them from L3 still costs less than sending the scores through memory.
+    has_wide_rows = right <= DEEPEST_STREAMED_PRODUCT * (elements // count)
+    streams = has_wide_rows and 4 * right <= MOST_STREAMED_BYTES and count // matrices >= FEWEST_STREAMED_ROWS
+    return (fits or streams) and count >= FEWEST_TILES_IN_A_GROUP * height * tuning.threads
 
 
 def _private_results(groups: list[Group]) -> set[Tensor]:

@@ -14,6 +14,8 @@ from kiln.compiler.fusion.stages import Contraction, Stage, panel_count, work
 TASKS_FOR_A_THREAD = 8
 # Vector instructions, about two microseconds' worth: claiming a smaller task costs too large a share.
 LEAST_WORK_IN_A_TASK = 4096
+# However wide a fused kernel's rows are, this many tiles share each reading of a panel.
+FEWEST_TILES_IN_A_GROUP = 4
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuni
             break
         rows = rows[:-1]
     outer, tiles = tuning.expect(dims.product(rows[:-1])), -(-tuning.expect(rows[-1]) // height)
-    fitting = max(room // max(total_bytes // tuning.expect(dims.product(rows)) * height, 1), 1)
+    fitting = room // max(total_bytes // tuning.expect(dims.product(rows)) * height, 1)
+    fitting = max(fitting, FEWEST_TILES_IN_A_GROUP if heights else 1)
     if isinstance(rows[-1], dims.Term) and tiles < 4:
         return Split(rows, height, min(fitting, 4))
     block = _even_block(tiles, min(fitting, -(-tiles // -(-wanted // outer))))

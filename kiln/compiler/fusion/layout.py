@@ -30,6 +30,7 @@ def follow_operand(shape: Shape, flat_body: Expr, tuning: Tuning) -> Order:
     if not loads:
         return tuple(order)
     (offset,) = max(loads, key=lambda load: tuning.expect(load.tensor.size)).index
+    offset = sum(dims.product(map(_as_position, atoms)) * factor for atoms, factor in dims.parts(offset))
     if any(isinstance(atom, Lookup) for atom in dims.atoms_in(offset)):
         return tuple(order)
     origin: dict[Atom, Dim] = {
@@ -46,6 +47,12 @@ def follow_operand(shape: Shape, flat_body: Expr, tuning: Tuning) -> Order:
     for slot, position in zip(strides, sorted(strides, key=lambda p: -strides[p]), strict=True):
         order[slot] = position
     return tuple(order)
+
+
+def _as_position(atom: Atom) -> Dim:
+    """An index that is looked up along one axis, as in resizing, takes that axis's place in the order."""
+    axes = [variable for variable in atom.variables if isinstance(variable, dims.Axis)]
+    return axes[0].dim if isinstance(atom, Lookup) and len(axes) == 1 else atom.dim
 
 
 def view_indices(inlined: Mapping[Tensor, Compute], ops: Iterable[Op]) -> Mapping[Tensor, list[Shape]]:

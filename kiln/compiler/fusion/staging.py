@@ -16,6 +16,7 @@ from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_stages
 from kiln.compiler.fusion.operands import with_native_operands
 from kiln.compiler.fusion.stages import Reduction, Stage, Total
+from kiln.compiler.fusion.strips import in_strips
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, MatMul, Op, Program, axes_of, index_of
@@ -93,7 +94,8 @@ class _Stager:
         buffers.tuning = self.tuning.at(_site(op, self.tuning))
         order = tuple(range(op.output.rank)) if row_major else None
         if isinstance(op, Compute):
-            made = [_compute_stage(op, buffers, order, keeps_rows=in_loop)]
+            stage = _compute_stage(op, buffers, order, keeps_rows=in_loop)
+            made = [stage] if in_loop else in_strips(stage, buffers.tuning)
         elif isinstance(op, MatMul):
             order = order or layout.suit_readers(op.output.shape, self.views.get(op.output, []))
             made = matmul_stages(op, buffers, order)

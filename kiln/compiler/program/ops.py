@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from kiln.compiler import dims
 from kiln.compiler.dims import Axis, Dim, Shape, Symbol
-from kiln.compiler.program.expr import Expr, Tensor, loads
+from kiln.compiler.program.expr import FLOATS, Expr, Tensor, const, loads
 
 Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
+
+
+def neutral(reducer: Reducer, dtype: str) -> Expr:
+    """The result of reducing nothing."""
+    if reducer in ("add", "mul"):
+        return const(int(reducer == "mul"), dtype)
+    if dtype == "bool":
+        return const(reducer == "min", dtype)
+    low, high = (-math.inf, math.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return const(low if reducer == "max" else high, dtype)
 
 
 def axes_of(shape: Sequence[Dim], prefix: str = "i") -> tuple[Axis, ...]:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-
-import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Dim, Substitution
 from kiln.compiler.fusion.stages import Reduction, Stage, Total
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Call, Expr, When, fma
-from kiln.compiler.program.ops import Reducer, axes_of
+from kiln.compiler.program.ops import axes_of, neutral
 from kiln.compiler.tir.builder import Tir, vector_type
 from kiln.compiler.tir.emitter import Emitter
 
@@ -39,19 +36,10 @@ def _with_total(value: Expr, total: Expr) -> Expr:
     return expr.transform(value, lambda node: total if isinstance(node, Total) else node)
 
 
-def _neutral(reducer: Reducer, dtype: str) -> Expr:
-    if reducer in ("add", "mul"):
-        return expr.const(int(reducer == "mul"), dtype)
-    if dtype == "bool":
-        return expr.const(reducer == "min", dtype)
-    low, high = (-math.inf, math.inf) if dtype in expr.FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return expr.const(low if reducer == "max" else high, dtype)
-
-
 def new_totals(code: Emitter, core: Reduction, count: int, lanes: int) -> list[Tir]:
     totals = [code.local(vector_type(core.body.dtype, lanes)) for _ in range(count)]
     for total in totals:
-        code.set(total, code.value(_neutral(core.reducer, core.body.dtype), lanes))
+        code.set(total, code.value(neutral(core.reducer, core.body.dtype), lanes))
     return totals
 
 
@@ -62,7 +50,7 @@ def accumulate(
     whens = [term for term in terms if isinstance(term, When)]
     if (
         isinstance(first, When)
-        and first.otherwise == _neutral(core.reducer, first.dtype)
+        and first.otherwise == neutral(core.reducer, first.dtype)
         and [when.margin for when in whens] == [first.margin] * len(terms)
         and not any(atom.key.startswith("lane<") for atom in first.margin.variables)
     ):
@@ -72,7 +60,7 @@ def accumulate(
         )
         return
     for total, term in zip(totals, terms, strict=False):
-        if term == _neutral(core.reducer, term.dtype):
+        if term == neutral(core.reducer, term.dtype):
             continue
         before = code.hold(code.get(total), term.dtype, lanes)
         sums_floats = core.reducer == "add" and term.dtype in expr.FLOATS
