@@ -3,6 +3,8 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 enum { SUMS = 12 };
+/* Left to itself, clang splits the vectors of AVX-512 in two. */
+#define LOOP __attribute__((visibility("default"), min_vector_width(32 * LANES)))
 
 static float total(const Vector *sums, int count) {
   float result = 0;
@@ -12,7 +14,7 @@ static float total(const Vector *sums, int count) {
 }
 
 /* Returns the number of floating-point operations done. */
-__attribute__((visibility("default"))) double multiply_add(size_t turns, float *value) {
+LOOP double multiply_add(size_t turns, float *value) {
   Vector sums[SUMS], factor = (Vector){0} + *value;
   for (int i = 0; i < SUMS; i++) sums[i] = factor + (float)i;
   for (size_t turn = 0; turn < turns; turn++)
@@ -23,7 +25,7 @@ __attribute__((visibility("default"))) double multiply_add(size_t turns, float *
 }
 
 /* Returns the number of bytes read. Four streams keep more misses in flight than one. */
-__attribute__((visibility("default"))) double read_memory(size_t count, float *values) {
+LOOP double read_memory(size_t count, float *values) {
   Vector sums[4] = {0};
   size_t length = count / LANES / 4;
   for (size_t at = 0; at < length; at++)
