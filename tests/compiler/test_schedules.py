@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 from kiln.compiler import cache, tuning
+from kiln.compiler.fusion.bags import find_bags
 from kiln.compiler.fusion.machine import MACHINES, Variant
+from kiln.compiler.graph import load_graph
+from kiln.compiler.lower import lower_nodes
 from kiln.compiler.profiling import profile_artifact
+from kiln.request import CompileRequest
 from kiln.targets import resolve_target
 from tests.compiler.lower_support import cases, normal
 from tests.support import assert_compiles, assert_equal_values, compile_artifact, model
@@ -96,6 +100,38 @@ def test_resizing_keeps_channels_last(tmp_path):
     convolutions = {node.name for node in artifact.report.partitions[0].nodes if node.op_type == "Conv"}
     copies = [call for call in calls(artifact) if call.family == "map" and convolutions & set(call.nodes)]
     assert len(copies) == 1, "only the model's input changes its layout"
+
+
+def test_only_attention_drops_subnormal_weights(tmp_path):
+    graph = cases(
+        "float[4, 3] x, float[4, 3] y",
+        "_p = Softmax (x)",
+        "MatMul (_p, picks)",
+        "_q = Softmax (y)",
+        "MatMul (_q, picks)",
+        "Log (_q)",
+        picks=np.eye(3, dtype=np.float32),
+    )
+    scores = np.tile(np.float32([0, -80, -92]), (4, 1))
+    attention, shared, _ = assert_compiles(graph, tmp_path, {"x": scores, "y": scores}).run(
+        {"x": scores, "y": scores}
+    )
+    np.testing.assert_allclose(attention[0], [1, np.exp(-80), 0], rtol=1e-5)
+    np.testing.assert_allclose(shared, np.exp(scores), rtol=1e-4)
+
+
+@pytest.mark.parametrize("mask", ["40", "8, 40, 40"], ids=["mask", "position bias"])
+def test_a_softmax_of_scores_and_a_lookup_is_no_embedding_bag(tmp_path, mask):
+    graph = cases(
+        f"float[8, 40, 40] scores, float[{mask}] mask",
+        "_mask = Gather <axis = -1> (mask, order)",
+        "_masked = Add (scores, _mask)",
+        "Softmax (_masked)",
+        order=np.arange(40)[::-1].copy(),
+    )
+    request = CompileRequest.parse(None)
+    loaded = load_graph(assert_compiles(graph, tmp_path).original, request.shape_hints, request.options)
+    assert not find_bags(lower_nodes(loaded, loaded.nodes, loaded.outputs).ops)
 
 
 def test_long_attention_stores_no_scores_either(tmp_path):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Atom
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Lookup, Tensor
+from kiln.compiler.program.expr import Load, Lookup, Tensor
 from kiln.compiler.program.ops import Compute, Op, axes_of
 
 
@@ -18,14 +18,23 @@ def find_bags(ops: Iterable[Op]) -> set[Tensor]:
     for op in ops:
         if not isinstance(op, Compute):
             continue
-        varying: set[Atom] = set()
-        for load in expr.loads(op.body):
-            for axis, position in enumerate(load.index):
-                looks_up = any(isinstance(atom, Lookup) for atom in dims.atoms_in(position))
-                if looks_up or axis in gathered.get(load.tensor, ()):
-                    varying |= dims.variables(position)
+        loops = [axis for axis in (*axes_of(op.output.shape), *axes_of(op.extents, "r")) if axis.extent != 1]
+        # Masks and scales are broadcast. Any other operand that is not gathered, as attention's scores
+        # are not, has to be stored anyway, and then the rows are no bag.
+        rows = [load for load in expr.loads(op.body) if load.variables.issuperset(loops)]
+        lookups = [_lookup_variables(load, gathered) for load in rows]
+        varying = set().union(*lookups) if all(lookups) else set()
         if op.reducer is None:
             gathered[op.output] = [n for n, axis in enumerate(axes_of(op.output.shape)) if axis in varying]
         elif not varying.isdisjoint(axes_of(op.extents, "r")):
             bags.add(op.output)
     return bags
+
+
+def _lookup_variables(load: Load, gathered: Mapping[Tensor, Sequence[int]]) -> set[Atom]:
+    varying: set[Atom] = set()
+    for axis, position in enumerate(load.index):
+        looks_up = any(isinstance(atom, Lookup) for atom in dims.atoms_in(position))
+        if looks_up or axis in gathered.get(load.tensor, ()):
+            varying |= dims.variables(position)
+    return varying

@@ -17,6 +17,7 @@ from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_st
 from kiln.compiler.fusion.operands import with_native_operands
 from kiln.compiler.fusion.stages import Reduction, Stage, Total
 from kiln.compiler.fusion.strips import in_strips
+from kiln.compiler.fusion.subnormals import without_subnormal_weights
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, MatMul, Op, Program, axes_of, index_of
@@ -82,7 +83,7 @@ class _Stager:
 
     def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
         """The ops that need stages. The others are noted as inlined."""
-        ops = [_simplest_form(op) for op in ops]
+        ops = [_simplest_form(op) for op in without_subnormal_weights(ops, outputs)]
         ops, self.origins = with_native_operands(ops, self.origins, self.tuning)
         stored, inlined = choose_inlined(ops, outputs, self.tuning)
         self.views = {**layout.view_indices(inlined, ops), **self.views}
