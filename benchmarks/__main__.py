@@ -15,7 +15,7 @@ import onnxruntime
 from benchmarks import generated, rivals
 from benchmarks.footprint import measure_footprint
 from benchmarks.measure import (
-    MAX_ERROR,
+    allowed_error,
     calls_for_a_sample,
     open_session,
     print_table,
@@ -23,7 +23,7 @@ from benchmarks.measure import (
     time_pairs,
 )
 from benchmarks.service import Compiled, ServiceError, compile_over_http, private_service
-from benchmarks.zoo import ZOO, Feeds, ZooError, ZooModel, add_model_argument, add_sizes_argument
+from benchmarks.zoo import Feeds, ZooError, ZooModel, add_model_argument, add_sizes_argument
 from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.errors import KilnError
@@ -55,10 +55,7 @@ class Benchmark:
         compiled = self.compile(path, sizes, name)
         ours, theirs = self.runner(name, feeds), partial(open_session(path, self.threads).run, None, feeds)
         error = relative_error(ours(), theirs())  # type: ignore[arg-type]
-        allowed = MAX_ERROR
-        if model.quantised_from:  # Rounding moves its results, but by less than quantising did.
-            twin = open_session(ZOO[model.quantised_from].build(), self.threads)
-            allowed = relative_error(theirs(), twin.run(None, feeds))
+        allowed = allowed_error(model, feeds, theirs())
         self.passed &= error <= allowed
         race = partial(time_pairs, pairs=self.settings.pairs, calls=calls_for_a_sample(ours))
         speed = race(theirs, ours)

@@ -13,6 +13,8 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from benchmarks.zoo import ZOO, Feeds, ZooModel
+
 WARM_UP_PAIRS = 3
 SHORTEST_SAMPLE_SECONDS = 0.002
 MAX_ERROR = 1e-3
@@ -46,6 +48,13 @@ def relative_error(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[An
             return math.inf
         worst = max(worst, error / (float(np.abs(wanted).max(initial=0)) or 1.0))
     return worst
+
+
+def allowed_error(model: ZooModel, feeds: Feeds, expected: Sequence[NDArray[Any]]) -> float:
+    """Rounding moves a quantised model's results even within ORT, but by less than quantising did."""
+    if not model.quantised_from:
+        return MAX_ERROR
+    return relative_error(expected, open_session(ZOO[model.quantised_from].build(), 1).run(None, feeds))
 
 
 def calls_for_a_sample(run: Callable[[], object]) -> int:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import MAX_ERROR, open_session, relative_error
+from benchmarks.measure import allowed_error, open_session, relative_error
 from benchmarks.service import compile_over_http, private_service
 from benchmarks.zoo import ZooModel, add_model_argument
 from kiln import Client
@@ -25,14 +25,16 @@ def unseen_sizes(model: ZooModel, report: Report) -> Iterator[dict[str, int]]:
             yield sizes
 
 
-def check(model: ZooModel, report: Report, folder: Path) -> tuple[int, float]:
-    """How many unseen sizes were run, and the largest error."""
+def check(model: ZooModel, report: Report, folder: Path) -> list[tuple[float, float]]:
+    """For each unseen size, the error and what is allowed."""
     original = open_session(model.build(), core_count())
     artifact = open_session(folder / MODEL_FILE, core_count(), folder / LIBRARY_FILE)
-    feeds = [model.inputs(seed=7, **sizes) for sizes in unseen_sizes(model, report)]
-    return len(feeds), max(
-        relative_error(artifact.run(None, each), original.run(None, each)) for each in feeds
-    )
+    errors = []
+    for sizes in unseen_sizes(model, report):
+        feeds = model.inputs(seed=7, **sizes)
+        actual, expected = artifact.run(None, feeds), original.run(None, feeds)
+        errors.append((relative_error(actual, expected), allowed_error(model, feeds, expected)))
+    return errors
 
 
 def main() -> int:
@@ -44,13 +46,15 @@ def main() -> int:
             for label, hints in (("no hints", {}), ("ranges", model.ranged_hints)):
                 with tempfile.TemporaryDirectory() as folder:
                     compiled = compile_over_http(client, model.build(), hints, {"keep": "all"}, Path(folder))
-                    count, error = check(model, compiled.report, Path(folder))
+                    errors = check(model, compiled.report, Path(folder))
                 share = compiled.report.summary.compiled_share
-                passed &= error <= MAX_ERROR and share >= LEAST_COMPILED_SHARE
+                is_right = all(error <= allowed for error, allowed in errors)
+                passed &= is_right and share >= LEAST_COMPILED_SHARE
                 print(
                     f"{model.name}, {label}: {share:.1%} compiled in "
                     f"{len(compiled.report.partitions)} partitions, "
-                    f"{compiled.seconds:.0f} s; error {error:.1e} over {count} unseen sizes",
+                    f"{compiled.seconds:.0f} s; error {max(errors)[0]:.1e} over {len(errors)} unseen sizes"
+                    + ("" if is_right else " WRONG"),
                     flush=True,
                 )
     return 0 if passed else 1
