@@ -54,8 +54,9 @@ class Benchmark:
         path, feeds, name = model.build(), model.inputs(**sizes), model.name
         compiled = self.compile(path, sizes, name)
         ours, theirs = self.runner(name, feeds), partial(open_session(path, self.threads).run, None, feeds)
-        error = relative_error(ours(), theirs())  # type: ignore[arg-type]
-        allowed = allowed_error(model, feeds, theirs())
+        expected = theirs()
+        error = relative_error(ours(), expected)  # type: ignore[arg-type]
+        allowed = allowed_error(model, feeds, expected)
         self.passed &= error <= allowed
         race = partial(time_pairs, pairs=self.settings.pairs, calls=calls_for_a_sample(ours))
         speed = race(theirs, ours)

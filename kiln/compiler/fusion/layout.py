@@ -23,14 +23,17 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
+def main_offset(flat_body: Expr, tuning: Tuning) -> Dim:
+    """Where `flat_body` reads its largest buffer, or 0 if it reads none."""
+    loads = expr.loads(flat_body)
+    return max(loads, key=lambda load: tuning.expect(load.tensor.size)).index[0] if loads else 0
+
+
 def follow_operand(shape: Shape, flat_body: Expr, tuning: Tuning) -> Order:
     """The order in which the largest buffer that `flat_body` reads is walked front to back."""
     order = list(range(len(shape)))
-    loads = expr.loads(flat_body)
-    if not loads:
-        return tuple(order)
-    (offset,) = max(loads, key=lambda load: tuning.expect(load.tensor.size)).index
-    offset = sum(dims.product(map(_as_position, atoms)) * factor for atoms, factor in dims.parts(offset))
+    terms = dims.parts(main_offset(flat_body, tuning))
+    offset = sum(dims.product(map(_as_position, atoms)) * factor for atoms, factor in terms)
     if any(isinstance(atom, Lookup) for atom in dims.atoms_in(offset)):
         return tuple(order)
     origin: dict[Atom, Dim] = {

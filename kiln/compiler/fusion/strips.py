@@ -13,6 +13,7 @@ from dataclasses import replace
 from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Axis, Dim
 from kiln.compiler.fusion.buffers import flat_buffer
+from kiln.compiler.fusion.layout import main_offset
 from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.stages import Reduction, Stage, Total
 from kiln.compiler.program import expr
@@ -30,10 +31,10 @@ LONGEST_RUN_OF_TERMS = 64
 def in_strips(stage: Stage, tuning: Tuning) -> list[Stage]:
     """The stage itself, or one that reduces each strip and one that combines them."""
     core = stage.core
-    if not isinstance(core, Reduction) or not expr.loads(core.body):
+    if not isinstance(core, Reduction):
         return [stage]
     body, reduced = _unmerged(core, tuning)
-    offset = _main_offset(body, tuning)
+    offset = main_offset(body, tuning)
     columns = _row_of_memory(offset, stage.axes, reduced)
     rows = [axis for axis in reduced if axis not in columns]
     within = [axis for axis in columns if axis in reduced]
@@ -67,16 +68,12 @@ def _size(axes: Sequence[Axis]) -> Dim:
 
 
 def _unravelled(flat: Dim, axes: Sequence[Axis]) -> dict[Atom, Dim]:
-    return dict(zip(axes, dims.unravel(flat, [axis.extent for axis in axes]) if axes else (), strict=True))
-
-
-def _main_offset(body: Expr, tuning: Tuning) -> Dim:
-    return max(expr.loads(body), key=lambda load: tuning.expect(load.tensor.size)).index[0]
+    return dict(zip(axes, dims.unravel(flat, [axis.extent for axis in axes]), strict=True))
 
 
 def _unmerged(core: Reduction, tuning: Tuning) -> tuple[Expr, list[Axis]]:
     """Parts again the axes that a reshape has merged, as exporters do to spell a group normalisation."""
-    offset = _main_offset(core.body, tuning)
+    offset = main_offset(core.body, tuning)
     quotients = [atom for atom in dims.atoms_in(offset) if isinstance(atom, dims.Binary) and atom.op == "div"]
     body, axes = core.body, []
     for axis in axes_of(core.extents, "r"):

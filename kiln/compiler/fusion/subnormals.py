@@ -1,6 +1,6 @@
 """Makes attention weights 0 where they would be subnormal, as those behind a mask of -100 are.
 
-Intel processors take a hundred times as long over such numbers, in the softmax and in the matmul after it.
+Intel processors take many times as long over such numbers, in the softmax and in the matmul after it.
 A softmax that anything else reads keeps them: a logarithm, for one, would tell them from 0.
 """
 
