@@ -11,7 +11,7 @@ from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.stages import Contraction, Reduction, panel_count, reduces_along_memory
 
 WARP = 32
-THREADS = 256  # in every block; host/cuda/device.c launches with the same number
+THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class DeviceKernel(Fused):
     """Called with the address of the fault flags, those of `parameters`, and the values of `symbols`."""
 
     rows: Shape | None  # a warp takes each index of these; None: a thread takes each result
+
+    @property
+    def threads(self) -> int:
+        return THREADS
 
     @property
     def tasks(self) -> Dim:

@@ -31,7 +31,13 @@ class Fused:
         return 1
 
     @property
+    def threads(self) -> int:
+        """In each task, which on a GPU is a block."""
+        return 1
+
+    @property
     def scratch_bytes(self) -> Dim:
+        """For each task. On a GPU this is a block's dynamic shared memory, and is a constant."""
         return 0
 
     @property
