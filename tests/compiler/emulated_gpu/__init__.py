@@ -23,7 +23,7 @@ def _build(*arguments):
     toolchain.zig_cc(resolve_target("cpu"), ["-shared", "-w", "-fvisibility=default", *arguments])
 
 
-def emulated(folder, test):
+def emulated(folder, test, architecture=80):
     """Calls test(driver) in a process of its own, so that the stand-in stays out of this one."""
 
     def build_for_this_processor(source, architecture, fatbin):
@@ -48,8 +48,9 @@ def emulated(folder, test):
         fatbin.write_bytes(bytes(library) + b"\0")
 
     def run():
-        _build(HERE / "driver.c", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1")
+        _build(*sorted(HERE.glob("*.c")), "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1")
         driver = ctypes.CDLL(str(folder / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        ctypes.c_int.in_dll(driver, "architecture").value = architecture
         os.environ["LD_LIBRARY_PATH"] = str(folder)
         gpu.host_gpu.cache_clear()
         with (
