@@ -113,11 +113,11 @@ def test_only_attention_drops_subnormal_weights(tmp_path):
         picks=np.eye(3, dtype=np.float32),
     )
     scores = np.tile(np.float32([0, -80, -92]), (4, 1))
-    attention, shared, _ = assert_compiles(graph, tmp_path, {"x": scores, "y": scores}).run(
-        {"x": scores, "y": scores}
-    )
+    # ONNX Runtime is no reference for these scores: only its AVX-512 softmax keeps subnormal weights.
+    attention, shared, logarithms = assert_compiles(graph, tmp_path).run({"x": scores, "y": scores})
     np.testing.assert_allclose(attention[0], [1, np.exp(-80), 0], rtol=1e-5)
     np.testing.assert_allclose(shared, np.exp(scores), rtol=1e-4)
+    np.testing.assert_allclose(logarithms, scores, atol=1e-4)
 
 
 @pytest.mark.parametrize("mask", ["40", "8, 40, 40"], ids=["mask", "position bias"])
