@@ -24,6 +24,7 @@ MAX_OPTIONS_LENGTH = 1024 * 1024
 _EXAMPLE = '{"keep": "all", "threads": 2}'
 _PRECISION_SPELLINGS = {
     "fp32": ("f32", "float32", "float", "single"),
+    "tf32": ("tfloat32", "tensorfloat32"),
     "fp16": ("f16", "float16", "half"),
     "bf16": ("bfloat16",),
     "int8": ("i8", "qint8"),
@@ -139,10 +140,13 @@ class Options(BaseModel):
     tune_seconds: Annotated[float, Field(ge=0, le=86_400), _Number] = Field(
         default=0, description="The budget for a measured search of schedules. Its results are cached."
     )
-    precision: Annotated[Literal["fp32", "fp16", "bf16", "int8"], BeforeValidator(_precision)] = Field(
-        default="fp32",
-        description='The number format of weights and products. "int8" calibrates on the samples, or '
-        "without any quantises dynamically. Nodes that push the error past tolerance go back to fp32.",
+    precision: Annotated[Literal["fp32", "tf32", "fp16", "bf16", "int8"], BeforeValidator(_precision)] = (
+        Field(
+            default="fp32",
+            description='The number format of weights and products. "tf32" is for CUDA targets. "int8" '
+            "calibrates on the samples, or without any quantises dynamically. Nodes that push the error past "
+            "tolerance go back to fp32.",
+        )
     )
     precision_allow: Annotated[tuple[_Node, ...], BeforeValidator(_listed)] = Field(
         default=(),
@@ -196,11 +200,12 @@ class Options(BaseModel):
         if self.precision == "fp32" and (self.precision_allow or self.precision_deny):
             raise InvalidOptionsError(
                 "precision_allow and precision_deny choose nodes for a lower precision, but precision "
-                'is "fp32". Set it to "fp16", "bf16" or "int8", or remove them.'
+                'is "fp32". Set it to "tf32", "fp16", "bf16" or "int8", or remove them.'
             )
         if self.low_precision_io and self.precision != "fp16":
             why = {
                 "fp32": "there is no lower type to change to",
+                "tf32": "it is stored as float32",
                 "bf16": "ONNX Runtime cannot take or return bfloat16 as NumPy arrays",
                 "int8": "8-bit inputs and outputs mean nothing without their scales",
             }
@@ -274,16 +279,16 @@ class CompileRequest(BaseModel):
 
 
 def require_precision(target: str, precision: str) -> None:
-    """Raises if the target cannot do it. `cpu` passes, until it is resolved."""
+    """Raises if the target cannot do it. `cpu` passes for fp16, until it is resolved."""
     if precision == "fp16" and target == "x86-64-v2":
         raise InvalidTargetError(
             'x86-64-v2 has no float16 instructions (F16C), so it cannot do precision "fp16". Choose '
             'x86-64-v3 or later, or precision "bf16", which also halves the weights.'
         )
-    if precision == "int8" and is_gpu(target):
+    if precision == "tf32" and not is_gpu(target):
         raise InvalidTargetError(
-            f'{target} has no integer kernels, so it cannot do precision "int8". Choose a CPU target, '
-            'or precision "fp16" or "bf16".'
+            f'Precision "tf32" is a format of NVIDIA\'s tensor cores, which {target} does not have. Choose '
+            'a CUDA target, or precision "fp32", "fp16" or "bf16".'
         )
 
 

@@ -24,7 +24,7 @@ _ARM_LEVELS = {"aarch64": set(), "aarch64-dotprod": {"asimddp"}}
 _DOT_PRODUCTS = {"x86-64-v4-vnni": "int8", "x86-64-v4-bf16": "bf16", "aarch64-dotprod": "int8"}
 CPU_TARGETS = (*_X86_LEVELS, *_ARM_LEVELS)
 TARGETS = (DEFAULT_TARGET, *CPU_TARGETS, "cuda")
-GPU_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)  # those of CUDA 13
+GPU_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 120, 121)  # those of CUDA 13
 
 _CPUINFO = Path("/proc/cpuinfo")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -79,7 +79,7 @@ def is_gpu(target: str) -> bool:
 
 def has_byte_dot(target: str) -> bool:
     """Whether the target sums products of bytes without saturating."""
-    return target in _DOT_PRODUCTS
+    return target in _DOT_PRODUCTS or is_gpu(target)
 
 
 def can_run(target: str) -> bool:

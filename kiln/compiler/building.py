@@ -49,7 +49,7 @@ class Builder:
     scratch: Path
     stopwatch: Stopwatch
     variants: Mapping[str, "Variant"] = field(default_factory=dict)
-    narrow: Mapping[Node, str] = field(default_factory=dict)  # "float16" or "bfloat16", for nodes in them
+    narrow: Mapping[Node, str] = field(default_factory=dict)  # the type of each node in a lower precision
     deadline: float = math.inf  # on the monotonic clock
     started: float = field(default_factory=time.time)
 

@@ -15,6 +15,7 @@ _SOURCES = (
     "tir/*.py",
     "cpu/*.py",
     "cuda/*.py",
+    "cuda/*.cuh",
     "nvcc.py",
     "link/toolchain.py",
     "link/roofs.c",

@@ -33,8 +33,8 @@ def test_spellings(typed, name):
     ("target", "options", "error", "words"),
     [
         ("x86-64-v2", {"precision": "fp16"}, InvalidTargetError, "F16C"),
-        ("cuda", {"precision": "int8"}, InvalidTargetError, "no integer kernels"),
-        ("cpu", {"precision": "fp8"}, InvalidOptionsError, "'fp32', 'fp16', 'bf16' or 'int8'"),
+        ("cpu", {"precision": "tf32"}, InvalidTargetError, "Choose a CUDA target"),
+        ("cpu", {"precision": "fp8"}, InvalidOptionsError, "'fp32', 'tf32', 'fp16', 'bf16' or 'int8'"),
         ("cpu", {"precision": ["fp16"]}, InvalidOptionsError, "precision"),
         ("cpu", {"precision_deny": "Conv"}, InvalidOptionsError, 'precision is "fp32"'),
         ("cpu", {"low_precision_io": True}, InvalidOptionsError, "no lower type"),

@@ -11,7 +11,8 @@ import numpy as np
 # (rtol, atol). ONNX Runtime computes several float64 ops in float32, so float64 cannot be much tighter.
 _TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
 # The rtol behind nodes in a lower precision: a few times what each costs a transformer or a ResNet.
-_NARROW_RTOL = {"fp16": 1e-2, "bf16": 5e-2, "int8": 0.2}
+# tf32 has fp16's mantissa.
+_NARROW_RTOL = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2}
 _NOISE_MARGIN = 4  # A few trials sample the noise; they do not find its worst.
 _CHUNK = 1 << 20
 

@@ -70,7 +70,8 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         kernel = step.kernel
         name = names[id(kernel)]
         if name not in described:
-            described[name] = f"{size(kernel.tasks)}, {size(kernel.work)}, {size(kernel.scratch_bytes)}"
+            sizes = map(size, (kernel.tasks, kernel.work, kernel.scratch_bytes))
+            described[name] = ", ".join(map(str, (*sizes, kernel.threads)))
         count = len(step.addresses) + len(kernel.symbols)
         steps.append(f"\n    {{{name}, {len(operands)}, {count}, {described[name]}}}")
         operands += [f"{{{address.space.name}, {address.index}}}" for address in step.addresses]

@@ -1,8 +1,10 @@
-"""Puts a lowered node into float16 or bfloat16, so that no rule has to know of precision.
+"""Puts a lowered node into float16, bfloat16 or tfloat32, so that no rule has to know of precision.
 
 - Its matmuls and convolutions may round their operands, and sum in float32.
 - Its other large constants, such as embedding tables, are stored narrow.
 - A node with neither has its results rounded.
+
+Only the first applies to tfloat32, in which nothing is stored.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import numpy as np
 from kiln.compiler.graph.model import Node
 from kiln.compiler.lower.builder import Builder, constant
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Tensor, array_identity
+from kiln.compiler.program.expr import HALVES, Expr, Load, Tensor, array_identity
 from kiln.compiler.program.ops import Compute, Conv, MatMul, Op
 
 
@@ -36,7 +38,7 @@ class Narrowing:
             return results
         before = b.ops[first:]
         b.ops[first:] = [self._narrowed(op, dtype) for op in before]
-        if b.ops[first:] != before:
+        if b.ops[first:] != before or dtype not in HALVES:
             return results
         return [b.cast(b.cast(x, dtype), x.dtype) if x.dtype == "float32" else x for x in results]
 
@@ -44,6 +46,8 @@ class Narrowing:
         if isinstance(op, MatMul | Conv):
             return op if op.zeros else replace(op, precision=dtype)
         if isinstance(op, Compute):
+            if dtype not in HALVES:
+                return op
             return replace(op, body=expr.rewrite(op.body, lambda load: self._load(load, dtype)))
         return replace(op, body=tuple(self._narrowed(each, dtype) for each in op.body))
 

@@ -1,4 +1,4 @@
-"""The option `precision`: which nodes work in fp16, bf16 or int8, and which go back to fp32."""
+"""The option `precision`: which nodes work in tf32, fp16, bf16 or int8, and which go back to fp32."""
 
 from kiln.compiler.precision.choice import choose
 from kiln.compiler.precision.edges import require_float16_outputs

@@ -34,13 +34,15 @@ def choose(
     for node in graph.nodes:
         if node in denied or not _works_in_float32(node):
             continue
-        gains = _gains_in_int8(node, is_static) if precision == "int8" else _gains_in_16_bits(node)
+        gains = _gains_in_int8(node, is_static) if precision == "int8" else _gains_as_floats(node, precision)
         if not gains and node not in allowed:
             continue
         if node in blocked:
             selection.returned[node] = Reason("on_onnxruntime", blocked[node].message)
         elif precision == "int8" and (why := _why_not_int8(node, is_static)):
             selection.returned[node] = Reason("unsupported", why)
+        elif precision == "tf32" and node.op_type not in _PRODUCTS:
+            selection.returned[node] = Reason("unsupported", "Only products of matrices can work in tf32.")
         elif precision == "fp16" and node not in allowed and any(map(_overflows, reads(node))):
             selection.returned[node] = Reason("overflow", "Its weights are beyond the range of float16.")
         else:
@@ -53,9 +55,9 @@ def _works_in_float32(node: Node) -> bool:
     return not is_folded(node) and all(any(value.dtype == "float32" for value in side) for side in sides)
 
 
-def _gains_in_16_bits(node: Node) -> bool:
+def _gains_as_floats(node: Node, precision: str) -> bool:
     if node.op_type in _TABLE_READERS:
-        return any(map(_is_weights, node.inputs))
+        return precision != "tf32" and any(map(_is_weights, node.inputs))
     return node.op_type in _PRODUCTS and not _is_quantised(node)
 
 

@@ -18,6 +18,7 @@ from kiln.request import Options
 log = logging.getLogger("kiln")
 
 SHARE_OF_DEADLINE = 0.25
+_DTYPES = {"tf32": "tfloat32", "fp16": "float16", "bf16": "bfloat16"}
 
 # How the model fares under this checker with only these nodes narrow. Without one, only a build can fail.
 Trial: TypeAlias = Callable[[Sequence[Node], Checker | None], Sequence[Outcome]]
@@ -53,11 +54,11 @@ class Selection:
         return Tolerance(self.options.rtol, self.options.atol, self.options.precision)
 
     def dtypes(self, nodes: Iterable[Node]) -> dict[Node, str]:
-        """What lowering needs to put these nodes into 16 bits."""
-        return dict.fromkeys(nodes, "bfloat16" if self.options.precision == "bf16" else "float16")
+        """What lowering needs to put these nodes into a narrower float."""
+        return dict.fromkeys(nodes, _DTYPES.get(self.options.precision, "float32"))
 
     def compiled_in(self, plan: Plan) -> list[Node]:
-        """The nodes that 16 bits reach: ONNX Runtime runs the rest as they were uploaded."""
+        """The nodes that a narrower float reaches: ONNX Runtime runs the rest as they were uploaded."""
         compiled = {node for group in plan.groups for node in group.nodes}
         return [node for node in self.nodes if node in compiled]
 

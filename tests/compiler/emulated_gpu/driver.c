@@ -62,6 +62,7 @@ int cuModuleGetFunction(void **function, void *module, const char *name) {
   return !(*function = dlsym(module, symbol));
 }
 int cuModuleUnload(void *module) { return dlclose(module); }
+int cuFuncSetAttribute(void *function, int attribute, int value) { return attribute != 8 || value > 99 << 10; }
 
 int cuInit(unsigned flags) { return 0; }
 int cuGetErrorString(int error, const char **text) { return *text = *grid_fault ? grid_fault : "emulated failure", 0; }

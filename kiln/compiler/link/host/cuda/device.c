@@ -5,7 +5,7 @@
 
 #include "driver.h"
 
-enum { THREADS_IN_A_BLOCK = 256, ALIGNMENT = 256 };
+enum { ALIGNMENT = 256 };
 extern const unsigned char kiln_fatbin[];
 
 struct Device {
@@ -31,8 +31,11 @@ static Status *leave(Status *status) {
 
 static Status *load_kernels(Device *device, const Plan *plan) {
   if (plan->step_count) TRY(CUDA(cuModuleLoadData, &device->module, kiln_fatbin));
-  for (int s = 0; s < plan->step_count; s++)
+  for (int s = 0; s < plan->step_count; s++) {
     TRY(CUDA(cuModuleGetFunction, &device->functions[s], device->module, plan->steps[s].kernel));
+    int shared_bytes = plan->instructions[plan->steps[s].scratch].left;
+    if (shared_bytes) TRY(CUDA(cuFuncSetAttribute, device->functions[s], MAX_DYNAMIC_SHARED_BYTES, shared_bytes));
+  }
   return NULL;
 }
 
@@ -132,8 +135,8 @@ static Status *launch(Frame *frame, int s, int64_t turn) {
   frame_arguments(frame, step, turn, values);
   arguments[0] = &space->memory;
   for (int i = 0; i < step->operand_count; i++) arguments[i + 1] = &values[i];
-  return CUDA(cuLaunchKernel, frame->device->functions[s], frame->sizes[step->tasks], 1, 1, THREADS_IN_A_BLOCK, 1, 1, 0,
-              space->stream, arguments, NULL);
+  return CUDA(cuLaunchKernel, frame->device->functions[s], frame->sizes[step->tasks], 1, 1, step->threads, 1, 1,
+              frame->sizes[step->scratch], space->stream, arguments, NULL);
 }
 
 static Status *launch_steps(Frame *frame) {

@@ -4,7 +4,7 @@
 #include "../frame.h"
 
 typedef uint64_t DeviceAddress;
-enum { STREAM_NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1 };
+enum { STREAM_NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1, MAX_DYNAMIC_SHARED_BYTES = 8 };
 
 #define DRIVER_FUNCTIONS(F)                                                                             \
   F(cuInit, unsigned)                                                                                   \
@@ -17,6 +17,7 @@ enum { STREAM_NON_BLOCKING = 1, CAPTURE_THREAD_LOCAL = 1 };
   F(cuCtxPopCurrent_v2, void **)                                                                        \
   F(cuModuleLoadData, void **, const void *)                                                            \
   F(cuModuleGetFunction, void **, void *, const char *)                                                 \
+  F(cuFuncSetAttribute, void *, int, int)                                                               \
   F(cuModuleUnload, void *)                                                                             \
   F(cuMemAlloc_v2, DeviceAddress *, size_t)                                                             \
   F(cuMemFree_v2, DeviceAddress)                                                                        \
