@@ -22,7 +22,7 @@ from kiln.request import Options
 from kiln.targets import is_gpu
 
 if TYPE_CHECKING:
-    from kiln.compiler.fusion.machine import Variant
+    from kiln.compiler.fusion.tuning import Variant
     from kiln.compiler.link import BuildSettings, KernelInfo
 
 # A build has hung once it takes this long, plus so much for each node and each byte of weights.

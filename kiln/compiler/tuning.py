@@ -20,7 +20,7 @@ from kiln.compiler.building import Builder, Built
 from kiln.compiler.check.steps import step_seconds
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.faults import check_build, has_fault
-from kiln.compiler.fusion.machine import Variant
+from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.result import Result
 from kiln.targets import processor_name
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from kiln.compiler import cache, tuning
+from kiln.compiler.cpu.machine import MACHINES
 from kiln.compiler.fusion.bags import find_bags
-from kiln.compiler.fusion.machine import MACHINES, Variant
+from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.graph import load_graph
 from kiln.compiler.lower import lower_nodes
 from kiln.compiler.profiling import profile_artifact

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.convolution import conv_stages
 from kiln.compiler.cpu.kernel import cpu_kernel
+from kiln.compiler.cpu.machine import machine_of
+from kiln.compiler.cpu.native_ops import native_ops
+from kiln.compiler.cpu.panels import PanelContraction, with_panels
 from kiln.compiler.cpu.tasks import FEWEST_TILES_IN_A_GROUP
 from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
 from kiln.compiler.fusion.grouping import Group, group_stages
-from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.runs import schedule_groups
-from kiln.compiler.fusion.stages import Contraction, Stage
-from kiln.compiler.fusion.staging import stage_program
+from kiln.compiler.fusion.stages import Stage
+from kiln.compiler.fusion.staging import StagingRules, stage_program
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Program
 
@@ -26,7 +30,7 @@ FEWEST_STREAMED_ROWS = 512
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
-    staged = stage_program(program, tuning)
+    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages)).rewrite(with_panels)
     groups = [
         group_stages(block.stages, tuning, _saves_a_meeting if block.is_loop else _stays_in_cache)
         for block in staged.blocks
@@ -49,16 +53,18 @@ def _stays_in_cache(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bo
     """Whether rows are narrow enough to stay in cache, and many enough to share among the threads."""
     count = tuning.expect(dims.product(rows))
     elements = sum(tuning.expect(member.output.size) for member in members)
-    cores = [member.core for member in members if isinstance(member.core, Contraction)]
+    cores = [member.core for member in members if isinstance(member.core, PanelContraction)]
     if not cores:
-        is_small = 4 * elements <= tuning.machine.l2_bytes
-        return is_small or (count >= 2 * tuning.threads and 4 * elements // count <= tuning.machine.l2_bytes)
+        is_small = 4 * elements <= machine_of(tuning).l2_bytes
+        return is_small or (
+            count >= 2 * tuning.threads and 4 * elements // count <= machine_of(tuning).l2_bytes
+        )
     # Every block of rows reads the whole right operands again, so they must stay in cache beside it.
     matrices = tuning.expect(dims.product(rows[:-1]))
-    right = sum(tuning.expect(core.panels.tensor.size) for core in cores) // matrices
+    right = sum(tuning.expect(core.right.tensor.size) for core in cores) // matrices
     height = max(core.tile.rows for core in cores)
     block = 4 * elements // count * height
-    fits = 4 * right + block <= tuning.machine.l2_bytes * 3 // 4
+    fits = 4 * right + block <= machine_of(tuning).l2_bytes * 3 // 4
     # In long attention, reading them from L3 still costs less than sending the scores through memory.
     has_wide_rows = right <= DEEPEST_STREAMED_PRODUCT * (elements // count)
     streams = has_wide_rows and 4 * right <= MOST_STREAMED_BYTES and count // matrices >= FEWEST_STREAMED_ROWS

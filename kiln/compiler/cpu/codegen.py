@@ -9,19 +9,19 @@ import tvm
 from tvm import ir, tirx
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.emitter import CpuEmitter
 from kiln.compiler.cpu.kernel import Kernel
 from kiln.compiler.cpu.loops import Span, write_loops
 from kiln.compiler.cpu.multiply import with_instructions
+from kiln.compiler.cpu.panels import PanelContraction
 from kiln.compiler.cpu.tiles import Block, ContractionWriter, deal_rows
 from kiln.compiler.dims import Axis, Dim
-from kiln.compiler.fusion.stages import Contraction
 from kiln.compiler.tir.builder import Tir, int64
-from kiln.compiler.tir.emitter import Emitter
 
 
 def prim_func(kernel: Kernel, name: str) -> Tir:
     """The function has a plain C signature: the host has checked every size, once for each shape."""
-    code, split = Emitter(kernel.machine), kernel.split
+    code, split = CpuEmitter(kernel.machine), kernel.split
     arguments, task, scratch = (tirx.Var(label, "int64") for label in ("arguments", "task", "scratch"))
     table = code.array_at(arguments, "int64")
     values = (
@@ -49,7 +49,7 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
         code.declare(tensor, tirx.Sub(address, code.integer(skipped)))
     panels = _nth_block(panel_block, split.block_panels, split.panels) if split.block_panels else None
     for stage in kernel.stages:
-        if isinstance(stage.core, Contraction):
+        if isinstance(stage.core, PanelContraction):
             room = widened if kernel.widened_bytes(stage.core) else None
             block = Block(outer, tiles, panels, partial_sums, zeros, room)
             code.emit(code.block(ContractionWriter(code, stage, split, row_tiles, block).write))

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.machine import Machine, machine_of
+from kiln.compiler.cpu.panels import PanelContraction
 from kiln.compiler.cpu.tasks import Split, split_work
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.fused import Fused
 from kiln.compiler.fusion.grouping import row_width
-from kiln.compiler.fusion.machine import Machine, Tuning
-from kiln.compiler.fusion.stages import Contraction
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program.expr import Load, Tensor
 
 CACHE_LINE = 64
@@ -45,7 +46,7 @@ class Kernel(Fused):
         assert width is not None
         return width * np.dtype(tensor.dtype).itemsize
 
-    def widened_bytes(self, core: Contraction) -> int:
+    def widened_bytes(self, core: PanelContraction) -> int:
         """The room for a panel of 16-bit floats that is widened once for all row tiles, or 0 if none is."""
         split, size = self.split, 4 * dims.product(core.extents) * core.tile.columns
         is_narrow = core.product.left == "float32" != core.product.right
@@ -58,7 +59,7 @@ class Kernel(Fused):
     def scratch_offsets(self) -> Shape:
         """Where each private tensor starts; then the partial sums, zeros, a widened panel, and the end."""
         split = self.split
-        cores = [stage.core for stage in self.stages if isinstance(stage.core, Contraction)]
+        cores = [stage.core for stage in self.stages if isinstance(stage.core, PanelContraction)]
         sizes = [self.row_bytes(tensor) * split.block_rows for tensor in self.private]
         parked_columns = (split.block_panels or 0) * cores[0].tile.columns if split.depth_block else 0
         zeros = sum(core.extents[1] for core in cores if not isinstance(core.left, Load))
@@ -72,4 +73,4 @@ class Kernel(Fused):
 def cpu_kernel(fused: Fused, rows: Shape, tuning: Tuning) -> Kernel:
     private = tuple(stage.output for stage in fused.stages if stage.output not in fused.parameters)
     split = split_work(fused.stages, rows, tuning)
-    return Kernel(fused.stages, fused.parameters, fused.symbols, private, split, tuning.machine)
+    return Kernel(fused.stages, fused.parameters, fused.symbols, private, split, machine_of(tuning))

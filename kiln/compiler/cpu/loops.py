@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.emitter import CpuEmitter
 from kiln.compiler.dims import Dim
 from kiln.compiler.fusion.stages import Reduction, Stage, operation_count, reduces_along_memory
 from kiln.compiler.program import expr
@@ -17,7 +18,7 @@ from kiln.compiler.program.expr import Expr
 from kiln.compiler.program.ops import axes_of
 from kiln.compiler.tir import operations
 from kiln.compiler.tir.builder import Tir
-from kiln.compiler.tir.emitter import Emitter, lanes_from
+from kiln.compiler.tir.emitter import lanes_from
 from kiln.compiler.tir.results import Point, accumulate, finish, new_totals, reduce_each_lane
 
 # Independent running totals, enough to hide the latency of an addition.
@@ -36,7 +37,7 @@ class Span:
     count: Dim
 
 
-def sweep(code: Emitter, span: Span, body: Body, *, together: int = 1, widen: int = 1) -> None:
+def sweep(code: CpuEmitter, span: Span, body: Body, *, together: int = 1, widen: int = 1) -> None:
     """Covers a span with calls of body(positions, lanes): long steps first, then what is left.
 
     A long step is `together` vectors, or one that is `widen` times as wide.
@@ -60,7 +61,7 @@ def widening(stage: Stage) -> int:
     return 2 if not stage.unrolled and operation_count(stage.value) >= LONG_CHAIN else 1
 
 
-def write_loops(code: Emitter, stage: Stage, spans: Sequence[Span]) -> None:
+def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
     """`spans` bound the leading axes; the others run whole."""
     spans = [*spans, *(Span(0, size) for size in stage.shape[len(spans) :])]
     axes, core = stage.axes, stage.core
@@ -101,7 +102,7 @@ def write_loops(code: Emitter, stage: Stage, spans: Sequence[Span]) -> None:
             sweep(code, spans[-1], reduce, together=_together(core))
 
 
-def _slide_window(code: Emitter, stage: Stage, core: Reduction, point: Point, channels: Span) -> None:
+def _slide_window(code: CpuEmitter, stage: Stage, core: Reduction, point: Point, channels: Span) -> None:
     """Neighbouring pixels share their loads. The first and last run of a row are written out, so that
     every test for padding along the row is settled at compile time."""
     pixel_axis, channel_axis = stage.axes[-2:]
@@ -137,7 +138,7 @@ def _together(core: Reduction) -> int:
     return TOTALS_IN_FLIGHT if operation_count(core.body) < 12 else 1
 
 
-def _reduce_across_lanes(code: Emitter, core: Reduction, point: Point) -> Expr:
+def _reduce_across_lanes(code: CpuEmitter, core: Reduction, point: Point) -> Expr:
     lanes, dtype = code.machine.lanes, core.body.dtype
     *outer, last = axes_of(core.extents, "r")
     totals: dict[int, list[Tir]] = {}
@@ -159,7 +160,7 @@ def _reduce_across_lanes(code: Emitter, core: Reduction, point: Point) -> Expr:
     return code.hold(_fold(code, core, scalars, 1), dtype, 1)
 
 
-def _fold(code: Emitter, core: Reduction, values: list[Tir], lanes: int) -> Tir:
+def _fold(code: CpuEmitter, core: Reduction, values: list[Tir], lanes: int) -> Tir:
     """Combines vectors, then their lanes, pairwise."""
     while len(values) > 1:
         pair = [values.pop(0), values.pop(0)]

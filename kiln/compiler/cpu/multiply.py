@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from kiln.compiler.fusion.machine import Machine
-from kiln.compiler.fusion.products import Product
+from kiln.compiler.cpu.machine import Machine
+from kiln.compiler.cpu.products import Product
 from kiln.compiler.tir import operations
 from kiln.compiler.tir.builder import Tir, vector_type
 

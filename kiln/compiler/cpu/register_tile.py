@@ -8,16 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from kiln.compiler.cpu.emitter import CpuEmitter
 from kiln.compiler.cpu.kernel import CACHE_LINE
 from kiln.compiler.cpu.multiply import multiply_add
+from kiln.compiler.cpu.panels import SUMS_IN_FLIGHT, Tile
+from kiln.compiler.cpu.products import Product
 from kiln.compiler.dims import Dim
-from kiln.compiler.fusion.matmul import SUMS_IN_FLIGHT
-from kiln.compiler.fusion.products import Product
-from kiln.compiler.fusion.stages import Tile
 from kiln.compiler.program.expr import Expr, Load, When
 from kiln.compiler.tir import operations
 from kiln.compiler.tir.builder import Tir, int64, run, splat, vector_type
-from kiln.compiler.tir.emitter import Emitter
 
 # Steps of the sum in one turn of the loop: enough to hide its counter and the prefetch.
 UNROLL = 4
@@ -32,7 +31,7 @@ class Stream:
     dtype: str | None = None  # where it is not the product's own
 
 
-def stream_from(code: Emitter, first: Expr, product: Product, zeros: Tir) -> Stream:
+def stream_from(code: CpuEmitter, first: Expr, product: Product, zeros: Tir) -> Stream:
     """A row's steps. A tap that falls in the padding reads `zeros`, so the image needs no padded copy."""
     width = np.dtype(product.left).itemsize
 
@@ -50,7 +49,7 @@ def stream_from(code: Emitter, first: Expr, product: Product, zeros: Tir) -> Str
 
 
 class RegisterTile:
-    def __init__(self, code: Emitter, tile: Tile, product: Product, height: int) -> None:
+    def __init__(self, code: CpuEmitter, tile: Tile, product: Product, height: int) -> None:
         self.code, self.tile, self.product = code, tile, product
         self.sums = self._registers(height * tile.vectors)
 

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.machine import machine_of
+from kiln.compiler.cpu.panels import PanelContraction, panel_count
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.fusion.machine import Tuning
-from kiln.compiler.fusion.stages import Contraction, Stage, panel_count, work
+from kiln.compiler.fusion.stages import Stage, work
+from kiln.compiler.fusion.tuning import Tuning
 
 # Several tasks for each thread let the others take over from one that the system has paused.
 TASKS_FOR_A_THREAD = 8
@@ -45,11 +47,11 @@ class Split:
 
 
 def split_work(stages: Sequence[Stage], rows: Shape, tuning: Tuning) -> Split:
-    wanted = tuning.expect(work(stages)) // (tuning.machine.lanes * LEAST_WORK_IN_A_TASK)
+    wanted = tuning.expect(work(stages)) // (machine_of(tuning).lanes * LEAST_WORK_IN_A_TASK)
     wanted = max(min(wanted, int(TASKS_FOR_A_THREAD * tuning.threads * tuning.variant.task_scale)), 1)
     if len(stages) > 1:
         split = _split_group(stages, rows, wanted, tuning)
-    elif isinstance(stages[0].core, Contraction):
+    elif isinstance(stages[0].core, PanelContraction):
         split = _split_contraction(stages[0], stages[0].core, wanted, tuning)
     else:
         split = _split_loops(stages[0], wanted, tuning)
@@ -75,18 +77,18 @@ def _split_loops(stage: Stage, wanted: int, tuning: Tuning) -> Split:
     if isinstance(rows[-1], dims.Term):
         # A usual size of 1 must not leave a large call with a task for every element.
         row_work = tuning.expect(work([stage])) // (outer * count)
-        block = max(block, tuning.machine.lanes * LEAST_WORK_IN_A_TASK // max(row_work, 1))
+        block = max(block, machine_of(tuning).lanes * LEAST_WORK_IN_A_TASK // max(row_work, 1))
     if length == len(stage.shape):
-        step = 4 * tuning.machine.lanes  # whole vectors and whole cache lines
+        step = 4 * machine_of(tuning).lanes  # whole vectors and whole cache lines
         block = -(-block // step) * step
     return Split(rows, 1, block)
 
 
 def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuning) -> Split:
-    heights = [stage.core.tile.rows for stage in stages if isinstance(stage.core, Contraction)]
+    heights = [stage.core.tile.rows for stage in stages if isinstance(stage.core, PanelContraction)]
     height = min(heights, default=1)
     total_bytes = 4 * sum(tuning.expect(stage.output.size) for stage in stages)
-    room = tuning.machine.l2_bytes // 4 if heights else tuning.machine.l1_bytes // 2
+    room = machine_of(tuning).l2_bytes // 4 if heights else machine_of(tuning).l1_bytes // 2
     while not heights and len(rows) > 1 and isinstance(rows[-1], int):
         if tuning.expect(dims.product(rows[:-1])) < max(wanted, total_bytes // room):
             break
@@ -98,14 +100,14 @@ def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuni
         return Split(rows, height, min(fitting, 4))
     block = _even_block(tiles, min(fitting, -(-tiles // -(-wanted // outer))))
     rows_are_lanes = not heights and any(stage.shape == rows and stage.core is None for stage in stages)
-    if rows_are_lanes and block > tuning.machine.lanes:
-        block += -block % tuning.machine.lanes  # up to whole vectors
+    if rows_are_lanes and block > machine_of(tuning).lanes:
+        block += -block % machine_of(tuning).lanes  # up to whole vectors
     return Split(rows, height, block)
 
 
-def _split_contraction(stage: Stage, core: Contraction, wanted: int, tuning: Tuning) -> Split:
+def _split_contraction(stage: Stage, core: PanelContraction, wanted: int, tuning: Tuning) -> Split:
     """A block of rows stays in L2 while runs of the panels stream past it."""
-    machine, tile = tuning.machine, core.tile
+    machine, tile = machine_of(tuning), core.tile
     rows = stage.shape[: core.row_axis + 1]
     outer, tiles = tuning.expect(dims.product(rows[:-1])), -(-tuning.expect(rows[-1]) // tile.rows)
     panels, depth = tuning.expect(panel_count(stage)), tuning.expect(dims.product(core.extents))

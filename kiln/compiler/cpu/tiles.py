@@ -9,17 +9,19 @@ from functools import partial
 from tvm import tirx
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.emitter import CpuEmitter
 from kiln.compiler.cpu.loops import Span, sweep, widening
+from kiln.compiler.cpu.panels import PanelContraction, panel_count
 from kiln.compiler.cpu.register_tile import UNROLL, RegisterTile, Stream, stream_from
 from kiln.compiler.cpu.tasks import Split
 from kiln.compiler.dims import Dim
-from kiln.compiler.fusion.stages import Contraction, Stage, operation_count, panel_count
+from kiln.compiler.fusion.stages import Stage, operation_count
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Load
 from kiln.compiler.program.ops import axes_of
 from kiln.compiler.tir import operations
 from kiln.compiler.tir.builder import Tir
-from kiln.compiler.tir.emitter import Emitter, lanes_from
+from kiln.compiler.tir.emitter import lanes_from
 from kiln.compiler.tir.results import Point, finish
 
 # A longer epilogue runs as a loop over the stored tile: written out for each register it would spill.
@@ -39,7 +41,7 @@ class RowTiles:
         return tile * self.short + dims.minimum(tile, self.tall_count)
 
 
-def deal_rows(code: Emitter, split: Split) -> RowTiles:
+def deal_rows(code: CpuEmitter, split: Split) -> RowTiles:
     rows, tallest = split.rows[-1], split.tile_rows
     if tallest == 1:
         return RowTiles(1, 0, (1,), (1,))
@@ -83,8 +85,8 @@ class _Run:
 
 
 class ContractionWriter:
-    def __init__(self, code: Emitter, stage: Stage, split: Split, rows: RowTiles, block: Block) -> None:
-        assert isinstance(stage.core, Contraction)
+    def __init__(self, code: CpuEmitter, stage: Stage, split: Split, rows: RowTiles, block: Block) -> None:
+        assert isinstance(stage.core, PanelContraction)
         self.code, self.stage, self.core, self.tile = code, stage, stage.core, stage.core.tile
         self.split, self.rows, self.block = split, rows, block
         self.total = stage.core.product.total
@@ -109,7 +111,7 @@ class ContractionWriter:
             point |= zip(inner, inner_index, strict=True)
             tap_span, depth_span = cut(turn)
             size, done = taps * depth * width, (tap_span.start * depth + depth_span.start) * width
-            weights = dims.substitute(core.panels.index[0], point) + within * size + done
+            weights = dims.substitute(core.right.index[0], point) + within * size + done
             # After a block's last panel comes the next run of its first, or else the next block.
             is_last_panel = dims.clamp(nth + 2 - panels.count, 0, 1)
             runs_remain = dims.clamp(runs - 1 - turn, 0, 1)
@@ -125,7 +127,7 @@ class ContractionWriter:
 
     def _weights(self, start: Dim, steps: Dim) -> Stream:
         """A run's weights: in the packed panel, or in a float32 copy that this writes."""
-        code, tile, panels = self.code, self.tile, self.code.arrays[self.core.panels.tensor]
+        code, tile, panels = self.code, self.tile, self.code.arrays[self.core.right.tensor]
         if self.block.widened is None:
             return Stream(panels, start)
         copy, first = code.array_at(self.block.widened, "float32"), code.name(start, dims.LARGEST_SIZE)
@@ -190,7 +192,7 @@ class ContractionWriter:
         code.emit(tirx.IfThenElse(code.get(is_spilled), from_memory, None))
 
     def _sum(self, registers: RegisterTile, stretch: _Run, rows: Sequence[Dim], nth_tile: Dim) -> None:
-        code, width, panels = self.code, self.tile.columns, self.code.arrays[self.core.panels.tensor]
+        code, width, panels = self.code, self.tile.columns, self.code.arrays[self.core.right.tensor]
         tap_axis, depth_axis = axes_of(self.core.extents, "r")
         # The tiles share out the fetching of the next run's weights, so that none waits for memory.
         sharers = min(self.split.block_tiles, self.split.usual_tiles)

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from kiln.compiler import dims
 from kiln.compiler.cuda.kernel import WARP, device_kernel
+from kiln.compiler.cuda.native_ops import conv_stages, native_ops
 from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
 from kiln.compiler.fusion.grouping import Group, group_stages
-from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.runs import schedule_groups
 from kiln.compiler.fusion.stages import Contraction, Stage
-from kiln.compiler.fusion.staging import stage_program
+from kiln.compiler.fusion.staging import StagingRules, stage_program
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program.ops import Program
 
 # Past this, one warp for a row is slower than a launch for each stage.
@@ -21,7 +22,7 @@ LONGEST_ROW = 1 << 15
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
-    staged = stage_program(program, replace(tuning, disabled_passes=tuning.disabled_passes | {"winograd"}))
+    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages))
     groups = [group_stages(block.stages, tuning, _suits_a_warp) for block in staged.blocks]
 
     def call_of(group: Group) -> KernelCall:

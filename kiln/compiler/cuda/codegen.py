@@ -12,13 +12,12 @@ from kiln.compiler.cuda.kernel import THREADS, DeviceKernel
 from kiln.compiler.cuda.rows import write_results, write_rows
 from kiln.compiler.cuda.tiles import write_contraction
 from kiln.compiler.dims import Axis
-from kiln.compiler.fusion.machine import GPU
 from kiln.compiler.fusion.stages import Contraction
 from kiln.compiler.tir.builder import Tir
 
 
 def prim_func(kernel: DeviceKernel, name: str) -> Tir:
-    code = DeviceEmitter(GPU)
+    code = DeviceEmitter()
     count = 1 + len(kernel.parameters) + len(kernel.symbols)
     faults, *values = arguments = [tirx.Var(f"argument{slot}", "int64") for slot in range(count)]
     for parameter in kernel.parameters:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.fused import Fused
-from kiln.compiler.fusion.machine import Tuning
-from kiln.compiler.fusion.stages import Contraction, Reduction, panel_count, reduces_along_memory
+from kiln.compiler.fusion.stages import Contraction, Reduction, reduces_along_memory
+from kiln.compiler.fusion.tuning import Tuning
 
 WARP = 32
 THREADS = 256
@@ -29,8 +29,10 @@ class DeviceKernel(Fused):
         """The number of blocks."""
         stage = self.stages[0]
         if isinstance(stage.core, Contraction):
-            *outer, rows = stage.shape[: stage.core.row_axis + 1]
-            return dims.product(outer) * dims.ceil_div(rows, stage.core.tile.rows) * panel_count(stage)
+            tiled = (stage.core.row_axis, len(stage.shape) - 1)
+            return dims.product(
+                dims.ceil_div(n, WARP) if a in tiled else n for a, n in enumerate(stage.shape)
+            )
         if self.rows is None:
             return dims.ceil_div(dims.product(stage.shape), THREADS)
         return dims.ceil_div(dims.product(self.rows), THREADS // WARP)
@@ -41,7 +43,7 @@ def device_kernel(fused: Fused, rows: Shape, tuning: Tuning) -> DeviceKernel:
     if len(fused.stages) == 1 and isinstance(first.core, Reduction):
         length, results = tuning.expect(dims.product(first.extents)), tuning.expect(dims.product(first.shape))
         # A thread for each result reads memory in order only if the results lie side by side.
-        too_few = results < tuning.machine.multiprocessors * WARP
+        too_few = results < 108 * WARP
         if length >= WARP and (too_few or reduces_along_memory(first.core, first.axes[-1])):
             rows = first.shape
     return DeviceKernel(fused.stages, fused.parameters, fused.symbols, rows or None)

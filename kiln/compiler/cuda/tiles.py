@@ -17,7 +17,7 @@ from kiln.compiler.cuda.kernel import THREADS, WARP
 from kiln.compiler.dims import Dim
 from kiln.compiler.fusion.stages import Contraction, Stage
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load
+from kiln.compiler.program.expr import Expr
 from kiln.compiler.program.ops import axes_of
 from kiln.compiler.tir import operations
 from kiln.compiler.tir.results import Point, finish
@@ -29,7 +29,7 @@ SIDE = 16  # the threads form a square, and each holds every SIDE-th row and col
 def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim) -> None:
     core = stage.core
     assert isinstance(core, Contraction)
-    height, width, dtype = core.tile.rows, core.tile.columns, core.product.total
+    height, width, dtype = WARP, WARP, core.dtype
     row_axis, column_axis = stage.axes[core.row_axis], stage.axes[-1]
     tiled = {row_axis: height, column_axis: width}
     grid = [dims.ceil_div(axis.extent, tiled.get(axis, 1)) for axis in stage.axes]
@@ -39,7 +39,6 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
     taps, depth = core.extents
     tap_axis, depth_axis = axes_of(core.extents, "r")
     slabs = dims.ceil_div(depth, SLAB)
-    first_weight = dims.substitute(core.panels.index[0], point) + panel * taps * depth * width
 
     # One spare column keeps the threads that store a row of the left slab on different banks.
     lefts = code.local(dtype, SLAB * (height + 1), "shared")
@@ -62,9 +61,10 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
             return expr.if_less(k, depth, expr.substitute(core.left, point | at).astype(dtype), 0)
 
         def right(at: Dim) -> Expr:
-            offset = first_weight + (tap * depth + slab * SLAB) * width + at
-            weight = Load(core.panels.dtype, core.panels.tensor, (offset,)).astype(dtype)
-            return expr.if_less(slab * SLAB + at // width, depth, weight, 0)
+            column = dims.minimum(panel * width + at % width, column_axis.extent - 1)
+            place = {column_axis: column, tap_axis: tap, depth_axis: slab * SLAB + at // width}
+            weight = expr.substitute(core.right, point | place).astype(dtype)
+            return expr.if_less(place[depth_axis], depth, weight, 0)
 
         k = slab * SLAB + thread % SLAB
         for register, value in zip(fetched, [*map(left, left_parts), *map(right, right_parts)], strict=True):

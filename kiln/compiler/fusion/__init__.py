@@ -1,3 +1,3 @@
-"""From a tensor program to groups of fused stages: layouts, weight packing and fusion, for any device."""
+"""From a tensor program to groups of fused stages: layouts and fusion, for any device."""
 
-PASSES = ("fuse", "winograd")
+PASSES = ("fuse", "tensor_cores", "winograd")

@@ -9,8 +9,8 @@ import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.stages import Stage
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, Tensor, array_identity
 from kiln.compiler.program.ops import Compute, axes_of, index_of
@@ -57,7 +57,9 @@ class Buffers:
         self, source: Array, form: Hashable, size: int, pack: Callable[[], Array], dtype: str = "float32"
     ) -> Tensor:
         """The buffer that holds `source` packed in this `form`; a shared weight is stored once."""
-        key = array_identity(source), form
+        return self.shared_constant((array_identity(source), form), size, pack, dtype)
+
+    def shared_constant(self, key: Hashable, size: int, pack: Callable[[], Array], dtype: str) -> Tensor:
         if key not in self._shared:
             self._shared[key] = flat_buffer(size, dtype)
             self.constants[self._shared[key]] = pack

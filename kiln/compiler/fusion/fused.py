@@ -11,8 +11,8 @@ from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Dim, Shape, Symbol
 from kiln.compiler.fusion.buffers import Array
 from kiln.compiler.fusion.grouping import Group
-from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.stages import Contraction, Reduction, Stage, work
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, Tensor
 from kiln.compiler.program.ops import axes_of, index_of
@@ -50,8 +50,7 @@ class Fused:
 
     @property
     def family(self) -> str:
-        names = {Contraction: "matmul", Reduction: "reduce", type(None): "map"}
-        return "+".join(dict.fromkeys(names[type(stage.core)] for stage in self.stages))
+        return "+".join(dict.fromkeys(stage.core.family if stage.core else "map" for stage in self.stages))
 
     def traffic(self, tuning: Tuning) -> int:
         """The usual bytes of the parameters; of a table, no more than the stages can look up."""

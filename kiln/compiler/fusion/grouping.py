@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.stages import Contraction, Stage
+from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import axes_of, index_of
 
@@ -86,7 +87,8 @@ def _stays_in_rows(members: Sequence[Stage], rows: Shape) -> bool:
 
     writes = {member.output: member.offset for member in members}
     for member in members:
-        if isinstance(member.core, Contraction) and member.core.panels.tensor in writes:
+        right = expr.loads(member.core.right) if isinstance(member.core, Contraction) else []
+        if any(load.tensor in writes for load in right):
             return False
         for load in member.loads:
             if load.tensor in writes and not all(

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from kiln.compiler import dims
 from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.bags import find_bags
-from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.stages import operation_count
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Call, Expr, Tensor
 from kiln.compiler.program.ops import Compute, MatMul, Op, axes_of, index_of

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Dim, Shape
 from kiln.compiler.fusion.buffers import Order
-from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Lookup, Tensor
 from kiln.compiler.program.ops import Compute, Op, axes_of

@@ -21,4 +21,4 @@ def schedule_groups(
             for call in map(call_of, members)
         ]
         runs += [Run(tuple(calls), block.turns)] if block.is_loop else [Run((call,)) for call in calls]
-    return Schedule(tuple(runs), staged.inputs, staged.outputs, staged.constants)
+    return Schedule(tuple(runs), staged.inputs, staged.outputs, staged.buffers.constants)

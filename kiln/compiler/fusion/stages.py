@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Axis, Dim, Shape, Substitution
-from kiln.compiler.fusion.products import Product
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, Tensor
 from kiln.compiler.program.ops import Reducer, axes_of
@@ -29,6 +28,8 @@ class Total(Expr):
 
 @dataclass(frozen=True)
 class Reduction:
+    family: ClassVar[str] = "reduce"
+
     reducer: Reducer
     extents: Shape
     body: Expr
@@ -42,42 +43,38 @@ class Reduction:
 
 
 @dataclass(frozen=True)
-class Tile:
-    """The block of results that a contraction keeps in registers."""
-
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
-
-
-@dataclass(frozen=True)
 class Contraction:
-    """A sum over taps (r0) and depth (r1), in a stage of shape (outer..., rows, inner..., columns).
+    """left * right, summed over taps (r0) and depth (r1), in a stage of (outer..., rows, inner..., columns).
 
-    `left` loads consecutive elements along the depth, perhaps under a condition that gives zeros
-    instead. `panels` is the first element of the right operand, packed as [panel][tap][depth][column].
-    The depth counts steps of the `product`, and `left` is a step's first element.
+    `left` does not vary with the column. It loads consecutive elements along the depth, perhaps under a
+    condition that gives zeros instead. `right` does not vary with the row. Integers give int32 sums;
+    floats may be rounded to `precision`. A backend subclasses this with its instruction, tile and packing.
     """
+
+    family: ClassVar[str] = "matmul"
 
     extents: tuple[Dim, Dim]
     left: Expr
-    panels: Load
+    right: Expr
     row_axis: int
-    tile: Tile
-    product: Product = field(default_factory=Product)
+    precision: str
+
+    @property
+    def dtype(self) -> str:
+        """That of the sums."""
+        return "int32" if self.left.dtype in expr.INTEGERS else "float32"
+
+    @property
+    def step(self) -> int:
+        """The products for each index of the depth: a backend may count it in dot products."""
+        return 1
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.left, self.panels
+        return self.left, self.right
 
     def map(self, rewrite: Rewriter) -> Self:
-        panels = rewrite(self.panels)
-        assert isinstance(panels, Load)
-        return replace(self, left=rewrite(self.left), panels=panels)
+        return replace(self, left=rewrite(self.left), right=rewrite(self.right))
 
 
 @dataclass(frozen=True)
@@ -113,8 +110,8 @@ class Stage:
     @property
     def flops(self) -> Dim:
         """The operations of its sums."""
-        group = self.core.product.group if isinstance(self.core, Contraction) else 1
-        return 2 * group * dims.product((*self.shape, *self.extents)) if self.extents else 0
+        step = self.core.step if isinstance(self.core, Contraction) else 1
+        return 2 * step * dims.product((*self.shape, *self.extents)) if self.extents else 0
 
     @property
     def window(self) -> int:
@@ -148,12 +145,6 @@ def operation_count(*roots: Expr) -> int:
     """Roughly the vector instructions that one evaluation takes."""
     calls = (node for node in expr.walk(*roots) if isinstance(node, expr.Call))
     return sum(16 if node.op in expr.FUNCTIONS else 1 for node in calls)
-
-
-def panel_count(stage: Stage) -> Dim:
-    assert isinstance(stage.core, Contraction)
-    inner = stage.shape[stage.core.row_axis + 1 : -1]
-    return dims.product(inner) * dims.ceil_div(stage.shape[-1], stage.core.tile.columns)
 
 
 def work(stages: Sequence[Stage]) -> Dim:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Axis, Dim, Shape
 from kiln.compiler.fusion import layout
-from kiln.compiler.fusion.buffers import Array, Buffers, Order
-from kiln.compiler.fusion.conv import conv_stages
+from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.epilogues import fuse_epilogues
 from kiln.compiler.fusion.inlining import choose_inlined
-from kiln.compiler.fusion.machine import Tuning
 from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_stages
-from kiln.compiler.fusion.operands import with_native_operands
 from kiln.compiler.fusion.stages import Reduction, Stage, Total
 from kiln.compiler.fusion.strips import in_strips
 from kiln.compiler.fusion.subnormals import without_subnormal_weights
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, MatMul, Op, Program, axes_of, index_of
@@ -45,12 +44,39 @@ class Staged:
     blocks: tuple[Block, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    constants: Mapping[Tensor, Callable[[], Array]]
+    buffers: Buffers
+
+    def rewrite(self, replacement: Callable[[Stage, Buffers], Sequence[Stage]]) -> Staged:
+        """With each stage replaced. What is then the same in every turn of a loop moves before it."""
+        blocks: list[Block] = []
+        for block in self.blocks:
+            stages = [
+                replace(made, origins=stage.origins, site=stage.site)
+                for stage in block.stages
+                for made in replacement(stage, self.buffers)
+            ]
+            if block.is_loop:
+                once, stages = _invariant_and_varying(stages, block.windows)
+                blocks[-1] = replace(blocks[-1], stages=[*blocks[-1].stages, *once])
+            blocks.append(replace(block, stages=stages))
+        return replace(self, blocks=tuple(blocks))
 
 
-def stage_program(program: Program, tuning: Tuning) -> Staged:
+Origins: TypeAlias = Mapping[Tensor, str]
+
+
+@dataclass(frozen=True)
+class StagingRules:
+    """What a backend decides before there are stages to schedule."""
+
+    # From ops, their origins and the outputs, to ops with the operands that the device multiplies.
+    native_ops: Callable[[Sequence[Op], Origins, Collection[Tensor], Tuning], tuple[list[Op], Origins]]
+    conv_stages: Callable[[Conv, Buffers], list[Stage]]  # chooses the algorithm
+
+
+def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Staged:
     ops, outputs = _with_own_outputs(program)
-    stager = _Stager(replace(tuning, usual={**tuning.usual, TURN: 0}), program.origins)
+    stager = _Stager(replace(tuning, usual={**tuning.usual, TURN: 0}), program.origins, rules)
     buffers = stager.buffers
     inputs = tuple(buffers.place(tensor) for tensor in program.inputs.values())
     blocks: list[Block] = []
@@ -66,7 +92,7 @@ def stage_program(program: Program, tuning: Tuning) -> Staged:
     results = tuple(buffers.locate(tensor, (0,) * tensor.rank)[0] for tensor in outputs)
     if "fuse" not in tuning.disabled_passes:
         blocks = [_with_epilogues(block, blocks, results) for block in blocks]
-    return Staged(tuple(blocks), inputs, results, buffers.constants)
+    return Staged(tuple(blocks), inputs, results, buffers)
 
 
 def _with_epilogues(block: Block, blocks: Sequence[Block], results: Sequence[Tensor]) -> Block:
@@ -76,15 +102,15 @@ def _with_epilogues(block: Block, blocks: Sequence[Block], results: Sequence[Ten
 
 
 class _Stager:
-    def __init__(self, tuning: Tuning, origins: Mapping[Tensor, str]) -> None:
-        self.tuning, self.origins = tuning, origins
+    def __init__(self, tuning: Tuning, origins: Origins, rules: StagingRules) -> None:
+        self.tuning, self.origins, self.rules = tuning, origins, rules
         self.buffers = Buffers(tuning)
         self.views: dict[Tensor, list[Shape]] = {}
 
     def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
         """The ops that need stages. The others are noted as inlined."""
         ops = [_simplest_form(op) for op in without_subnormal_weights(ops, outputs)]
-        ops, self.origins = with_native_operands(ops, self.origins, self.tuning)
+        ops, self.origins = self.rules.native_ops(ops, self.origins, outputs, self.tuning)
         stored, inlined = choose_inlined(ops, outputs, self.tuning)
         self.views = {**layout.view_indices(inlined, ops), **self.views}
         self.buffers.inlined |= inlined
@@ -101,7 +127,8 @@ class _Stager:
             order = order or layout.suit_readers(op.output.shape, self.views.get(op.output, []))
             made = matmul_stages(op, buffers, order)
         else:
-            made = conv_stages(op, buffers)
+            buffers.place(op.output, layout.channels_last(op.output.rank))
+            made = self.rules.conv_stages(op, buffers)
         nodes = _origins(op, buffers.inlined, self.origins)
         return [replace(stage, origins=nodes, site=buffers.tuning.site) for stage in made]
 
@@ -116,7 +143,7 @@ class _Stager:
         history = self.buffers.place(op.output)
         once = [replace(stage, output=history) for stage in self.stages(start, row_major=True)]
         places = {copy.output: update.index for copy, update in zip(updates, op.updates, strict=True)}
-        body, windows, varying = [], {}, {history}
+        body, windows = [], {}
         for inner in self.stored([*op.body, *updates], places):
             assert not isinstance(inner, Loop)
             for stage in self.stages(inner, row_major=True, in_loop=True):
@@ -125,12 +152,24 @@ class _Stager:
                     renamed = _loop_axes(inner.output.shape, range(inner.output.rank), keeps_rows=True)
                     body.append(replace(stage, offset=dims.substitute(offset, dict(renamed.items()))))
                     windows[stage.output] = history
-                elif TURN in dims.symbols(stage.all_dims()) or any(x.tensor in varying for x in stage.loads):
-                    body.append(stage)
-                    varying.add(stage.output)
                 else:
-                    once.append(stage)  # such as the packing of weights that are not constant
-        return once, Block(body, op.turns, windows)
+                    body.append(stage)
+        invariant, body = _invariant_and_varying(body, windows)
+        return once + invariant, Block(body, op.turns, windows)
+
+
+def _invariant_and_varying(
+    body: Sequence[Stage], windows: Mapping[Tensor, Tensor]
+) -> tuple[list[Stage], list[Stage]]:
+    """Parts a loop's stages. The packing of weights that are not constant, for one, is invariant."""
+    invariant, varying, changing = [], [], set(windows.values())
+    for stage in body:
+        if TURN in dims.symbols(stage.all_dims()) or any(load.tensor in changing for load in stage.loads):
+            varying.append(stage)
+            changing.add(stage.output)
+        else:
+            invariant.append(stage)
+    return invariant, varying
 
 
 def _site(op: Compute | MatMul | Conv, tuning: Tuning) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.buffers import Buffers, fill_stage
 from kiln.compiler.fusion.matmul import runs_along
 from kiln.compiler.fusion.stages import Stage
+from kiln.compiler.lower.builder import Builder
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load
 from kiln.compiler.program.ops import Conv, axes_of, index_of
@@ -27,6 +29,18 @@ def reach(op: Conv) -> Shape:
     return tuple(
         dims.maximum((out - 1) * stride + (taps - 1) * gap + 1, 0) for out, stride, taps, gap in geometry
     )
+
+
+def with_channel_multiple(b: Builder, op: Conv, multiple: int) -> Conv:
+    """The same convolution, with channels of zeros added to each group."""
+    channels = op.weights.shape[1]
+    extra = -channels % multiple
+    if extra == 0:
+        return op
+    samples, _, *sides = op.image.shape
+    grouped = b.lengthen(b.reshape(op.image, (samples, op.groups, channels, *sides)), 2, extra)
+    image = b.reshape(grouped, (samples, op.groups * (channels + extra), *sides))
+    return replace(op, image=image, weights=b.lengthen(op.weights, 1, extra))
 
 
 def pixel_reader(op: Conv, buffers: Buffers, *, padded: bool = False) -> tuple[list[Stage], Pixel]:

@@ -12,7 +12,7 @@ from kiln.compiler.cache import compiler_fingerprint
 from kiln.compiler.dims import Symbol, evaluate
 from kiln.compiler.fusion import PASSES
 from kiln.compiler.fusion.fused import Fused, Schedule
-from kiln.compiler.fusion.machine import Tuning, Variant, machine_for
+from kiln.compiler.fusion.tuning import Tuning, Variant
 from kiln.compiler.link import relax_module, toolchain
 from kiln.compiler.link.backends import backend_for
 from kiln.compiler.link.emit_c import op_type, plans_source
@@ -46,7 +46,7 @@ class BuildSettings:
 
     @property
     def tuning(self) -> Tuning:
-        return Tuning(machine_for(self.target), self.threads, self.usual, self.disabled_passes, self.variants)
+        return Tuning(self.target, self.threads, self.usual, self.disabled_passes, self.variants)
 
 
 @dataclass(frozen=True)

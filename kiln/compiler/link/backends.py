@@ -14,7 +14,7 @@ from kiln.compiler.cache import cached_file
 from kiln.compiler.cpu import codegen as cpu_codegen
 from kiln.compiler.cuda import codegen as cuda_codegen
 from kiln.compiler.fusion.fused import Schedule
-from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.link import toolchain
 from kiln.compiler.program.ops import Program
 from kiln.compiler.tir.builder import Tir

@@ -11,7 +11,7 @@ import numpy as np
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape, Symbol
 from kiln.compiler.fusion.fused import Fused, Run, Schedule
-from kiln.compiler.fusion.machine import Tuning
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Program, Requirement

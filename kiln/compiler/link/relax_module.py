@@ -11,9 +11,9 @@ import tvm
 from tvm import ir, relax, tirx
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.machine import MACHINES
 from kiln.compiler.dims import Dim, Symbol
 from kiln.compiler.fusion.fused import Fused, Run, Schedule
-from kiln.compiler.fusion.machine import machine_for
 from kiln.compiler.link import toolchain
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import TURN, Program, Requirement
@@ -209,7 +209,7 @@ class _Main:
 
 
 def export(module: Tir, kernels: Sequence[Path], target: str, path: Path) -> None:
-    machine = machine_for(target)
+    machine = MACHINES[target]
     llvm = tvm.target.Target({"kind": "llvm", "mtriple": machine.triple, "mcpu": machine.cpu})
 
     passes = tvm.transform.Sequential([getattr(relax.transform, name)() for name in _PASSES])

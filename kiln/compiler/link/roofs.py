@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kiln.compiler.cache import cached_file
-from kiln.compiler.fusion.machine import MACHINES
+from kiln.compiler.cpu.machine import MACHINES
 from kiln.compiler.link.toolchain import zig_cc
 
 _TURNS = 1 << 24

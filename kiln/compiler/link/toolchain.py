@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 import ziglang
 
 from kiln.compiler.cache import cache_dir, cached_file
-from kiln.compiler.fusion.machine import machine_for
+from kiln.compiler.cpu.machine import MACHINES
 from kiln.errors import CompileError
 from kiln.targets import is_gpu
 
@@ -31,7 +32,9 @@ _LEVELS = {  # as processor.c counts them
 
 
 def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
-    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{machine_for(target).triple}.{OLDEST_GLIBC}"
+    # A GPU's host code is for the processor that builds it.
+    system = f"{platform.machine()}-linux-gnu" if is_gpu(target) else MACHINES[target].triple
+    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{system}.{OLDEST_GLIBC}"
     with tempfile.TemporaryDirectory() as local:
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(

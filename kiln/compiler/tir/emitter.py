@@ -14,7 +14,6 @@ from tvm import tirx
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Axis, Dim
-from kiln.compiler.fusion.machine import Machine
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Call, Const, Expr, Index, Load, Lookup, Tensor, When
 from kiln.compiler.tir import operations
@@ -56,9 +55,8 @@ def lanes_from(start: Dim, lanes: int) -> Dim:
 class Emitter(Builder):
     approximates = True
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.machine = machine
         self.addresses: dict[Tensor, Tir] = {}
         self.arrays: dict[Tensor, Tir] = {}
         self.faults = self.local("int32")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kiln.compiler.fusion.machine import Machine
+from kiln.compiler.cpu.machine import Machine
 from kiln.compiler.program.expr import INTEGERS
 
 

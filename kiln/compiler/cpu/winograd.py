@@ -12,12 +12,12 @@ from dataclasses import replace
 import numpy as np
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.machine import machine_of
+from kiln.compiler.cpu.products import Product
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.buffers import Array, Buffers, fill_stage
-from kiln.compiler.fusion.machine import Tuning
-from kiln.compiler.fusion.matmul import choose_tile, constant_panels, packed_size
-from kiln.compiler.fusion.products import Product
 from kiln.compiler.fusion.stages import Contraction, Reduction, Stage, Total
+from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.fusion.windows import pixel_reader
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, fma
@@ -66,7 +66,7 @@ def choose_tile_side(op: Conv, product: Product, tuning: Tuning) -> int | None:
     if product.left != "float32":
         return None
     samples, _, height, width = map(tuning.expect, op.output.shape)
-    lanes, pairs = tuning.machine.lanes, tuning.expect(filters * channels)
+    lanes, pairs = machine_of(tuning).lanes, tuning.expect(filters * channels)
     if min(map(tuning.expect, (filters, channels))) < 2 * lanes:
         return None
 
@@ -93,7 +93,7 @@ def _both_ways(transform: Transform, side: int, at: Callable[[int, int], Expr], 
     return pick([pick(transform(row), x) for row in zip(*columns, strict=True)], y)
 
 
-def winograd_stages(op: Conv, product: Product, buffers: Buffers, m: int) -> list[Stage]:
+def winograd_stages(op: Conv, buffers: Buffers, m: int) -> list[Stage]:
     image_transform, filter_transform, result_transform = _TRANSFORMS[m]
     samples, filters, height, width = op.output.shape
     channels, side = op.image.shape[1], m + 2
@@ -112,21 +112,20 @@ def winograd_stages(op: Conv, product: Product, buffers: Buffers, m: int) -> lis
 
     spread = fill_stage((tiles, side, side, channels), transformed, unrolled=2)
 
-    tile = choose_tile(tiles, filters, product, buffers.tuning)
     weights = op.weights.data
     assert weights is not None
 
-    def as_matrices(data: Array) -> Array:
-        taps = np.asarray(data, np.float64).reshape(*data.shape[:2], 9).transpose(2, 1, 0)
+    def as_matrices() -> Array:
+        taps = np.asarray(weights, np.float64).reshape(*weights.shape[:2], 9).transpose(2, 1, 0)
         return np.tensordot(np.kron(filter_transform, filter_transform), taps, 1)
 
-    each = packed_size(channels, filters, tile)
-    packed = constant_panels(buffers, weights, ("winograd", m), each * side**2, tile, product, as_matrices)
+    matrices = buffers.constant(weights, ("winograd", m), weights.size // 9 * side**2, as_matrices)
     products = fill_stage((tiles, side**2, filters), lambda _: Total("float32"))
-    row, point, _ = index_of(products.axes)
+    row, point, column = index_of(products.axes)
     k = index_of(axes_of((1, channels), "r"))[1]
     left = Load("float32", spread.output, ((row * side**2 + point) * channels + k,))
-    core = Contraction((1, channels), left, Load(packed.dtype, packed, (point * each,)), 0, tile, product)
+    right = Load("float32", matrices, (dims.ravel((point, k, column), (side**2, channels, filters)),))
+    core = Contraction((1, channels), left, right, 0, op.precision)
 
     shape = (tiles, m, m, filters)
     row, y, x, column = index_of(axes_of(shape))

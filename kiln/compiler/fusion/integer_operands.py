@@ -1,47 +1,50 @@
-"""Converts the operands of matmuls and convolutions to the types that the processor multiplies.
+"""Converts the operands of integer matmuls and convolutions to the types that the device multiplies.
 
 - Bytes stay bytes where the weights are constant and the sums are exact. The zero points then become a
   correction of the result, since (a - x)(b - y) = ab - xb - y(a - x).
 - Other integer operands are widened to int16, less their zero points.
-- With bfloat16 weights, the left operand is rounded too where the processor has a dot product for that.
 
-The conversions are ordinary ops, so they fuse with their neighbours. `product_for` follows their types.
+The conversions are ordinary ops, so they fuse with their neighbours.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.fusion.machine import Machine, Tuning
-from kiln.compiler.fusion.products import product_for
-from kiln.compiler.fusion.windows import is_depthwise, reach
+from kiln.compiler.fusion.windows import is_depthwise, reach, with_channel_multiple
 from kiln.compiler.lower.builder import Builder, constant
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Tensor
 from kiln.compiler.program.ops import Compute, Conv, MatMul, Op, broadcast_index
 
-# Fewer rows wait for the weights to arrive from memory, so rounding them would only add error.
-FEWEST_ROWS_TO_ROUND = 4
 # Products of bytes that float32 sums exactly.
 MOST_EXACT_TERMS = 2**24 // 255**2
-# Without VNNI, x86 adds two products of bytes in 16 bits, and weights up to this size cannot saturate them.
-LARGEST_UNSATURATING_WEIGHT = 64
+EVERY_BYTE = range(-128, 128)
 
 
-def with_native_operands(
-    ops: Sequence[Op], origins: Mapping[Tensor, str], tuning: Tuning
+@dataclass(frozen=True)
+class IntegerDot:
+    """What a device's integer instructions take. The right operand's bytes are signed."""
+
+    weight_range: range  # of the right operand's bytes, whose sums are exact; empty: no bytes at all
+    left_dtypes: tuple[str, ...]  # the bytes that the left operand may have
+    steps: Mapping[int, int]  # by the operands' size in bytes: the depth must be a multiple of this
+
+
+def with_integer_operands(
+    ops: Sequence[Op], origins: Mapping[Tensor, str], dot: IntegerDot
 ) -> tuple[list[Op], Mapping[Tensor, str]]:
-    b = _Converter(tuning.machine)
+    b = _Converter(dot)
     for op in ops:
         b.start_node(origins.get(op.output, ""), "")
-        if isinstance(op, MatMul):
+        if isinstance(op, MatMul) and op.zeros:
             b.convert_matmul(op)
-        elif isinstance(op, Conv):
+        elif isinstance(op, Conv) and op.zeros:
             b.convert_conv(op)
         else:
             b.ops.append(op)
@@ -49,9 +52,9 @@ def with_native_operands(
 
 
 class _Converter(Builder):
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, dot: IntegerDot) -> None:
         super().__init__()
-        self.machine = machine
+        self.dot = dot
         self._made: dict[tuple[Shape, Expr], Tensor] = {}
 
     def compute(self, shape: Sequence[Dim], element: Callable[[Shape], Expr]) -> Tensor:
@@ -62,18 +65,13 @@ class _Converter(Builder):
         return self._made.setdefault((made.shape, op.body), made)
 
     def convert_matmul(self, op: MatMul) -> None:
-        if not op.zeros:
-            is_rounded = self._rounds(op, dims.product(op.output.shape[:-1]), op.left.shape[-1])
-            left = self.cast(op.left, "bfloat16") if is_rounded else op.left
-            self.add(replace(op, left=left, precision="float32" if op.right.data is None else op.precision))
-            return
         left_zero, right_zero = op.zeros
         as_bytes = self._weight_bytes(op.right, right_zero)
         if as_bytes is None:
             left, right = self._centred(op.left, left_zero), self._centred(op.right, right_zero)
         else:
             (left, left_zero), (right, right_zero) = self._image_bytes(op.left, left_zero), as_bytes
-        extra = -left.shape[-1] % product_for(left.dtype, self.machine).group
+        extra = -left.shape[-1] % self._step(left)
         operands = self.lengthen(left, left.rank - 1, extra), self.lengthen(right, right.rank - 2, extra)
         if as_bytes is None:
             self.add(MatMul(op.output, *operands))
@@ -87,14 +85,7 @@ class _Converter(Builder):
         self._correct(op.output, result, left_zero, right.data.sum(-2, np.int32, keepdims=True))
 
     def convert_conv(self, op: Conv) -> None:
-        filters, channels, *window = op.weights.shape
-        if not op.zeros:
-            rows = op.output.shape[0] * dims.product(op.output.shape[2:])
-            image = self.cast(op.image, "bfloat16") if self._rounds(op, rows, channels) else op.image
-            self.add(
-                replace(op, image=image, precision="float32" if op.weights.data is None else op.precision)
-            )
-            return
+        filters, _, *window = op.weights.shape
         image_zero, weight_zero = op.zeros
         if is_depthwise(op) and dims.at_most(dims.product(window), MOST_EXACT_TERMS):
             # No dot product helps a sum that has no channels, and floats multiply faster than int32.
@@ -117,34 +108,23 @@ class _Converter(Builder):
         sums = weights.data.reshape(filters, -1).sum(1, np.int32).reshape(filters, *[1] * len(window))
         self._correct(op.output, self.add(self._with_whole_steps(raw)), image_zero, sums)
 
-    def _rounds(self, op: MatMul | Conv, rows: Dim, depth: Dim) -> bool:
-        return (
-            op.precision == "bfloat16"
-            and "avx512bf16" in self.machine.extensions
-            and op.inputs[1].data is not None
-            and depth % 2 == 0
-            and dims.interval(rows)[1] >= FEWEST_ROWS_TO_ROUND
-        )
-
     def _weight_bytes(self, weights: Tensor, zero: Tensor) -> tuple[Tensor, Tensor] | None:
         """The weights as int8, with what remains of their zero point; None if bytes cannot be multiplied."""
-        if weights.data is None or zero.data is None or self.machine.multiprocessors:
+        if weights.data is None or zero.data is None:
             return None
         centred = weights.data.astype(np.int16) - zero.data.astype(np.int16)
-        if not self.machine.has_byte_dot:
-            if not self.machine.is_x86 or abs(centred).max() > LARGEST_UNSATURATING_WEIGHT:
-                return None
-        elif not -128 <= centred.min() <= centred.max() < 128:
-            shift = 128 * (weights.dtype == "uint8")
-            moved = (weights.data.astype(np.int16) - shift).astype(np.int8)
-            return constant(moved), constant(np.asarray(zero.data - shift))
-        return constant(centred.astype(np.int8)), constant(np.zeros((), np.int32))
+        if int(centred.min()) in self.dot.weight_range and int(centred.max()) in self.dot.weight_range:
+            return constant(centred.astype(np.int8)), constant(np.zeros((), np.int32))
+        if self.dot.weight_range != EVERY_BYTE:
+            return None
+        shift = 128 * (weights.dtype == "uint8")
+        moved = (weights.data.astype(np.int16) - shift).astype(np.int8)
+        return constant(moved), constant(np.asarray(zero.data - shift))
 
     def _image_bytes(self, x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-        """x86 multiplies unsigned bytes by the weights, and Arm signed ones."""
-        dtype, shift = ("uint8", 128) if self.machine.is_x86 else ("int8", -128)
-        if x.dtype == dtype:
+        if x.dtype in self.dot.left_dtypes:
             return x, zero
+        dtype, shift = ("uint8", 128) if x.dtype == "int8" else ("int8", -128)
         moved = self.map(lambda value: (value.astype("int32") + shift).astype(dtype), x)
         if zero.data is not None:
             return moved, constant(np.asarray(zero.data + shift))
@@ -158,15 +138,11 @@ class _Converter(Builder):
             lambda i: (x[i].astype("int32") - zero[broadcast_index(i, zero.shape, x.shape)]).astype(dtype),
         )
 
+    def _step(self, left: Tensor) -> int:
+        return self.dot.steps[np.dtype(left.dtype).itemsize]
+
     def _with_whole_steps(self, op: Conv) -> Conv:
-        channels = op.weights.shape[1]
-        extra = -channels % product_for(op.image.dtype, self.machine).group
-        if extra == 0:
-            return op
-        samples, _, *sides = op.image.shape
-        grouped = self.lengthen(self.reshape(op.image, (samples, op.groups, channels, *sides)), 2, extra)
-        image = self.reshape(grouped, (samples, op.groups * (channels + extra), *sides))
-        return replace(op, image=image, weights=self.lengthen(op.weights, 1, extra))
+        return with_channel_multiple(self, op, self._step(op.image))
 
     def _padded_with(self, op: Conv, zero: Tensor) -> Conv:
         """The convolution of a copy that has its padding, for which the zero point stands."""
