@@ -16,11 +16,11 @@ from kiln.compiler.cpu.machine import machine_of
 from kiln.compiler.cpu.products import Product
 from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.buffers import Array, Buffers, fill_stage
-from kiln.compiler.fusion.stages import Contraction, Reduction, Stage, Total
+from kiln.compiler.fusion.stages import Contraction, Reduction, Stage
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.fusion.windows import pixel_reader
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, fma
+from kiln.compiler.program.expr import Expr, Load, Total, fma
 from kiln.compiler.program.ops import Conv, axes_of, index_of
 
 Transform = Callable[[Sequence[Expr]], Sequence[Expr]]

@@ -9,10 +9,10 @@ import numpy as np
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim
 from kiln.compiler.fusion.buffers import Array, Buffers
-from kiln.compiler.fusion.stages import Contraction, Reduction, Stage, Total
+from kiln.compiler.fusion.stages import Contraction, Reduction, Stage
 from kiln.compiler.fusion.windows import pixel_reader
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load
+from kiln.compiler.program.expr import Expr, Load, Total
 from kiln.compiler.program.ops import Conv, axes_of, index_of
 
 

@@ -11,7 +11,7 @@ from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Dim, Shape, Symbol
 from kiln.compiler.fusion.buffers import Array
 from kiln.compiler.fusion.grouping import Group
-from kiln.compiler.fusion.stages import Contraction, Reduction, Stage, work
+from kiln.compiler.fusion.stages import AttentionCore, Contraction, Reduction, Stage, work
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, Tensor
@@ -117,7 +117,7 @@ def fuse_group(group: Group, private: Collection[Tensor]) -> KernelCall:
 
 def _merge_axes(stage: Stage, fixed: int) -> Stage:
     """Merges neighbouring loops that walk memory as one, leaving the first `fixed` axes as they are."""
-    if isinstance(stage.core, Contraction) or stage.unrolled:
+    if isinstance(stage.core, Contraction | AttentionCore) or stage.unrolled:
         return stage
     if not stage.shape:
         stage = replace(stage, shape=(1,))

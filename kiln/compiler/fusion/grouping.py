@@ -1,8 +1,8 @@
 """Groups stages that can run one block of rows at a time, while the rows are in cache.
 
 Stages share a kernel when their leading axes agree and each reads only the same row of the others.
-That one rule fuses softmax, every spelling of normalisation, and attention, whose scores then never
-leave a thread's scratch memory.
+That one rule fuses softmax and every spelling of normalisation, with the matmuls around them.
+Attention is a kernel of its own.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.fusion.stages import Contraction, Stage
+from kiln.compiler.fusion.stages import AttentionCore, Contraction, Stage
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Tensor
@@ -68,6 +68,8 @@ def _shared_rows(group: Group, stage: Stage, tuning: Tuning, pays: Pays) -> Shap
 
 
 def _has_rows(stage: Stage, rows: Shape) -> bool:
+    if isinstance(stage.core, AttentionCore):
+        return False
     if isinstance(stage.core, Contraction) and stage.core.row_axis != len(rows) - 1:
         return False
     splittable = len(stage.shape) - (stage.unrolled + 1 if stage.unrolled else 0)

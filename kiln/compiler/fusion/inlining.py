@@ -18,7 +18,7 @@ from kiln.compiler.fusion.stages import operation_count
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Call, Expr, Tensor
-from kiln.compiler.program.ops import Compute, MatMul, Op, axes_of, index_of
+from kiln.compiler.program.ops import Attention, Compute, MatMul, Op, axes_of, index_of
 
 # Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
 MOST_OPS_IN_A_KERNEL = 40
@@ -52,8 +52,7 @@ def choose_inlined(
             inlined[op.output] = op
             for read in readers:
                 absorbed[read.kernel] += 1
-                body = expr.substitute(op.body, dict(zip(axes_of(op.output.shape), read.index, strict=True)))
-                for load in expr.loads(body):
+                for load in expr.loads(op.at(read.index)):
                     reads[load.tensor][_Read(read.kernel, load.index, read.count)] = None
         else:
             stored.append(op)
@@ -85,6 +84,10 @@ def _reads_of(op: Op, tuning: Tuning) -> Iterable[tuple[Tensor, _Read]]:
     if isinstance(op, Compute):
         count = tuning.expect(op.output.size * dims.product(op.extents))
         return [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(op.body)]
+    if isinstance(op, Attention):
+        count = tuning.expect(dims.product(op.score_shape))
+        masks = [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(op.score)]
+        return [(x, _Read(op.output, index_of(axes_of(x.shape)), None)) for x in op.inputs[:3]] + masks
     # A matmul's right operand is copied into panels anyway, so it can be computed on the way.
     packed = op.right if isinstance(op, MatMul) else None
     counts = [tuning.expect(t.size) if n == 1 and t is packed else None for n, t in enumerate(op.inputs)]

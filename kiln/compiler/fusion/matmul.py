@@ -5,8 +5,8 @@ from __future__ import annotations
 from kiln.compiler import dims
 from kiln.compiler.dims import Dim
 from kiln.compiler.fusion.buffers import Buffers, Order, fill_stage
-from kiln.compiler.fusion.stages import Contraction, Stage, Total
-from kiln.compiler.program.expr import Expr, Load
+from kiln.compiler.fusion.stages import Contraction, Stage
+from kiln.compiler.program.expr import Expr, Load, Total
 from kiln.compiler.program.ops import Compute, MatMul, axes_of, broadcast_index, index_of
 
 

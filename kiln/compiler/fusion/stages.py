@@ -18,14 +18,6 @@ WIDEST_WINDOW = 7
 Rewriter = Callable[[Expr], Expr]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Total(Expr):
-    """Stands, in a stage's value, for the result of its core."""
-
-    def spell(self) -> str:
-        return f"total({self.dtype})"
-
-
 @dataclass(frozen=True)
 class Reduction:
     family: ClassVar[str] = "reduce"
@@ -78,6 +70,36 @@ class Contraction:
 
 
 @dataclass(frozen=True)
+class AttentionCore:
+    """`ops.Attention` over keys (r0) and depth (r1), in a stage of (outer..., queries, value width).
+
+    `query` is in (outer, row, r1), `key` in (outer, r0, r1) and `value` in (outer, r0, column). Each has a
+    stride of 1 along the last of these, and a fixed stride along the one before. `score` is in
+    (outer, row, r0), with `Total` for the dot product.
+    """
+
+    family: ClassVar[str] = "attention"
+
+    extents: tuple[Dim, Dim]
+    query: Load
+    key: Load
+    value: Load
+    score: Expr
+    hidden: float | None
+    zeroes_nan: bool
+    precision: str
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.query, self.key, self.value, self.score
+
+    def map(self, rewrite: Rewriter) -> Self:
+        query, key, value, score = map(rewrite, self.exprs)
+        assert isinstance(query, Load) and isinstance(key, Load) and isinstance(value, Load)
+        return replace(self, query=query, key=key, value=value, score=score)
+
+
+@dataclass(frozen=True)
 class Stage:
     """For each index (i0, i1, ...) of `shape` where no guard is negative: output[offset] = value."""
 
@@ -85,7 +107,7 @@ class Stage:
     shape: Shape
     offset: Dim
     value: Expr
-    core: Reduction | Contraction | None = None
+    core: Reduction | Contraction | AttentionCore | None = None
     guards: Shape = ()
     unrolled: int = 0  # how many axes before the last are written out, so that their values share work
     origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
@@ -110,6 +132,9 @@ class Stage:
     @property
     def flops(self) -> Dim:
         """The operations of its sums."""
+        if isinstance(self.core, AttentionCore):
+            keys, depth = self.extents
+            return 2 * dims.product(self.shape[:-1]) * keys * (depth + self.shape[-1])
         step = self.core.step if isinstance(self.core, Contraction) else 1
         return 2 * step * dims.product((*self.shape, *self.extents)) if self.extents else 0
 
@@ -155,6 +180,9 @@ def work(stages: Sequence[Stage]) -> Dim:
         each = dims.product(stage.extents) if stage.core else 0
         if isinstance(stage.core, Reduction):
             each = each * (2 + operation_count(stage.core.body) // shared)
+        elif isinstance(stage.core, AttentionCore):
+            (keys, depth), softmax = stage.extents, operation_count(expr.call("exp", stage.core.score))
+            each, total = keys, total + dims.product(stage.shape[:-1]) * keys * (depth + softmax)
         total = total + dims.product(stage.shape) * (each + 4 + operation_count(stage.value) // shared)
     return total
 

@@ -9,17 +9,30 @@ from typing import TypeAlias
 from kiln.compiler import dims
 from kiln.compiler.dims import Axis, Dim, Shape
 from kiln.compiler.fusion import layout
+from kiln.compiler.fusion.attention import with_attention
+from kiln.compiler.fusion.attention_stages import attention_stages
 from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.epilogues import fuse_epilogues
 from kiln.compiler.fusion.inlining import choose_inlined
 from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_stages
-from kiln.compiler.fusion.stages import Reduction, Stage, Total
+from kiln.compiler.fusion.stages import Reduction, Stage
 from kiln.compiler.fusion.strips import in_strips
 from kiln.compiler.fusion.subnormals import without_subnormal_weights
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, MatMul, Op, Program, axes_of, index_of
+from kiln.compiler.program.expr import Tensor, Total
+from kiln.compiler.program.ops import (
+    TURN,
+    Attention,
+    Compute,
+    Conv,
+    Loop,
+    MatMul,
+    Op,
+    Program,
+    axes_of,
+    index_of,
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,8 @@ class StagingRules:
     # From ops, their origins and the outputs, to ops with the operands that the device multiplies.
     native_ops: Callable[[Sequence[Op], Origins, Collection[Tensor], Tuning], tuple[list[Op], Origins]]
     conv_stages: Callable[[Conv, Buffers], list[Stage]]  # chooses the algorithm
+    # Whether to fuse an attention, which `native_ops` then sees as one op.
+    accepts_attention: Callable[[Attention, Tuning], bool] = lambda op, tuning: False
 
 
 def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Staged:
@@ -109,6 +124,10 @@ class _Stager:
 
     def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
         """The ops that need stages. The others are noted as inlined."""
+        if self.tuning.disabled_passes.isdisjoint({"attention", "fuse"}):
+            ops, self.origins = with_attention(
+                ops, self.origins, outputs, lambda op: self.rules.accepts_attention(op, self.tuning)
+            )
         ops = [_simplest_form(op) for op in without_subnormal_weights(ops, outputs)]
         ops, self.origins = self.rules.native_ops(ops, self.origins, outputs, self.tuning)
         stored, inlined = choose_inlined(ops, outputs, self.tuning)
@@ -116,16 +135,22 @@ class _Stager:
         self.buffers.inlined |= inlined
         return stored
 
-    def stages(self, op: Compute | MatMul | Conv, *, row_major: bool, in_loop: bool = False) -> list[Stage]:
+    def stages(
+        self, op: Compute | MatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
+    ) -> list[Stage]:
         buffers = self.buffers
         buffers.tuning = self.tuning.at(_site(op, self.tuning))
         order = tuple(range(op.output.rank)) if row_major else None
         if isinstance(op, Compute):
             stage = _compute_stage(op, buffers, order, keeps_rows=in_loop)
             made = [stage] if in_loop else in_strips(stage, buffers.tuning)
-        elif isinstance(op, MatMul):
+        elif isinstance(op, MatMul | Attention):
             order = order or layout.suit_readers(op.output.shape, self.views.get(op.output, []))
-            made = matmul_stages(op, buffers, order)
+            made = (
+                matmul_stages(op, buffers, order)
+                if isinstance(op, MatMul)
+                else attention_stages(op, buffers, order)
+            )
         else:
             buffers.place(op.output, layout.channels_last(op.output.rank))
             made = self.rules.conv_stages(op, buffers)
@@ -172,7 +197,7 @@ def _invariant_and_varying(
     return invariant, varying
 
 
-def _site(op: Compute | MatMul | Conv, tuning: Tuning) -> str:
+def _site(op: Compute | MatMul | Conv | Attention, tuning: Tuning) -> str:
     """Ops with the same site are as fast as each other, whatever model they are in."""
     if isinstance(op, Compute):
         return ""
@@ -240,4 +265,5 @@ def _origins(op: Op, inlined: Mapping[Tensor, Compute], origins: Mapping[Tensor,
             tensors.append(tensor)
             pending += inlined[tensor].inputs
     tensors.sort(key=lambda tensor: tensor.serial)
-    return tuple(dict.fromkeys(origins[tensor] for tensor in tensors if tensor in origins))
+    names = [origins[tensor] for tensor in tensors if tensor in origins]
+    return tuple(dict.fromkeys([*op.absorbed, *names] if isinstance(op, Attention) else names))

@@ -14,10 +14,10 @@ from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Axis, Dim
 from kiln.compiler.fusion.buffers import flat_buffer
 from kiln.compiler.fusion.layout import main_offset
-from kiln.compiler.fusion.stages import Reduction, Stage, Total
+from kiln.compiler.fusion.stages import Reduction, Stage
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load
+from kiln.compiler.program.expr import Expr, Load, Total
 from kiln.compiler.program.ops import axes_of, index_of, neutral
 
 # Combining the strips then adds a sixty-fourth to the work, at most.

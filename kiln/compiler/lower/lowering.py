@@ -13,7 +13,7 @@ from kiln.compiler.lower.operation import Operation, type_of
 from kiln.compiler.lower.registry import rule_for
 from kiln.compiler.lower.scalars import piecewise, size_as
 from kiln.compiler.program.expr import FLOATS, Tensor, walk
-from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, Op, Program
+from kiln.compiler.program.ops import TURN, Compute, Conv, Loop, Op, Program, live_ops
 
 
 def lower_nodes(
@@ -72,7 +72,8 @@ class _Lowering:
         for value in outputs:
             self.builder.start_node(value.producer.name if value.producer else value.name, "")
             results[value.name] = self._read(value)
-        ops, live = _live_ops(self.builder.ops, results.values())
+        ops = tuple(live_ops(self.builder.ops, results.values()))
+        live = {*results.values(), *(tensor for op in ops for tensor in op.inputs)}
         requirements = tuple(self.builder.requirements.values())
         inputs = {name: tensor for name, tensor in self.outside.items() if tensor in live}
         sizes = [requirement.zero for requirement in requirements]
@@ -140,17 +141,6 @@ class _Lowering:
             inputs[source.name] = self.outside.get(source.name) or Tensor(source.shape, source.dtype)
             readable |= {symbol, *map(dims.as_atom, source.shape)}
             pending += dims.symbols(source.shape)
-
-
-def _live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> tuple[tuple[Op, ...], set[Tensor]]:
-    """The ops that the outputs depend on, and every tensor that those read or write."""
-    live = set(outputs)
-    kept = []
-    for op in reversed(ops):
-        if op.output in live:
-            kept.append(op)
-            live.update(op.inputs)
-    return tuple(reversed(kept)), live
 
 
 def _inner_sizes(op: Op) -> Iterator[Dim]:

@@ -18,7 +18,7 @@ from kiln.compiler.graph.model import Node
 from kiln.compiler.lower.builder import Builder, constant
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import HALVES, Expr, Load, Tensor, array_identity
-from kiln.compiler.program.ops import Compute, Conv, MatMul, Op
+from kiln.compiler.program.ops import Attention, Compute, Conv, MatMul, Op
 
 
 class Narrowing:
@@ -49,6 +49,8 @@ class Narrowing:
             if dtype not in HALVES:
                 return op
             return replace(op, body=expr.rewrite(op.body, lambda load: self._load(load, dtype)))
+        if isinstance(op, Attention):
+            return replace(op, precision=dtype)
         return replace(op, body=tuple(self._narrowed(each, dtype) for each in op.body))
 
     def _load(self, load: Load, dtype: str) -> Expr:

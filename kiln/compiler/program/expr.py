@@ -245,6 +245,14 @@ class When(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Total(Expr):
+    """Stands for a result: in a stage's value, its core's; in an attention's score, the dot product."""
+
+    def spell(self) -> str:
+        return f"total({self.dtype})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Atom):
     """An index that comes from data. Outside 0..extent-1 the call fails with "index out of bounds"."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Axis, Dim, Shape, Symbol
-from kiln.compiler.program.expr import FLOATS, Expr, Tensor, const, loads
+from kiln.compiler.program.expr import FLOATS, Expr, Tensor, const, loads, substitute
 
 Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -60,6 +60,10 @@ class Compute:
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(load.tensor for load in loads(self.body)))
 
+    def at(self, index: Sequence[Dim]) -> Expr:
+        """The body for one element of the output."""
+        return substitute(self.body, dict(zip(axes_of(self.output.shape), index, strict=True)))
+
 
 @dataclass(frozen=True)
 class MatMul:
@@ -104,6 +108,35 @@ class Conv:
         return self.image, self.weights, *self.zeros
 
 
+@dataclass(frozen=True)
+class Attention:
+    """softmax(score) times value, for query [..., M, D], key [..., N, D] and value [..., N, W].
+
+    All are float32 and have the output's leading axes. `score` is written in the axes of `score_shape`,
+    with `Total` for the dot product of a query and a key, and holds the scale, masks and biases.
+    A row is zeros where there are no keys, where its largest score is at most `hidden`, and, with
+    `zeroes_nan`, where its softmax is NaN. `precision` is as in `MatMul`, for both products.
+    """
+
+    output: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    score: Expr
+    hidden: float | None = None
+    zeroes_nan: bool = False
+    precision: str = "float32"
+    absorbed: tuple[str, ...] = ()  # the nodes whose work it does, for the report
+
+    @property
+    def score_shape(self) -> Shape:
+        return (*self.output.shape[:-1], self.key.shape[-2])
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.query, self.key, self.value, *dict.fromkeys(load.tensor for load in loads(self.score))
+
+
 class _Turn(Symbol):
     def spell(self) -> str:
         return "turn"  # unlike any size of a model, whose name is quoted
@@ -146,7 +179,18 @@ class Loop:
         return tuple(tensor for tensor in dict.fromkeys(read) if tensor not in own)
 
 
-Op: TypeAlias = Compute | MatMul | Conv | Loop
+Op: TypeAlias = Compute | MatMul | Conv | Attention | Loop
+
+
+def live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:
+    """The ops that the outputs depend on."""
+    live = set(outputs)
+    kept = []
+    for op in reversed(ops):
+        if op.output in live:
+            kept.append(op)
+            live.update(op.inputs)
+    return kept[::-1]
 
 
 @dataclass(frozen=True)

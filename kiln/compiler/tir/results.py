@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Dim, Substitution
-from kiln.compiler.fusion.stages import Reduction, Stage, Total
+from kiln.compiler.fusion.stages import Reduction, Stage
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Expr, When, fma
+from kiln.compiler.program.expr import Call, Expr, Total, When, fma
 from kiln.compiler.program.ops import axes_of, neutral
 from kiln.compiler.tir.builder import Tir, vector_type
 from kiln.compiler.tir.emitter import Emitter

@@ -1,0 +1,123 @@
+"""Recognises a softmax in the expression of one attention weight, with every view spelled out.
+
+    exp(s - max(s)) / sum(...)   with a division or a reciprocal, and with or without the maximum
+    Where(IsNaN(p), 0, p)        as PyTorch exports it
+    zeros for a hidden row       as ONNX's Attention lowers
+    p * factor                   where the factor is the same for every key, as a head mask is
+
+Casts between floats are overlooked outside the score: weights that are not rounded are only more exact.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Call, Const, Expr
+from kiln.compiler.program.ops import Reducer
+
+# Beyond these, float32's exp is 0 or infinite.
+_LEAST_EXPONENT = math.log(np.finfo(np.float32).smallest_subnormal) - math.log(2)
+_LARGEST_EXPONENT = math.log(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The fields are those of `Attention`. The weights are then multiplied by `factors`."""
+
+    score: Expr
+    hidden: float | None = None
+    zeroes_nan: bool = False
+    factors: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class SoftmaxMatcher:
+    # The term of an expression that is such a reduction over all keys, or else None.
+    term_of: Callable[[Expr, Reducer], Expr | None]
+    is_row_factor: Callable[[Expr], bool]
+
+    def match(self, weight: Expr) -> Softmax | None:
+        weight = _uncast(weight)
+        match weight:
+            case Call(op="select", args=(Call(op="isnan", args=(tested,)), zero, kept)):
+                is_guard = _is(zero, 0) and _uncast(tested) == _uncast(kept)
+                inner = self._quotient(_uncast(kept)) if is_guard else None
+                return inner and replace(inner, zeroes_nan=True)
+            case Call("float32", "mul", (a, b)):
+                for factor, rest in ((a, b), (b, a)):
+                    if self.is_row_factor(factor):
+                        inner = self.match(rest)
+                        return inner and replace(inner, factors=(*inner.factors, factor))
+        return self._quotient(weight)
+
+    def _quotient(self, weight: Expr) -> Softmax | None:
+        match weight:
+            case Call(op="div", args=(power, total)):
+                return self._normalised(_uncast(power), total, None)
+            case Call(op="mul", args=(a, b)):
+                return self._scaled(_uncast(a), _uncast(b)) or self._scaled(_uncast(b), _uncast(a))
+        return None
+
+    def _scaled(self, power: Expr, scale: Expr) -> Softmax | None:
+        is_hidden, scale = _zero_where(scale)
+        match scale:
+            case Call(op="div", args=(one, total)) if _is(one, 1):
+                return self._normalised(power, total, is_hidden)
+        return None
+
+    def _normalised(self, power: Expr, total: Expr, is_hidden: Expr | None) -> Softmax | None:
+        summed = self.term_of(_uncast(total), "add")
+        if summed is None or _uncast(summed) != power:
+            return None
+        match power:
+            case Call("float32", "exp", (exponent,)):
+                return self._shifted(exponent, is_hidden)
+        return None
+
+    def _shifted(self, exponent: Expr, is_hidden: Expr | None) -> Softmax | None:
+        match _uncast(exponent), is_hidden:
+            case Call("float32", "sub", (score, shift)), None if self._is_peak(shift, score):
+                return Softmax(self._unshifted(score))
+            case Call("float32", "sub", (score, shift)), Call(op="le", args=(peak, Const(value=limit))):
+                fits = _zero_where(shift) == (is_hidden, peak) and self._is_peak(peak, score)
+                return Softmax(score, hidden=float(limit)) if fits else None
+            case _, None:
+                # The graph subtracts no maximum, so its rows of very large or very small scores are NaN.
+                overflowing = expr.select(exponent > _LARGEST_EXPONENT, math.inf, exponent)
+                return Softmax(expr.select(exponent < _LEAST_EXPONENT, -math.inf, overflowing))
+        return None
+
+    def _unshifted(self, score: Expr) -> Expr:
+        """Some models subtract the maximum before a Softmax that does so again."""
+        match score:
+            case Call(op="sub", args=(inner, shift)) if self._is_peak(shift, inner):
+                return inner
+        return score
+
+    def _is_peak(self, peak: Expr, score: Expr) -> bool:
+        term = self.term_of(_uncast(peak), "max")
+        return term is not None and _uncast(term) == _uncast(score)
+
+
+def _zero_where(value: Expr) -> tuple[Expr | None, Expr]:
+    """The condition under which `value` is replaced by 0, if any, and what it is otherwise."""
+    match value:
+        case Call(op="select", args=(condition, zero, otherwise)) if _is(zero, 0):
+            return condition, otherwise
+    return None, value
+
+
+def _is(value: Expr, number: int) -> bool:
+    return isinstance(value, Const) and value.value == number
+
+
+def _uncast(value: Expr) -> Expr:
+    floats = {*expr.FLOATS, *expr.HALVES}
+    while isinstance(value, Call) and value.op == "cast" and {value.dtype, value.args[0].dtype} <= floats:
+        value = value.args[0]
+    return value
