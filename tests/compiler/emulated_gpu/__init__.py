@@ -15,6 +15,7 @@ from kiln.compiler import cache, nvcc
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.link import toolchain
 from kiln.targets import resolve_target
+from tests.compiler.emulated_gpu.translation import translate
 
 HERE = Path(__file__).parent
 
@@ -23,33 +24,33 @@ def _build(*arguments):
     toolchain.zig_cc(resolve_target("cpu"), ["-shared", "-w", "-fvisibility=default", *arguments])
 
 
+def build_driver(folder, soname="libcuda.so.1"):
+    library = folder / "libcuda.so.1"
+    _build(*sorted(HERE.glob("*.c")), f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-o", library)
+    return library
+
+
+def build_kernels(folder, source, architecture):
+    """The library that stands for this CUDA source's module. The driver must have been built in `folder`."""
+    program = Path(tempfile.mkdtemp(dir=folder), "kernels.cpp")
+    program.write_text(translate(source, architecture))
+    language = ["-std=c++17", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-ffp-contract=off"]
+    checks = ["-fsanitize=alignment", "-fsanitize-recover=alignment", "-fno-sanitize-trap=alignment"]
+    objects, library = program.with_suffix(".o"), program.with_suffix(".so")
+    _build("-c", "-O1", "-fvisibility-inlines-hidden", *language, *checks, "-I", HERE, program, "-o", objects)
+    _build(objects, folder / "libcuda.so.1", "-Wl,-Bsymbolic", "-o", library)
+    return library
+
+
 def emulated(folder, test, architecture=80):
     """Calls test(driver) in a process of its own, so that the stand-in stays out of this one."""
 
-    def build_for_this_processor(source, architecture, fatbin):
-        text = source.read_text()
-        kernels = "".join(text.partition('extern "C"')[1:])
-        exports = "".join(f"EXPORT({name})\n" for name in set(re.findall(r"kernel_\w+", kernels)))
-        program = Path(tempfile.mkdtemp(dir=folder), "kernels.cu.c")
-        program.write_text(f'#include "{HERE / "device.h"}"\n{kernels}\n{exports}')
-        library = program.with_suffix(".so")
-        _build(
-            folder / "libcuda.so.1",
-            "-x",
-            "c++",
-            "-std=c++17",
-            "-O1",
-            "-fno-exceptions",
-            "-ffp-contract=off",
-            program,
-            "-o",
-            library,
-        )
+    def build_for_this_processor(source, target, fatbin):
+        library = build_kernels(folder, source.read_text(), int(re.search(r"\d+", target)[0]))
         fatbin.write_bytes(bytes(library) + b"\0")
 
     def run():
-        _build(*sorted(HERE.glob("*.c")), "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1")
-        driver = ctypes.CDLL(str(folder / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        driver = ctypes.CDLL(str(build_driver(folder)), ctypes.RTLD_GLOBAL)
         ctypes.c_int.in_dll(driver, "architecture").value = architecture
         os.environ["LD_LIBRARY_PATH"] = str(folder)
         gpu.host_gpu.cache_clear()
