@@ -14,12 +14,11 @@ from kiln.compiler.cpu.panels import PanelContraction, with_panels
 from kiln.compiler.cpu.tasks import FEWEST_TILES_IN_A_GROUP
 from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
-from kiln.compiler.fusion.grouping import Group, group_stages
+from kiln.compiler.fusion.grouping import Group, group_stages, private_results
 from kiln.compiler.fusion.runs import schedule_groups
 from kiln.compiler.fusion.stages import Stage
 from kiln.compiler.fusion.staging import StagingRules, stage_program
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Program
 
 # Measured on attention: with more keys and values than this, separate kernels are as fast.
@@ -35,7 +34,7 @@ def schedule_program(program: Program, tuning: Tuning) -> Schedule:
         group_stages(block.stages, tuning, _saves_a_meeting if block.is_loop else _stays_in_cache)
         for block in staged.blocks
     ]
-    private = _private_results([group for members in groups for group in members]) - set(staged.outputs)
+    private = private_results([group for members in groups for group in members]) - set(staged.outputs)
 
     def call_of(group: Group) -> KernelCall:
         call = fuse_group(group, private)
@@ -69,14 +68,3 @@ def _stays_in_cache(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bo
     has_wide_rows = right <= DEEPEST_STREAMED_PRODUCT * (elements // count)
     streams = has_wide_rows and 4 * right <= MOST_STREAMED_BYTES and count // matrices >= FEWEST_STREAMED_ROWS
     return (fits or streams) and count >= FEWEST_TILES_IN_A_GROUP * height * tuning.threads
-
-
-def _private_results(groups: list[Group]) -> set[Tensor]:
-    inside: set[Tensor] = set()
-    outside: set[Tensor] = set()
-    for group in groups:
-        written = {stage.output for stage in group.stages}
-        read = {load.tensor for stage in group.stages for load in stage.loads}
-        inside |= read & written
-        outside |= read - written
-    return inside - outside

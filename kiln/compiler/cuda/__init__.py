@@ -1,39 +1,36 @@
-"""The CUDA backend: a schedule for each group of fused stages, written as TIR and printed by TVM."""
+"""The CUDA backend: a schedule for each group of fused stages, written as TIR and printed by TVM.
+
+What a warp does with its fragments does not depend on the model, and is C++ in the `.cuh` files.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from kiln.compiler import dims
-from kiln.compiler.cuda.kernel import WARP, device_kernel
+from kiln.compiler.cuda.attention_tiling import with_flash_attention
+from kiln.compiler.cuda.gemm_tiling import with_gemms
+from kiln.compiler.cuda.grouping import in_parts, suits_a_warp, with_siblings_merged
+from kiln.compiler.cuda.kernel import device_kernel, in_shared_memory
+from kiln.compiler.cuda.narrow_storage import with_narrow_storage
 from kiln.compiler.cuda.native_ops import conv_stages, native_ops
-from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
-from kiln.compiler.fusion.grouping import Group, group_stages
+from kiln.compiler.fusion.grouping import Group, group_stages, private_results
 from kiln.compiler.fusion.runs import schedule_groups
-from kiln.compiler.fusion.stages import Contraction, Stage
 from kiln.compiler.fusion.staging import StagingRules, stage_program
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program.ops import Program
 
-# Past this, one warp for a row is slower than a launch for each stage.
-LONGEST_ROW = 1 << 15
-
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages))
-    groups = [group_stages(block.stages, tuning, _suits_a_warp) for block in staged.blocks]
+    staged = with_gemms(with_narrow_storage(staged, tuning)).rewrite(with_flash_attention).rewrite(in_parts)
+    groups = [group_stages(block.stages, tuning, suits_a_warp) for block in staged.blocks]
+    if "fuse" not in tuning.disabled_passes:
+        groups = [with_siblings_merged(members) for members in groups]
+    private = private_results([group for members in groups for group in members]) - set(staged.outputs)
 
     def call_of(group: Group) -> KernelCall:
-        call = fuse_group(group, private=())
-        return replace(call, kernel=device_kernel(call.kernel, group.rows, tuning), site="")
+        call = fuse_group(group, in_shared_memory(group, private))
+        return replace(call, kernel=device_kernel(call.kernel, group.rows, tuning))
 
     return schedule_groups(staged, groups, call_of)
-
-
-def _suits_a_warp(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
-    if any(isinstance(member.core, Contraction) for member in members):
-        return False
-    steps = (dims.product((*member.shape[len(rows) :], *member.extents)) for member in members)
-    return WARP // 2 <= max(map(tuning.expect, steps)) <= LONGEST_ROW

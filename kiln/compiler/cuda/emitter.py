@@ -1,47 +1,69 @@
-"""Writes expressions as the scalar TIR of one CUDA thread."""
+"""Writes expressions as the TIR of one CUDA thread.
+
+A GPU has no vector arithmetic, so a vector is a tuple of scalars, and only its loads and stores are wide.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from tvm import tirx
 
-from kiln.compiler.program.expr import FLOATS, INTEGERS
-from kiln.compiler.tir import operations
-from kiln.compiler.tir.builder import Tir
-from kiln.compiler.tir.emitter import Emitter
-
-_C_NAMES = {
-    "fma": "fma",
-    "abs": "fabs",
-    "sqrt": "sqrt",
-    "floor": "floor",
-    "ceil": "ceil",
-    "round": "nearbyint",
-}
+from kiln.compiler import dims
+from kiln.compiler.cuda import operations as device_operations
+from kiln.compiler.cuda.indices import IndexBuilder
+from kiln.compiler.cuda.instructions import CHUNK_BYTES
+from kiln.compiler.dims import Axis, Dim
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Call, Expr, Load, Tensor, When
+from kiln.compiler.tir.builder import Tir, int64, pointer_type
+from kiln.compiler.tir.emitter import Emitter, Held, lane_axis
 
 
-class DeviceEmitter(Emitter):
+class DeviceEmitter(IndexBuilder, Emitter):
     approximates = False  # CUDA's own functions are fast
 
-    def operate(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
-        if dtype in FLOATS and op in _C_NAMES:
-            return tirx.call_pure_extern(dtype, _C_NAMES[op] + "f" * (dtype == "float32"), *args)
-        if dtype in INTEGERS and op == "fma":
-            return self.operate("add", dtype, [self.operate("mul", dtype, args[:2], 1), args[2]], 1)
-        if dtype in INTEGERS and op in ("neg", "abs"):
-            zero = operations.constant(0, dtype)
-            negated = self.operate("sub", dtype, [zero, *args], 1)
-            return negated if op == "neg" else tirx.Select(tirx.LT(args[0], zero), negated, args[0])
-        if dtype in INTEGERS and op in ("add", "sub", "mul"):
-            unsigned = "uint64" if np.dtype(dtype).itemsize == 8 else "uint32"  # only these wrap in C++
-            plain = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}[op]
-            return tirx.Cast(dtype, plain(*(tirx.Cast(unsigned, arg) for arg in args)))
-        return super().operate(op, dtype, args, lanes)
+    def __init__(self, threads: int, *, converts_bfloat16: bool) -> None:
+        super().__init__()
+        self.threads, self.converts_bfloat16 = threads, converts_bfloat16
+        self.thread_axis = Axis("thread", threads)
 
-    def synchronize(self, what: str) -> None:
-        self.emit(tirx.Evaluate(tirx.call_extern("int32", f"__sync{what}")))
+    @property
+    def thread(self) -> Dim:
+        return self.thread_axis.dim
+
+    def call(self, function: str, *arguments: Tir) -> None:
+        self.emit(tirx.Evaluate(tirx.call_extern("void", function, *arguments)))
+
+    def instance(self, cpp_type: str) -> Tir:
+        """An object of an empty type, which picks an overload."""
+        return tirx.call_pure_extern("int32", cpp_type)
+
+    def pointer(self, array: Tir, index: int = 0) -> Tir:
+        return tirx.address_of(tirx.BufferLoad(array, [int64(index)]))
+
+    def address(self, tensor: Tensor, offset: Dim) -> Tir:
+        return tirx.address_of(tirx.BufferLoad(self.arrays[tensor], [self.integer(offset)]))
+
+    def declare_shared(self, tensor: Tensor, offset: Dim) -> None:
+        """The tensor lies this many bytes into the block's dynamic shared memory."""
+        pointer = tirx.call_pure_extern("handle", "kiln::shared_at", self.int32(offset))
+        self.arrays[tensor] = self.array_behind(
+            tirx.reinterpret(pointer_type(tensor.dtype), pointer), tensor.dtype
+        )
+
+    def zeros(self, dtype: str, size: int) -> Tir:
+        array = self.local(dtype, size)
+        self.call(f"kiln::clear<{size}>", self.pointer(array))
+        return array
+
+    def hoist(self, elements: Iterable[Expr], varying: Collection[Axis]) -> None:
+        """Works out here the divisions in their indices that are the same all through a loop."""
+        for node in expr.walk(*elements):
+            for atom in (atom for index in node.indices for atom in dims.atoms_in(index)):
+                if atom.variables.isdisjoint(varying):
+                    self.atom(atom)
 
     def from_other_lane(self, value: Tir, dtype: str, distance: int) -> Tir:
         """`value` as the lane holds it whose number differs from this one's in the bit `distance`."""
@@ -50,8 +72,97 @@ class DeviceEmitter(Emitter):
         moved = tirx.call_extern(carried, "__shfl_xor_sync", everyone, tirx.Cast(carried, value), distance)
         return self.bind(tirx.Cast(dtype, moved))
 
-    def save_faults(self, address: Tir) -> None:
-        faults, flags = self.get(self.faults), self.array_at(address, "int32")
+    def save_faults(self, flags: Tir) -> None:
+        faults = self.get(self.faults)
         # Threads may overwrite each other's flags, but any one of them is a true cause.
-        report = self.block(lambda: self.set(flags, faults))
+        report = self.block(lambda: self.set(self.array_behind(flags, "int32"), faults))
         self.emit(tirx.IfThenElse(tirx.NE(faults, tirx.IntImm("int32", 0)), report, None))
+
+    def operate(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
+        return device_operations.operate(op, dtype, args)
+
+    def local(self, dtype: str, size: int = 1, scope: str = "local") -> Tir:
+        element, _, lanes = dtype.partition("x")
+        if lanes:
+            return tuple(self.local(element) for _ in range(int(lanes)))
+        return super().local(dtype, size, scope)
+
+    def bind(self, value: Tir) -> Tir:
+        return value if isinstance(value, tuple) else super().bind(value)
+
+    def get(self, variable: Tir) -> Tir:
+        return tuple(map(self.get, variable)) if isinstance(variable, tuple) else super().get(variable)
+
+    def set(self, variable: Tir, value: Tir) -> None:
+        for each, lane in (
+            zip(variable, value, strict=True) if isinstance(variable, tuple) else [(variable, value)]
+        ):
+            super().set(each, lane)
+
+    def value(self, node: Expr, lanes: int) -> Tir:
+        if lanes > 1 and lane_axis(lanes) not in node.variables:
+            return (self.value(node, 1),) * lanes
+        return super().value(node, lanes)
+
+    def store(self, tensor: Tensor, offset: Dim, value: Tir, lanes: int) -> None:
+        if lanes == 1:
+            return super().store(tensor, offset, value, 1)
+        together = _aligned_run(tensor, offset, lanes)
+        for first in range(0, lanes, together):
+            at = dims.substitute(offset, {lane_axis(lanes): first})
+            if together == 1:
+                super().store(tensor, at, value[first], 1)
+                continue
+            registers = self.local(tensor.dtype, together)
+            for nth in range(together):
+                self.emit(tirx.BufferStore(registers, value[first + nth], [int64(nth)]))
+            size = together * np.dtype(tensor.dtype).itemsize
+            self.call(f"kiln::store<{size}>", self.address(tensor, at), self.pointer(registers))
+
+    def _compute(self, node: Expr, lanes: int) -> Tir:
+        if lanes == 1 or isinstance(node, When):
+            return super()._compute(node, lanes)
+        if isinstance(node, Call):
+            args = [[self._held(each, arg.dtype) for each in self.value(arg, lanes)] for arg in node.args]
+            return tuple(self.value(Call(node.dtype, node.op, each), 1) for each in zip(*args, strict=True))
+        if not isinstance(node, Load) or (together := _aligned_run(node.tensor, node.index[0], lanes)) == 1:
+            return self._lane_by_lane(node, lanes)
+        registers, size = self.local(node.dtype, lanes), together * np.dtype(node.dtype).itemsize
+        for first in range(0, lanes, together):
+            at = dims.substitute(node.index[0], {lane_axis(lanes): first})
+            self.call(f"kiln::load<{size}>", self.pointer(registers, first), self.address(node.tensor, at))
+        return tuple(tirx.BufferLoad(registers, [int64(lane)]) for lane in range(lanes))
+
+    def _call(self, node: Call, lanes: int) -> Tir:
+        if self.converts_bfloat16 and (node.op, node.dtype, node.args[0].dtype) == (
+            "cast",
+            "bfloat16",
+            "float32",
+        ):
+            return tirx.call_pure_extern("uint16", "kiln::to_bfloat16", self.value(node.args[0], 1))
+        return super()._call(node, lanes)
+
+    def _lane_by_lane(self, node: Expr, lanes: int) -> Tir:
+        def in_lane(lane: int) -> Tir:
+            def scalar(part: Expr) -> Expr:
+                is_vector = isinstance(part, Held) and isinstance(part.variable, tuple)
+                return self._held(self.value(part, lanes)[lane], part.dtype) if is_vector else part
+
+            return self.value(expr.substitute(expr.transform(node, scalar), {lane_axis(lanes): lane}), 1)
+
+        return tuple(map(in_lane, range(lanes)))
+
+    def _held(self, value: Tir, dtype: str) -> Expr:
+        """For a value that is bound already."""
+        return Held(dtype, value, lane_axis(1), next(self._names))
+
+
+def _aligned_run(tensor: Tensor, offset: Dim, lanes: int) -> int:
+    """How many lanes one access can take. Every buffer starts on a multiple of 16 bytes."""
+    if dims.stride_of(offset, lane_axis(lanes)) != 1:
+        return 1
+    start = dims.substitute(offset, {lane_axis(lanes): 0})
+    together = min(lanes, CHUNK_BYTES // np.dtype(tensor.dtype).itemsize)
+    while dims.exact_div(start, together) is None:
+        together //= 2
+    return together

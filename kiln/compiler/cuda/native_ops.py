@@ -1,26 +1,64 @@
-"""Rewrites ops so that their operands suit the GPU."""
+"""Rewrites ops for the GPU: fused attention, integer operands, and channels in whole chunks."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 
+from kiln.compiler import dims
+from kiln.compiler.cuda.attention_tiling import suits_attention
+from kiln.compiler.cuda.instructions import CHUNK_BYTES, instruction_for
+from kiln.compiler.fusion.attention import with_attention
 from kiln.compiler.fusion.buffers import Buffers
-from kiln.compiler.fusion.conv import depthwise_stages, implicit_gemm_stages
+from kiln.compiler.fusion.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
 from kiln.compiler.fusion.integer_operands import EVERY_BYTE, IntegerDot, with_integer_operands
 from kiln.compiler.fusion.stages import Stage
+from kiln.compiler.fusion.staging import Origins
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.fusion.windows import is_depthwise
+from kiln.compiler.fusion.windows import is_depthwise, reach, with_channel_multiple
+from kiln.compiler.lower.builder import Builder
 from kiln.compiler.program.expr import Tensor
 from kiln.compiler.program.ops import Conv, Op
 
+_INTEGER_DOT = IntegerDot(EVERY_BYTE, ("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
+
 
 def native_ops(
-    ops: Sequence[Op], origins: Mapping[Tensor, str], outputs: Collection[Tensor], tuning: Tuning
-) -> tuple[list[Op], Mapping[Tensor, str]]:
-    return with_integer_operands(ops, origins, IntegerDot(EVERY_BYTE, ("uint8", "int8"), {1: 1, 2: 1}))
+    ops: Sequence[Op], origins: Origins, outputs: Collection[Tensor], tuning: Tuning
+) -> tuple[list[Op], Origins]:
+    if "attention" not in tuning.disabled_passes:
+        ops, origins = with_attention(ops, origins, outputs, partial(suits_attention, tuning=tuning))
+    ops, origins = with_integer_operands(ops, origins, _INTEGER_DOT)
+    b = Builder()
+    for op in ops:
+        b.start_node(origins.get(op.output, ""), "")
+        if isinstance(op, Conv) and not _is_depthwise_sum(op) and not _merges_rows(op, tuning):
+            op = with_channel_multiple(b, op, _chunk(op, tuning))
+        b.ops.append(op)
+    return b.ops, {**b.origins, **origins}
 
 
 def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:
-    if op.image.dtype == "float32" and is_depthwise(op):
+    if _is_depthwise_sum(op):
         return depthwise_stages(op, buffers)
-    return implicit_gemm_stages(op, buffers, merge_row=False)
+    return implicit_gemm_stages(op, buffers, merge_row=_merges_rows(op, buffers.tuning))
+
+
+def _is_depthwise_sum(op: Conv) -> bool:
+    return op.image.dtype == "float32" and is_depthwise(op)
+
+
+def _chunk(op: Conv, tuning: Tuning) -> int:
+    instruction = instruction_for(op.image.dtype, op.precision, tuning)
+    return instruction.chunk if instruction else 1
+
+
+def _merges_rows(op: Conv, tuning: Tuning) -> bool:
+    """Whether a pixel is no whole number of chunks but a row of the window is, as in a patch embedding."""
+    channels, chunk = op.weights.shape[1], _chunk(op, tuning)
+    spans = op.weights.shape[-1], op.strides[-1], reach(op)[-1]
+    return (
+        has_dense_rows(op)
+        and dims.exact_div(channels, chunk) is None
+        and all(dims.exact_div(pixels * channels, chunk) is not None for pixels in spans)
+    )

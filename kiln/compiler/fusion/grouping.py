@@ -52,6 +52,18 @@ def group_stages(stages: Sequence[Stage], tuning: Tuning, pays: Pays) -> list[Gr
     return closed + list(dict.fromkeys(open_groups.values()))
 
 
+def private_results(groups: Sequence[Group]) -> set[Tensor]:
+    """Those that only their own group reads."""
+    inside: set[Tensor] = set()
+    outside: set[Tensor] = set()
+    for group in groups:
+        written = {stage.output for stage in group.stages}
+        read = {load.tensor for stage in group.stages for load in stage.loads}
+        inside |= read & written
+        outside |= read - written
+    return inside - outside
+
+
 def row_width(tensor: Tensor, rows: Shape) -> Dim | None:
     return dims.exact_div(tensor.size, dims.product(rows))
 

@@ -25,6 +25,10 @@ def vector_type(dtype: str, lanes: int) -> str:
     return held if lanes == 1 else f"{held}x{lanes}"
 
 
+def pointer_type(dtype: str) -> Tir:
+    return ir.PointerType(ir.PrimType(vector_type(dtype, 1)))
+
+
 def splat(value: Tir, lanes: int) -> Tir:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
 
@@ -76,13 +80,19 @@ class Builder:
         if extent == 1:
             yield 0
             return
-        count = self.integer(extent)
+        dtype = self.counter_type(extent)
+        count = self.integer(extent).astype(dtype)
         axis = Axis(f"n{next(self._names)}", extent)
-        variable = tirx.Var(axis.name, "int64")
+        variable = tirx.Var(axis.name, dtype)
         with self._scope() as statements:
-            self.known[axis] = variable
+            self.known[axis] = variable.astype("int64")
             yield axis.dim
-        self.emit(tirx.For(variable, int64(0), count, tirx.ForKind.SERIAL, _sequence(statements)))
+        self.emit(
+            tirx.For(variable, tirx.IntImm(dtype, 0), count, tirx.ForKind.SERIAL, _sequence(statements))
+        )
+
+    def counter_type(self, extent: Dim) -> str:
+        return "int64"
 
     def branch(
         self, margin: Dim, then: Callable[[], None], otherwise: Callable[[], None] | None = None
@@ -107,10 +117,12 @@ class Builder:
         return axis.dim
 
     def array_at(self, address: Tir, dtype: str) -> Tir:
+        return self.array_behind(tirx.reinterpret(pointer_type(dtype), tirx.Cast("uint64", address)), dtype)
+
+    def array_behind(self, pointer: Tir, dtype: str) -> Tir:
         """Nothing is assumed about alignment: callers' arrays may lie anywhere."""
         dtype = vector_type(dtype, 1)
         array = tirx.decl_buffer((int64(dims.LARGEST_SIZE),), dtype, data_alignment=1, layout=None)
-        pointer = tirx.reinterpret(ir.PointerType(ir.PrimType(dtype)), tirx.Cast("uint64", address))
         self.emit(tirx.DeclBuffer(array, data=pointer))
         return array
 

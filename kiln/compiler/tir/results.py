@@ -21,7 +21,7 @@ def finish(code: Emitter, stage: Stage, point: Substitution, total: Expr | None,
     """Computes and stores the stage's value at one point, given its core's result there."""
     value = expr.substitute(stage.value, point)
     if total is not None:
-        value = _with_total(value, total)
+        value = with_total(value, total)
 
     def store() -> None:
         code.store(stage.output, dims.substitute(stage.offset, point), code.value(value, lanes), lanes)
@@ -32,7 +32,7 @@ def finish(code: Emitter, stage: Stage, point: Substitution, total: Expr | None,
     code.branch(margin, store)
 
 
-def _with_total(value: Expr, total: Expr) -> Expr:
+def with_total(value: Expr, total: Expr) -> Expr:
     return expr.transform(value, lambda node: total if isinstance(node, Total) else node)
 
 

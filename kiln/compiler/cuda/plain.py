@@ -1,5 +1,6 @@
-"""The schedule of contractions: a block's tile of results, summed from slabs in shared memory.
+"""The plain schedule of contractions, for operands of any type and layout, with no special instruction.
 
+It serves the types that tensor cores lack, and stands in for a tensor-core kernel that fails its check.
 Each thread fetches its part of the next slab into registers before it works on the current one. At
 batch 1 there are too few blocks for other warps to hide that latency.
 """
@@ -12,9 +13,9 @@ from functools import partial
 from tvm import tirx
 
 from kiln.compiler import dims
+from kiln.compiler.cuda.architecture import WARP
 from kiln.compiler.cuda.emitter import DeviceEmitter
-from kiln.compiler.cuda.kernel import THREADS, WARP
-from kiln.compiler.dims import Dim
+from kiln.compiler.dims import Axis, Dim
 from kiln.compiler.fusion.stages import Contraction, Stage
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr
@@ -24,17 +25,19 @@ from kiln.compiler.tir.results import Point, finish
 
 SLAB = WARP  # steps of the sum; a warp then reads one row of the left operand in one piece
 SIDE = 16  # the threads form a square, and each holds every SIDE-th row and column of the tile
+THREADS = SIDE * SIDE
+TILE = 2 * SIDE
 
 
-def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim) -> None:
-    core = stage.core
-    assert isinstance(core, Contraction)
-    height, width, dtype = WARP, WARP, core.dtype
+def plain_grid(stage: Stage, core: Contraction) -> dict[Axis, Dim]:
+    tiled = stage.axes[core.row_axis], stage.axes[-1]
+    return {axis: dims.ceil_div(axis.extent, TILE if axis in tiled else 1) for axis in stage.axes}
+
+
+def write_plain(code: DeviceEmitter, stage: Stage, core: Contraction, point: Point) -> None:
+    """`point` is the block's place in `plain_grid`."""
+    height, width, dtype, thread = TILE, TILE, core.dtype, code.thread
     row_axis, column_axis = stage.axes[core.row_axis], stage.axes[-1]
-    tiled = {row_axis: height, column_axis: width}
-    grid = [dims.ceil_div(axis.extent, tiled.get(axis, 1)) for axis in stage.axes]
-    place = zip(stage.axes, dims.unravel(block, grid), grid, strict=True)
-    point: Point = {axis: code.name(at, extent) for axis, at, extent in place}
     top, panel = point.pop(row_axis) * height, point.pop(column_axis)
     taps, depth = core.extents
     tap_axis, depth_axis = axes_of(core.extents, "r")
@@ -80,7 +83,7 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
     with code.loop(steps) as step:
         for register, (slab_array, at) in zip(fetched, homes, strict=True):
             code.emit(tirx.BufferStore(slab_array, code.get(register), [code.integer(at)]))
-        code.synchronize("threads")
+        code.call("__syncthreads")
         code.branch(steps - step - 2, lambda: fetch(code.name(step + 1, steps)))
         with code.loop(SLAB) as inner:
             a = {
@@ -90,7 +93,7 @@ def write_contraction(code: DeviceEmitter, stage: Stage, block: Dim, thread: Dim
             b = {at: code.bind(tirx.BufferLoad(rights, [code.integer(inner * width + at)])) for at in columns}
             for (row, column), total in sums.items():
                 code.set(total, code.operate("fma", dtype, [a[row], b[column], code.get(total)], 1))
-        code.synchronize("threads")
+        code.call("__syncthreads")
 
     for (row, column), total in sums.items():
         corner: Point = {row_axis: top + row, column_axis: panel * width + column}
