@@ -118,7 +118,7 @@ class KernelCall(Record):
 
     kernel: str
     family: str
-    """Its kinds of loop: matmul, reduce and map, joined by +."""
+    """Its kinds of loop: matmul, attention, reduce and map, joined by +."""
     nodes: tuple[str, ...] = ()
     flops: int = 0
     """The operations of its sums at the usual shape."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.attention import accepts_attention, attention_kernel
 from kiln.compiler.cpu.convolution import conv_stages
 from kiln.compiler.cpu.kernel import cpu_kernel
 from kiln.compiler.cpu.machine import machine_of
@@ -16,7 +17,7 @@ from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.fused import KernelCall, Schedule, fuse_group
 from kiln.compiler.fusion.grouping import Group, group_stages, private_results
 from kiln.compiler.fusion.runs import schedule_groups
-from kiln.compiler.fusion.stages import Stage
+from kiln.compiler.fusion.stages import AttentionCore, Stage
 from kiln.compiler.fusion.staging import StagingRules, stage_program
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program.ops import Program
@@ -29,7 +30,9 @@ FEWEST_STREAMED_ROWS = 512
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
-    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages)).rewrite(with_panels)
+    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, accepts_attention)).rewrite(
+        with_panels
+    )
     groups = [
         group_stages(block.stages, tuning, _saves_a_meeting if block.is_loop else _stays_in_cache)
         for block in staged.blocks
@@ -38,6 +41,8 @@ def schedule_program(program: Program, tuning: Tuning) -> Schedule:
 
     def call_of(group: Group) -> KernelCall:
         call = fuse_group(group, private)
+        if isinstance(group.stages[0].core, AttentionCore):
+            return replace(call, kernel=attention_kernel(call.kernel, tuning.at(call.site)))
         return replace(call, kernel=cpu_kernel(call.kernel, group.rows, tuning.at(call.site)))
 
     return schedule_groups(staged, groups, call_of)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import tvm
 from tvm import ir, tirx
 
 from kiln.compiler import dims
+from kiln.compiler.cpu.attention import AttentionKernel
 from kiln.compiler.cpu.emitter import CpuEmitter
 from kiln.compiler.cpu.kernel import Kernel
 from kiln.compiler.cpu.loops import Span, write_loops
 from kiln.compiler.cpu.multiply import with_instructions
+from kiln.compiler.cpu.online_softmax import AttentionWriter
 from kiln.compiler.cpu.panels import PanelContraction
 from kiln.compiler.cpu.tiles import Block, ContractionWriter, deal_rows
 from kiln.compiler.dims import Axis, Dim
@@ -36,12 +39,34 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     code.known[task_axis] = task
     place = zip(dims.unravel(task_axis.dim, split.grid), split.grid, strict=True)
     *outer, row_block, panel_block = (code.name(position, extent) for position, extent in place)
+    addresses = [tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets]
+    if isinstance(kernel, AttentionKernel):
+        AttentionWriter(code, kernel, outer, row_block, addresses).write()
+    else:
+        _write_stages(code, kernel, outer, row_block, panel_block, addresses)
+    code.save_faults(scratch)
+    code.emit(tirx.Return(tirx.IntImm("int32", 0)))
+
+    function = tirx.PrimFunc(
+        [arguments, task, scratch], with_instructions(code.finish(), kernel.machine), ir.PrimType("int32")
+    )
+    return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
+
+
+def _write_stages(
+    code: CpuEmitter,
+    kernel: Kernel,
+    outer: Sequence[Dim],
+    row_block: Dim,
+    panel_block: Dim,
+    addresses: Sequence[Tir],
+) -> None:
+    split = kernel.split
     row_tiles = deal_rows(code, split)
     tiles = _nth_block(row_block, split.block_tiles, split.tiles)
     top = row_tiles.start(tiles.start)
     rows = Span(top, row_tiles.start(tiles.start + tiles.count) - top)
 
-    addresses = (tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets)
     *private, partial_sums, zeros, widened, _ = addresses
     for tensor, address in zip(kernel.private, private, strict=True):
         # Shifted, so that the tensor's own offsets of this block's rows land in the scratch memory.
@@ -56,13 +81,6 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
         else:
             spans = [*(Span(position, 1) for position in outer), rows]
             code.emit(code.block(partial(write_loops, code, stage, spans)))
-    code.save_faults(scratch)
-    code.emit(tirx.Return(tirx.IntImm("int32", 0)))
-
-    function = tirx.PrimFunc(
-        [arguments, task, scratch], with_instructions(code.finish(), kernel.machine), ir.PrimType("int32")
-    )
-    return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
 
 
 def _nth_block(nth: Dim, size: int, whole: Dim) -> Span:

@@ -24,11 +24,12 @@ UNROLL = 4
 
 @dataclass(frozen=True)
 class Stream:
-    """Consecutive elements of an array."""
+    """The steps of a sum in an array: a row's elements, or a panel's vectors."""
 
     array: Tir
     start: Dim = 0
     dtype: str | None = None  # where it is not the product's own
+    stride: Dim | None = None  # the elements from one step to the next, where they are not adjacent
 
 
 def stream_from(code: CpuEmitter, first: Expr, product: Product, zeros: Tir) -> Stream:
@@ -66,7 +67,9 @@ class RegisterTile:
                 tirx.BufferStore(target.array, self.code.get(total), self._vector(target, position))
             )
 
-    def accumulate(self, rows: Sequence[Stream], panel: Stream, depth: Dim, ahead: Stream, pace: int) -> None:
+    def accumulate(
+        self, rows: Sequence[Stream], panel: Stream, depth: Dim, ahead: Stream | None = None, pace: int = 0
+    ) -> None:
         """Adds `depth` steps, and meanwhile fetches `pace` values of `ahead` into L2 in each turn."""
         code, turns = self.code, depth // UNROLL
         if turns != 0:
@@ -78,6 +81,7 @@ class RegisterTile:
                 self._clear(copy)
             with code.loop(turns) as turn:
                 for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
+                    assert ahead is not None
                     value = tirx.BufferLoad(ahead.array, [code.integer(ahead.start + turn * pace + line)])
                     fetch = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(value), 0, 2, 1)
                     code.emit(tirx.Evaluate(fetch))
@@ -108,12 +112,14 @@ class RegisterTile:
             value = tirx.BufferLoad(stream.array, index)
             return value if product.group > 1 else operations.convert(value, dtype, product.total, lanes)
 
-        indices = (self._vector(panel, k * tile.vectors + nth) for nth in range(tile.vectors))
+        step = Stream(panel.array, panel.start + k * (tile.columns if panel.stride is None else panel.stride))
+        indices = (self._vector(step, nth) for nth in range(tile.vectors))
         weights = [
             code.bind(load(panel, index, panel.dtype or product.right, tile.lanes)) for index in indices
         ]
         totals = iter(sums)
         for row in rows:
-            value = code.bind(splat(load(row, [code.integer(row.start + k)], product.left, 1), tile.lanes))
+            at = row.start + k * (1 if row.stride is None else row.stride)
+            value = code.bind(splat(load(row, [code.integer(at)], product.left, 1), tile.lanes))
             for weight, total in zip(weights, totals, strict=False):
                 code.set(total, multiply_add(product, code.machine, value, weight, code.get(total)))

@@ -138,7 +138,9 @@ class _Fusion:
         """Those that take the last matmul's place, or none if the span is no attention."""
         *outer, row, key = index_of(self.axes)
         weight = _factor(self.span.last, self.side, self._turned((*outer, row, 0)), key)
-        softmax = SoftmaxMatcher(self._term_of, self._is_row_factor).match(self._expand(weight))
+        softmax = SoftmaxMatcher(self.key_axis, self._term_of, self._is_row_factor).match(
+            self._expand(weight)
+        )
         product = self._only_product(softmax.score) if softmax else None
         if softmax is None or product is None:
             return []

@@ -16,8 +16,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kiln.compiler.dims import Axis
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Const, Expr
+from kiln.compiler.program.expr import Call, Const, Expr, When
 from kiln.compiler.program.ops import Reducer
 
 # Beyond these, float32's exp is 0 or infinite.
@@ -37,6 +38,7 @@ class Softmax:
 
 @dataclass(frozen=True)
 class SoftmaxMatcher:
+    key: Axis
     # The term of an expression that is such a reduction over all keys, or else None.
     term_of: Callable[[Expr, Reducer], Expr | None]
     is_row_factor: Callable[[Expr], bool]
@@ -100,7 +102,17 @@ class SoftmaxMatcher:
         return score
 
     def _is_peak(self, peak: Expr, score: Expr) -> bool:
+        """ReduceMax skips every NaN but a first one. A row with any is NaN through its total all the same."""
+        match _uncast(peak):
+            case When(then=then, otherwise=otherwise):
+                return self._is_peak(then, score) and self._is_peak(otherwise, score)
+            case Call(op="select", args=(Call(op="isnan", args=(tested,)), first, rest)) if tested == first:
+                is_first = _uncast(first) == _uncast(expr.substitute(score, {self.key: 0}))
+                return is_first and self._is_peak(rest, score)
         term = self.term_of(_uncast(peak), "max")
+        match term:
+            case Call(op="select", args=(Call(op="isnan", args=(tested,)), low, kept)) if tested == kept:
+                term = kept if _is(low, -math.inf) else term
         return term is not None and _uncast(term) == _uncast(score)
 
 
@@ -112,7 +124,7 @@ def _zero_where(value: Expr) -> tuple[Expr | None, Expr]:
     return None, value
 
 
-def _is(value: Expr, number: int) -> bool:
+def _is(value: Expr, number: float) -> bool:
     return isinstance(value, Const) and value.value == number
 
 

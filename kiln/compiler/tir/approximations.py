@@ -13,6 +13,7 @@ from kiln.compiler.program.expr import Call, Expr, call, const, equal, fma, sele
 
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.428606765330187e-06  # n * high is exact
 _ROUNDER = 1.5 * 2**23  # a sum with this keeps the nearest integer in its low bits
+_LEAST_NORMAL_EXPONENT = -126 * math.log(2)
 
 _EXP = (1.0, 0.999999707, 0.499991493, 0.166676365, 0.041897967, 0.00829030637)
 _LOG = (
@@ -57,6 +58,16 @@ def _exp(x: Expr) -> Expr:
     half = call("shr", whole, 1)
     first, second = (_bits_as("float32", call("shl", part + 127, 23)) for part in (half, whole - half))
     return select(vanishes, 0.0, mantissa * first * second)
+
+
+def softmax_exp(x: Expr) -> Expr:
+    """exp for x <= 0, with 0 for what would be subnormal: Intel processors are very slow on such numbers."""
+    vanishes = x < _LEAST_NORMAL_EXPONENT
+    x = select(vanishes, 0.0, x)
+    rounded = fma(x, 1 / math.log(2), _ROUNDER + 127)  # its low bits are the biased exponent
+    n = rounded - (_ROUNDER + 127)
+    mantissa = _polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP)
+    return select(vanishes, 0.0, mantissa * _bits_as("float32", call("shl", _bits_as("int32", rounded), 23)))
 
 
 def _log(x: Expr) -> Expr:

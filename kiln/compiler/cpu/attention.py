@@ -1,0 +1,144 @@
+"""Which attentions the CPU fuses, and their tiles, blocks and scratch memory.
+
+A task is one panel of queries, which lie along the lanes of its vectors. So both products take the panel as
+their right operand and read keys and values where they are, and the softmax never sums across lanes.
+With keys along the lanes, both would have to be packed first.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kiln.compiler import dims
+from kiln.compiler.cpu.kernel import CACHE_LINE, Kernel
+from kiln.compiler.cpu.machine import Machine, machine_of
+from kiln.compiler.cpu.panels import SUMS_IN_FLIGHT, TALLEST_TILE, Tile
+from kiln.compiler.cpu.products import Product
+from kiln.compiler.cpu.tasks import Split
+from kiln.compiler.dims import Axis, Dim, Shape
+from kiln.compiler.fusion.fused import Fused
+from kiln.compiler.fusion.stages import AttentionCore, Stage
+from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.program import expr
+from kiln.compiler.program.expr import Call, Expr, Index, Total
+from kiln.compiler.program.ops import Attention
+
+WIDEST_PANEL = 4  # in vectors
+# Every tile's height divides this, or nearly.
+KEYS_IN_A_STEP = 24
+# Their scores stay in L1, and the sums that each block reloads are 2% of its work.
+KEYS_IN_A_BLOCK = 96
+
+
+def accepts_attention(op: Attention, tuning: Tuning) -> bool:
+    """Queries that cannot fill half a vector have few scores, and are faster as separate products."""
+    return 2 * dims.interval(op.output.shape[-2])[1] > machine_of(tuning).lanes
+
+
+def tile_of(vectors: int, machine: Machine) -> Tile:
+    fitting = (machine.registers - Product().spare_registers(machine)) // vectors - 1
+    return Tile(min(fitting, TALLEST_TILE), vectors, machine.lanes)
+
+
+def packed_terms(score: Expr, query: Axis) -> list[Expr]:
+    """The parts of a score, such as a bias, that must be transposed to have queries along their lanes."""
+
+    def is_direct(node: Expr) -> bool:
+        """Whether it can be computed for a vector of queries, even for some past the last."""
+        if query not in node.variables:
+            return True
+        if isinstance(node, Index):
+            return dims.stride_of(node.dim, query) is not None
+        return isinstance(node, Call) and (node.op not in ("div", "rem") or node.dtype in expr.FLOATS)
+
+    def has_total(node: Expr) -> bool:
+        return Total("float32") in expr.walk(node)
+
+    operands = (each for node in expr.walk(score) if has_total(node) for each in node.operands)
+    terms = (each for each in operands if not has_total(each))
+    return list(dict.fromkeys(term for term in terms if not all(map(is_direct, expr.walk(term)))))
+
+
+def packed_dtype(term: Expr) -> str:
+    return "float32" if term.dtype == "bool" else term.dtype
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    widths: tuple[int, ...]  # of the panels that have code, in vectors, widest first
+    key_block: int
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[0]
+
+    @property
+    def core(self) -> AttentionCore:
+        assert isinstance(self.stage.core, AttentionCore)
+        return self.stage.core
+
+    @property
+    def panel_width(self) -> int:
+        return self.split.tile_rows
+
+    @property
+    def terms(self) -> list[Expr]:
+        return packed_terms(self.core.score, self.stage.axes[-2])
+
+    @property
+    def scratch_offsets(self) -> Shape:
+        """Where a square to transpose starts; then these panels: queries, sums, scores, peaks, totals, and
+        each of the terms; and the end. Tiles and squares may overrun a panel's last row."""
+        lanes, spare = self.machine.lanes, max(self.machine.lanes, TALLEST_TILE)
+        heights = (self.core.extents[1] + spare, self.stage.shape[-1] + spare, self.key_block + spare, 1, 1)
+        row_bytes = [4 * height for height in heights]
+        row_bytes += [np.dtype(packed_dtype(term)).itemsize * (self.key_block + spare) for term in self.terms]
+        offsets: list[Dim] = [CACHE_LINE]
+        for size in (8 * lanes * lanes, *(each * self.panel_width for each in row_bytes)):
+            offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)
+        return tuple(offsets)
+
+
+def attention_kernel(fused: Fused, tuning: Tuning) -> AttentionKernel:
+    (stage,), machine = fused.stages, machine_of(tuning)
+    queries = stage.shape[-2]
+    widest = _panel_vectors(stage, tuning)
+    if isinstance(queries, int):
+        widths = {widest, -(-queries // machine.lanes) % widest or widest}
+    else:
+        widths = set(range(1, widest + 1))
+    steps = max(round(KEYS_IN_A_BLOCK * tuning.variant.run_scale / KEYS_IN_A_STEP), 1)
+    return AttentionKernel(
+        fused.stages,
+        fused.parameters,
+        fused.symbols,
+        (),
+        Split(stage.shape[:-1], widest * machine.lanes, 1),
+        machine,
+        tuple(sorted(widths, reverse=True)),
+        steps * KEYS_IN_A_STEP,
+    )
+
+
+def _panel_vectors(stage: Stage, tuning: Tuning) -> int:
+    """The width with which the threads finish soonest."""
+    machine, queries = machine_of(tuning), stage.shape[-2]
+    heads = tuning.expect(dims.product(stage.shape[:-2]))
+    most = min(-(-dims.interval(queries)[1] // machine.lanes), WIDEST_PANEL)
+    vectors = max(-(-tuning.expect(queries) // machine.lanes), most)  # longer calls must be served too
+
+    def cycles(width: int) -> float:
+        """For one key and one step of a product, as `choose_tile` counts them."""
+        rows = tile_of(width, machine).rows
+        sums, loads = rows * width, rows + width
+        return (max(sums, loads, SUMS_IN_FLIGHT) + (loads + width) / 8) / rows
+
+    def cost(width: int) -> float:
+        whole, rest = divmod(vectors, width)
+        total = heads * (whole * cycles(width) + (cycles(rest) if rest else 0))
+        return max(total / tuning.threads, cycles(width))
+
+    ranked = sorted(range(most, 0, -1), key=cost)
+    return ranked[tuning.variant.tile % len(ranked)]
