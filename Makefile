@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service models constraints
+.PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -44,6 +44,15 @@ benchmark-precision benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.ex
 # Turnaround, cache hits, status polls and a 2 GB upload, on a private service. Needs 3 GB of free disk.
 benchmark-service: $(VENV)/.extra-dev
 	$(BIN)/python -m benchmarks.service_load $(ARGS)
+
+# Needs nvcc and no GPU. Writes build/gpu and build/gpu.tar.xz. Only exporting the zoo needs PyTorch.
+benchmark-gpu-build: $(VENV)/.extra-benchmark $(VENV)/.extra-cuda
+	$(BIN)/python -m benchmarks.gpu.build $(ARGS)
+
+# Installs nothing: PYTHON is the GPU host's own, with onnxruntime, numpy and PyTorch.
+BUNDLE ?= build/gpu.tar.xz
+benchmark-gpu-race:
+	$(PYTHON) -m benchmarks.gpu.race $(BUNDLE) $(ARGS)
 
 # Downloads a quantised MiniLM and a Piper voice, and checks that they verify with no kernel blamed.
 models: $(VENV)/.extra-demo

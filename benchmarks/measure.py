@@ -7,13 +7,14 @@ import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from benchmarks.zoo import ZOO, Feeds, ZooModel
+if TYPE_CHECKING:  # The zoo needs onnx, which the GPU benchmark's host may lack.
+    from benchmarks.zoo import Feeds, ZooModel
 
 WARM_UP_PAIRS = 3
 SHORTEST_SAMPLE_SECONDS = 0.002
@@ -50,8 +51,10 @@ def relative_error(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[An
     return worst
 
 
-def allowed_error(model: ZooModel, feeds: Feeds, expected: Sequence[NDArray[Any]]) -> float:
+def allowed_error(model: "ZooModel", feeds: "Feeds", expected: Sequence[NDArray[Any]]) -> float:
     """Rounding moves a quantised model's results even within ORT, but by less than quantising did."""
+    from benchmarks.zoo import ZOO
+
     if not model.quantised_from:
         return MAX_ERROR
     return relative_error(expected, open_session(ZOO[model.quantised_from].build(), 1).run(None, feeds))
