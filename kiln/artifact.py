@@ -35,6 +35,7 @@ def _inside(name: str) -> str:
 
 
 _FileName = Annotated[str, AfterValidator(_inside)]
+_CudaVersion = Annotated[str, Field(pattern=r"^[0-9]{1,4}\.[0-9]{1,4}$")]
 
 
 class Checksum(Record):
@@ -53,6 +54,12 @@ class HostRequirements(Record):
     target: str
     glibc: str = "2.17"
     onnxruntime: str = "1.17"
+    processor: str | None = None
+    """For a CUDA target, the architecture of the host's own code: x86_64 or aarch64."""
+    cuda_driver: _CudaVersion | None = None
+    """The CUDA version that the driver must support, on a GPU of the target's generation."""
+    cuda_driver_for_ptx: _CudaVersion | None = None
+    """The same on a later generation, for which the driver compiles the kernels. This is nvcc's version."""
 
 
 class ShapeRange(Record):

@@ -81,11 +81,13 @@ class Precision(Record):
 
 
 class Repair(Record):
-    """Nodes that went back to ONNX Runtime because compiling them failed or gave other values."""
+    """Nodes for which compiling failed or gave other values."""
 
     nodes: tuple[Node, ...]
     code: str
     reason: str
+    outcome: Literal["onnxruntime", "plain_schedule"] = "onnxruntime"
+    """Whether they went back to ONNX Runtime, or stay on the GPU without tensor cores."""
     reproducer: str | None = None
     """With `debug`, the artifact's folder that holds a model and inputs which show the fault."""
 
@@ -111,6 +113,8 @@ class Timing(Record):
     speedup: float
     """The median of the pairs' ratios, which need not be the ratio of the two medians."""
     pairs: int = 0
+    provider: str = "CPUExecutionProvider"
+    """ONNX Runtime's execution provider that ran the original."""
 
 
 class KernelCall(Record):
@@ -125,7 +129,7 @@ class KernelCall(Record):
     bytes: int = 0
     """What it reads and writes there."""
     milliseconds: float | None = None
-    """Its time there; null on a GPU, and where the target could not run."""
+    """Its time there; null where the target could not run."""
 
 
 class KernelCounts(Record):
@@ -182,6 +186,8 @@ class Environment(Record):
     processor: str
     threads: int
     onnxruntime_version: str
+    gpu: str | None = None
+    """For a CUDA target, on a host that has one."""
 
 
 class Stage(Record):
@@ -208,7 +214,7 @@ class Report(Record):
     fallback_nodes: tuple[FallbackNode, ...] = ()
     """What was not, and why."""
     repairs: tuple[Repair, ...] = ()
-    """What was compiled, failed, and was given back."""
+    """What was compiled, failed, and was given back or rebuilt."""
     precision: Precision | None = None
     """Null for fp32."""
     fusions: tuple[Fusion, ...] = ()

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from kiln.errors import InvalidTargetError, did_you_mean, quote
-from kiln.gpu import host_gpu
+from kiln.gpu import CudaVersion, host_gpu
 
 DEFAULT_TARGET = "cpu"
 
@@ -82,12 +82,34 @@ def has_byte_dot(target: str) -> bool:
     return target in _DOT_PRODUCTS or is_gpu(target)
 
 
-def can_run(target: str) -> bool:
-    """Whether this host runs a resolved target. A GPU runs those of earlier architectures too."""
+def can_run(target: str, toolkit: CudaVersion | None = None) -> bool:
+    """Whether this host runs a resolved target, as built by `toolkit` if that is known.
+
+    A GPU runs those of earlier architectures too.
+    """
     if not is_gpu(target):
         return target in runnable_targets()
     gpu = host_gpu()
-    return gpu is not None and gpu.architecture >= int(target.removeprefix("cuda-sm_"))
+    return (
+        gpu is not None and gpu.architecture >= _architecture(target) and not outdated_driver(target, toolkit)
+    )
+
+
+def outdated_driver(target: str, toolkit: CudaVersion | None) -> str | None:
+    """What is wrong, if only its driver keeps this host's GPU from running the target."""
+    gpu = host_gpu() if is_gpu(target) else None
+    if gpu is None or toolkit is None or gpu.architecture < _architecture(target):
+        return None
+    if gpu.driver >= (needed := gpu.driver_needed(_architecture(target), toolkit)):
+        return None
+    return (
+        f"This host's NVIDIA driver is for CUDA {gpu.driver}, and its GPU (sm_{gpu.architecture}) needs "
+        f"one for CUDA {needed} to load what nvcc {toolkit} builds for {target}."
+    )
+
+
+def _architecture(target: str) -> int:
+    return int(target.removeprefix("cuda-sm_"))
 
 
 def runnable_targets() -> tuple[str, ...]:

@@ -74,6 +74,7 @@ def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
     )
     report = artifact.report
     assert not report.fallback_nodes, [(node.op_type, node.reason) for node in report.fallback_nodes]
+    assert not report.repairs, [repair.reason for repair in report.repairs]
     assert len(report.partitions) == 1, "every output is known at compile time, so no kernel was tested"
     assert report.summary.verified != "no"
     if not feeds:

@@ -74,7 +74,7 @@ def _verdict(result: "Verification") -> Iterator[Row]:
 
 
 def _kernel_table(result: "Profile") -> Iterator[str]:
-    yield f"Host   {result.processor}, {counted(result.threads, 'thread')}"
+    yield f"Host   {result.processor}, {result.gpu or counted(result.threads, 'thread')}"
     bandwidth = result.memory_gigabytes_per_second
     yield f"Roofs  {result.peak_gflops:.0f} GFLOP/s of FMA, {bandwidth:.0f} GB/s from memory"
     yield f"{'kernel':8} {'calls':>5} {'ms':>9} {'time':>6} {'GFLOP/s':>8} {'of roof':>12}  ops"
@@ -86,3 +86,5 @@ def _kernel_table(result: "Profile") -> Iterator[str]:
             f"{kernel.share_of_roof:5.0%} {kernel.roof:6}  {' '.join(kernel.op_types)}"
         )
     yield f"{total:.3f} ms in kernels. Over 100% of the memory roof means that the data was in cache."
+    if result.gpu:
+        yield "The roofs follow from the GPU's clocks. Tensor cores can pass that of FMA."

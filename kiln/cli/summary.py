@@ -41,7 +41,10 @@ def summary_rows(report: Report) -> Iterator[Row]:
     if report.timings and report.environment:
         usual, threads = report.timings[0], counted(report.environment.threads, "thread")
         times = f"{milliseconds(usual.original_ms)} before, {milliseconds(usual.compiled_ms)} after"
-        yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime ({times}, on {threads})"
+        if gpu := report.environment.gpu:
+            yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime's {usual.provider} ({times}, on {gpu})"
+        else:
+            yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime ({times}, on {threads})"
     else:
         yield "Speed-up", "not timed"
     if summary.verified == "no":

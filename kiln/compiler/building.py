@@ -3,8 +3,8 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from kiln.compiler.partition import Call, Group, Plan, calls_alone, contract, gu
 from kiln.compiler.partition.model_file import Contents
 from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
 from kiln.request import Options
-from kiln.targets import is_gpu
+from kiln.targets import can_run, is_gpu
 
 if TYPE_CHECKING:
     from kiln.compiler.fusion.tuning import Variant
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 BUILD_SECONDS = 180.0
 SECONDS_PER_NODE = 1.0
 SECONDS_PER_BYTE = 1e-7
+
+TENSOR_CORES = "tensor_cores"  # the pass
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Builder:
     stopwatch: Stopwatch
     variants: Mapping[str, "Variant"] = field(default_factory=dict)
     narrow: Mapping[Node, str] = field(default_factory=dict)  # the type of each node in a lower precision
+    plain: frozenset[Node] = frozenset()  # a partition with any of these is built without tensor cores
     deadline: float = math.inf  # on the monotonic clock
     started: float = field(default_factory=time.time)
 
@@ -66,6 +69,17 @@ class Builder:
                     f"disable_passes names {quote(name)}, which is not a pass.{did_you_mean(name, passes)} "
                     f"Choose from {', '.join(sorted(passes))}."
                 )
+
+    @property
+    def runs_here(self) -> bool:
+        return can_run(self.target, nvcc.toolkit() if is_gpu(self.target) else None)
+
+    def may_use_tensor_cores(self, group: Group) -> bool:
+        is_allowed = TENSOR_CORES not in self.options.disable_passes and self.plain.isdisjoint(group.nodes)
+        return is_gpu(self.target) and is_allowed
+
+    def without_tensor_cores(self, nodes: Iterable[Node]) -> "Builder":
+        return replace(self, plain=self.plain.union(nodes))
 
     def artifact(self, plan: Plan) -> Built | Failure:
         return self._build(plan.groups, lambda calls: contract(self.graph, plan, calls), plan)
@@ -121,7 +135,9 @@ class Builder:
             if whole and debug_dir:
                 debug_dir.mkdir()
                 write_listings(self.graph, whole, programs[: len(groups)], debug_dir)
-            library = link.build_library(programs, self.settings(debug_dir), directory / LIBRARY_FILE)
+            plain = {n: {TENSOR_CORES} for n, g in enumerate(groups) if not self.plain.isdisjoint(g.nodes)}
+            settings = replace(self.settings(debug_dir), also_disabled=plain)
+            library = link.build_library(programs, settings, directory / LIBRARY_FILE)
             calls = [
                 Call(library.domain, op.op_type, op.attributes, tuple(program.inputs), results, op.weights)
                 for results, program, op in zip(outputs, programs, library.ops, strict=True)

@@ -1,4 +1,4 @@
-"""Check a build, and decide what gives way when it fails: the precision, or else the nodes at fault."""
+"""Check a build, and decide what gives way when it fails: the precision, tensor cores, or else the nodes."""
 
 import math
 import shutil
@@ -33,7 +33,7 @@ def has_fault(parts: Sequence[Outcome], whole: Outcome | None) -> bool:
 
 
 def after_fault(repair: Repair, selection: Selection, plan: Plan, result: Checked | Failure) -> list[Finding]:
-    """A fault that goes away in fp32 sends nodes back to fp32. Any other sends nodes to ONNX Runtime."""
+    """A fault that goes away in fp32 sends nodes back to fp32. Any other goes to `repair`."""
 
     def rebuilt(narrow: Sequence[Node], checker: Checker | None) -> Checked | Failure:
         builder = replace(repair.builder, narrow=selection.dtypes(narrow))
@@ -76,7 +76,7 @@ def _after_failed_check(
     blamed: list[Finding] = []
     for group, part in zip(plan.groups, parts, strict=True):
         if fault := Fault.of(part):
-            blamed += repair.nodes_at_fault(group, fault)
+            blamed += repair.after_failed_partition(group, fault)
     if whole is None or (fault := Fault.of(whole)) is None:
         return blamed
     if plan.groups:

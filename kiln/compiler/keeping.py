@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from kiln.compiler.check import races
 from kiln.compiler.check.timing import LEAST_SPEEDUP
 from kiln.compiler.graph.model import Node
+from kiln.compiler.graph.runtime import CUDA_PROVIDER
 from kiln.compiler.partition import Reason
 from kiln.compiler.result import Result
 from kiln.report import Timing
+from kiln.targets import is_gpu
 
 log = logging.getLogger("kiln")
 
@@ -27,13 +29,16 @@ def too_slow(result: Result) -> dict[Node, Reason]:
             slow |= dict.fromkeys(plan.groups[number].nodes, _not_faster(message))
     if slow or (timings and timings[0].speedup >= LEAST_SPEEDUP):
         return slow
-    measured = f"ran at {timings[0].speedup:.2f}x ONNX Runtime's speed" if timings else "could not be timed"
+    measured = f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed"
     reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
     return dict.fromkeys(result.builder.graph.nodes, reason) | dict(plan.reasons)
 
 
-def quantised_too_slow(timings: Sequence[Timing]) -> Reason | None:
+def quantised_too_slow(result: Result) -> Reason | None:
     """Why int8 is dropped: even on ONNX Runtime alone, a quantised model may lose to the original."""
+    timings = result.timings
+    if is_gpu(result.builder.target) and not result.plan.groups:
+        return _not_faster('In int8, nothing was kept on the GPU. Set keep to "all" to have it anyway.')
     if timings and timings[0].speedup >= LEAST_SPEEDUP:
         return None
     measured = f"ran at {timings[0].speedup:.2f}x the original's speed" if timings else "could not be timed"
@@ -44,6 +49,11 @@ def _time_again(result: Result, numbers: Sequence[int]) -> Sequence[Timing | Non
     built, stopwatch = result.built, result.builder.stopwatch
     edges = [built.edges[number] for number in numbers]
     return races.time_partitions(result.checker.reference, built.directory, edges, stopwatch)
+
+
+def _relative_speed(timing: Timing) -> str:
+    where = " on its CUDA provider" if timing.provider == CUDA_PROVIDER else ""
+    return f"{timing.speedup:.2f}x ONNX Runtime's speed{where}"
 
 
 def _loses(timing: Timing | None) -> bool:

@@ -2,11 +2,14 @@
 
 import importlib.util
 import os
+import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 from kiln.errors import CompileError
+from kiln.gpu import CudaVersion
 
 
 def find_nvcc() -> Path:
@@ -28,10 +31,31 @@ def find_nvcc() -> Path:
 
 def nvcc_version() -> str | None:
     """None where there is no working nvcc."""
+    return _ask("--version").strip().rpartition("\n")[2] or None
+
+
+def toolkit() -> CudaVersion | None:
+    """The CUDA release that nvcc belongs to."""
+    release = re.search(r"release (\d+\.\d+)", _ask("--version"))
+    return CudaVersion.parse(release[1]) if release else None
+
+
+def architectures() -> list[int]:
+    """Those that this nvcc builds for: 90 for sm_90."""
+    return [int(number) for number in re.findall(r"compute_(\d+)\b", _ask("--list-gpu-arch"))]
+
+
+def build_identity() -> str:
+    """What decides a build's result, beside its source and target: nvcc, its settings and the host."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NVCC_"))
+    return f"{nvcc_version()} {settings} {platform.machine()}"
+
+
+def _ask(flag: str) -> str:
     try:
-        return subprocess.check_output([find_nvcc(), "--version"], text=True).strip().splitlines()[-1]
+        return subprocess.check_output([find_nvcc(), flag], text=True)
     except (CompileError, OSError, subprocess.CalledProcessError):
-        return None
+        return ""
 
 
 def build_fatbin(source: Path, architecture: str, path: Path) -> None:

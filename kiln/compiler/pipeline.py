@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.compiler import check, partition, precision, tuning
+from kiln.compiler import check, nvcc, partition, precision, tuning
 from kiln.compiler.building import Builder
 from kiln.compiler.check import Checker, Stopwatch, Tolerance
 from kiln.compiler.check.timing import HOST_STOPWATCH
@@ -22,7 +22,7 @@ from kiln.compiler.tvm_format import add_tvm_module
 from kiln.errors import InvalidTargetError
 from kiln.report import Report
 from kiln.request import CompileRequest, Options, require_precision
-from kiln.targets import can_run, core_count, is_gpu, resolve_target
+from kiln.targets import can_run, core_count, is_gpu, outdated_driver, resolve_target
 
 
 def compile_model(
@@ -78,6 +78,7 @@ def _checker(builder: Builder, model: Path, samples: Sequence[check.Case]) -> Ch
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:
         precision.require_float16_outputs(reference)
+    reference = replace(reference, on_gpu=is_gpu(builder.target))
     return Checker(graph, reference, Tolerance(options.rtol, options.atol))
 
 
@@ -108,6 +109,10 @@ def _target(request: CompileRequest, needs: str | None) -> str:
         )
     target = resolve_target(request.target, needs)
     require_precision(target, request.options.precision)
+    if request.options.verify and is_gpu(target) and (problem := outdated_driver(target, nvcc.toolkit())):
+        raise InvalidTargetError(
+            f"{problem} Upgrade the driver, install an older nvcc, or set the option verify to false."
+        )
     if request.options.verify and not can_run(target):
         raise InvalidTargetError(
             f"This host cannot run {target}, so it cannot check the artifact. Compile on a host that can, "

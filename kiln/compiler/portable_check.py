@@ -6,6 +6,7 @@ With the original, it also times that, on ONNX Runtime's CUDA provider if there 
 """
 
 import json
+import os
 import statistics
 import sys
 import timeit
@@ -44,7 +45,8 @@ def main(folder: Path, original: str | None = None) -> int:
     sessions = {"artifact": session}
     if original:
         provider = "CUDA" if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "CPU"
-        rival = onnxruntime.InferenceSession(original, providers=[f"{provider}ExecutionProvider"])
+        settings = {"device_id": os.environ.get("KILN_CUDA_DEVICE") or "0"} if provider == "CUDA" else {}
+        rival = onnxruntime.InferenceSession(original, providers=[(f"{provider}ExecutionProvider", settings)])
         sessions[f"original on {rival.get_providers()[0]}"] = rival
     precision = json.loads((folder / "report.json").read_bytes()).get("precision")
     narrow_rtol = precision["rtol"] if precision and precision["nodes"] else 0.0
@@ -58,7 +60,7 @@ def main(folder: Path, original: str | None = None) -> int:
             partial(each.run, list(expected) or None, as_taken(each, feeds)) for each in sessions.values()
         ]
         if expected:
-            # Three calls, because a CUDA artifact launches, then records, then replays.
+            # A CUDA artifact launches its kernels in the first call, and replays a graph in later ones.
             results = (zip(runs[0](), expected.values(), strict=True) for _ in range(3))
             verdicts.append(all(is_close(a, b, narrow_rtol) for pairs in results for a, b in pairs))
         times = np.array([[timeit.timeit(run, number=1) for run in runs] for _ in range(PAIRS)])

@@ -10,6 +10,7 @@ from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.link.roofs import measure_roofs
 from kiln.compiler.verification import read_report, read_usual_inputs, runnable_manifest
 from kiln.errors import ArtifactError, VerificationError
+from kiln.gpu import host_gpu
 from kiln.report import KernelCall, Record
 from kiln.targets import core_count, is_gpu, processor_name
 
@@ -31,6 +32,7 @@ class KernelProfile(Record):
 
 class Profile(Record):
     processor: str
+    gpu: str | None = None  # Its roofs follow from its clocks, and leave out tensor cores.
     threads: int
     peak_gflops: float
     memory_gigabytes_per_second: float
@@ -42,21 +44,20 @@ def profile_artifact(
 ) -> Profile:
     """Runs the artifact at its usual shape. This forks."""
     target, team = runnable_manifest(directory).requires.target, threads or core_count()
-    if is_gpu(target):
-        raise ArtifactError(
-            "kiln profile times CPU kernels. For a CUDA artifact, use NVIDIA's Nsight Systems."
-        )
+    gpu = host_gpu() if is_gpu(target) else None
     report = read_report(directory)
     if (feeds := read_usual_inputs(directory)) is None:
         raise ArtifactError(
             "The artifact holds no inputs of its usual shape: they were your samples, too large, "
             "or not tensors. Compile it with shape hints in place of samples to profile it."
         )
+
+    def measure() -> tuple[tuple[float, float], dict[int, list[float]]]:
+        roofs = (gpu.peak_flops, gpu.peak_bytes_per_second) if gpu else measure_roofs(target, team)
+        return roofs, step_seconds([directory], feeds, team, _SECONDS)[0]
+
     with stopwatch.alone():
-        measured = attempt(
-            lambda: (measure_roofs(target, team), step_seconds([directory], feeds, team, _SECONDS)[0]),
-            LOAD_SECONDS + RUN_SECONDS,
-        )
+        measured = attempt(measure, LOAD_SECONDS + RUN_SECONDS)
     if isinstance(measured, Failure):
         raise VerificationError(f"The artifact could not be profiled: {measured.message}.")
     (peak, bandwidth), times = measured
@@ -84,6 +85,7 @@ def profile_artifact(
 
     return Profile(
         processor=processor_name(),
+        gpu=gpu.name if gpu else None,
         threads=team,
         peak_gflops=peak / 1e9,
         memory_gigabytes_per_second=bandwidth / 1e9,

@@ -2,6 +2,8 @@
 
 A run of its nodes is built as a partition of its own and checked on the original's tensors, so a fault
 upstream never taints a node downstream. Halving finds k faults among n nodes in about 2 k log(n / k) builds.
+
+On a GPU, a partition that fails is first rebuilt with the plain schedule, which uses no tensor cores.
 """
 
 import logging
@@ -28,13 +30,14 @@ _AMONG_OTHERS = "Compiled with its neighbours"
 
 @dataclass(frozen=True)
 class Finding:
-    """Nodes that go back to ONNX Runtime for one fault."""
+    """Nodes that go back to ONNX Runtime for one fault, or are rebuilt with the plain schedule."""
 
     nodes: tuple[Node, ...]
     reason: Reason
     shown_by: tuple[Node, ...]  # the fewest nodes that were seen to fail together
     case: int = 0
     reproducer: str | None = None  # a folder in the artifact
+    is_rebuilt: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,11 @@ class Fault:
         reason = Reason(self.code, f"{subject}, {self.message}.")
         return [Finding(tuple(nodes), reason, tuple(shown_by), self.case)]
 
+    def rebuild(self, nodes: Sequence[Node], shown_by: Sequence[Node]) -> list[Finding]:
+        log.warning("Rebuilding %d nodes without tensor cores: %s", len(nodes), self.message)
+        reason = Reason(self.code, f"With tensor cores allowed, {self.message}.")
+        return [Finding(tuple(nodes), reason, tuple(shown_by), self.case, is_rebuilt=True)]
+
 
 @dataclass(frozen=True)
 class Repair:
@@ -68,9 +76,18 @@ class Repair:
         blamed: list[Finding] = []
         for group in groups:
             if fault := self._probe(group):
-                blamed += self.nodes_at_fault(group, fault)
+                blamed += self.after_failed_partition(group, fault)
         fault = Fault("build_failed", f"building failed: {failure.message}")
         return blamed or self.give_back_half(sorted(groups, key=lambda group: -len(group.nodes)), fault)
+
+    def after_failed_partition(self, group: Group, fault: Fault) -> list[Finding]:
+        if fault.code == "unchecked" or not self.builder.may_use_tensor_cores(group):
+            return self.nodes_at_fault(group, fault)
+        plain = replace(self, builder=self.builder.without_tensor_cores(group.nodes))
+        # Searching with the plain schedule blames only nodes that it cannot save.
+        if remaining := plain._probe(group):
+            return plain.nodes_at_fault(group, remaining)
+        return fault.rebuild(group.nodes, group.nodes)
 
     def nodes_at_fault(self, group: Group, fault: Fault) -> list[Finding]:
         """At least one node of a group that is known to fail."""
@@ -97,7 +114,12 @@ class Repair:
 
     def give_back_half(self, suspects: Sequence[Group], fault: Fault) -> list[Finding]:
         """For a fault that no partition shows alone: blame the likelier half, so few rounds settle it."""
-        nodes = [node for group in suspects[: (len(suspects) + 1) // 2] for node in group.nodes]
+        half = suspects[: (len(suspects) + 1) // 2]
+        if fast := [
+            node for group in half if self.builder.may_use_tensor_cores(group) for node in group.nodes
+        ]:
+            return fault.rebuild(fast, self.builder.graph.nodes)
+        nodes = [node for group in half for node in group.nodes]
         return fault.blame(nodes, self.builder.graph.nodes, "In the whole model")
 
     def _probe(self, group: Group) -> Fault | None:

@@ -1,7 +1,6 @@
 """Assemble the report from the plan and from what checking found."""
 
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
 from itertools import zip_longest
 
 import numpy as np
@@ -14,8 +13,10 @@ from kiln.compiler.partition import Plan, arithmetic
 from kiln.compiler.partition.edges import reads, writes
 from kiln.compiler.result import Result
 from kiln.errors import quote
+from kiln.gpu import host_gpu
 from kiln.report import Report, ReportWarning, Stage
-from kiln.targets import processor_name
+from kiln.targets import is_gpu, processor_name
+from kiln.versions import package_version
 
 _CLEAR_LOSS = 0.97
 
@@ -52,6 +53,7 @@ def assemble_report(result: Result, stages: tuple[Stage, ...]) -> Report:
                 nodes=tuple(map(node_record, finding.nodes)),
                 code=finding.reason.code,
                 reason=finding.reason.message,
+                outcome="plain_schedule" if finding.is_rebuilt else "onnxruntime",
                 reproducer=finding.reproducer,
             )
             for finding in result.findings
@@ -65,7 +67,7 @@ def assemble_report(result: Result, stages: tuple[Stage, ...]) -> Report:
         kernel_counts=_kernel_counts(built),
         checks=tuple(_checks(reference, result.whole)),
         timings=tuple(result.timings),
-        environment=environment_record(reference.threads),
+        environment=environment_record(reference.threads, result.builder.target),
         stages=stages,
     )
 
@@ -148,7 +150,10 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
             "The artifact was not compared with the original. Check it on the target before relying on it."
         )
         yield ReportWarning(code="not_verified", message=message)
-    if repaired := [node.name for finding in result.findings for node in finding.nodes]:
+    if rebuilt := next((finding for finding in result.findings if finding.is_rebuilt), None):
+        message = f"Some kernels were rebuilt without tensor cores, and may be slow. {rebuilt.reason.message}"
+        yield ReportWarning(code="plain_schedule", message=message)
+    if repaired := [node.name for each in result.findings if not each.is_rebuilt for node in each.nodes]:
         message = (
             f"Compiling {quote(repaired, 300)} failed, so they stay on ONNX Runtime. The report says how."
         )
@@ -190,9 +195,14 @@ def fallback_records(graph: Graph, plan: Plan) -> tuple[report.FallbackNode, ...
     )
 
 
-def environment_record(threads: int) -> report.Environment:
-    runtime = version("onnxruntime")
-    return report.Environment(processor=processor_name(), threads=threads, onnxruntime_version=runtime)
+def environment_record(threads: int, target: str) -> report.Environment:
+    gpu = host_gpu() if is_gpu(target) else None
+    return report.Environment(
+        processor=processor_name(),
+        threads=threads,
+        onnxruntime_version=package_version("onnxruntime"),
+        gpu=gpu.name if gpu else None,
+    )
 
 
 def node_record(node: Node) -> report.Node:

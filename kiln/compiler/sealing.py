@@ -1,9 +1,9 @@
 """Turn a build that has passed into the artifact: add test vectors, the report and the manifest."""
 
 import math
+import platform
 import shutil
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from kiln import artifact
-from kiln.compiler import dims
+from kiln.compiler import dims, nvcc
 from kiln.compiler.building import Built
 from kiln.compiler.check import Reference
 from kiln.compiler.check.reference import Answer
@@ -19,6 +19,8 @@ from kiln.compiler.check.sizes import input_symbols
 from kiln.compiler.graph.model import Graph
 from kiln.compiler.listings import DEBUG_FOLDER
 from kiln.report import Report
+from kiln.targets import is_gpu
+from kiln.versions import package_version
 
 VECTORS_FOLDER = "test_vectors"
 
@@ -72,8 +74,8 @@ def seal(graph: Graph, report: Report, directory: Path, out_dir: Path) -> None:
     (directory / artifact.REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     artifact.write_manifest(
         directory,
-        requires=artifact.HostRequirements(target=str(report.target)),
-        tools={name: version(name) for name in _TOOLS},
+        requires=_requirements(str(report.target)),
+        tools={name: package_version(name) for name in _TOOLS},
         shape_ranges={
             symbol.name: artifact.ShapeRange(
                 min=symbol.low,
@@ -84,6 +86,18 @@ def seal(graph: Graph, report: Report, directory: Path, out_dir: Path) -> None:
         },
     )
     artifact.install(directory, out_dir)
+
+
+def _requirements(target: str) -> artifact.HostRequirements:
+    if not is_gpu(target):
+        return artifact.HostRequirements(target=target)
+    toolkit = nvcc.toolkit()
+    return artifact.HostRequirements(
+        target=target,
+        processor=platform.machine(),
+        cuda_driver=str(toolkit.for_machine_code()) if toolkit else None,
+        cuda_driver_for_ptx=str(toolkit) if toolkit else None,
+    )
 
 
 def _vectors(reference: Reference) -> list[Answer]:

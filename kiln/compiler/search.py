@@ -20,7 +20,6 @@ from kiln.compiler.result import Result
 from kiln.compiler.stages import Stages
 from kiln.errors import NotFullyCompiledError, quote
 from kiln.hints import ShapeHints
-from kiln.targets import can_run, is_gpu
 
 log = logging.getLogger("kiln")
 
@@ -33,19 +32,19 @@ _NEEDS_SAMPLES = Reason(
 def search(
     builder: Builder, strict: Checker, blocked: Mapping[Node, Reason], selection: Selection, stage: Stages
 ) -> Result:
-    """Every round that does not return excludes or widens more nodes, and with all excluded none can fail."""
+    """Each retry has fewer nodes compiled, narrow or on tensor cores, so the loop ends."""
     graph, options = builder.graph, builder.options
     with stage("partition"):
         excluded = partition.judge(graph, blocked)
         if options.verify and not strict.reference.answers:
             excluded = dict.fromkeys(graph.nodes, _NEEDS_SAMPLES) | excluded
-    runs = can_run(builder.target) and bool(strict.reference.answers)
-    must_tune = runs and not is_gpu(builder.target) and options.tune_seconds > 0
+    runs = builder.runs_here and bool(strict.reference.answers)
+    must_tune = runs and options.tune_seconds > 0
     repair = Repair(builder, strict if options.verify and runs else None)  # in fp32
     findings = [Finding((n,), why, (n,)) for n, why in excluded.items() if why.code == "build_failed"]
     while True:
         with stage("partition"):
-            excluded |= {node: finding.reason for finding in findings for node in finding.nodes}
+            excluded |= {node: each.reason for each in findings if not each.is_rebuilt for node in each.nodes}
             plan = partition.plan_partitions(graph, options, excluded)
             if options.require_full:
                 _require_full(plan)
@@ -58,6 +57,9 @@ def search(
         if not isinstance(result, Result):
             with stage("repair"):
                 findings += after_fault(repair, selection, plan, result)
+            plain = [node for finding in findings if finding.is_rebuilt for node in finding.nodes]
+            builder = builder.without_tensor_cores(plain)
+            repair = replace(repair, builder=repair.builder.without_tensor_cores(plain))
             continue
 
         if must_tune and plan.groups:
@@ -98,12 +100,13 @@ def search_quantised(
         with stage("reference"), stopwatch.sharing():
             folder = model.parent / "reference"
             reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
-        checker = Checker(graph, replace(reference, rival=original.reference.rival), Tolerance())
+        reference = replace(reference, rival=original.reference.rival, on_gpu=original.reference.on_gpu)
+        checker = Checker(graph, reference, Tolerance())
         by_name = {node.name: why for node, why in blocked.items()}
         still_blocked = {node: by_name[node.name] for node in graph.nodes if node.name in by_name}
         unchanged = replace(selection, graph=graph, nodes=[], returned={})
         result = search(replace(builder, graph=graph), checker, still_blocked, unchanged, stage)
-        if options.keep == "faster" and (slow := quantised_too_slow(result.timings)):
+        if options.keep == "faster" and (slow := quantised_too_slow(result)):
             selection.give_back(selection.nodes, slow)
         elif result.whole is None:
             return result
@@ -135,7 +138,8 @@ def _build_and_check(
 
 def _timed(result: Result) -> Result:
     reference, built, stopwatch = result.checker.reference, result.built, result.builder.stopwatch
-    timings = races.time_model(reference, built.directory, stopwatch)
+    against_gpu = reference.on_gpu and bool(result.plan.groups)  # With nothing compiled, it is a CPU model.
+    timings = races.time_model(reference, built.directory, stopwatch, against_gpu=against_gpu)
     if isinstance(timings, Failure):
         log.warning("The artifact could not be timed: %s", timings.message)
         return result
@@ -146,7 +150,7 @@ def _timed(result: Result) -> Result:
 
 
 def _with_kernel_times(result: Result) -> Result:
-    if not result.timings or not result.plan.groups or is_gpu(result.builder.target):
+    if not result.timings or not result.plan.groups:
         return result
     seconds = races.time_kernels(result.checker.reference, result.built.directory, result.builder.stopwatch)
     return replace(result, kernel_seconds=seconds)

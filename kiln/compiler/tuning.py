@@ -22,7 +22,8 @@ from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.faults import check_build, has_fault
 from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.result import Result
-from kiln.targets import processor_name
+from kiln.gpu import host_gpu
+from kiln.targets import is_gpu, processor_name
 
 log = logging.getLogger("kiln")
 
@@ -40,6 +41,18 @@ CHANGES: tuple[Mapping[str, Any], ...] = (
     {"run_scale": 0.25},
     {"algorithm": 2},
 )
+# On a GPU, `run_scale` steers split-K and `block_scale` the depth of the pipeline.
+GPU_CHANGES: tuple[Mapping[str, Any], ...] = (
+    {"tile": 1},
+    {"tile": 2},
+    {"run_scale": 0.5},
+    {"run_scale": 2.0},
+    {"block_scale": 0.5},
+    {"block_scale": 1.5},
+    {"tile": 3},
+    {"run_scale": 0.25},
+    {"run_scale": 4.0},
+)
 LEAST_GAIN_AT_A_SITE, LEAST_GAIN_IN_ALL = 1.02, 1.005
 _SECONDS_FOR_A_TRIAL = 1.5
 
@@ -47,7 +60,7 @@ _SECONDS_FOR_A_TRIAL = 1.5
 @dataclass(frozen=True)
 class Tuned:
     variant: Variant
-    rounds: int  # how many of CHANGES it has been through
+    rounds: int  # how many of its target's changes it has been through
 
 
 TunedSites = dict[str, Tuned]
@@ -55,7 +68,7 @@ _RESULTS = TypeAdapter(TunedSites)
 
 
 def recall(builder: Builder) -> TunedSites:
-    """What searches on this kind of processor have found, by site. The longest search counts."""
+    """What searches on this kind of processor or GPU have found, by site. The longest search counts."""
     files = sorted(cache.entries_dir().glob(f"{_prefix(builder)}*.json"))
     found = [item for file in files for item in _RESULTS.validate_json(file.read_bytes()).items()]
     return dict(sorted(found, key=lambda item: item[1].rounds))
@@ -68,7 +81,9 @@ def remember(builder: Builder, results: TunedSites) -> None:
 
 
 def _prefix(builder: Builder) -> str:
-    host = f"{processor_name()} {builder.target} {builder.threads} {sorted(builder.options.disable_passes)}"
+    gpu = host_gpu() if is_gpu(builder.target) else None
+    device = gpu.name if gpu else processor_name()
+    host = f"{device} {builder.target} {builder.threads} {sorted(builder.options.disable_passes)}"
     return f"tuned_{hashlib.sha256(host.encode()).hexdigest()[:16]}_"
 
 
@@ -111,14 +126,15 @@ class _Search:
     def run(self, known: TunedSites) -> tuple[Built, TunedSites]:
         """The build to go on with, which is `start`'s unless another measured faster, and what is new."""
         built = self.start.built
+        changes = GPU_CHANGES if is_gpu(self.start.builder.target) else CHANGES
         sites = {kernel.site for kernels in built.kernels for kernel in kernels} - {""}
         initial = {site: known.get(site, Tuned(Variant(), 0)) for site in sorted(sites)}
         best, gains = variants_of(initial), dict.fromkeys(sites, 1.0)
-        first = rounds = min((result.rounds for result in initial.values()), default=len(CHANGES))
+        first = rounds = min((result.rounds for result in initial.values()), default=len(changes))
         longest = 0.0
         # There must be time for a round, and then for the trial of the winners together.
-        while rounds < len(CHANGES) and (began := time.monotonic()) + 2 * longest < self.deadline:
-            candidates = {site: replace(variant, **CHANGES[rounds]) for site, variant in best.items()}
+        while rounds < len(changes) and (began := time.monotonic()) + 2 * longest < self.deadline:
+            candidates = {site: replace(variant, **changes[rounds]) for site, variant in best.items()}
             if (trial := self._trial(candidates)) is None:
                 break
             shutil.rmtree(trial.built.directory)

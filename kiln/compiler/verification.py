@@ -1,5 +1,6 @@
 """Recheck a finished artifact on this host: its checksums, its test vectors and its speed. Needs no TVM."""
 
+import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -12,16 +13,17 @@ from pydantic import ValidationError
 
 from kiln import artifact
 from kiln.compiler.check import Case, Stopwatch, Tolerance
-from kiln.compiler.check.compare import Difference, compare
+from kiln.compiler.check.compare import Difference, compare, worst_of_runs
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.runner import Runner, runs_of_each_case
 from kiln.compiler.check.timing import HOST_STOPWATCH
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.reporting import environment_record
 from kiln.compiler.sealing import USUAL_INPUTS_FOLDER, VECTORS_FOLDER
 from kiln.errors import ArtifactError, InvalidModelError, InvalidTargetError, VerificationError, quote
+from kiln.gpu import CudaVersion
 from kiln.report import Environment, Record, Report, ReportWarning
-from kiln.targets import can_run, core_count, processor_name
+from kiln.targets import can_run, core_count, is_gpu, outdated_driver, processor_name
 
 _PATIENCE_SECONDS = LOAD_SECONDS + RUN_SECONDS
 _TIMING_SECONDS = 1.0  # for each vector
@@ -77,7 +79,7 @@ def verify_artifact(
     compiled = Runner(directory / artifact.MODEL_FILE, threads, directory / artifact.LIBRARY_FILE)
     original = None if baseline is None else Runner(baseline, threads)
 
-    found = _replay(compiled, vectors, _tolerance(report))
+    found = _replay(compiled, vectors, _tolerance(report), on_gpu=is_gpu(target))
     if isinstance(found, Failure):
         raise VerificationError(
             f"The artifact does not run on this host: {found.message}. It needs glibc "
@@ -109,14 +111,22 @@ def verify_artifact(
         speedup=measured[1],
         warnings=tuple(warnings),
         target=target,
-        environment=environment_record(threads),
+        environment=environment_record(threads, target),
     )
 
 
 def runnable_manifest(directory: Path) -> artifact.Manifest:
     """Raises unless the files are whole and built for this host."""
     manifest = artifact.verify_checksums(directory)
-    target = manifest.requires.target
+    requires = manifest.requires
+    target, built_by = requires.target, requires.cuda_driver_for_ptx
+    if requires.processor not in (None, platform.machine()):
+        raise InvalidTargetError(
+            f"The artifact is built for a host with an {quote(requires.processor)} processor, and this is "
+            f"{platform.machine()}. Compile it on a host of this kind."
+        )
+    if problem := outdated_driver(target, CudaVersion.parse(built_by) if built_by else None):
+        raise InvalidTargetError(f"{problem} Upgrade the driver, or compile with an older nvcc.")
     if not can_run(target):
         raise InvalidTargetError(
             f"The artifact is built for {quote(target)}, which this host ({processor_name()}) cannot run. "
@@ -163,11 +173,12 @@ def _tolerance(report: Report) -> Tolerance:
 
 
 def _replay(
-    runner: Runner, vectors: Sequence[_Vector], tolerance: Tolerance
+    runner: Runner, vectors: Sequence[_Vector], tolerance: Tolerance, *, on_gpu: bool = False
 ) -> list[dict[str, Difference]] | Failure:
     def replay() -> list[dict[str, Difference]]:
+        runs = runs_of_each_case(on_gpu)
         _ = runner.session  # Even without vectors, it has to load.
-        return [vector.differences(runner, tolerance) for vector in vectors]
+        return [worst_of_runs([each.differences(runner, tolerance) for _ in range(runs)]) for each in vectors]
 
     return attempt(replay, _PATIENCE_SECONDS)
 

@@ -6,15 +6,15 @@ import socket
 import threading
 import uuid
 from contextlib import closing, suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 from typing import Any
 
 from celery import signals
 from sqlalchemy.exc import DBAPIError
 
+from kiln.compiler import nvcc
 from kiln.compiler.cache import compiler_fingerprint
-from kiln.compiler.nvcc import nvcc_version
 from kiln.errors import KilnError
 from kiln.gpu import host_gpu
 from kiln.logs import about_job
@@ -23,7 +23,15 @@ from kiln.store import Store
 from kiln.store.doorbell import TASK, queues_of
 from kiln.store.sweeper import repeating, ring_again, sweeping
 from kiln.store.workers import Announcement
-from kiln.targets import DEFAULT_TARGET, GPU_ARCHITECTURES, core_count, processor_name, runnable_targets
+from kiln.targets import (
+    DEFAULT_TARGET,
+    can_run,
+    core_count,
+    outdated_driver,
+    processor_name,
+    runnable_targets,
+)
+from kiln.versions import package_version
 from kiln_worker.attempt import run_attempt
 from kiln_worker.scratch import scratch_folder
 from kiln_worker.supervisor import Supervisor
@@ -49,16 +57,15 @@ def new_worker_name() -> str:
 
 def _describe_host(name: str) -> Announcement:
     try:
-        versions = {package: version(package) for package in _FINGERPRINTED_PACKAGES}
+        versions = {package: package_version(package) for package in _FINGERPRINTED_PACKAGES}
     except PackageNotFoundError as error:
         raise KilnError(f"A worker needs {error.name}. Install Kiln with its dependencies.") from None
     levels, gpu = runnable_targets(), host_gpu()
     targets = [DEFAULT_TARGET, *levels] if levels else []
-    cuda = {"nvcc": nvcc} if (nvcc := nvcc_version()) else {}
-    if gpu and nvcc:
-        cuda["gpu"] = gpu.name
-        runs = {*(each for each in GPU_ARCHITECTURES if each < gpu.architecture), gpu.architecture}
-        targets += ["cuda", *(f"cuda-sm_{each}" for each in sorted(runs, reverse=True))]
+    cuda = {"nvcc": version} if (version := nvcc.nvcc_version()) else {}
+    if gpu and cuda:
+        cuda |= {"gpu": gpu.name, "driver": str(gpu.driver)}
+        targets += _gpu_targets(f"cuda-sm_{gpu.architecture}")
     return Announcement(
         name=name,
         targets=targets,
@@ -72,6 +79,16 @@ def _describe_host(name: str) -> Announcement:
             **cuda,
         },
     )
+
+
+def _gpu_targets(own: str) -> list[str]:
+    """Those that nvcc builds and the driver loads."""
+    toolkit = nvcc.toolkit()
+    if problem := outdated_driver(own, toolkit):
+        logger.warning("%s Upgrade the driver to take CUDA jobs.", problem)
+    built = (f"cuda-sm_{each}" for each in sorted(nvcc.architectures(), reverse=True))
+    targets = [target for target in built if can_run(target, toolkit)]
+    return ["cuda", *targets] if own in targets else targets
 
 
 class _Worker:

@@ -19,10 +19,24 @@ _POLL_SECONDS = 0.05
 _REPORT_SECONDS = 1
 
 # The child opens untrusted models, so it is given only these, and no URL, key or token.
-_PASSED_NAMES = {"HOME", "KILN_CACHE_DIR", "LANG", "LD_LIBRARY_PATH", "PATH", "TZ", "XDG_CACHE_HOME"}
-_PASSED_PREFIXES = ("CUDA_", "LC_", "OMP_", "OPENBLAS_", "PYTHON", "TVM_")
+_PASSED_NAMES = {
+    "HOME",
+    "KILN_CACHE_DIR",
+    "KILN_CUDA_DEVICE",
+    "LANG",
+    "LD_LIBRARY_PATH",
+    "PATH",
+    "TZ",
+    "XDG_CACHE_HOME",
+}
+_PASSED_PREFIXES = ("CUDA_", "LC_", "NVCC_", "OMP_", "OPENBLAS_", "PYTHON", "TVM_")
 # Importing ORT would start a thread that uploads telemetry, in a process that must fork safely.
 _OWN_VARIABLES = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUTF8": "1"}
+
+
+def compile_environment() -> dict[str, str]:
+    names = (name for name in os.environ if name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES))
+    return {name: os.environ[name] for name in names} | _OWN_VARIABLES
 
 
 class StoppedError(Exception):
@@ -72,17 +86,12 @@ class _ForkServer:
     """The worker's end of `kiln_worker.forkserver`."""
 
     def __init__(self) -> None:
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES)
-        }
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "kiln_worker.forkserver"],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment | _OWN_VARIABLES,
+            env=compile_environment(),
             start_new_session=True,
         )
         assert self._process.stdin is not None

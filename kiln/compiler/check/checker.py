@@ -11,17 +11,19 @@ import onnx
 
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler.check import variants
-from kiln.compiler.check.compare import Difference, Tolerance, compare, worst
+from kiln.compiler.check.compare import Difference, Tolerance, compare, worst, worst_of_runs
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.reference import Edges, Reference, Tensors
+from kiln.compiler.check.runner import runs_of_each_case
 from kiln.compiler.disposable import Failure, attempt, attempt_each
 from kiln.compiler.graph.model import Graph
-from kiln.errors import quote
+from kiln.errors import CompileError, quote
 
 Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each output
 
 # A lone value on the edge of a step crosses it in only every other trial.
 _NOISE_TRIALS, _NOISE_TRIALS_WITH_STEPS = 4, 12
+_GPU_UNUSABLE = "Kiln: the GPU cannot be used: "  # as link/host/cuda/driver.c says it
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Checker:
         expected: Sequence[Tensors],
         original: Callable[[], onnx.ModelProto],
     ) -> Outcome:
-        found = self._differences(run, feeds, expected)
+        found = self._differences(run, feeds, expected, runs_of_each_case(self.reference.on_gpu))
         errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
         misses = [(n, name) for n, case in enumerate(found) for name in case if not case[name].passes]
         excess = max((difference.excess for case in found for difference in case.values()), default=0.0)
@@ -128,19 +130,29 @@ class Checker:
         return Outcome(errors, fault, comparable=bool(telling), case=number, excess=excess)
 
     def _differences(
-        self, run: Callable[[Feeds], Tensors], feeds: Sequence[Feeds], expected: Sequence[Tensors]
+        self,
+        run: Callable[[Feeds], Tensors],
+        feeds: Sequence[Feeds],
+        expected: Sequence[Tensors],
+        runs: int = 1,
     ) -> Differences:
         strict = replace(self.tolerance, precision="fp32")
-        return [
-            {
+
+        def differences(actual: Tensors, wanted: Tensors) -> dict[str, Difference]:
+            return {
                 name: compare(actual[name], tensor, self.tolerance if name in self.narrowed else strict)
                 for name, tensor in wanted.items()
             }
-            for actual, wanted in zip(map(run, feeds), expected, strict=True)
+
+        return [
+            worst_of_runs([differences(run(given), wanted) for _ in range(runs)])
+            for given, wanted in zip(feeds, expected, strict=True)
         ]
 
 
 def _outcome(result: Outcome | Failure) -> Outcome:
     if isinstance(result, Failure):
+        if cause := result.message.partition(_GPU_UNUSABLE)[2]:  # No node is to blame for that.
+            raise CompileError(f"The GPU cannot be used: {cause}", code="gpu_unusable")
         return Outcome(fault=f"running it failed: {result.message}", code="run_failed", excess=math.inf)
     return result

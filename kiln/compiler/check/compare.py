@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +80,11 @@ def worst(differences: Sequence[Difference]) -> Difference:
         max((each.size for each in differences), default=0),
         max((each.excess for each in differences), default=0.0),
     )
+
+
+def worst_of_runs(runs: Sequence[Mapping[str, Difference]]) -> dict[str, Difference]:
+    """For each output."""
+    return {name: worst([run[name] for run in runs]) for name in runs[0]}
 
 
 def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Difference:

@@ -54,6 +54,7 @@ class Reference:
     is_random: bool
     answers: tuple[Answer, ...]  # the usual shape first
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
+    on_gpu: bool = False  # whether the artifacts that are compared with it run on one
 
     @property
     def patience(self) -> float:

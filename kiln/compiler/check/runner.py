@@ -1,5 +1,6 @@
 """A session for checking. It may start threads or load kernels, so use it only in a disposable process."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -25,6 +26,7 @@ class Runner:
     library: Path | None = None
     optimize: bool = True
     is_random: bool = False
+    times_on_gpu: bool = False  # with ONNX Runtime's CUDA provider; values always come from its CPU provider
 
     @cached_property
     def session(self) -> Session:
@@ -32,7 +34,12 @@ class Runner:
 
     @cached_property
     def _as_deployed(self) -> Session:
-        return self._open(exact=False)
+        return self._open(exact=False, on_gpu=self.times_on_gpu)
+
+    @property
+    def timed_provider(self) -> str:
+        """ONNX Runtime may have put its CPU provider in place of one that does not load."""
+        return str(self._as_deployed.get_providers()[0])
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         # A seeded op's draws move on with each run, so only a new session repeats them.
@@ -44,10 +51,26 @@ class Runner:
         """One bare run, to be timed."""
         return partial(self._as_deployed.run, None, _taken_by(self._as_deployed, feeds))
 
-    def _open(self, *, exact: bool = True) -> Session:
+    def _open(self, *, exact: bool = True, on_gpu: bool = False) -> Session:
         return open_session(
-            self.model, library=self.library, threads=self.threads, optimize=self.optimize, exact=exact
+            self.model,
+            library=self.library,
+            threads=self.threads,
+            optimize=self.optimize,
+            exact=exact,
+            on_gpu=on_gpu,
         )
+
+
+def runs_of_each_case(on_gpu: bool) -> int:
+    """How often to run a case in order to compare it. Call this before the artifact's session opens.
+
+    A CUDA artifact launches its kernels in the first call at a shape, and replays a graph from the second on.
+    It is told to overwrite its memory between them, or else a graph that did nothing would pass.
+    """
+    if on_gpu:
+        os.environ["KILN_CUDA_POISON"] = "1"
+    return 2 if on_gpu else 1
 
 
 def saturates(model: onnx.ModelProto) -> bool:

@@ -10,9 +10,12 @@ import onnx
 import onnxruntime
 
 from kiln.compiler.graph import unsigned_weights
+from kiln.gpu import device_number
 from kiln.targets import has_byte_dot, runnable_targets
 
 Session: TypeAlias = Any  # onnxruntime.InferenceSession, which has no type information
+
+CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions; printing them too would only repeat them.
 _NO_KERNEL = "Failed to find kernel"
@@ -25,11 +28,17 @@ def open_session(
     threads: int = 1,
     optimize: bool = True,
     exact: bool = False,
+    on_gpu: bool = False,
 ) -> Session:
     """Load a model on the CPU. With one thread, the session starts none, so the process may still fork.
 
-    `exact`, with `optimize`, trades speed for 8-bit products that do not saturate.
+    `exact`, with `optimize`, trades speed for 8-bit products that do not saturate. `on_gpu` puts ONNX
+    Runtime's CUDA provider first, which only a disposable process may do.
     """
+    if on_gpu:
+        providers = [(CUDA_PROVIDER, {"device_id": device_number()}), CPU_PROVIDER]
+        options = _options(library, threads, optimize)
+        return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
     if exact and saturates_bytes():
         try:
             return _open_exact(model, _options(library, threads, optimize))
@@ -38,6 +47,10 @@ def open_session(
             if _NO_KERNEL not in str(error):
                 raise
     return _open(model, _options(library, threads, optimize))
+
+
+def has_cuda_provider() -> bool:
+    return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
 def _options(library: Path | None, threads: int, optimize: bool) -> Any:
@@ -62,8 +75,7 @@ def _open(model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None =
     if rewritten is not None and isinstance(model, Path):
         folder = str(model.absolute().parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    providers = ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
+    return onnxruntime.InferenceSession(source, options, providers=[CPU_PROVIDER], enable_fallback=False)
 
 
 def _open_exact(model: Path | bytes, options: Any) -> Session:

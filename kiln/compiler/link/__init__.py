@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kiln.compiler.cache import compiler_fingerprint
@@ -42,11 +42,15 @@ class BuildSettings:
     disabled_passes: frozenset[str] = frozenset()
     debug_dir: Path | None = None
     variants: Mapping[str, Variant] = field(default_factory=dict)  # by `KernelInfo.site`
+    also_disabled: Mapping[int, Set[str]] = field(default_factory=dict)  # passes, by a program's position
     started: float = field(default_factory=time.time)  # kernels that were cached before this count as reused
 
     @property
     def tuning(self) -> Tuning:
         return Tuning(self.target, self.threads, self.usual, self.disabled_passes, self.variants)
+
+    def of_program(self, position: int) -> BuildSettings:
+        return replace(self, disabled_passes=self.disabled_passes.union(self.also_disabled.get(position, ())))
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Library:
 def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
     tuning = settings.tuning
     backend = backend_for(settings.target)
-    schedules = [backend.schedule(program, tuning) for program in programs]
+    schedules = [backend.schedule(each, settings.of_program(n).tuning) for n, each in enumerate(programs)]
     plans = [
         make_plan(program, schedule, tuning) for program, schedule in zip(programs, schedules, strict=True)
     ]

@@ -46,7 +46,7 @@ def _cuda_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
         nvcc.build_fatbin(source, architecture, fatbin)
         toolchain.embed_fatbin(fatbin, target, path)
 
-    identity = " ".join([target, str(nvcc.nvcc_version()), *sorted(kernels)])
+    identity = " ".join([target, nvcc.build_identity(), *sorted(kernels)])
     digest = hashlib.sha256(identity.encode()).hexdigest()[:20]
     return dict.fromkeys(("", *kernels), cached_file(f"kernel_{digest}.o", write))
 

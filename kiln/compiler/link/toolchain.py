@@ -31,10 +31,13 @@ _LEVELS = {  # as processor.c counts them
 }
 
 
+def _triple(target: str) -> str:
+    """A GPU's host code is for the processor that builds it."""
+    return f"{platform.machine()}-linux-gnu" if is_gpu(target) else MACHINES[target].triple
+
+
 def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
-    # A GPU's host code is for the processor that builds it.
-    system = f"{platform.machine()}-linux-gnu" if is_gpu(target) else MACHINES[target].triple
-    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{system}.{OLDEST_GLIBC}"
+    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{_triple(target)}.{OLDEST_GLIBC}"
     with tempfile.TemporaryDirectory() as local:
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(
@@ -57,7 +60,9 @@ def _host_objects(target: str) -> list[Path]:
         zig_cc(target, [*flags, source, "-o", path])
 
     sources = sorted([*HOST_SOURCES.glob("*.c"), *HOST_SOURCES.glob(f"{device}/*.c")])
-    return [cached_file(f"{source.stem}-{target}.o", partial(build, source)) for source in sources]
+    # A CUDA target does not name the processor, and hosts of either kind may share a cache.
+    suffix = f"{target}-{_triple(target)}.o"
+    return [cached_file(f"{source.stem}-{suffix}", partial(build, source)) for source in sources]
 
 
 def embed_fatbin(fatbin: Path, target: str, path: Path) -> None:

@@ -126,7 +126,9 @@ def _call(statement, architecture):
 
 def translate(source, architecture):
     """Without TVM's preamble, whose part device.h plays. `architecture` is a number such as 80."""
-    start = source.index(OWN_CODE if OWN_CODE in source else 'extern "C"')
+    start = len(
+        source.partition(OWN_CODE if OWN_CODE in source else 'extern "C"')[0]
+    )  # It may have no kernel.
     text = "\n" * source.count("\n", 0, start) + source[start:]
     text = _COMMENT_OR_STRING.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
     # Unrolling would only slow the build.

@@ -16,7 +16,7 @@ Status *fail(int code, const char *format, ...) {
   return ort_create_status(code, message);
 }
 
-static int shape_length(const Plan *plan, int inputs) {
+int shape_length(const Plan *plan, int inputs) {
   int length = 0;
   for (int i = 0; i < inputs; i++) length += plan->inputs[i].rank;
   return length;

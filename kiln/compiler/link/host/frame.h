@@ -29,6 +29,7 @@ void frame_free(Frame *frame);
 Status *frame_run(Frame *frame, void *context);
 void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int64_t arena);
 void frame_arguments(const Frame *frame, const Step *step, int64_t turn, int64_t *arguments);
+int shape_length(const Plan *plan, int inputs); /* the ranks of the first so many inputs, summed */
 bool grow_aligned(int64_t *end, int64_t size, int64_t alignment); /* false on overflow */
 Status *fail(int code, const char *format, ...);
 

@@ -8,9 +8,10 @@ export function latencyCard({ timings, environment, target }) {
   if (!timings.length) return null;
   const host = environment && [
     environment.processor,
+    ...(environment.gpu ? [environment.gpu] : []),
     target,
     format.plural(environment.threads, "thread"),
-    `ONNX Runtime ${environment.onnxruntime_version}`,
+    `ONNX Runtime ${environment.onnxruntime_version}${environment.gpu ? ` with its ${timings[0].provider}` : ""}`,
   ];
   const method = "Times are medians; a speed-up is the median ratio of paired runs.";
   return card(

@@ -3,14 +3,31 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
+/* check/checker.py looks for these words, and then fails the compile instead of blaming nodes. */
+#define UNUSABLE "the GPU cannot be used: "
+
 Driver driver;
 
-Status *driver_status(int result, const char *function) {
+static const char *cause_of(int result) {
   const char *cause = NULL;
-  if (!result) return NULL;
   driver.cuGetErrorString(result, &cause);
+  return cause ? cause : "unknown error";
+}
+
+Status *driver_status(int result, const char *function) {
+  if (!result) return NULL;
   return fail(ORT_FAIL, "CUDA's %s failed: %s (%d). This artifact was built for " KILN_TARGET ".", function,
-              cause ? cause : "unknown error", result);
+              cause_of(result), result);
+}
+
+Status *driver_setup_status(int result, const char *function) {
+  if (!result) return NULL;
+  int version = 0;
+  driver.cuDriverGetVersion(&version);
+  return fail(ORT_FAIL,
+              UNUSABLE "CUDA's %s failed: %s (%d). The driver is for CUDA %d.%d, and the kernels are for " KILN_TARGET
+                       ". Check that the GPU is free, and that the driver is as new as the nvcc that built them.",
+              function, cause_of(result), result, version / 1000, version % 1000 / 10);
 }
 
 Status *device_check(void) {
@@ -18,10 +35,11 @@ Status *device_check(void) {
   if (!library)
     return fail(ORT_FAIL, "this artifact runs on an NVIDIA GPU, but no driver (libcuda.so.1) was found. "
                           "Install the driver, or compile the model for a CPU target.");
-#define LOAD(name, ...) \
-  if (!(driver.name = dlsym(library, #name))) return fail(ORT_FAIL, "the NVIDIA driver is too old: it has no " #name ".");
+#define LOAD(name, ...)                       \
+  if (!(driver.name = dlsym(library, #name))) \
+    return fail(ORT_FAIL, UNUSABLE "the NVIDIA driver is too old, as it has no " #name ". Upgrade it.");
   DRIVER_FUNCTIONS(LOAD)
-  return CUDA(cuInit, 0);
+  return CUDA_SETUP(cuInit, 0);
 }
 
 Status *driver_choose_device(int *device) {
@@ -29,8 +47,8 @@ Status *driver_choose_device(int *device) {
   char *rest = "";
   long number = setting && *setting ? strtol(setting, &rest, 10) : 0;
   int count;
-  TRY(CUDA(cuDeviceGetCount, &count));
+  TRY(CUDA_SETUP(cuDeviceGetCount, &count));
   if (*rest || number < 0 || number >= count)
-    return fail(ORT_FAIL, "KILN_CUDA_DEVICE must be a number below %d, the count of this host's GPUs.", count);
-  return CUDA(cuDeviceGet, device, number);
+    return fail(ORT_FAIL, UNUSABLE "KILN_CUDA_DEVICE must be a number below %d, the count of this host's GPUs.", count);
+  return CUDA_SETUP(cuDeviceGet, device, number);
 }

@@ -1,0 +1,77 @@
+/* Turns a frame's steps into kernel launches: on its stream, or as the nodes of a graph.
+ *
+ * Graphs are built from nodes, because another thread that synchronises the device would spoil a capture. */
+#include "workspace.h"
+
+static bool has_work(const Frame *frame, int step) {
+  const Step *steps = frame->plan->steps;
+  return frame->sizes[steps[step].work] > 0 && frame->sizes[steps[step].tasks] > 0;
+}
+
+bool next_launch(Launch *at) {
+  const Plan *plan = at->frame->plan;
+  while (at->run < plan->run_count) {
+    const Run *run = &plan->runs[at->run];
+    int end = at->run_start + run->step_count;
+    if (at->turn >= at->frame->sizes[run->turns]) at->run++, at->run_start = at->next = end, at->turn = 0;
+    else if (at->next == end) at->next = at->run_start, at->turn++;
+    else if (has_work(at->frame, at->step = at->next++)) return true;
+  }
+  return false;
+}
+
+static int argument_count(const Launch *launch) { return 1 + launch->frame->plan->steps[launch->step].operand_count; }
+
+/* `values` and `arguments` each take argument_count items. The driver copies them. */
+static KernelNode describe(const Launch *launch, int64_t *values, void **arguments) {
+  const Frame *frame = launch->frame;
+  const Step *step = &frame->plan->steps[launch->step];
+  values[0] = frame->workspace->memory + frame->workspace->flags_offset;
+  frame_arguments(frame, step, launch->turn, values + 1);
+  for (int i = 0; i < argument_count(launch); i++) arguments[i] = &values[i];
+  return (KernelNode){.function = frame->device->functions[launch->step],
+                      .grid = {frame->sizes[step->tasks], 1, 1},
+                      .block = {step->threads, 1, 1},
+                      .shared_bytes = frame->sizes[step->scratch],
+                      .arguments = arguments};
+}
+
+Status *launch_all(const Frame *frame) {
+  for (Launch launch = {frame}; next_launch(&launch);) {
+    int64_t values[argument_count(&launch)];
+    void *arguments[argument_count(&launch)];
+    KernelNode node = describe(&launch, values, arguments);
+    TRY(CUDA(cuLaunchKernel, node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes,
+             frame->workspace->stream, arguments, NULL));
+  }
+  return NULL;
+}
+
+#define EXTEND(chain, name, ...) \
+  if (!(chain)->result) (chain)->result = driver.name(__VA_ARGS__), (chain)->function = #name
+
+static void begin(Chain *chain) {
+  if (!chain->graph) EXTEND(chain, cuGraphCreate, &chain->graph, 0);
+}
+
+void chain_add_launch(Chain *chain, const Launch *launch) {
+  int64_t values[argument_count(launch)];
+  void *arguments[argument_count(launch)], *before = chain->last;
+  KernelNode node = describe(launch, values, arguments);
+  begin(chain);
+  EXTEND(chain, cuGraphAddKernelNode_v2, &chain->last, chain->graph, before ? &before : NULL, before != NULL, &node);
+}
+
+void chain_add_event(Chain *chain, void *event) {
+  void *before = chain->last;
+  begin(chain);
+  EXTEND(chain, cuGraphAddEventRecordNode, &chain->last, chain->graph, before ? &before : NULL, before != NULL, event);
+}
+
+void *chain_finish(Chain *chain) {
+  void *executable = NULL;
+  begin(chain);
+  EXTEND(chain, cuGraphInstantiateWithFlags, &executable, chain->graph, 0);
+  if (chain->graph) driver.cuGraphDestroy(chain->graph);
+  return chain->result ? NULL : executable;
+}

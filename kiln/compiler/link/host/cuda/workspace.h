@@ -1,0 +1,65 @@
+/* What the host keeps for a GPU, and the parts of a call: transfers.c, launches.c, graphs.c and timing.c. */
+#pragma once
+#include <pthread.h>
+
+#include "driver.h"
+
+enum { MOST_SHAPES = 32, MOST_GRAPH_NODES = 2048 };
+
+struct Device {
+  int number;
+  bool poisons; /* whether a call first overwrites what earlier ones left, so that checks cannot pass on that */
+  void *context, *module, **functions;
+  pthread_mutex_t lock;
+  DeviceAddress weights;
+};
+
+/* A recent shape of the inputs. */
+typedef struct {
+  int64_t *shapes, last_call; /* 0 if the entry is free */
+  void *graph;
+} Recent;
+
+/* Device memory holds the inputs, the fault flags, the outputs and the arena, in that order. So one transfer
+ * brings the inputs and clears the flags, and one takes back the flags and the outputs. */
+struct Workspace {
+  void *stream;
+  DeviceAddress memory;
+  char *staging; /* pinned */
+  int64_t memory_size, staging_size;
+  int64_t flags_offset, arena_offset;
+  void **events; /* null unless profiling */
+  int64_t calls;
+  Recent recent[MOST_SHAPES];
+  DeviceAddress ports[]; /* of the inputs, and then of the outputs */
+};
+
+Status *reserve_staging(Workspace *space);
+Status *upload_inputs(Frame *frame, void *context);
+Status *download_outputs(Frame *frame, void *context, int32_t *faults); /* waits for the stream */
+
+/* A call's launches in order, with loops unrolled and empty steps left out. Start from {frame}. */
+typedef struct {
+  const Frame *frame;
+  int step;
+  int64_t turn;
+  int run, run_start, next; /* where the walk goes on */
+} Launch;
+bool next_launch(Launch *launch);
+Status *launch_all(const Frame *frame);
+
+/* A graph whose nodes run one after another. Start from {0}. After a failure, additions do nothing. */
+typedef struct {
+  void *graph, *last;
+  int result;
+  const char *function; /* the one that gave `result` */
+} Chain;
+void chain_add_launch(Chain *chain, const Launch *launch);
+void chain_add_event(Chain *chain, void *event);
+void *chain_finish(Chain *chain); /* an executable graph; null after a failure */
+
+Status *launch_or_replay(Frame *frame);
+void drop_graphs(Workspace *space);
+
+Status *launch_timed(Frame *frame);
+void drop_events(Workspace *space);
