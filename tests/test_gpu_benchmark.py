@@ -52,15 +52,16 @@ def test_spills_and_missing_tensor_cores_are_faults(tmp_path):
     (tmp_path / "k.ptx").write_text(f".version 8.0\n.target sm_80\n.address_size 64\n{entries}")
     code = inspect_ptx(tmp_path / "k.ptx")
 
-    def faults(kernel, family, precision):
+    def faults(kernel, family, precision, attentions=0):
         calls = [KernelCall(kernel=k, family=f, flops=9) for k, f in [("good", "matmul"), (kernel, family)]]
-        return " ".join(judge_kernels(calls, code, precision)[1])
+        return " ".join(judge_kernels(calls, code, precision, attentions)[1])
 
     assert faults("good", "attention", "fp16") == faults("plain", "matmul", "fp32") == ""
     assert faults("tight", "map", "fp16") == ""
     assert "only 50.0%" in faults("plain", "matmul", "fp16")
     assert "only 0.0%" in faults("good", "matmul", "bf16")
     assert "attention does not" in faults("plain", "attention", "fp16")
+    assert "0 of 1 attentions" in faults("good", "matmul", "fp16", attentions=1)
     assert "tight spills" in faults("tight", "attention", "fp16")
 
 
@@ -87,10 +88,11 @@ def test_the_second_half_passes_right_values_and_fails_wrong_ones(tmp_path, capf
             "import runpy, sys; sys.modules.update(dict.fromkeys(['kiln', 'onnx', 'tvm', 'torch']));"
             "runpy.run_module('benchmarks.gpu.race', run_name='__main__')"
         )
-        command = [sys.executable, "-c", script, archive, "--pairs", "0", "--sanitizers"]
+        command = [sys.executable, "-c", script, archive, "--pairs", "0", "--profile", "--sanitizers"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 1
         assert "values: 1 of 1 pass\nnode cases: 1 of 2 pass" in done.stdout, done.stderr
+        assert "| matmul | 1 |" in done.stdout
         assert done.stderr.startswith("wrong (node cases)")
 
         checks = [Check(str(folder), [str(root / "right" / bundle.VECTORS_FILE)], 1e-3)]

@@ -22,6 +22,7 @@ from benchmarks.gpu.device_code import inspect_ptx, judge_kernels
 from benchmarks.gpu.originals import write_original
 from benchmarks.measure import print_table
 from benchmarks.zoo import ZOO
+from kiln.artifact import DATA_FILE, LIBRARY_FILE, MODEL_FILE, REPORT_FILE
 from kiln.compiler.cache import cache_dir
 from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.pipeline import compile_model
@@ -49,8 +50,12 @@ def compile_unverified(
 ) -> Report:
     request = CompileRequest.parse(hints, target, {"verify": False, "precision": precision})
     report = compile_model(model, request, folder, samples=samples)
-    for vectors in folder.glob("check_*.npz"):  # They do not compress, and the second half makes its own.
-        vectors.unlink()
+    # Test vectors do not compress, and the second half makes its own.
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name not in (MODEL_FILE, DATA_FILE, LIBRARY_FILE, REPORT_FILE):
+            path.unlink()
     return report
 
 
@@ -95,7 +100,11 @@ class Bundler:
         report = compile_unverified(model, folder, self.target, variant.precision, hints, samples)
         code = {name: each for ptx in scratch.glob("*.ptx") for name, each in inspect_ptx(ptx).items()}
         calls = [call for partition in report.partitions for call in partition.calls]
-        cells, faults = judge_kernels(calls, code, variant.precision)
+        nodes = [node for partition in report.partitions for node in partition.nodes]
+        softmaxes = sum(
+            node.op_type == "Softmax" for node in nodes
+        )  # In these models, each is an attention's.
+        cells, faults = judge_kernels(calls, code, variant.precision, softmaxes)
         if report.fallback_nodes or len(report.partitions) != 1:
             reasons = "; ".join(f"{node.op_type}: {node.reason}" for node in report.fallback_nodes[:2])
             left = len(report.fallback_nodes)

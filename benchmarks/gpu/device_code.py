@@ -43,7 +43,7 @@ def _sections(heading: str, text: str) -> dict[str, str]:
 
 
 def judge_kernels(
-    calls: Sequence[KernelCall], code: Mapping[str, KernelCode], precision: str
+    calls: Sequence[KernelCall], code: Mapping[str, KernelCode], precision: str, attention_count: int = 0
 ) -> tuple[dict[str, str], list[str]]:
     """Cells for the table, and what is wrong with the matmul and attention kernels."""
     matmuls, attentions = ([c for c in calls if family in c.family] for family in ("matmul", "attention"))
@@ -61,8 +61,11 @@ def judge_kernels(
     if wanted and share < LEAST_TENSOR_SHARE:
         faults.append(f"only {share:.1%} of matmul FLOPs use {precision} tensor cores")
     # Attention multiplies activations, which int8 leaves in floating point.
-    if wanted and precision != "int8" and not all(map(on_tensor_cores, attentions)):
-        faults.append(f"attention does not use {precision} tensor cores")
+    if wanted and precision != "int8":
+        if len(attentions) < attention_count:
+            faults.append(f"only {len(attentions)} of {attention_count} attentions are fused")
+        if not all(map(on_tensor_cores, attentions)):
+            faults.append(f"attention does not use {precision} tensor cores")
     cells = {
         "launches": str(len(calls)),
         "matmul FLOPs on tensor cores": f"{share:.1%}",
