@@ -1,8 +1,7 @@
 """Which attentions the CPU fuses, and their tiles, blocks and scratch memory.
 
-A task is one panel of queries, which lie along the lanes of its vectors. So both products take the panel as
-their right operand and read keys and values where they are, and the softmax never sums across lanes.
-With keys along the lanes, both would have to be packed first.
+Queries are packed into panels, and so lie along the lanes. Both products then read keys and values where they
+are, and the softmax never sums across lanes. With keys along the lanes, every head's would be packed first.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ from kiln.compiler.cpu.kernel import CACHE_LINE, Kernel
 from kiln.compiler.cpu.machine import Machine, machine_of
 from kiln.compiler.cpu.panels import SUMS_IN_FLIGHT, TALLEST_TILE, Tile
 from kiln.compiler.cpu.products import Product
-from kiln.compiler.cpu.tasks import Split
+from kiln.compiler.cpu.tasks import TASKS_FOR_A_THREAD, Split, even_block
 from kiln.compiler.dims import Axis, Dim, Shape
 from kiln.compiler.fusion.fused import Fused
 from kiln.compiler.fusion.stages import AttentionCore, Stage
@@ -25,11 +24,14 @@ from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Call, Expr, Index, Total
 from kiln.compiler.program.ops import Attention
 
+SHARED_AREAS = 3  # of a kernel's `scratch_offsets`, those that serve all of a task's panels
 WIDEST_PANEL = 4  # in vectors
 # Every tile's height divides this, or nearly.
 KEYS_IN_A_STEP = 24
 # Their scores stay in L1, and the sums that each block reloads are 2% of its work.
 KEYS_IN_A_BLOCK = 96
+# These share each reading of a block, whose rows may lie so far apart that a whole head does not fit in L2.
+QUERIES_IN_A_TASK = 128
 
 
 def accepts_attention(op: Attention, tuning: Tuning) -> bool:
@@ -69,6 +71,7 @@ def packed_dtype(term: Expr) -> str:
 class AttentionKernel(Kernel):
     widths: tuple[int, ...]  # of the panels that have code, in vectors, widest first
     key_block: int
+    few_queries: int  # a panel with no more than this takes the schedule of `few_queries.py`
 
     @property
     def stage(self) -> Stage:
@@ -84,28 +87,52 @@ class AttentionKernel(Kernel):
         return self.split.tile_rows
 
     @property
+    def copies_values(self) -> bool:
+        """The sum walks down the values' rows, which collide in L1 where they lie far apart.
+        Several panels repay a copy."""
+        return self.split.block_tiles > 1
+
+    @property
+    def value_pitch(self) -> Dim:
+        """An odd number of cache lines, so that the copied rows spread over every set."""
+        line = CACHE_LINE // 4
+        return (dims.ceil_div(self.stage.shape[-1], line) // 2 * 2 + 1) * line
+
+    @property
     def terms(self) -> list[Expr]:
         return packed_terms(self.core.score, self.stage.axes[-2])
 
     @property
     def scratch_offsets(self) -> Shape:
-        """Where a square to transpose starts; then these panels: queries, sums, scores, peaks, totals, and
-        each of the terms; and the end. Tiles and squares may overrun a panel's last row."""
+        """Where these start: copied values, a square to transpose and the scores; then the first panel's
+        queries, sums, peaks, totals and terms; and their end. Tiles and squares overrun their last rows."""
         lanes, spare = self.machine.lanes, max(self.machine.lanes, TALLEST_TILE)
-        heights = (self.core.extents[1] + spare, self.stage.shape[-1] + spare, self.key_block + spare, 1, 1)
+        heights = (self.key_block + spare, self.core.extents[1] + spare, self.stage.shape[-1] + spare, 1, 1)
         row_bytes = [4 * height for height in heights]
         row_bytes += [np.dtype(packed_dtype(term)).itemsize * (self.key_block + spare) for term in self.terms]
         offsets: list[Dim] = [CACHE_LINE]
-        for size in (8 * lanes * lanes, *(each * self.panel_width for each in row_bytes)):
+        values = 4 * self.key_block * self.value_pitch * self.copies_values
+        for size in (values, 8 * lanes * lanes, *(each * self.panel_width for each in row_bytes)):
             offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)
         return tuple(offsets)
+
+    @property
+    def panel_bytes(self) -> Dim:
+        """The scratch memory that each of a task's panels has to itself."""
+        return self.scratch_offsets[-1] - self.scratch_offsets[SHARED_AREAS]
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        return self.scratch_offsets[SHARED_AREAS] + self.split.block_tiles * self.panel_bytes
 
 
 def attention_kernel(fused: Fused, tuning: Tuning) -> AttentionKernel:
     (stage,), machine = fused.stages, machine_of(tuning)
     queries = stage.shape[-2]
     widest = _panel_vectors(stage, tuning)
+    few = max(machine.lanes // 5, 1)  # measured: from here on, idle lanes cost less than summing across them
     if isinstance(queries, int):
+        few *= 0 < queries % (widest * machine.lanes) <= few
         widths = {widest, -(-queries // machine.lanes) % widest or widest}
     else:
         widths = set(range(1, widest + 1))
@@ -115,11 +142,22 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> AttentionKernel:
         fused.parameters,
         fused.symbols,
         (),
-        Split(stage.shape[:-1], widest * machine.lanes, 1),
+        Split(
+            stage.shape[:-1], widest * machine.lanes, _panels_in_a_task(stage, widest * machine.lanes, tuning)
+        ),
         machine,
         tuple(sorted(widths, reverse=True)),
         steps * KEYS_IN_A_STEP,
+        few,
     )
+
+
+def _panels_in_a_task(stage: Stage, width: int, tuning: Tuning) -> int:
+    heads = tuning.expect(dims.product(stage.shape[:-2]))
+    panels = -(-tuning.expect(stage.shape[-2]) // width)
+    wanted = max(int(TASKS_FOR_A_THREAD * tuning.threads * tuning.variant.task_scale), 1)
+    most = int(QUERIES_IN_A_TASK * tuning.variant.block_scale) // width
+    return even_block(panels, min(most, heads * panels // wanted))
 
 
 def _panel_vectors(stage: Stage, tuning: Tuning) -> int:

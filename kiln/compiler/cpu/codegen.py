@@ -15,7 +15,7 @@ from kiln.compiler.cpu.emitter import CpuEmitter
 from kiln.compiler.cpu.kernel import Kernel
 from kiln.compiler.cpu.loops import Span, write_loops
 from kiln.compiler.cpu.multiply import with_instructions
-from kiln.compiler.cpu.online_softmax import AttentionWriter
+from kiln.compiler.cpu.online_softmax import write_attention
 from kiln.compiler.cpu.panels import PanelContraction
 from kiln.compiler.cpu.tiles import Block, ContractionWriter, deal_rows
 from kiln.compiler.dims import Axis, Dim
@@ -41,7 +41,7 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     *outer, row_block, panel_block = (code.name(position, extent) for position, extent in place)
     addresses = [tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets]
     if isinstance(kernel, AttentionKernel):
-        AttentionWriter(code, kernel, outer, row_block, addresses).write()
+        write_attention(code, kernel, outer, _nth_block(row_block, split.block_tiles, split.tiles), addresses)
     else:
         _write_stages(code, kernel, outer, row_block, panel_block, addresses)
     code.save_faults(scratch)

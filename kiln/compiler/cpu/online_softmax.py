@@ -7,24 +7,28 @@ A block that raises the peak scales down what came before.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from tvm import tirx
 
 from kiln.compiler import dims
-from kiln.compiler.cpu.attention import AttentionKernel, packed_dtype, tile_of
+from kiln.compiler.cpu.attention import SHARED_AREAS, AttentionKernel, packed_dtype, tile_of
 from kiln.compiler.cpu.emitter import CpuEmitter
-from kiln.compiler.cpu.loops import Span, sweep
+from kiln.compiler.cpu.few_queries import FewQueries
+from kiln.compiler.cpu.loops import Span, sweep, write_loops
 from kiln.compiler.cpu.panels import Tile
 from kiln.compiler.cpu.products import Product
 from kiln.compiler.cpu.register_tile import RegisterTile, Stream
 from kiln.compiler.cpu.transpose import transposed
 from kiln.compiler.dims import Axis, Dim
+from kiln.compiler.fusion.buffers import flat_buffer
+from kiln.compiler.fusion.stages import Stage
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Total, const, select
-from kiln.compiler.program.ops import axes_of
+from kiln.compiler.program.ops import axes_of, index_of
 from kiln.compiler.tir import operations
 from kiln.compiler.tir.approximations import softmax_exp
 from kiln.compiler.tir.builder import Tir, vector_type
@@ -34,7 +38,7 @@ from kiln.compiler.tir.results import Point, finish
 
 @dataclass(frozen=True)
 class _Panel:
-    """Rows in scratch memory, with a column for each of the task's queries."""
+    """Rows in scratch memory, with a column for each query of one panel."""
 
     code: CpuEmitter
     array: Tir
@@ -62,7 +66,59 @@ class _Panel:
         return self.code.vector_index(lanes_from(row * self.width + vector * lanes, lanes), lanes)
 
 
-class AttentionWriter:
+def write_attention(
+    code: CpuEmitter, kernel: AttentionKernel, outer: Sequence[Dim], panels: Span, scratch: Sequence[Tir]
+) -> None:
+    """One task: these `panels` at index `outer`. `scratch` has the addresses of `scratch_offsets`."""
+
+    @contextmanager
+    def each_panel() -> Iterator[_PanelWriter]:
+        with code.loop(panels.count) as nth:
+            own = [
+                tirx.Add(address, code.integer(nth * kernel.panel_bytes))
+                for address in scratch[SHARED_AREAS:]
+            ]
+            position = code.name(panels.start + nth, kernel.split.tiles)
+            yield _PanelWriter(code, kernel, outer, position, [*scratch[1:SHARED_AREAS], *own])
+
+    keys = kernel.core.extents[0]
+    with each_panel() as panel:
+        panel.start()
+    with code.loop(dims.ceil_div(keys, kernel.key_block)) as nth:
+        block = _block(code, nth, kernel.key_block, keys)
+        values = _block_of_values(code, kernel, outer, block, scratch[0])
+        with each_panel() as panel:
+            panel.attend(block, values)
+    with each_panel() as panel:
+        panel.finish()
+
+
+def _block_of_values(
+    code: CpuEmitter, kernel: AttentionKernel, outer: Sequence[Dim], block: Span, room: Tir
+) -> Stream:
+    """The first column of a block's values: where they are, or in a copy that this writes."""
+    value, width = kernel.core.value, kernel.stage.shape[-1]
+    key_axis, column_axis = axes_of(kernel.core.extents, "r")[0], kernel.stage.axes[-1]
+    stride = dims.stride_of(value.index[0], key_axis)
+    assert stride is not None
+    first: Point = dict(zip(kernel.stage.axes, outer, strict=False))
+    first |= {key_axis: block.start, column_axis: 0}
+    start, stride = (dims.substitute(dim, first) for dim in (value.index[0], stride))
+    if not kernel.copies_values:
+        return Stream(code.arrays[value.tensor], start, stride=stride)
+    copy, shape = flat_buffer(dims.LARGEST_SIZE), (block.count, width)
+    code.declare(copy, room)
+    key, column = index_of(axes_of(shape))
+    element = value.tensor[start + key * stride + column]
+    write_loops(code, Stage(copy, shape, key * kernel.value_pitch + column, element), ())
+    return Stream(code.arrays[copy], stride=kernel.value_pitch)
+
+
+def _block(code: CpuEmitter, nth: Dim, size: int, whole: Dim) -> Span:
+    return Span(nth * size, code.name(dims.minimum(size, whole - nth * size), size + 1))
+
+
+class _PanelWriter:
     def __init__(
         self,
         code: CpuEmitter,
@@ -71,42 +127,45 @@ class AttentionWriter:
         nth: Dim,
         scratch: Sequence[Tir],
     ) -> None:
-        """The task is the `nth` panel at index `outer`. `scratch` has the addresses of `scratch_offsets`."""
         self.code, self.kernel, self.stage, self.core = code, kernel, kernel.stage, kernel.core
         self.lanes, width = code.machine.lanes, kernel.panel_width
         self.query_axis, self.column_axis = self.stage.axes[-2:]
         self.key_axis, self.depth_axis = axes_of(self.core.extents, "r")
         self.point: Point = dict(zip(self.stage.axes, outer, strict=False))
-        self.rows = self._block(nth, width, self.query_axis.extent)
+        self.rows = _block(code, nth, width, self.query_axis.extent)
         self.vectors = dims.ceil_div(self.rows.count, self.lanes)
 
         def panel(address: Tir, dtype: str = "float32") -> _Panel:
             return _Panel(code, code.array_at(address, dtype), dtype, width)
 
         self.square = scratch[0]
-        self.queries, self.sums, self.scores, self.peaks, self.totals = map(panel, scratch[1:6])
+        self.scores, self.queries, self.sums, self.peaks, self.totals = map(panel, scratch[1:6])
         self.terms = {
             term: panel(address, packed_dtype(term))
             for term, address in zip(kernel.terms, scratch[6:], strict=False)
         }
 
-    def write(self) -> None:
-        code, keys, size = self.code, self.key_axis.extent, self.kernel.key_block
+    def start(self) -> None:
         self._pack(self.core.query, self.depth_axis, Span(0, self.depth_axis.extent), self.queries)
         for term, panel in self.terms.items():
             if self.key_axis not in term.variables:
                 self._pack(term, self.key_axis, Span(0, 1), panel)
-        self._start()
-        with code.loop(dims.ceil_div(keys, size)) as nth:
-            block = self._block(nth, size, keys)
-            for term, panel in self.terms.items():
-                if self.key_axis in term.variables:
-                    self._pack(term, self.key_axis, block, panel)
-            self._attend(block, self.kernel.widths)
-        self._finish()
+        zero = const(0, "float32")
+        with self.code.loop(self.vectors) as vector:
+            self.peaks.write(0, vector, const(-math.inf, "float32"))
+            self.totals.write(0, vector, zero)
+            with self.code.loop(self.column_axis.extent) as column:
+                self.sums.write(column, vector, zero)
 
-    def _block(self, nth: Dim, size: int, whole: Dim) -> Span:
-        return Span(nth * size, self.code.name(dims.minimum(size, whole - nth * size), size + 1))
+    def attend(self, block: Span, values: Stream) -> None:
+        for term, panel in self.terms.items():
+            if self.key_axis in term.variables:
+                self._pack(term, self.key_axis, block, panel)
+        few, in_tiles = (
+            self.kernel.few_queries,
+            partial(self._attend_in_tiles, block, values, self.kernel.widths),
+        )
+        self.code.branch(few - self.rows.count if few else -1, partial(self._attend_few, block), in_tiles)
 
     def _square(self, dtype: str) -> _Panel:
         return _Panel(self.code, self.code.array_at(self.square, dtype), dtype, self.lanes)
@@ -115,7 +174,7 @@ class AttentionWriter:
         """Gives `target` a row for each index of `axis` in `span`. Queries past the last repeat it."""
         code, lanes, square = self.code, self.lanes, self._square(target.dtype)
         with code.loop(self.vectors) as vector, code.loop(dims.ceil_div(span.count, lanes)) as nth:
-            part = self._block(nth, lanes, span.count)
+            part = _block(code, nth, lanes, span.count)
             with code.loop(lanes) as lane:
                 row = dims.minimum(self.rows.start + vector * lanes + lane, self.query_axis.extent - 1)
                 at = self.point | {self.query_axis: code.name(row, self.query_axis.extent)}
@@ -134,25 +193,31 @@ class AttentionWriter:
             for step, column in enumerate(transposed(code, [square.load(n, 0) for n in range(lanes)])):
                 target.store(part.start + step, vector, column)
 
-    def _start(self) -> None:
-        zero = const(0, "float32")
-        with self.code.loop(self.vectors) as vector:
-            self.peaks.write(0, vector, const(-math.inf, "float32"))
-            self.totals.write(0, vector, zero)
-            with self.code.loop(self.column_axis.extent) as column:
-                self.sums.write(column, vector, zero)
+    def _attend_few(self, block: Span) -> None:
+        code, scores, sums = self.code, flat_buffer(dims.LARGEST_SIZE), flat_buffer(dims.LARGEST_SIZE)
+        code.arrays[scores], code.arrays[sums] = self.scores.array, self.sums.array
+        products = FewQueries(self.kernel, self.point, self.rows, block, scores, sums)
+        with code.loop(block.count) as nth:  # What was left in the idle lanes might be slow to compute on.
+            self.scores.write(nth, 0, const(0, "float32"))
+        write_loops(code, products.scores_stage(), ())
+        (factor,) = self._weigh(block, range(1))
+        with code.loop(self.column_axis.extent) as column:
+            self.sums.write(column, 0, self.sums.read(column, 0) * factor)
+        write_loops(code, products.sums_stage(), ())
 
-    def _attend(self, block: Span, widths: Sequence[int]) -> None:
+    def _attend_in_tiles(self, block: Span, values: Stream, widths: Sequence[int]) -> None:
         def with_widest() -> None:
             tile = tile_of(widths[0], self.code.machine)
             self._multiply_keys(block, tile)
-            self._add_values(block, tile, self._weigh(block, range(tile.vectors)))
+            self._add_values(block, values, tile, self._weigh(block, range(tile.vectors)))
 
         if len(widths) == 1:
             with_widest()
         else:
             self.code.branch(
-                self.vectors - widths[1] - 1, with_widest, partial(self._attend, block, widths[1:])
+                self.vectors - widths[1] - 1,
+                with_widest,
+                partial(self._attend_in_tiles, block, values, widths[1:]),
             )
 
     def _in_tiles(self, count: Dim, tallest: int, write: Callable[[Dim, list[Dim]], None]) -> None:
@@ -177,7 +242,7 @@ class AttentionWriter:
 
         def multiply(top: Dim, rows: list[Dim]) -> None:
             places = (self.point | {self.key_axis: block.start + row, self.depth_axis: 0} for row in rows)
-            keys = [self._stream(key, at, 1) for at in places]
+            keys = [Stream(code.arrays[key.tensor], dims.substitute(key.index[0], at)) for at in places]
             registers = RegisterTile(code, tile, Product(), len(rows))
             registers.clear()
             registers.accumulate(keys, self.queries.stream, self.depth_axis.extent)
@@ -227,42 +292,35 @@ class AttentionWriter:
         at = self.point | {self.query_axis: row, self.key_axis: block.start + nth}
         return expr.substitute(_replaced(self.core.score, known), at)
 
-    def _add_values(self, block: Span, tile: Tile, factors: Sequence[Expr]) -> None:
-        code, value = self.code, self.core.value
-        stride = dims.stride_of(value.index[0], self.key_axis)
-        assert stride is not None
+    def _add_values(self, block: Span, values: Stream, tile: Tile, factors: Sequence[Expr]) -> None:
+        code = self.code
 
         def add(top: Dim, columns: list[Dim]) -> None:
-            places = (self.point | {self.key_axis: block.start, self.column_axis: n} for n in columns)
-            values = [self._stream(value, at, stride) for at in places]
+            streams = [replace(values, start=values.start + column) for column in columns]
             registers = RegisterTile(code, tile, Product(), len(columns))
             for position, total in enumerate(registers.sums):
                 row, vector = divmod(position, tile.vectors)
                 code.set(total, code.value(self.sums.read(top + row, vector) * factors[vector], self.lanes))
-            registers.accumulate(values, self.scores.stream, block.count)
+            registers.accumulate(streams, self.scores.stream, block.count)
             self._save(registers, self.sums, top)
 
         self._in_tiles(self.column_axis.extent, tile.rows, add)
-
-    def _stream(self, operand: expr.Load, at: Point, stride: Dim) -> Stream:
-        start, step = (dims.substitute(dim, at) for dim in (operand.index[0], stride))
-        return Stream(self.code.arrays[operand.tensor], start, stride=step)
 
     def _save(self, registers: RegisterTile, target: _Panel, top: Dim) -> None:
         for position, total in enumerate(registers.sums):
             row, vector = divmod(position, registers.tile.vectors)
             target.store(top + row, vector, self.code.get(total))
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         """Divides by the totals, and transposes back for the epilogue."""
         code, lanes, width, square = self.code, self.lanes, self.column_axis.extent, self._square("float32")
         with code.loop(self.vectors) as vector:
             total = self.totals.read(0, vector)
             is_zero = self._is_zero(self.peaks.read(0, vector), total)
             scale = code.hold(code.value(1 / total, lanes), "float32", lanes)
-            rows = self._block(vector, lanes, self.rows.count)
+            rows = _block(code, vector, lanes, self.rows.count)
             with code.loop(dims.ceil_div(width, lanes)) as nth:
-                part = self._block(nth, lanes, width)
+                part = _block(code, nth, lanes, width)
                 results = (
                     select(is_zero, 0, self.sums.read(part.start + n, vector) * scale) for n in range(lanes)
                 )

@@ -58,7 +58,7 @@ def split_work(stages: Sequence[Stage], rows: Shape, tuning: Tuning) -> Split:
     return replace(split, usual_tiles=tuning.expect(split.tiles))
 
 
-def _even_block(count: int, largest: int, multiple: int = 1) -> int:
+def even_block(count: int, largest: int, multiple: int = 1) -> int:
     """The block size, up to `largest`, that cuts `count` most evenly into a multiple of `multiple` blocks."""
     blocks = -(-count // max(largest, 1))
     return -(-count // (-(-blocks // multiple) * multiple))
@@ -98,7 +98,7 @@ def _split_group(stages: Sequence[Stage], rows: Shape, wanted: int, tuning: Tuni
     fitting = max(fitting, FEWEST_TILES_IN_A_GROUP if heights else 1)
     if isinstance(rows[-1], dims.Term) and tiles < 4:
         return Split(rows, height, min(fitting, 4))
-    block = _even_block(tiles, min(fitting, -(-tiles // -(-wanted // outer))))
+    block = even_block(tiles, min(fitting, -(-tiles // -(-wanted // outer))))
     rows_are_lanes = not heights and any(stage.shape == rows and stage.core is None for stage in stages)
     if rows_are_lanes and block > machine_of(tuning).lanes:
         block += -block % machine_of(tuning).lanes  # up to whole vectors
@@ -113,19 +113,19 @@ def _split_contraction(stage: Stage, core: PanelContraction, wanted: int, tuning
     panels, depth = tuning.expect(panel_count(stage)), tuning.expect(dims.product(core.extents))
     # Each run reloads the sums, so a panel of a few times L1's size is better streamed from L2.
     longest = int(machine.l2_bytes / 8 / (4 * tile.columns) * tuning.variant.run_scale)
-    run = _even_block(depth, longest) if tiles > 1 else depth
+    run = even_block(depth, longest) if tiles > 1 else depth
     fitting = max(int(machine.l2_bytes * 3 / 4 / (4 * run * tile.rows) * tuning.variant.block_scale), 1)
     wanted = -(-wanted // outer)
     if tiles * tile.rows > panels * tile.columns:
         # More rows than columns: the activations are the larger operand, so each task reads its own.
-        block_tiles = _even_block(tiles, min(fitting // 4, -(-tiles // wanted)), tuning.threads)
+        block_tiles = even_block(tiles, min(fitting // 4, -(-tiles // wanted)), tuning.threads)
     else:
-        block_tiles = _even_block(tiles, fitting)
+        block_tiles = even_block(tiles, fitting)
     row_blocks = -(-tiles // block_tiles)
     block_panels = -(-panels // -(-wanted // row_blocks))
     if run < depth:
         block_panels = min(block_panels, 8)  # their partial sums wait in L2
-    block_panels = _even_block(panels, block_panels, tuning.threads if row_blocks * outer == 1 else 1)
+    block_panels = even_block(panels, block_panels, tuning.threads if row_blocks * outer == 1 else 1)
     if isinstance(rows[-1], dims.Term) and block_tiles == tiles:
         block_tiles = max(fitting, tiles)
     return Split(rows, tile.rows, block_tiles, block_panels, panel_count(stage), run if run < depth else None)
