@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from kiln.compiler.building import Built
+from kiln.compiler.building import Builder, Built
 from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.disposable import Failure
 from kiln.compiler.graph.model import Node
@@ -33,26 +33,57 @@ def has_fault(parts: Sequence[Outcome], whole: Outcome | None) -> bool:
 
 
 def after_fault(repair: Repair, selection: Selection, plan: Plan, result: Checked | Failure) -> list[Finding]:
-    """A fault that goes away in fp32 sends nodes back to fp32. Any other goes to `repair`."""
+    """A fault that goes away in fp32 sends nodes back to fp32. Any other goes to `repair`.
 
-    def rebuilt(narrow: Sequence[Node], checker: Checker | None) -> Checked | Failure:
-        builder = replace(repair.builder, narrow=selection.dtypes(narrow))
-        if isinstance(built := builder.artifact(plan), Failure):
-            return built
-        with builder.stopwatch.sharing():
-            checked = check_build(checker, plan, built) if checker else ((), None)
-        shutil.rmtree(built.directory)
-        return checked
+    That also settles a wrong tensor-core kernel, node by node. The plain schedule costs a whole partition its
+    speed, so it comes first only where rounding cannot be the cause, or where fp32 is forbidden.
+    """
+
+    def trial(narrow: Sequence[Node], checker: Checker | None) -> list[Outcome]:
+        return _outcomes(_rebuilt(replace(repair.builder, narrow=selection.dtypes(narrow)), checker, plan))
 
     if narrow := selection.compiled_in(plan):
-        miss, result = Miss.among(_outcomes(result)), rebuilt([], repair.checker)
+        checker = selection.loosened(repair.checker, narrow) if repair.checker else None
+        builder, first = replace(repair.builder, narrow=selection.dtypes(narrow)), result
+        has_failed = any(each.code in ("build_failed", "run_failed") for each in _outcomes(first))
+        if has_failed and (saved := _saved_by_plain_schedule(builder, checker, plan, first)):
+            return saved
+        miss, result = Miss.among(_outcomes(first)), _rebuilt(repair.builder, repair.checker, plan)
         if miss and not Miss.among(_outcomes(result)):
-            checker = selection.loosened(repair.checker, narrow) if repair.checker else None
-            selection.after_miss(miss, narrow, checker, lambda nodes, each: _outcomes(rebuilt(nodes, each)))
+            try:
+                selection.after_miss(miss, narrow, checker, trial)
+            except VerificationError:  # The nodes of precision_allow are to blame.
+                if saved := _saved_by_plain_schedule(builder, checker, plan, first):
+                    return saved
+                raise
             return []
     if isinstance(result, Failure):
         return _after_failed_build(repair, plan, result)
     return _after_failed_check(repair, plan, *result)
+
+
+def _rebuilt(builder: Builder, checker: Checker | None, plan: Plan) -> Checked | Failure:
+    if isinstance(built := builder.artifact(plan), Failure):
+        return built
+    with builder.stopwatch.sharing():
+        checked = check_build(checker, plan, built) if checker else ((), None)
+    shutil.rmtree(built.directory)
+    return checked
+
+
+def _saved_by_plain_schedule(
+    builder: Builder, checker: Checker | None, plan: Plan, result: Checked | Failure
+) -> list[Finding]:
+    """Empty unless the build passes once its failing partitions use no tensor cores."""
+    parts = () if isinstance(result, Failure) else result[0]
+    groups = [group for group, part in zip(plan.groups, parts, strict=False) if part.fault] or plan.groups
+    nodes = [node for group in groups if builder.may_use_tensor_cores(group) for node in group.nodes]
+    fault = next(filter(None, map(Fault.of, _outcomes(result))), None)
+    if not nodes or fault is None:
+        return []
+    if Miss.among(_outcomes(_rebuilt(builder.without_tensor_cores(nodes), checker, plan))):
+        return []
+    return fault.rebuild(nodes, nodes)
 
 
 def _outcomes(result: Checked | Failure) -> list[Outcome]:

@@ -8,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -21,7 +22,7 @@ import tvm
 
 from kiln import gpu
 from kiln.artifact import read_manifest
-from kiln.compiler import cuda, nvcc
+from kiln.compiler import cuda, nvcc, tuning
 from kiln.compiler.link.toolchain import HOST_SOURCES
 from kiln.compiler.profiling import profile_artifact
 from kiln.compiler.verification import verify_artifact
@@ -189,24 +190,64 @@ def test_a_fault_that_only_a_replayed_graph_has_is_found(tmp_path):
     emulated(tmp_path, test)
 
 
-def test_a_wrong_partition_is_rebuilt_without_tensor_cores(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16", "precision_allow": "MatMul"}])
+def test_a_wrong_partition_is_rebuilt_without_tensor_cores(tmp_path, options):
     graph = cases("float[3, 8] x", "_a = MatMul (x, w)", "_b = Sin (_a)", "Softmax (_b)", w=normal(8, 8))
     schedule_program = cuda.schedule_program
 
-    def loses_a_matmul(program, tuning):
-        schedule = schedule_program(program, tuning)
-        is_spared = "tensor_cores" in tuning.disabled_passes or not schedule.constants
+    def loses_a_matmul(program, settings):
+        schedule = schedule_program(program, settings)
+        is_spared = "tensor_cores" in settings.disabled_passes or not schedule.constants
+        is_spared |= bool(options) and "float16" not in {buffer.dtype for buffer in schedule.constants}
         return schedule if is_spared else replace(schedule, runs=schedule.runs[:-1])
 
     def test(_):
         with patch.object(cuda, "schedule_program", loses_a_matmul):
-            artifact = compile_artifact(graph, tmp_path, target="cuda", blocklist_ops="Sin")
+            artifact = compile_artifact(graph, tmp_path, target="cuda", blocklist_ops="Sin", **options)
         report = artifact.report
         [repair] = report.repairs
         assert ([node.op_type for node in repair.nodes], repair.outcome) == (["MatMul"], "plain_schedule")
         assert [node.op_type for node in report.fallback_nodes] == ["Sin"]
         assert [warning.code for warning in report.warnings] == ["plain_schedule"]
-        artifact.assert_matches({"x": normal(3, 8)})
+        assert report.summary.verified == "model"
+
+    emulated(tmp_path, test)
+
+
+def test_tuning_results_belong_to_one_model_of_gpu(tmp_path):
+    graph = cases("float[40, 64] x", "MatMul (x, w)", w=normal(64, 40))
+    by_site = tuning._by_site
+
+    def favours_any_change(built, times):
+        is_tuned = any(kernel.tuned for kernels in built.kernels for kernel in kernels)
+        assert min(by_site(built, times).values()) > 0
+        return Counter(dict.fromkeys(by_site(built, times), 1 if is_tuned else 2))
+
+    def test(_):
+        def tuned_kernels(**options):
+            report = compile_artifact(graph, tmp_path, target="cuda", precision="fp16", **options).report
+            return report.kernel_counts.tuned
+
+        tuning.GPU_CHANGES, tuning._by_site = tuning.GPU_CHANGES[:1], favours_any_change
+        assert tuned_kernels(tune_seconds=600) == tuned_kernels(verify=False) > 0
+        tuning.host_gpu = lambda: gpu.host_gpu()._replace(name="Another GPU")
+        assert tuned_kernels(verify=False) == 0
+
+    emulated(tmp_path, test)
+
+
+@pytest.mark.parametrize(("precision", "narrow"), [("tf32", ["MatMul"]), ("int8", ["Gather", "MatMul"])])
+def test_precisions_of_a_gpu(tmp_path, precision, narrow):
+    graph = cases(
+        "int64[20] ids", "_x = Gather (t, ids)", "MatMul (_x, w)", t=normal(50, 64), w=normal(64, 24)
+    )
+
+    def test(_):
+        report = compile_artifact(
+            graph, tmp_path, target="cuda", precision=precision, require_full=True
+        ).report
+        assert [node.op_type for node in report.precision.nodes] == narrow
+        assert not report.repairs and 1e-5 < report.summary.max_error < report.precision.rtol / 4
 
     emulated(tmp_path, test)
 
