@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kiln.compiler.cuda.attention_tiling import with_flash_attention
+from kiln.compiler.cuda.attention_tiling import suits_attention, with_flash_attention
 from kiln.compiler.cuda.gemm_tiling import with_gemms
 from kiln.compiler.cuda.grouping import in_parts, suits_a_warp, with_siblings_merged
 from kiln.compiler.cuda.kernel import device_kernel, in_shared_memory
@@ -22,7 +22,7 @@ from kiln.compiler.program.ops import Program
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
-    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages))
+    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, suits_attention))
     staged = with_gemms(with_narrow_storage(staged, tuning)).rewrite(with_flash_attention).rewrite(in_parts)
     groups = [group_stages(block.stages, tuning, suits_a_warp) for block in staged.blocks]
     if "fuse" not in tuning.disabled_passes:

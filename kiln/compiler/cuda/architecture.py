@@ -30,6 +30,10 @@ class Architecture:
         """The least that any later architecture gives a block, since an artifact must run on those too."""
         return (99 if self.is_ampere_or_later else 64) * KIB
 
+    def resident_blocks(self, shared_bytes: int, registers: int) -> int:
+        """How many blocks that take so much fit on a multiprocessor. The system keeps 1 KiB for each."""
+        return max(min(self.shared_bytes // (shared_bytes + KIB), REGISTERS // registers), 1)
+
 
 _ARCHITECTURES = (
     Architecture(75, 40, 64 * KIB, 512, 64),  # T4

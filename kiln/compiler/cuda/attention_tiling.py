@@ -44,6 +44,11 @@ class AttentionTile:
     def threads(self) -> int:
         return WARPS * WARP
 
+    @property
+    def registers(self) -> int:
+        """Its scores, their masks and its results, and room for each thread's fragments and addresses."""
+        return QUERIES * (2 * self.keys + self.width) + 72 * self.threads
+
     def slabs(self, elements: int) -> int:
         return -(-elements // (self.instruction.chunk * ROW_CHUNKS))
 

@@ -27,7 +27,7 @@ _HEADERS = ("memory.cuh", "instructions.cuh", "warp_tile.cuh", "attention.cuh")
 
 
 def prim_func(kernel: DeviceKernel, name: str) -> Tir:
-    code = DeviceEmitter(kernel.threads, converts_bfloat16=kernel.converts_bfloat16)
+    code = DeviceEmitter(kernel.threads, converts_bfloat16=kernel.architecture.is_ampere_or_later)
     faults = tirx.Var("faults", pointer_type("int32"))
     pointers = [tirx.Var(f"buffer{n}", pointer_type(each.dtype)) for n, each in enumerate(kernel.parameters)]
     sizes = [tirx.Var(f"size{n}", "int64") for n in range(len(kernel.symbols))]
@@ -52,6 +52,8 @@ def prim_func(kernel: DeviceKernel, name: str) -> Tir:
         bound = tirx.IterVar(ir.Range(0, extent), indices[tag], tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(bound, "thread_extent", tirx.IntImm("int32", extent), body)
     attributes = {"global_symbol": name, "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH)}
+    if blocks := kernel.resident_blocks:
+        attributes["tirx.launch_bounds_min_blocks_per_sm"] = blocks
     return tirx.PrimFunc([faults, *pointers, *sizes], body).with_attr(attributes | {"tirx.noalias": True})
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from kiln.compiler import dims
-from kiln.compiler.cuda.architecture import REGISTERS, WARP, Architecture, architecture_of
+from kiln.compiler.cuda.architecture import WARP, Architecture, architecture_of
 from kiln.compiler.cuda.instructions import (
     FMA,
     FRAGMENT_COLUMNS,
@@ -28,7 +28,7 @@ from kiln.compiler.program.expr import Expr, Load, Total
 from kiln.compiler.program.ops import axes_of, index_of
 
 # Rough cycles, from published microbenchmarks of Ampere and Hopper. `tune_seconds` measures the runners-up.
-MEMORY_LATENCY = 700
+MEMORY_LATENCY = 900  # to device memory, where the weights are
 LAUNCH_CYCLES = 3000  # of one more kernel in a graph
 L2_BYTES_IN_A_CYCLE = 40  # for each multiprocessor
 DEEPEST_PIPELINE = 6
@@ -52,6 +52,11 @@ class Tile:
     @property
     def threads(self) -> int:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * WARP
+
+    @property
+    def registers(self) -> int:
+        """Its sums, and room for each thread's fragments and addresses."""
+        return self.rows * self.columns + 104 * self.threads
 
     @property
     def slot_bytes(self) -> int:
@@ -146,7 +151,7 @@ def _gemm_stages(stage: Stage, core: Contraction, siblings: int, buffers: Buffer
     matrices = tuning.expect(dims.product(stage.shape)) // (rows * columns)
     slabs = tuning.expect(dims.ceil_div(dims.product(core.extents), instruction.chunk * ROW_CHUNKS))
     problem = _Problem(
-        max(matrices, 1) * siblings, rows, columns, slabs, instruction, architecture_of(tuning)
+        siblings, max(matrices, 1) * siblings, rows, columns, slabs, instruction, architecture_of(tuning)
     )
     gemm = Gemm(
         core.extents,
@@ -173,7 +178,8 @@ def _split_k(stage: Stage, gemm: Gemm) -> list[Stage]:
 
 @dataclass(frozen=True)
 class _Problem:
-    matrices: int  # with those of the products that will share its launch
+    siblings: int  # the products that will share its launch
+    matrices: int  # of them all
     rows: int
     columns: int
     slabs: int
@@ -219,15 +225,16 @@ class _Problem:
         architecture, depth, steps = self.architecture, self._depth(tile), -(-self.slabs // splits)
         blocks = self.matrices * -(-self.rows // tile.rows) * -(-self.columns // tile.columns) * splits
         waves = -(-blocks // architecture.multiprocessors)
-        registers = tile.rows * tile.columns + 96 * tile.threads
-        resident = min(
-            architecture.shared_bytes // tile.shared_bytes(min(depth, steps)), REGISTERS // registers
-        )
+        resident = architecture.resident_blocks(tile.shared_bytes(min(depth, steps)), tile.registers)
         busy = steps * self._slab_cycles(tile) + 2 * tile.rows * tile.columns // L2_BYTES_IN_A_CYCLE
         # One block waits for its first slab and for its epilogue's loads; others fill those gaps.
         alone = max(busy, steps * MEMORY_LATENCY / (depth - 1)) + 3 * MEMORY_LATENCY
-        cycles = max(waves * busy, -(-waves // max(resident, 1)) * alone)
+        cycles = max(waves * busy, -(-waves // resident) * alone)
         if splits == 1:
             return cycles
         partial_bytes = 2 * 4 * splits * self.matrices * self.rows * self.columns
-        return cycles + LAUNCH_CYCLES + partial_bytes / (L2_BYTES_IN_A_CYCLE * architecture.multiprocessors)
+        return (
+            cycles
+            + self.siblings * LAUNCH_CYCLES
+            + partial_bytes / (L2_BYTES_IN_A_CYCLE * architecture.multiprocessors)
+        )

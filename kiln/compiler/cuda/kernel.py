@@ -9,7 +9,7 @@ import numpy as np
 
 from kiln.compiler import dims
 from kiln.compiler.cuda import plain
-from kiln.compiler.cuda.architecture import KIB, WARP, architecture_of
+from kiln.compiler.cuda.architecture import KIB, WARP, Architecture, architecture_of
 from kiln.compiler.cuda.attention import attention_grid
 from kiln.compiler.cuda.attention_tiling import FlashAttention
 from kiln.compiler.cuda.gemm import gemm_grid
@@ -37,7 +37,7 @@ class DeviceKernel(Fused):
     """
 
     rows: Shape | None  # a warp takes each index of these
-    converts_bfloat16: bool
+    architecture: Architecture
 
     @property
     def threads(self) -> int:
@@ -74,6 +74,14 @@ class DeviceKernel(Fused):
         rows = sum(self.private.values()) * (THREADS // WARP)
         return max((core.shared_bytes for core in cores if isinstance(core, Gemm)), default=rows)
 
+    @property
+    def resident_blocks(self) -> int | None:
+        """For a tiled kernel's launch bounds. Left to guess, ptxas spills to make room for more blocks."""
+        core = self.stages[0].core
+        if not isinstance(core, Gemm | FlashAttention):
+            return None
+        return self.architecture.resident_blocks(self.scratch_bytes, core.tile.registers)
+
 
 def _grid(stage: Stage) -> dict[Axis, Dim] | None:
     if isinstance(stage.core, Gemm):
@@ -107,6 +115,4 @@ def device_kernel(fused: Fused, rows: Shape, tuning: Tuning) -> DeviceKernel:
         too_few = results < architecture.multiprocessors * WARP
         if length >= WARP and (too_few or reduces_along_memory(first.core, first.axes[-1])):
             rows = first.shape
-    return DeviceKernel(
-        fused.stages, fused.parameters, fused.symbols, rows or None, architecture.is_ampere_or_later
-    )
+    return DeviceKernel(fused.stages, fused.parameters, fused.symbols, rows or None, architecture)

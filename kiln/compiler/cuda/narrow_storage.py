@@ -58,7 +58,7 @@ def _narrow_buffers(staged: Staged, tuning: Tuning) -> dict[Tensor, Tensor]:
         for buffer in _operand_buffers(stage):
             wanted[buffer].add(dtype)
         read_otherwise |= {load.tensor for load in expr.loads(*(e for e in stage.exprs if e not in operands))}
-        if dtype in HALVES or any(load.tensor in inexact for load in stage.loads):
+        if dtype in HALVES or any(load.tensor in inexact or load.dtype in HALVES for load in stage.loads):
             inexact.add(stage.output)
     fixed = {
         *staged.outputs,

@@ -1,14 +1,11 @@
-"""Rewrites ops for the GPU: fused attention, integer operands, and channels in whole chunks."""
+"""Rewrites ops for the GPU: integer operands, and channels in whole chunks."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from kiln.compiler import dims
-from kiln.compiler.cuda.attention_tiling import suits_attention
 from kiln.compiler.cuda.instructions import CHUNK_BYTES, instruction_for
-from kiln.compiler.fusion.attention import with_attention
 from kiln.compiler.fusion.buffers import Buffers
 from kiln.compiler.fusion.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
 from kiln.compiler.fusion.integer_operands import EVERY_BYTE, IntegerDot, with_integer_operands
@@ -18,7 +15,7 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.fusion.windows import is_depthwise, reach, with_channel_multiple
 from kiln.compiler.lower.builder import Builder
 from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import Conv, Op
+from kiln.compiler.program.ops import Compute, Conv, Op
 
 _INTEGER_DOT = IntegerDot(EVERY_BYTE, ("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
 
@@ -26,22 +23,19 @@ _INTEGER_DOT = IntegerDot(EVERY_BYTE, ("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
 def native_ops(
     ops: Sequence[Op], origins: Origins, outputs: Collection[Tensor], tuning: Tuning
 ) -> tuple[list[Op], Origins]:
-    if "attention" not in tuning.disabled_passes:
-        ops, origins = with_attention(ops, origins, outputs, partial(suits_attention, tuning=tuning))
-    ops, origins = with_integer_operands(ops, origins, _INTEGER_DOT)
-    b = Builder()
-    for op in ops:
-        b.start_node(origins.get(op.output, ""), "")
-        if isinstance(op, Conv) and not _is_depthwise_sum(op) and not _merges_rows(op, tuning):
-            op = with_channel_multiple(b, op, _chunk(op, tuning))
-        b.ops.append(op)
-    return b.ops, {**b.origins, **origins}
+    return with_integer_operands(ops, origins, _INTEGER_DOT)
 
 
 def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:
     if _is_depthwise_sum(op):
         return depthwise_stages(op, buffers)
-    return implicit_gemm_stages(op, buffers, merge_row=_merges_rows(op, buffers.tuning))
+    if _merges_rows(op, buffers.tuning):
+        return implicit_gemm_stages(op, buffers, merge_row=True)
+    # The added channels are inlined into the one copy that also puts the channels last.
+    b = Builder()
+    op = with_channel_multiple(b, op, _chunk(op, buffers.tuning))
+    buffers.inlined |= {each.output: each for each in b.ops if isinstance(each, Compute)}
+    return implicit_gemm_stages(op, buffers, merge_row=False)
 
 
 def _is_depthwise_sum(op: Conv) -> bool:
