@@ -8,13 +8,17 @@ import numpy as np
 import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
+from kiln.compiler import partition, precision
+from kiln.compiler.building import Builder
 from kiln.compiler.check import Stopwatch
 from kiln.compiler.check.inputs import InputGenerator
+from kiln.compiler.disposable import Failure
 from kiln.compiler.graph import load_graph
 from kiln.compiler.graph.runtime import open_session
 from kiln.compiler.pipeline import compile_model
 from kiln.report import Report
 from kiln.request import CompileRequest
+from kiln.targets import resolve_target
 
 TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
 
@@ -36,9 +40,8 @@ def fixed_timer(speedup):
 
 
 @dataclass(frozen=True)
-class Artifact:
+class Runnable:
     dir: Path
-    report: Report
     original: Path
 
     def session(self, threads=1):
@@ -56,6 +59,11 @@ class Artifact:
             assert_equal_values(ours, theirs)
 
 
+@dataclass(frozen=True)
+class Artifact(Runnable):
+    report: Report
+
+
 def compile_artifact(model, tmp_path, *, hints=None, target="cpu", samples=(), timer=None, **options):
     """Compile with keep "all" unless told otherwise. Each call has a folder of its own."""
     folder = Path(tempfile.mkdtemp(dir=tmp_path))
@@ -64,7 +72,7 @@ def compile_artifact(model, tmp_path, *, hints=None, target="cpu", samples=(), t
     request = CompileRequest.parse(hints, target, {"keep": "all", **options})
     stopwatch = Stopwatch(timer or fixed_timer(2.0), folder / "timing.lock")
     report = compile_model(original, request, folder / "out", samples=samples, stopwatch=stopwatch)
-    return Artifact(folder / "out", report, original)
+    return Artifact(folder / "out", original, report)
 
 
 def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
@@ -84,6 +92,51 @@ def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
     for each in feeds:
         artifact.assert_matches(each)
     return artifact
+
+
+@dataclass(frozen=True)
+class Build(Runnable):
+    kernels: tuple
+
+    @property
+    def families(self):
+        return [kernel.family for kernel in self.kernels]
+
+
+class EverySite(dict):
+    """Gives every matmul and convolution the same variant."""
+
+    def __init__(self, variant):
+        self.variant = variant
+
+    def get(self, site, default):
+        return self.variant
+
+
+def build(model, tmp_path, *, hints=None, target="cpu", variant=None, **options):
+    """The whole graph as one partition, built once. No check runs, so no repair can hide a fault."""
+    folder = Path(tempfile.mkdtemp(dir=tmp_path))
+    original = folder / "original.onnx"
+    onnx.save(model, original)
+    request = CompileRequest.parse(hints, target, options)
+    graph = load_graph(original, request.shape_hints, request.options)
+    plan = partition.plan_partitions(graph, request.options, partition.judge(graph, {}))
+    assert not plan.reasons, [(node.op_type, why.message) for node, why in plan.reasons.items()]
+    assert len(plan.groups) == 1, "every output is known at compile time, so no kernel was tested"
+    selection = precision.choose(graph, request.options, {})
+    builder = Builder(
+        graph,
+        request.options,
+        resolve_target(target),
+        2,
+        folder,
+        Stopwatch(lock=folder / "timing.lock"),
+        variants=EverySite(variant) if variant else {},
+        narrow=selection.dtypes(selection.nodes),
+    )
+    built = builder.artifact(plan)
+    assert not isinstance(built, Failure), built.trace[-500:] or built.message
+    return Build(built.directory, original, built.kernels[0])
 
 
 def _as_samples(feeds, tmp_path):

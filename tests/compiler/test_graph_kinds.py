@@ -177,7 +177,7 @@ def test_external_data_travels_with_the_artifact(tmp_path, monkeypatch, on_shape
     shutil.rmtree(upload.parent)
     rows = 3 if on_shape_miss == "error" else 5
     feeds = [{"x": normal(n, 20), "flag": np.array(flag)} for n in (1, rows) for flag in (True, False)]
-    assert_leaves(Artifact(tmp_path / "out", report, tmp_path / "whole.onnx"), "If", *feeds)
+    assert_leaves(Artifact(tmp_path / "out", tmp_path / "whole.onnx", report), "If", *feeds)
 
 
 def test_every_kind_of_value_at_an_edge(tmp_path):

@@ -16,7 +16,7 @@ from kiln.compiler.profiling import profile_artifact
 from kiln.request import CompileRequest
 from kiln.targets import resolve_target
 from tests.compiler.lower_support import cases, normal
-from tests.support import assert_compiles, assert_equal_values, compile_artifact, model
+from tests.support import EverySite, assert_compiles, assert_equal_values, compile_artifact, model
 
 
 def calls(artifact):
@@ -193,11 +193,7 @@ def test_the_candidates_of_the_search_are_right(tmp_path, monkeypatch, changes):
     for change in changes:
         variant = replace(variant, **change)
 
-    class Everywhere(dict):
-        def get(self, site, default):
-            return variant
-
-    monkeypatch.setattr(tuning, "variants_of", lambda results: Everywhere())
+    monkeypatch.setattr(tuning, "variants_of", lambda results: EverySite(variant))
     for graph in (dense(), residual_block("1, 40, 13, 14")):
         assert assert_compiles(graph, tmp_path).report.kernel_counts.tuned
 
