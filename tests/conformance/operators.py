@@ -31,6 +31,8 @@ With onnx 1.24, 981 of the 1,176 non-expanded cases compile whole, the rest stay
 - **NaN in GlobalMaxPool, and in MaxPool without indices.** Kiln returns NaN. ORT keeps or drops the NaN
   depending on its position and the size of the window.
 - **Softmax that only matmuls read.** A weight below 1.2e-38 of its row's largest counts as 0.
+- **Fused attention.** Where the graph zeroes the weights of a query whose keys are all hidden, it gets 0
+  even if a value is NaN or infinite. A Cast of the weights to float16 does not round them.
 - **QLinearAveragePool and QLinearSoftmax.** A result that lies on a tie may be one step from ORT's.
 - **Reshape to a computed size of 0.** A 0 copies the input's size. If the size was computed from the input's
   own sizes, and the copy would not also be 0, the call fails with a message. ORT may return a result.

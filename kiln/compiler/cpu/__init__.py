@@ -22,7 +22,7 @@ from kiln.compiler.fusion.staging import StagingRules, stage_program
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.program.ops import Program
 
-# Measured on attention: with more keys and values than this, separate kernels are as fast.
+# Measured on attention as a row group: with more keys and values than this, separate kernels are as fast.
 MOST_STREAMED_BYTES = 2 << 20
 # Deeper products have too few results to repay the reading, and those of fewer rows stay in cache anyway.
 DEEPEST_STREAMED_PRODUCT = 128

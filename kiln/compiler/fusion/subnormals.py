@@ -2,6 +2,7 @@
 
 Intel processors take many times as long over such numbers, in the softmax and in the matmul after it.
 A softmax that anything else reads keeps them: a logarithm, for one, would tell them from 0.
+Fused attention does the same in its own kernel.
 """
 
 from __future__ import annotations
