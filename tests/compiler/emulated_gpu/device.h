@@ -116,6 +116,7 @@ inline uint __float_as_uint(float value) { return emulator::reinterpret<uint>(va
 inline int __float_as_int(float value) { return emulator::reinterpret<int>(value); }
 inline float __uint_as_float(uint bits) { return emulator::reinterpret<float>(bits); }
 inline float __int_as_float(int bits) { return emulator::reinterpret<float>(bits); }
+inline half __float2half_rn(float value) { return half(value); }
 inline ushort __half_as_ushort(half value) { return emulator::reinterpret<ushort>(value); }
 inline half __ushort_as_half(ushort bits) { return emulator::reinterpret<half>(bits); }
 inline uint __umulhi(uint a, uint b) { return (uint64_t)a * b >> 32; }
