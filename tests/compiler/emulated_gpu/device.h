@@ -79,6 +79,8 @@ using emulator::blockDim, emulator::blockIdx, emulator::gridDim, emulator::threa
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define alignas(bytes) __align__(bytes)
 #define CUDART_INF_F INFINITY
+#define CUDART_INF double(INFINITY)
+#define CUDART_NAN double(NAN)
 #define CUDART_NAN_F NAN
 
 using uint = unsigned;
