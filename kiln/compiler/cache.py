@@ -8,19 +8,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-_SOURCES = (
-    "dims.py",
-    "program/*.py",
-    "fusion/*.py",
-    "tir/*.py",
-    "cpu/*.py",
-    "cuda/*.py",
-    "cuda/*.cuh",
-    "nvcc.py",
-    "link/toolchain.py",
-    "link/roofs.c",
-    "link/host/**/*.[ch]",
-)
+from kiln import compiler
 
 
 def cache_dir() -> Path:
@@ -31,9 +19,15 @@ def cache_dir() -> Path:
 @cache
 def compiler_fingerprint() -> str:
     """Changes with anything that decides what a kernel or the host compiles to."""
+    return fingerprint(Path(compiler.__file__).parent)
+
+
+def fingerprint(sources: Path) -> str:
+    """Of every file in the folder, so that no list can fall behind the tree, and of the tools' versions."""
     digest = hashlib.sha256(f"{version('apache-tvm')} {version('ziglang')}".encode())
-    for path in sorted(path for pattern in _SOURCES for path in Path(__file__).parent.glob(pattern)):
-        digest.update(path.read_bytes())
+    for path in sorted(sources.rglob("*")):
+        if path.is_file() and path.parent.name != "__pycache__":
+            digest.update(hashlib.sha256(path.read_bytes()).digest() + bytes(path.relative_to(sources)))
     return digest.hexdigest()[:16]
 
 
