@@ -145,9 +145,9 @@ SPELLINGS = {
         ),
         unruly_bias,
     ),
-    "spelled out, with a head mask": Spelling(
+    "spelled out, with masks for heads and queries": Spelling(
         cases(
-            f"{_QKV}, bool[b, 1, m, n] mask, float[2, 1, 1] heads",
+            f"{_QKV}, bool[b, 1, m, n] mask, float[2, 1, 1] heads, float[m, 1] rows",
             *_SCORES,
             "_m = Where (mask, _s, -10000.0)",
             "_peak = ReduceMax (_m, [-1])",
@@ -155,7 +155,9 @@ SPELLINGS = {
             "_e = Exp (_shifted)",
             "_total = ReduceSum (_e, [-1])",
             "_p = Div (_e, _total)",
-            "_w = Mul (_p, heads)",
+            "_scaled = Mul (_p, heads)",
+            "_dropped = Less (rows, 0.0)",
+            "_w = Where (_dropped, 0.0, _scaled)",
             "MatMul (_w, v)",
         ),
         holes,

@@ -10,13 +10,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import mul
 
 from kiln.compiler import dims
 from kiln.compiler.dims import Atom, Dim, Shape
 from kiln.compiler.fusion.attention_operands import Operands, has_lookup
-from kiln.compiler.fusion.softmax import Softmax, SoftmaxMatcher
+from kiln.compiler.fusion.softmax import RESULT, Softmax, SoftmaxMatcher
 from kiln.compiler.program import expr
 from kiln.compiler.program.expr import Expr, Load, Tensor, Total, When
 from kiln.compiler.program.ops import (
@@ -138,9 +136,7 @@ class _Fusion:
         """Those that take the last matmul's place, or none if the span is no attention."""
         *outer, row, key = index_of(self.axes)
         weight = _factor(self.span.last, self.side, self._turned((*outer, row, 0)), key)
-        softmax = SoftmaxMatcher(self.key_axis, self._term_of, self._is_row_factor).match(
-            self._expand(weight)
-        )
+        softmax = SoftmaxMatcher(self.key_axis, self._term_of, self._is_per_row).match(self._expand(weight))
         product = self._only_product(softmax.score) if softmax else None
         if softmax is None or product is None:
             return []
@@ -167,7 +163,7 @@ class _Fusion:
         score = expr.rewrite(softmax.score, lambda load: dot if load == product else operands.mask(load))
         tensors = [self.span.first.output, *self.span.between, *operands.absorbed]
         names = (self.origins[x] for x in sorted(tensors, key=lambda x: x.serial) if x in self.origins)
-        is_final = not (self.side or softmax.factors)
+        is_final = not self.side and softmax.epilogue == RESULT
         result = last.output if is_final else Tensor(self._turned(last.output.shape), "float32")
         attention = Attention(
             result,
@@ -184,7 +180,8 @@ class _Fusion:
             return [*operands.ops, attention]
         index = self._turned(index_of(axes_of(last.output.shape)))
         at: dict[Atom, Dim] = dict(zip(self.axes[:-1], index, strict=False))
-        body = reduce(mul, (expr.substitute(factor, at) for factor in softmax.factors), result[index])
+        epilogue = expr.substitute(softmax.epilogue, at)
+        body = expr.transform(epilogue, lambda node: result[index] if node == RESULT else node)
         return [*operands.ops, attention, Compute(last.output, body)]
 
     def _turned(self, items: Sequence[Dim]) -> Shape:
@@ -215,8 +212,8 @@ class _Fusion:
     def _reads_span(self, body: Expr) -> list[Load]:
         return [load for load in expr.loads(body) if self.span.holds(load.tensor)]
 
-    def _is_row_factor(self, factor: Expr) -> bool:
-        return self.key_axis not in factor.variables and not self._reads_span(factor)
+    def _is_per_row(self, body: Expr) -> bool:
+        return self.key_axis not in body.variables and not self._reads_span(body)
 
     def _only_product(self, score: Expr) -> Load | None:
         """The one element of the first matmul that a score is made of.

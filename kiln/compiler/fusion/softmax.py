@@ -4,6 +4,7 @@
     Where(IsNaN(p), 0, p)        as PyTorch exports it
     zeros for a hidden row       as ONNX's Attention lowers
     p * factor                   where the factor is the same for every key, as a head mask is
+    Where(condition, 0, p)       where the condition is, as in the function that defines ONNX's Attention
 
 Casts between floats are overlooked outside the score: weights that are not rounded are only more exact.
 """
@@ -18,22 +19,24 @@ import numpy as np
 
 from kiln.compiler.dims import Axis
 from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Const, Expr, When
+from kiln.compiler.program.expr import Call, Const, Expr, Total, When
 from kiln.compiler.program.ops import Reducer
 
 # Beyond these, float32's exp is 0 or infinite.
 _LEAST_EXPONENT = math.log(np.finfo(np.float32).smallest_subnormal) - math.log(2)
 _LARGEST_EXPONENT = math.log(np.finfo(np.float32).max)
 
+RESULT = Total("float32")
+
 
 @dataclass(frozen=True)
 class Softmax:
-    """The fields are those of `Attention`. The weights are then multiplied by `factors`."""
+    """The fields are those of `Attention`. `epilogue` is what then becomes of its result, `Total`."""
 
     score: Expr
     hidden: float | None = None
     zeroes_nan: bool = False
-    factors: tuple[Expr, ...] = ()
+    epilogue: Expr = RESULT
 
 
 @dataclass(frozen=True)
@@ -41,20 +44,25 @@ class SoftmaxMatcher:
     key: Axis
     # The term of an expression that is such a reduction over all keys, or else None.
     term_of: Callable[[Expr, Reducer], Expr | None]
-    is_row_factor: Callable[[Expr], bool]
+    # Whether an expression is the same for every key, and known without the scores.
+    is_per_row: Callable[[Expr], bool]
 
     def match(self, weight: Expr) -> Softmax | None:
         weight = _uncast(weight)
         match weight:
+            case Call(op="select", args=(test, a, b)) if self.is_per_row(test) and (_is(a, 0) or _is(b, 0)):
+                hides, kept = (test, b) if _is(a, 0) else (~test, a)
+                inner = self.match(kept)
+                return inner and replace(inner, epilogue=expr.select(hides, 0, inner.epilogue))
             case Call(op="select", args=(Call(op="isnan", args=(tested,)), zero, kept)):
                 is_guard = _is(zero, 0) and _uncast(tested) == _uncast(kept)
                 inner = self._quotient(_uncast(kept)) if is_guard else None
                 return inner and replace(inner, zeroes_nan=True)
             case Call("float32", "mul", (a, b)):
                 for factor, rest in ((a, b), (b, a)):
-                    if self.is_row_factor(factor):
+                    if self.is_per_row(factor):
                         inner = self.match(rest)
-                        return inner and replace(inner, factors=(*inner.factors, factor))
+                        return inner and replace(inner, epilogue=inner.epilogue * factor)
         return self._quotient(weight)
 
     def _quotient(self, weight: Expr) -> Softmax | None:
