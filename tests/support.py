@@ -8,14 +8,15 @@ import numpy as np
 import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.compiler import partition, precision
-from kiln.compiler.building import Builder
-from kiln.compiler.check import Stopwatch
 from kiln.compiler.check.inputs import InputGenerator
-from kiln.compiler.disposable import Failure
-from kiln.compiler.graph import load_graph
-from kiln.compiler.graph.runtime import open_session
+from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.pipeline import compile_model
+from kiln.compiler.search import precision
+from kiln.compiler.search.building import ArtifactBuilder
+from kiln.compiler.support.disposable import Failure
 from kiln.report import Report
 from kiln.request import CompileRequest
 from kiln.targets import resolve_target
@@ -124,7 +125,7 @@ def build(model, tmp_path, *, hints=None, target="cpu", variant=None, **options)
     assert not plan.reasons, [(node.op_type, why.message) for node, why in plan.reasons.items()]
     assert len(plan.groups) == 1, "every output is known at compile time, so no kernel was tested"
     selection = precision.choose(graph, request.options, {})
-    builder = Builder(
+    builder = ArtifactBuilder(
         graph,
         request.options,
         resolve_target(target),

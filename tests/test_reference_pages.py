@@ -1,8 +1,8 @@
 import re
 
 from kiln.artifact import FORMAT_VERSION, Manifest
-from kiln.compiler.graph import loading, stage
-from kiln.compiler.verification import Verification
+from kiln.compiler.commands.verify import Verification
+from kiln.compiler.frontend.graph import preparation, reading
 from kiln.report import Report
 from tests import options_page
 
@@ -25,10 +25,10 @@ def test_the_artifact_page_names_every_field():
 def test_the_artifact_page_has_the_current_limits():
     for figure in (
         f"The format is version {FORMAT_VERSION}.",
-        f"| {loading.MAX_NODES:,} |",
-        f"| {loading.MAX_FUNCTION_DEPTH} deep |",
-        f"| {loading.MAX_SPARSE_ELEMENTS:,} elements |",
-        f"| {loading.MAX_DATA_REUSE} times",
-        f"| {stage.MAX_TENSOR_BYTES >> 30} GiB |",
+        f"| {reading.MAX_NODES:,} |",
+        f"| {reading.MAX_FUNCTION_DEPTH} deep |",
+        f"| {reading.MAX_SPARSE_ELEMENTS:,} elements |",
+        f"| {reading.MAX_DATA_REUSE} times",
+        f"| {preparation.MAX_TENSOR_BYTES >> 30} GiB |",
     ):
         assert figure in ARTIFACT_PAGE

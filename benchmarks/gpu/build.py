@@ -23,9 +23,9 @@ from benchmarks.gpu.originals import write_original
 from benchmarks.measure import print_table
 from benchmarks.zoo import ZOO
 from kiln.artifact import DATA_FILE, LIBRARY_FILE, MODEL_FILE, REPORT_FILE
-from kiln.compiler.cache import cache_dir
-from kiln.compiler.disposable import Failure, attempt
 from kiln.compiler.pipeline import compile_model
+from kiln.compiler.support.cache import cache_dir
+from kiln.compiler.support.disposable import Failure, attempt
 from kiln.report import Report
 from kiln.request import CompileRequest
 
@@ -186,8 +186,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif root.exists() and any(root.iterdir()):
         parser.error(f"{root} holds files that are not a bundle. Name another folder with --out.")
     root.mkdir(parents=True, exist_ok=True)
-
-    from kiln.compiler import link  # noqa: F401  # TVM takes seconds to import, so do it before the forks.
 
     bundler = Bundler(root, settings.target)
     try:

@@ -12,8 +12,8 @@ from kiln.cli.terminal import Row, as_data, printable, say, say_json, say_rows
 from kiln.errors import InvalidRequestError
 
 if TYPE_CHECKING:
-    from kiln.compiler.profiling import Profile
-    from kiln.compiler.verification import Verification
+    from kiln.compiler.commands.profile import Profile
+    from kiln.compiler.commands.verify import Verification
 
 Unpacked = Annotated[Path, typer.Argument(exists=True, metavar="DIR", help="An unpacked artifact.")]
 Threads = Annotated[
@@ -36,7 +36,7 @@ def verify(
     if min_speedup and not baseline:
         raise InvalidRequestError("--min-speedup needs --baseline: the original model, to time beside it.")
 
-    from kiln.compiler.verification import verify_artifact
+    from kiln.compiler.commands.verify import verify_artifact
 
     result = verify_artifact(directory, baseline=baseline, threads=threads)
     if not as_json:
@@ -48,7 +48,7 @@ def verify(
 
 def profile(directory: Unpacked, threads: Threads = None, as_json: flags.AsJson = False) -> None:
     """Time each kernel of an artifact at its usual shape, beside this host's limits. This runs its code."""
-    from kiln.compiler.profiling import profile_artifact
+    from kiln.compiler.commands.profile import profile_artifact
 
     result = profile_artifact(directory, threads)
     return say_json(as_data(result)) if as_json else say("\n".join(map(printable, _kernel_table(result))))

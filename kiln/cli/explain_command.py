@@ -22,7 +22,7 @@ def explain(
     chosen = flags.read_options(options, option_flags)
     submission = Submission.parse(model, flags.read_shapes(shapes), None, (), chosen)
 
-    from kiln.compiler.explain import explain_model
+    from kiln.compiler.commands.explain import explain_model
 
     report = explain_model(submission.model, submission.request)
     if as_json:

@@ -5,20 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.compiler import check, nvcc, partition, precision, tuning
-from kiln.compiler.building import Builder
-from kiln.compiler.check import Checker, Stopwatch, Tolerance
-from kiln.compiler.check.timing import HOST_STOPWATCH
-from kiln.compiler.graph import load_graph
-from kiln.compiler.graph.model import Graph
-from kiln.compiler.partition.arithmetic import has_byte_products
-from kiln.compiler.repair import with_reproducers
-from kiln.compiler.reporting import assemble_report
-from kiln.compiler.result import Result
-from kiln.compiler.sealing import add_portable_check, gather, seal
-from kiln.compiler.search import search, search_quantised
-from kiln.compiler.stages import Progress, Stages
-from kiln.compiler.tvm_format import add_tvm_module
+from kiln.compiler import check
+from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.check import Checker, Tolerance
+from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.partition.work import has_byte_products
+from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
+from kiln.compiler.output.precision_section import with_precision
+from kiln.compiler.output.reporting import assemble_report
+from kiln.compiler.output.sealing import add_portable_check, gather, seal
+from kiln.compiler.output.tvm_format import add_tvm_module
+from kiln.compiler.search import autotuning, precision
+from kiln.compiler.search.building import ArtifactBuilder
+from kiln.compiler.search.repair import with_reproducers
+from kiln.compiler.search.result import Result
+from kiln.compiler.search.rounds import search, search_quantised
+from kiln.compiler.support.progress import Progress, StageClock
 from kiln.errors import InvalidTargetError
 from kiln.report import Report
 from kiln.request import CompileRequest, Options, require_precision
@@ -35,7 +39,7 @@ def compile_model(
     stopwatch: Stopwatch = HOST_STOPWATCH,
 ) -> Report:
     """Write the unpacked artifact into `out_dir`. This forks, so call it from a process without threads."""
-    options, stage = request.options, Stages(progress)
+    options, stage = request.options, StageClock(progress)
     _target(request, needs=None)  # Refuse what can be refused without loading.
     out_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
@@ -60,20 +64,20 @@ def compile_model(
             result = _write(result, scratch / "artifact")
 
         report = assemble_report(result, stage.durations())
-        report = precision.with_precision(report, selection, result.against_fp32)
+        report = with_precision(report, selection, result.against_fp32)
         seal(result.builder.graph, report, scratch / "artifact", out_dir)
     return report
 
 
-def _builder(graph: Graph, request: CompileRequest, scratch: Path, stopwatch: Stopwatch) -> Builder:
+def _builder(graph: Graph, request: CompileRequest, scratch: Path, stopwatch: Stopwatch) -> ArtifactBuilder:
     """It starts from the schedules that earlier searches on this kind of processor found."""
     options = request.options
     target = _target(request, _dot_products(graph, options))
-    builder = Builder(graph, options, target, options.threads or core_count(), scratch, stopwatch)
-    return replace(builder, variants=tuning.variants_of(tuning.recall(builder)))
+    builder = ArtifactBuilder(graph, options, target, options.threads or core_count(), scratch, stopwatch)
+    return replace(builder, variants=autotuning.variants_of(autotuning.recall(builder)))
 
 
-def _checker(builder: Builder, model: Path, samples: Sequence[check.Case]) -> Checker:
+def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[check.Case]) -> Checker:
     graph, options, folder = builder.graph, builder.options, builder.scratch / "original"
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from kiln.compiler.dims import evaluate
-from kiln.compiler.graph import load_graph
-from kiln.compiler.graph.runtime import open_session
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.ir.dims import evaluate
 from kiln.hints import parse_hints
 from kiln.request import Options
 

@@ -4,12 +4,13 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler import cpu, dims
-from kiln.compiler.fusion.attention import with_attention
+from kiln.compiler.backends import cpu
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.lower import lower_nodes
+from kiln.compiler.fusion.attention_fusion import with_attention
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.graph import load_graph
-from kiln.compiler.lower import lower_nodes
-from kiln.compiler.program.ops import Attention
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.program import Attention
 from kiln.request import CompileRequest
 from tests.compiler.attention_spellings import SPELLINGS
 from tests.compiler.lower_support import cases, normal

@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 from kiln import compiler
-from kiln.compiler.cache import compiler_fingerprint, fingerprint
+from kiln.compiler.support.cache import compiler_fingerprint, fingerprint
 
 
 def test_any_change_to_the_compiler_changes_its_fingerprint(tmp_path):

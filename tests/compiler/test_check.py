@@ -6,10 +6,11 @@ import onnx
 import pytest
 
 from kiln.compiler import check
-from kiln.compiler.check import Case, Stopwatch, Tolerance, sizes
+from kiln.compiler.check import Case, Tolerance, case_sizes
 from kiln.compiler.check.compare import compare
 from kiln.compiler.check.inputs import InputGenerator
-from kiln.compiler.graph import load_graph
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.errors import InvalidOptionsError, InvalidSamplesError
 from kiln.request import CompileRequest
 from tests.support import model
@@ -86,8 +87,8 @@ def test_a_range_is_checked_at_its_ends_and_at_an_awkward_size(tmp_path):
 
 def test_the_largest_shape_stays_within_the_memory_budget(tmp_path):
     graph, _ = loaded(tmp_path, hints="batch=1..1000000,seq=1..1000000")
-    batch, sequence = sizes.generated_sizes(graph)["largest"][0].values()
-    assert sizes.MOST_ELEMENTS / 8 < batch * sequence <= sizes.MOST_ELEMENTS
+    batch, sequence = case_sizes.generated_sizes(graph)["largest"][0].values()
+    assert case_sizes.MOST_ELEMENTS / 8 < batch * sequence <= case_sizes.MOST_ELEMENTS
 
 
 def test_generated_sizes_satisfy_the_graphs_equalities(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.graph.runtime import open_session
+from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.link import toolchain
 from tests.compiler.lower_support import cases, normal
 from tests.compiler.networks import convolutional, encoder

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from kiln.compiler import nvcc
+from kiln.compiler.backends.cuda import nvcc
 from kiln.errors import KilnError
 from kiln.gpu import host_gpu
 from tests.compiler.emulated_gpu import emulated

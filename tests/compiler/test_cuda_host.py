@@ -22,10 +22,12 @@ import tvm
 
 from kiln import gpu
 from kiln.artifact import read_manifest
-from kiln.compiler import cuda, nvcc, tuning
+from kiln.compiler.backends import cuda
+from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.commands.profile import profile_artifact
+from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.link.toolchain import HOST_SOURCES
-from kiln.compiler.profiling import profile_artifact
-from kiln.compiler.verification import verify_artifact
+from kiln.compiler.search import autotuning
 from kiln.errors import KilnError
 from kiln.versions import package_version
 from kiln_worker import app, supervisor
@@ -216,7 +218,7 @@ def test_a_wrong_partition_is_rebuilt_without_tensor_cores(tmp_path, options):
 
 def test_tuning_results_belong_to_one_model_of_gpu(tmp_path):
     graph = cases("float[40, 64] x", "MatMul (x, w)", w=normal(64, 40))
-    by_site = tuning._by_site
+    by_site = autotuning._by_site
 
     def favours_any_change(built, times):
         is_tuned = any(kernel.tuned for kernels in built.kernels for kernel in kernels)
@@ -228,9 +230,9 @@ def test_tuning_results_belong_to_one_model_of_gpu(tmp_path):
             report = compile_artifact(graph, tmp_path, target="cuda", precision="fp16", **options).report
             return report.kernel_counts.tuned
 
-        tuning.GPU_CHANGES, tuning._by_site = tuning.GPU_CHANGES[:1], favours_any_change
+        autotuning.GPU_CHANGES, autotuning._by_site = autotuning.GPU_CHANGES[:1], favours_any_change
         assert tuned_kernels(tune_seconds=600) == tuned_kernels(verify=False) > 0
-        tuning.host_gpu = lambda: gpu.host_gpu()._replace(name="Another GPU")
+        autotuning.host_gpu = lambda: gpu.host_gpu()._replace(name="Another GPU")
         assert tuned_kernels(verify=False) == 0
 
     emulated(tmp_path, test)

@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
+from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.fusion.tuning import Variant
-from kiln.compiler.graph.runtime import open_session
 from kiln.gpu import host_gpu
 from tests.compiler.attention_spellings import SPELLINGS
 from tests.compiler.emulated_gpu import emulated

@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Axis, Symbol, at_most, evaluate, interval, substitute
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Axis, Symbol, at_most, evaluate, interval, substitute
 
 A, B = Symbol("a", 0, 6), Symbol("b", 1, 5)
 INDEX = Axis("i", B.dim)

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.dims import LARGEST_SIZE
+from kiln.compiler.ir.dims import LARGEST_SIZE
 from kiln.errors import InvalidHintsError
 from tests.compiler.graph_support import feeds_at, load, parse, run_everything, spelled
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.check import Stopwatch
-from kiln.compiler.graph.runtime import open_session
-from kiln.compiler.partition import model_file
+from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.partition import model_file
+from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.pipeline import compile_model
 from kiln.request import CompileRequest
 from tests.support import Artifact, assert_compiles, assert_equal_values, compile_artifact, fixed_timer, model

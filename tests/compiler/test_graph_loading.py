@@ -3,7 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from kiln.compiler.graph import load_graph
+from kiln.compiler.frontend.graph import load_graph
 from kiln.errors import InvalidModelError, InvalidOptionsError, LimitExceededError
 from kiln.request import Options
 from tests.compiler.graph_support import assert_agrees_with_ort, feeds_at, load, parse, run_everything

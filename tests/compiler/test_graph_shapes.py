@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from kiln.compiler.dims import Symbol, evaluate
-from kiln.compiler.graph.geometry import slice_range, window
+from kiln.compiler.frontend.graph.geometry import slice_range, window
+from kiln.compiler.ir.dims import Symbol, evaluate
 from tests.compiler.graph_support import (
     assert_agrees_with_ort,
     feeds_at,

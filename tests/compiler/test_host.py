@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.compiler.graph.runtime import open_session
+from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.targets import CPU_TARGETS, runnable_targets
 from tests.compiler.lower_support import normal
 from tests.support import assert_compiles, assert_equal_values, compile_artifact, model

@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 from kiln import artifact
-from kiln.compiler.check import Stopwatch
-from kiln.compiler.explain import explain_model
-from kiln.compiler.verification import verify_artifact
+from kiln.compiler.commands.explain import explain_model
+from kiln.compiler.commands.verify import verify_artifact
+from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.errors import KilnError
 from kiln.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kiln.compiler.graph import runtime
+from kiln.compiler.frontend.graph import runtime
 from kiln.targets import has_byte_dot, resolve_target, runnable_targets
 from tests.compiler.lower_support import cases, integers, normal
 from tests.compiler.quantized_networks import (

@@ -5,7 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from kiln.compiler.check import Case, Stopwatch, races
+from kiln.compiler.check import Case
+from kiln.compiler.measure import races
+from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.report import Timing
 from tests.compiler.lower_support import normal
 from tests.support import compile_artifact, model

@@ -2,14 +2,14 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.graph import load_graph
-from kiln.compiler.lower import Unsupported, refusal
-from kiln.compiler.lower.builder import Builder
-from kiln.compiler.lower.converted.blocks import translate
-from kiln.compiler.lower.converted.conversion import convert
-from kiln.compiler.lower.converted.table import Request
-from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import MatMul
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.lower import Unsupported, refusal
+from kiln.compiler.frontend.lower.converted.blocks import translate
+from kiln.compiler.frontend.lower.converted.conversion import convert
+from kiln.compiler.frontend.lower.converted.table import Request
+from kiln.compiler.ir.expr import Tensor
+from kiln.compiler.ir.program import MatMul
+from kiln.compiler.ir.program_builder import ProgramBuilder
 from kiln.request import Options
 from tests.compiler.lower_support import cases, integers, normal
 from tests.support import assert_compiles, model
@@ -43,7 +43,7 @@ def test_roi_align_at_free_sizes(opset, mode, tmp_path):
 
 def test_matrix_products_stay_matrix_products():
     request = Request("MatMul", 13, {0: Tensor((2, 5, 8), "float32"), 1: Tensor((8, 24), "float32")}, {})
-    builder = Builder()
+    builder = ProgramBuilder()
     translate(builder, convert(request), request.tensors())
     assert sum(isinstance(op, MatMul) for op in builder.ops) == 1
 
@@ -95,4 +95,4 @@ def test_opaque_loops_are_declined():
     data, indices = Tensor((4,), "float32"), Tensor((4,), "int64")
     request = Request("ScatterElements", 18, {0: data, 1: indices, 2: data}, {})
     with pytest.raises(Unsupported, match=r"opaque|cannot be fused"):
-        translate(Builder(), convert(request), request.tensors())
+        translate(ProgramBuilder(), convert(request), request.tensors())

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.graph import load_graph
-from kiln.compiler.lower import lower_nodes, refusal
-from kiln.compiler.program.ops import MatMul
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.lower import lower_nodes, refusal
+from kiln.compiler.ir.program import MatMul
 from kiln.request import CompileRequest
 from tests.compiler.lower_support import cases, normal
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kiln.compiler.graph.runtime import open_session
+from kiln.compiler.frontend.graph.runtime import open_session
 from tests.compiler.emulated_gpu import emulated
 from tests.compiler.lower_support import cases, normal
 from tests.compiler.quantized_networks import integer_convolutions, integer_matmuls

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.compiler import partition
-from kiln.compiler.graph import load_graph
-from kiln.compiler.graph.runtime import open_session
-from kiln.compiler.lower import lower_nodes
-from kiln.compiler.partition import model_file
-from kiln.compiler.partition.edges import reads, writes
+from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.lower import lower_nodes
+from kiln.compiler.frontend.partition import model_file
+from kiln.compiler.frontend.partition.dataflow import reads, writes
 from kiln.errors import CompileError, InvalidOptionsError
 from kiln.request import CompileRequest
 from tests.support import assert_equal_values, model

@@ -7,10 +7,10 @@ import onnx
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kiln.compiler import partition
-from kiln.compiler.graph import load_graph
-from kiln.compiler.lower import lower_nodes
-from kiln.compiler.partition.edges import reads, writes
+from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.lower import lower_nodes
+from kiln.compiler.frontend.partition.dataflow import reads, writes
 from kiln.request import CompileRequest
 from tests.support import compile_artifact, model
 

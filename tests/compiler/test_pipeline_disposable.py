@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from kiln.compiler.disposable import attempt, attempt_each
+from kiln.compiler.support.disposable import attempt, attempt_each
 from kiln.errors import CompileError
 
 

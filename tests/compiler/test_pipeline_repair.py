@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler import link, lower
-from kiln.compiler.graph.runtime import open_session
-from kiln.compiler.lower import registry
-from kiln.compiler.partition import model_file, verdicts
+from kiln.compiler import link
+from kiln.compiler.frontend import lower
+from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.lower import registry
+from kiln.compiler.frontend.partition import model_file, verdicts
 from kiln.errors import CompileError
 from tests.support import compile_artifact, model
 

@@ -8,10 +8,10 @@ import pytest
 
 from kiln.compiler.check import Tolerance
 from kiln.compiler.check.compare import compare
-from kiln.compiler.explain import explain_model
-from kiln.compiler.graph.runtime import open_session
-from kiln.compiler.precision.demotion import MOST_TRIALS, Demotion
-from kiln.compiler.verification import verify_artifact
+from kiln.compiler.commands.explain import explain_model
+from kiln.compiler.commands.verify import verify_artifact
+from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.search.precision.demotion import MOST_TRIALS, Demotion
 from kiln.errors import InvalidOptionsError, InvalidSamplesError, InvalidTargetError, VerificationError
 from kiln.request import CompileRequest, Options
 from kiln.targets import runnable_targets

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.graph import runtime
-from kiln.compiler.verification import verify_artifact
+from kiln.compiler.commands.verify import verify_artifact
+from kiln.compiler.frontend.graph import runtime
 from kiln.errors import VerificationError
 from tests.compiler.precision_support import codes, error_of, layers, names, normal, save_samples, size_of
 from tests.support import compile_artifact, fixed_timer, model

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.graph.runtime import open_session
-from kiln.compiler.profiling import profile_artifact
+from kiln.compiler.commands.profile import profile_artifact
+from kiln.compiler.frontend.graph.runtime import open_session
 from tests.compiler.lower_support import cases, normal
 from tests.compiler.networks import recurrent
 from tests.support import assert_compiles, assert_equal_values, compile_artifact

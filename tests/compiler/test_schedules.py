@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kiln.compiler import cache, tuning
-from kiln.compiler.cpu.machine import MACHINES
+from kiln.compiler.backends.cpu.machine import MACHINES
+from kiln.compiler.commands.profile import profile_artifact
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.lower import lower_nodes
 from kiln.compiler.fusion.bags import find_bags
 from kiln.compiler.fusion.tuning import Variant
-from kiln.compiler.graph import load_graph
-from kiln.compiler.lower import lower_nodes
-from kiln.compiler.profiling import profile_artifact
+from kiln.compiler.search import autotuning
+from kiln.compiler.support import cache
 from kiln.request import CompileRequest
 from kiln.targets import resolve_target
 from tests.compiler.lower_support import cases, normal
@@ -172,8 +173,8 @@ def by_tile(winning):
 
 @pytest.mark.parametrize("wins", [True, False])
 def test_tuning_keeps_only_a_measured_gain_and_remembers_it(tmp_path, own_entries, monkeypatch, wins):
-    monkeypatch.setattr(tuning, "CHANGES", ({"tile": 1},))
-    monkeypatch.setattr(tuning, "_by_site", by_tile(wins))
+    monkeypatch.setattr(autotuning, "CHANGES", ({"tile": 1},))
+    monkeypatch.setattr(autotuning, "_by_site", by_tile(wins))
     tuned = compile_artifact(dense(), tmp_path, tune_seconds=600)
     tuned.assert_matches({"x": normal(50, 2100)})
     later = assert_compiles(dense(1), tmp_path).report.kernel_counts
@@ -187,13 +188,13 @@ def test_a_search_that_runs_out_of_time_leaves_the_untuned_artifact(tmp_path, ow
     assert not list(cache.entries_dir().glob("tuned_*"))
 
 
-@pytest.mark.parametrize("changes", [tuning.CHANGES[:5], tuning.CHANGES[5:]])
+@pytest.mark.parametrize("changes", [autotuning.CHANGES[:5], autotuning.CHANGES[5:]])
 def test_the_candidates_of_the_search_are_right(tmp_path, monkeypatch, changes):
     variant = Variant()
     for change in changes:
         variant = replace(variant, **change)
 
-    monkeypatch.setattr(tuning, "variants_of", lambda results: EverySite(variant))
+    monkeypatch.setattr(autotuning, "variants_of", lambda results: EverySite(variant))
     for graph in (dense(), residual_block("1, 40, 13, 14")):
         assert assert_compiles(graph, tmp_path).report.kernel_counts.tuned
 

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from kiln.compiler.graph.runtime import open_session
+from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.errors import KilnError
 from tests.compiler.networks import convolutional, encoder, recurrent
 from tests.support import assert_equal_values, compile_artifact

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from kiln.compiler.lower import all_rules
-from kiln.compiler.lower.converted import CHECKED
-from kiln.compiler.lower.registry import NEWEST_OPSET, NUMBERS
-from kiln.compiler.program.expr import DTYPES, FLOATS, INTEGERS, SIGNED
+from kiln.compiler.frontend.lower import all_rules
+from kiln.compiler.frontend.lower.converted import CHECKED
+from kiln.compiler.frontend.lower.registry import NEWEST_OPSET, NUMBERS
+from kiln.compiler.ir.expr import DTYPES, FLOATS, INTEGERS, SIGNED
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 

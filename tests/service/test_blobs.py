@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from kiln.compiler import cache
+from kiln.compiler.support import cache
 from kiln.store.folder import FolderBlobs
 from kiln.store.s3 import PART_BYTES, S3Blobs
 from kiln_worker.kernel_cache import sharing_kernels

@@ -13,8 +13,8 @@ from typing import Any
 from celery import signals
 from sqlalchemy.exc import DBAPIError
 
-from kiln.compiler import nvcc
-from kiln.compiler.cache import compiler_fingerprint
+from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.errors import KilnError
 from kiln.gpu import host_gpu
 from kiln.logs import about_job

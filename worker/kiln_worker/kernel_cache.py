@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from kiln.compiler import cache
+from kiln.compiler.support import cache
 from kiln.store.blobs import Blobs
 
 logger = logging.getLogger(__name__)

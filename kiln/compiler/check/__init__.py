@@ -1,4 +1,4 @@
-"""Compare an artifact with the original, and time it. Every model is run in a disposable process."""
+"""Compare an artifact with the original. Every model is run in a disposable process."""
 
 from kiln.compiler.check.cases import Case, with_usual_sizes
 from kiln.compiler.check.checker import Checker, Outcome
@@ -6,7 +6,6 @@ from kiln.compiler.check.compare import Tolerance
 from kiln.compiler.check.reference import Edges, Reference, run_reference
 from kiln.compiler.check.reproducer import write_reproducer
 from kiln.compiler.check.samples import read_samples
-from kiln.compiler.check.timing import Stopwatch
 
 __all__ = [
     "Case",
@@ -14,7 +13,6 @@ __all__ = [
     "Edges",
     "Outcome",
     "Reference",
-    "Stopwatch",
     "Tolerance",
     "read_samples",
     "run_reference",

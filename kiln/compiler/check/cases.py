@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kiln.compiler.check.case_sizes import Sizes, consistent, generated_sizes, input_symbols
 from kiln.compiler.check.inputs import STYLES, Feeds, InputGenerator, required_inputs
-from kiln.compiler.check.sizes import Sizes, consistent, generated_sizes, input_symbols
-from kiln.compiler.graph.model import Graph
-from kiln.compiler.partition.arithmetic import shape_at
+from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.partition.work import shape_at
 from kiln.errors import InvalidOptionsError, LimitExceededError, did_you_mean, quote
 from kiln.report import ReportWarning
 from kiln.request import Options

@@ -15,8 +15,8 @@ from kiln.compiler.check.compare import Difference, Tolerance, compare, worst, w
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.reference import Edges, Reference, Tensors
 from kiln.compiler.check.runner import runs_of_each_case
-from kiln.compiler.disposable import Failure, attempt, attempt_each
-from kiln.compiler.graph.model import Graph
+from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.errors import CompileError, quote
 
 Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each output

@@ -13,12 +13,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from kiln.compiler import dims
-from kiln.compiler.check.sizes import Sizes
-from kiln.compiler.dims import Dim
-from kiln.compiler.graph.model import Graph, Node, Value
-from kiln.compiler.partition.arithmetic import shape_at
-from kiln.compiler.partition.edges import writes
+from kiln.compiler.check.case_sizes import Sizes
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.partition.dataflow import writes
+from kiln.compiler.frontend.partition.work import shape_at
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim
 
 Feeds: TypeAlias = Mapping[str, Any]
 Style: TypeAlias = Literal["natural", "gentle", "zeros"]

@@ -14,9 +14,9 @@ from kiln.compiler.check import variants
 from kiln.compiler.check.cases import Case, candidates
 from kiln.compiler.check.compare import arrays_in
 from kiln.compiler.check.runner import Runner, saturates
-from kiln.compiler.disposable import Failure, attempt, attempt_each
-from kiln.compiler.graph.model import Graph
-from kiln.compiler.partition import unchanged, write_model
+from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.partition import unchanged, write_model
+from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.errors import CompileError, InvalidModelError, InvalidSamplesError
 from kiln.request import Options
 

@@ -9,9 +9,9 @@ from onnx.external_data_helper import load_external_data_for_model
 
 from kiln.compiler.check.checker import Checker
 from kiln.compiler.check.reference import Edges
-from kiln.compiler.disposable import Failure, attempt
-from kiln.compiler.graph.model import Node, Value
-from kiln.compiler.partition.edges import is_folded, reads, writes
+from kiln.compiler.frontend.graph.model import Node, Value
+from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
+from kiln.compiler.support.disposable import Failure, attempt
 
 MODEL_NAME, INPUTS_NAME = "model.onnx", "inputs.npz"
 

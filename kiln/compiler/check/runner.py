@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from kiln.compiler.check.inputs import Feeds
-from kiln.compiler.graph.runtime import Session, open_session, saturates_bytes
+from kiln.compiler.frontend.graph.runtime import Session, open_session, saturates_bytes
 
 _BYTE_PRODUCTS = frozenset({
     "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QAttention",

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kiln.compiler import dims
 from kiln.compiler.check.cases import Case, by_name
 from kiln.compiler.check.inputs import required_inputs
-from kiln.compiler.dims import Symbol
-from kiln.compiler.graph.model import Graph, Value
+from kiln.compiler.frontend.graph.model import Graph, Value
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Symbol
 from kiln.errors import InvalidSamplesError, LimitExceededError, did_you_mean, quote
 
 MAX_SAMPLE_BYTES = 2 << 30

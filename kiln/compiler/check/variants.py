@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 
 from kiln.artifact import MODEL_FILE
-from kiln.compiler.graph.folding import RANDOM_OPS
-from kiln.compiler.graph.model import Graph
-from kiln.compiler.graph.protos import all_nodes, names_read
-from kiln.compiler.partition.edges import writes
-from kiln.compiler.partition.fallback import expose_partitions
+from kiln.compiler.frontend.graph.folding import RANDOM_OPS
+from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.graph.protos import all_nodes, names_read
+from kiln.compiler.frontend.partition.dataflow import writes
+from kiln.compiler.frontend.partition.fallback import expose_partitions
 
 # Ops that two correct implementations round differently. The rest are exact, or rounded by IEEE 754.
 _ROUNDING_OPS = frozenset({

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Axis, Dim
-from kiln.compiler.fusion.stages import operation_count
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Const, Expr, Index, Load, Lookup, Tensor
-from kiln.compiler.program.ops import Compute, Op, axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Atom, Axis, Dim
+from kiln.compiler.ir.expr import Call, Const, Expr, Index, Load, Lookup, Tensor
+from kiln.compiler.ir.program import Compute, Op, axes_of, index_of
+from kiln.compiler.ir.stages import operation_count
 
 # How many ops are looked at for one operand or mask, so that the pass takes linear time.
 MOST_STEPS = 48
@@ -29,7 +28,7 @@ def has_lookup(node: Expr) -> bool:
     return any(isinstance(atom, Lookup) for dim in node.indices for atom in dims.atoms_in(dim))
 
 
-class Operands:
+class AttentionOperands:
     def __init__(
         self, producers: Mapping[Tensor, Op], shared: Collection[Tensor], query: Axis, key: Axis
     ) -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Axis, Dim
 from kiln.compiler.fusion.buffers import Buffers, Order, fill_stage
 from kiln.compiler.fusion.matmul import runs_along
-from kiln.compiler.fusion.stages import AttentionCore, Stage
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Load, Tensor, Total
-from kiln.compiler.program.ops import Attention, axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Atom, Axis, Dim
+from kiln.compiler.ir.expr import Load, Tensor, Total
+from kiln.compiler.ir.program import Attention, axes_of, index_of
+from kiln.compiler.ir.stages import AttentionCore, Stage
 
 
 def attention_stages(op: Attention, buffers: Buffers, order: Order) -> list[Stage]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Load, Lookup, Tensor
-from kiln.compiler.program.ops import Compute, Op, axes_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Atom
+from kiln.compiler.ir.expr import Load, Lookup, Tensor
+from kiln.compiler.ir.program import Compute, Op, axes_of
 
 
 def find_bags(ops: Iterable[Op]) -> set[Tensor]:

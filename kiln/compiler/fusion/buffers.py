@@ -7,13 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Dim, Shape
-from kiln.compiler.fusion.stages import Stage
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Tensor, array_identity
-from kiln.compiler.program.ops import Compute, axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.expr import Expr, Load, Tensor, array_identity
+from kiln.compiler.ir.program import Compute, axes_of, index_of
+from kiln.compiler.ir.stages import Stage
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Order: TypeAlias = tuple[int, ...]  # axes, from the outermost in memory to the innermost

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Dim
 from kiln.compiler.fusion.buffers import Array, Buffers
-from kiln.compiler.fusion.stages import Contraction, Reduction, Stage
 from kiln.compiler.fusion.windows import pixel_reader
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Total
-from kiln.compiler.program.ops import Conv, axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.expr import Expr, Load, Total
+from kiln.compiler.ir.program import Conv, axes_of, index_of
+from kiln.compiler.ir.stages import Contraction, Reduction, Stage
 
 
 def _positions(op: Conv, place: Sequence[Dim], tap: Sequence[Dim]) -> list[Dim]:

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from kiln.compiler import dims
-from kiln.compiler.fusion.stages import Stage
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Tensor
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.expr import Expr, Load, Tensor
+from kiln.compiler.ir.stages import Stage
 
 
 def fuse_epilogues(stages: Sequence[Stage], outputs: Collection[Tensor]) -> list[Stage]:

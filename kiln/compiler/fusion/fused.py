@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Dim, Shape, Symbol
 from kiln.compiler.fusion.buffers import Array
-from kiln.compiler.fusion.grouping import Group
-from kiln.compiler.fusion.stages import AttentionCore, Contraction, Reduction, Stage, work
+from kiln.compiler.fusion.row_groups import StageGroup
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Tensor
-from kiln.compiler.program.ops import axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Atom, Dim, Shape, Symbol
+from kiln.compiler.ir.expr import Expr, Load, Tensor
+from kiln.compiler.ir.program import axes_of, index_of
+from kiln.compiler.ir.stages import AttentionCore, Contraction, Reduction, Stage, work
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Fused:
 
 
 @dataclass(frozen=True)
-class KernelCall:
+class Invocation:
     kernel: Fused
     buffers: tuple[Tensor, ...]  # one for each parameter
     origins: tuple[str, ...]
@@ -67,10 +66,10 @@ class KernelCall:
 
 
 @dataclass(frozen=True)
-class Run:
+class Repetition:
     """Kernel calls that are made in order, `turns` times over, with the symbol TURN counting."""
 
-    calls: tuple[KernelCall, ...]
+    calls: tuple[Invocation, ...]
     turns: Dim = 1
 
     @property
@@ -82,17 +81,17 @@ class Run:
 class Schedule:
     """Runs in order, on flat buffers. Those not named here live in the arena."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[Repetition, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     constants: Mapping[Tensor, Callable[[], Array]]
 
     @property
-    def calls(self) -> list[KernelCall]:
+    def calls(self) -> list[Invocation]:
         return [call for run in self.runs for call in run.calls]
 
 
-def fuse_group(group: Group, private: Collection[Tensor]) -> KernelCall:
+def fuse_group(group: StageGroup, private: Collection[Tensor]) -> Invocation:
     """A call that no backend has scheduled yet. The results in `private` do not become parameters."""
     numbered: dict[Tensor, Tensor] = {}
 
@@ -110,7 +109,7 @@ def fuse_group(group: Group, private: Collection[Tensor]) -> KernelCall:
     symbols = dims.symbols(dim for stage in stages for dim in (*stage.all_dims(), stage.output.size))
     origins = dict.fromkeys(name for stage in group.stages for name in stage.origins)
     site = next((stage.site for stage in stages if stage.site), "")
-    return KernelCall(
+    return Invocation(
         Fused(stages, tuple(shared.values()), tuple(symbols)), tuple(shared), tuple(origins), site
     )
 

@@ -11,14 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Shape
 from kiln.compiler.fusion.bags import find_bags
-from kiln.compiler.fusion.stages import operation_count
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Expr, Tensor
-from kiln.compiler.program.ops import Attention, Compute, MatMul, Op, axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Shape
+from kiln.compiler.ir.expr import Call, Expr, Tensor
+from kiln.compiler.ir.program import Attention, Compute, MatMul, Op, axes_of, index_of
+from kiln.compiler.ir.stages import operation_count
 
 # Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
 MOST_OPS_IN_A_KERNEL = 40

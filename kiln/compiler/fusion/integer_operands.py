@@ -14,13 +14,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.windows import is_depthwise, reach, with_channel_multiple
-from kiln.compiler.lower.builder import Builder, constant
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Tensor
-from kiln.compiler.program.ops import Compute, Conv, MatMul, Op, broadcast_index
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.expr import Expr, Tensor
+from kiln.compiler.ir.program import Compute, Conv, MatMul, Op, broadcast_index
+from kiln.compiler.ir.program_builder import ProgramBuilder, constant
 
 # Products of bytes that float32 sums exactly.
 MOST_EXACT_TERMS = 2**24 // 255**2
@@ -51,7 +50,7 @@ def with_integer_operands(
     return b.ops, {**b.origins, **origins}
 
 
-class _Converter(Builder):
+class _Converter(ProgramBuilder):
     def __init__(self, dot: IntegerDot) -> None:
         super().__init__()
         self.dot = dot

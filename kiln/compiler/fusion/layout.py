@@ -10,13 +10,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Dim, Shape
 from kiln.compiler.fusion.buffers import Order
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Lookup, Tensor
-from kiln.compiler.program.ops import Compute, Op, axes_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Atom, Dim, Shape
+from kiln.compiler.ir.expr import Expr, Lookup, Tensor
+from kiln.compiler.ir.program import Compute, Op, axes_of
 
 
 def channels_last(rank: int) -> Order:

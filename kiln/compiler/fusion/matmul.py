@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Dim
 from kiln.compiler.fusion.buffers import Buffers, Order, fill_stage
-from kiln.compiler.fusion.stages import Contraction, Stage
-from kiln.compiler.program.expr import Expr, Load, Total
-from kiln.compiler.program.ops import Compute, MatMul, axes_of, broadcast_index, index_of
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.expr import Expr, Load, Total
+from kiln.compiler.ir.program import Compute, MatMul, axes_of, broadcast_index, index_of
+from kiln.compiler.ir.stages import Contraction, Stage
 
 
 def runs_along(operand: Expr, axis: dims.Axis) -> bool:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Axis, Dim, Shape
 from kiln.compiler.fusion.buffers import Array, Buffers
-from kiln.compiler.fusion.stages import Contraction, Stage
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Tensor
-from kiln.compiler.program.ops import axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Atom, Axis, Dim, Shape
+from kiln.compiler.ir.expr import Expr, Load, Tensor
+from kiln.compiler.ir.program import axes_of, index_of
+from kiln.compiler.ir.stages import Contraction, Stage
 
 
 @dataclass(frozen=True)

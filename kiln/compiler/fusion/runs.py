@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from kiln.compiler.fusion.fused import KernelCall, Run, Schedule
-from kiln.compiler.fusion.grouping import Group
+from kiln.compiler.fusion.fused import Invocation, Repetition, Schedule
+from kiln.compiler.fusion.row_groups import StageGroup
 from kiln.compiler.fusion.staging import Staged
 
 
 def schedule_groups(
-    staged: Staged, groups: Sequence[Collection[Group]], call_of: Callable[[Group], KernelCall]
+    staged: Staged, groups: Sequence[Collection[StageGroup]], call_of: Callable[[StageGroup], Invocation]
 ) -> Schedule:
     """`groups` has those of each block. A loop's calls are one run, and any other call is its own."""
     runs = []
@@ -20,5 +20,9 @@ def schedule_groups(
             replace(call, buffers=tuple(block.windows.get(buffer, buffer) for buffer in call.buffers))
             for call in map(call_of, members)
         ]
-        runs += [Run(tuple(calls), block.turns)] if block.is_loop else [Run((call,)) for call in calls]
+        runs += (
+            [Repetition(tuple(calls), block.turns)]
+            if block.is_loop
+            else [Repetition((call,)) for call in calls]
+        )
     return Schedule(tuple(runs), staged.inputs, staged.outputs, staged.buffers.constants)

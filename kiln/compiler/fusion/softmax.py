@@ -17,10 +17,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kiln.compiler.dims import Axis
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Const, Expr, Total, When
-from kiln.compiler.program.ops import Reducer
+from kiln.compiler.ir import expr
+from kiln.compiler.ir.dims import Axis
+from kiln.compiler.ir.expr import Call, Const, Expr, Total, When
+from kiln.compiler.ir.program import Reducer
 
 # Beyond these, float32's exp is 0 or infinite.
 _LEAST_EXPONENT = math.log(np.finfo(np.float32).smallest_subnormal) - math.log(2)

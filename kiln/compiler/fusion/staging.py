@@ -6,22 +6,20 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Axis, Dim, Shape
 from kiln.compiler.fusion import layout
-from kiln.compiler.fusion.attention import with_attention
+from kiln.compiler.fusion.attention_fusion import with_attention
 from kiln.compiler.fusion.attention_stages import attention_stages
 from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.epilogues import fuse_epilogues
 from kiln.compiler.fusion.inlining import choose_inlined
 from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_stages
-from kiln.compiler.fusion.stages import Reduction, Stage
 from kiln.compiler.fusion.strips import in_strips
 from kiln.compiler.fusion.subnormals import without_subnormal_weights
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Tensor, Total
-from kiln.compiler.program.ops import (
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Axis, Dim, Shape
+from kiln.compiler.ir.expr import Tensor, Total
+from kiln.compiler.ir.program import (
     TURN,
     Attention,
     Compute,
@@ -33,10 +31,11 @@ from kiln.compiler.program.ops import (
     axes_of,
     index_of,
 )
+from kiln.compiler.ir.stages import Reduction, Stage
 
 
 @dataclass(frozen=True)
-class Block:
+class Region:
     """Stages that may be fused with one another: a loop's body, or what lies between loops.
 
     A window stands for the part of a loop's history that one stage writes in one turn, and is addressed
@@ -54,14 +53,14 @@ class Block:
 
 @dataclass(frozen=True)
 class Staged:
-    blocks: tuple[Block, ...]
+    blocks: tuple[Region, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     buffers: Buffers
 
     def rewrite(self, replacement: Callable[[Stage, Buffers], Sequence[Stage]]) -> Staged:
         """With each stage replaced. What is then the same in every turn of a loop moves before it."""
-        blocks: list[Block] = []
+        blocks: list[Region] = []
         for block in self.blocks:
             stages = [
                 replace(made, origins=stage.origins, site=stage.site)
@@ -94,23 +93,23 @@ def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Stag
     stager = _Stager(replace(tuning, usual={**tuning.usual, TURN: 0}), program.origins, rules)
     buffers = stager.buffers
     inputs = tuple(buffers.place(tensor) for tensor in program.inputs.values())
-    blocks: list[Block] = []
+    blocks: list[Region] = []
     stages: list[Stage] = []
     for op in stager.stored(ops, outputs):
         if isinstance(op, Loop):
             before, body = stager.loop(op)
-            blocks += [Block(stages + before), body]
+            blocks += [Region(stages + before), body]
             stages = []
         else:
             stages += stager.stages(op, row_major=op.output in outputs)
-    blocks.append(Block(stages))
+    blocks.append(Region(stages))
     results = tuple(buffers.locate(tensor, (0,) * tensor.rank)[0] for tensor in outputs)
     if "fuse" not in tuning.disabled_passes:
         blocks = [_with_epilogues(block, blocks, results) for block in blocks]
     return Staged(tuple(blocks), inputs, results, buffers)
 
 
-def _with_epilogues(block: Block, blocks: Sequence[Block], results: Sequence[Tensor]) -> Block:
+def _with_epilogues(block: Region, blocks: Sequence[Region], results: Sequence[Tensor]) -> Region:
     others = (stage for other in blocks if other is not block for stage in other.stages)
     needed = {*results, *(load.tensor for stage in others for load in stage.loads)}
     return replace(block, stages=fuse_epilogues(block.stages, needed))
@@ -157,7 +156,7 @@ class _Stager:
         nodes = _origins(op, buffers.inlined, self.origins)
         return [replace(stage, origins=nodes, site=buffers.tuning.site) for stage in made]
 
-    def loop(self, op: Loop) -> tuple[list[Stage], Block]:
+    def loop(self, op: Loop) -> tuple[list[Stage], Region]:
         """The stages that run once before the loop, and its body.
 
         The initial state and each update become a copy into the history, which fuses with what it copies.
@@ -180,7 +179,7 @@ class _Stager:
                 else:
                     body.append(stage)
         invariant, body = _invariant_and_varying(body, windows)
-        return once + invariant, Block(body, op.turns, windows)
+        return once + invariant, Region(body, op.turns, windows)
 
 
 def _invariant_and_varying(

@@ -10,15 +10,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Axis, Dim
 from kiln.compiler.fusion.buffers import flat_buffer
 from kiln.compiler.fusion.layout import main_offset
-from kiln.compiler.fusion.stages import Reduction, Stage
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load, Total
-from kiln.compiler.program.ops import axes_of, index_of, neutral
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Atom, Axis, Dim
+from kiln.compiler.ir.expr import Expr, Load, Total
+from kiln.compiler.ir.program import axes_of, index_of, neutral
+from kiln.compiler.ir.stages import Reduction, Stage
 
 # Combining the strips then adds a sixty-fourth to the work, at most.
 FEWEST_ROWS_IN_A_STRIP = 64

@@ -13,9 +13,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Call, Expr, Load, Tensor
-from kiln.compiler.program.ops import Compute, MatMul, Op
+from kiln.compiler.ir import expr
+from kiln.compiler.ir.expr import Call, Expr, Load, Tensor
+from kiln.compiler.ir.program import Compute, MatMul, Op
 
 _LEAST_NORMAL_EXPONENT = math.log(np.finfo(np.float32).smallest_normal)
 # What lies between a softmax and its matmul: scaling, and PyTorch's test for rows that are all masked.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Dim, Symbol
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim, Symbol
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Dim, Shape
 from kiln.compiler.fusion.buffers import Buffers, fill_stage
 from kiln.compiler.fusion.matmul import runs_along
-from kiln.compiler.fusion.stages import Stage
-from kiln.compiler.lower.builder import Builder
-from kiln.compiler.program import expr
-from kiln.compiler.program.expr import Expr, Load
-from kiln.compiler.program.ops import Conv, axes_of, index_of
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.expr import Expr, Load
+from kiln.compiler.ir.program import Conv, axes_of, index_of
+from kiln.compiler.ir.program_builder import ProgramBuilder
+from kiln.compiler.ir.stages import Stage
 
 # Reads the padded image at (sample, position in the padded image, channel).
 Pixel = Callable[[Dim, Sequence[Dim], Dim], Expr]
@@ -31,7 +30,7 @@ def reach(op: Conv) -> Shape:
     )
 
 
-def with_channel_multiple(b: Builder, op: Conv, multiple: int) -> Conv:
+def with_channel_multiple(b: ProgramBuilder, op: Conv, multiple: int) -> Conv:
     """The same convolution, with channels of zeros added to each group."""
     channels = op.weights.shape[1]
     extra = -channels % multiple

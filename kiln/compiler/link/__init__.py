@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kiln.compiler.cache import compiler_fingerprint
-from kiln.compiler.dims import Symbol, evaluate
 from kiln.compiler.fusion import PASSES
 from kiln.compiler.fusion.fused import Fused, Schedule
 from kiln.compiler.fusion.tuning import Tuning, Variant
+from kiln.compiler.ir.dims import Symbol, evaluate
+from kiln.compiler.ir.program import Program
 from kiln.compiler.link import relax_module, toolchain
 from kiln.compiler.link.backends import backend_for
 from kiln.compiler.link.emit_c import op_type, plans_source
 from kiln.compiler.link.plan import Plan, make_plan
 from kiln.compiler.link.weights import Weights
-from kiln.compiler.program.ops import Program
+from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.errors import quote
 from kiln.targets import is_gpu
 

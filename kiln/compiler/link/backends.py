@@ -9,15 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kiln.compiler import cpu, cuda, nvcc
-from kiln.compiler.cache import cached_file
-from kiln.compiler.cpu import codegen as cpu_codegen
-from kiln.compiler.cuda import codegen as cuda_codegen
+from kiln.compiler.backends import cpu, cuda
+from kiln.compiler.backends.cpu import codegen as cpu_codegen
+from kiln.compiler.backends.cuda import codegen as cuda_codegen
+from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.backends.tir.builder import Tir
 from kiln.compiler.fusion.fused import Schedule
 from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.ir.program import Program
 from kiln.compiler.link import toolchain
-from kiln.compiler.program.ops import Program
-from kiln.compiler.tir.builder import Tir
+from kiln.compiler.support.cache import cached_file
 from kiln.targets import is_gpu
 
 

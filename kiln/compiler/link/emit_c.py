@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Atom, Dim
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Atom, Dim
+from kiln.compiler.ir.expr import DTYPES
+from kiln.compiler.ir.program import TURN
 from kiln.compiler.link.plan import Plan, Port
-from kiln.compiler.program.expr import DTYPES
-from kiln.compiler.program.ops import TURN
 
 
 class _Sizes:

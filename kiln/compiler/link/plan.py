@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kiln.compiler import dims
-from kiln.compiler.dims import Dim, Shape, Symbol
-from kiln.compiler.fusion.fused import Fused, Run, Schedule
+from kiln.compiler.fusion.fused import Fused, Repetition, Schedule
 from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim, Shape, Symbol
+from kiln.compiler.ir.expr import Tensor
+from kiln.compiler.ir.program import Program, Requirement
 from kiln.compiler.link.weights import Weights, lay_out_weights
-from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import Program, Requirement
 
 
 class Space(enum.Enum):
@@ -106,7 +106,9 @@ def _bindings(inputs: Sequence[Port]) -> tuple[Binding, ...]:
     return tuple(found.values())
 
 
-def _share_slots(runs: Sequence[Run], addresses: dict[Tensor, Address], tuning: Tuning) -> tuple[Shape, ...]:
+def _share_slots(
+    runs: Sequence[Repetition], addresses: dict[Tensor, Address], tuning: Tuning
+) -> tuple[Shape, ...]:
     """Gives the remaining buffers their addresses. Those that are never alive together share a slot.
 
     Whatever a loop touches is alive for all of it.

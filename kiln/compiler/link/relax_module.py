@@ -10,15 +10,15 @@ import numpy as np
 import tvm
 from tvm import ir, relax, tirx
 
-from kiln.compiler import dims
-from kiln.compiler.cpu.machine import MACHINES
-from kiln.compiler.dims import Dim, Symbol
-from kiln.compiler.fusion.fused import Fused, Run, Schedule
+from kiln.compiler.backends.cpu.machine import MACHINES
+from kiln.compiler.backends.tir.builder import Tir, int64
+from kiln.compiler.backends.tir.emitter import FaultFlag
+from kiln.compiler.fusion.fused import Fused, Repetition, Schedule
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim, Symbol
+from kiln.compiler.ir.expr import Tensor
+from kiln.compiler.ir.program import TURN, Program, Requirement
 from kiln.compiler.link import toolchain
-from kiln.compiler.program.expr import Tensor
-from kiln.compiler.program.ops import TURN, Program, Requirement
-from kiln.compiler.tir.builder import Tir, int64
-from kiln.compiler.tir.emitter import Fault
 
 # TVM's pool gives each thread an equal run of a parallel loop, so these divide well among most counts.
 SHARES = 48
@@ -38,8 +38,8 @@ _PASSES = (
 _NO_MEMORY = 1 << 8
 _FAULTS = {
     _NO_MEMORY: "there is not enough memory for these shapes",
-    Fault.INDEX_OUT_OF_BOUNDS: "an index in the data is out of bounds",
-    Fault.DIVISION_BY_ZERO: "an integer division by zero",
+    FaultFlag.INDEX_OUT_OF_BOUNDS: "an index in the data is out of bounds",
+    FaultFlag.DIVISION_BY_ZERO: "an integer division by zero",
 }
 
 
@@ -110,7 +110,7 @@ def _launch(kernel: Fused, name: str, buffers: Sequence[Tir], sizes: Mapping[Sym
 
 
 def _launcher(
-    run: Run,
+    run: Repetition,
     names: Sequence[str],
     given: Collection[Tensor],
     symbols: Sequence[Symbol],
@@ -133,7 +133,7 @@ def _launcher(
     )
 
 
-def _written(run: Run) -> set[Tensor]:
+def _written(run: Repetition) -> set[Tensor]:
     return {
         buffer
         for call in run.calls
@@ -187,7 +187,7 @@ class _Main:
     def type_of(self, tensor: Tensor) -> Tir:
         return relax.TensorType(self.shape_of(tensor), tensor.dtype)
 
-    def launch(self, number: int, run: Run) -> None:
+    def launch(self, number: int, run: Repetition) -> None:
         builder, held = self.builder, self.held
         names = [self._name_of(call.kernel) for call in run.calls]
         given = [buffer for buffer in run.buffers if buffer in held]

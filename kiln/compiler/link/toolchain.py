@@ -12,8 +12,8 @@ from pathlib import Path
 
 import ziglang
 
-from kiln.compiler.cache import cache_dir, cached_file
-from kiln.compiler.cpu.machine import MACHINES
+from kiln.compiler.backends.cpu.machine import MACHINES
+from kiln.compiler.support.cache import cache_dir, cached_file
 from kiln.errors import CompileError
 from kiln.targets import is_gpu
 

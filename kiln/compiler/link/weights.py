@@ -8,10 +8,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from kiln.compiler import dims
-from kiln.compiler.cpu.kernel import CACHE_LINE
+from kiln.compiler.backends.cpu.kernel import CACHE_LINE
 from kiln.compiler.fusion.buffers import Array
-from kiln.compiler.program.expr import Tensor
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.expr import Tensor
 
 
 @dataclass(frozen=True)

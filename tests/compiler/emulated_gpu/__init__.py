@@ -11,9 +11,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from kiln import gpu
-from kiln.compiler import cache, nvcc
-from kiln.compiler.disposable import Failure, attempt
+from kiln.compiler.backends.cuda import nvcc
 from kiln.compiler.link import toolchain
+from kiln.compiler.support import cache
+from kiln.compiler.support.disposable import Failure, attempt
 from kiln.targets import resolve_target
 from tests.compiler.emulated_gpu.translation import translate
 

@@ -1,0 +1,101 @@
+"""Writes a kernel as a TIR function and compiles it with TVM's LLVM backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import tvm
+from tvm import ir, tirx
+
+from kiln.compiler.backends.cpu.attention import AttentionKernel
+from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.kernel import Kernel
+from kiln.compiler.backends.cpu.loops import Span, write_loops
+from kiln.compiler.backends.cpu.multiply import with_instructions
+from kiln.compiler.backends.cpu.online_softmax import write_attention
+from kiln.compiler.backends.cpu.panels import PanelContraction
+from kiln.compiler.backends.cpu.tiles import ContractionWriter, TaskShare, deal_rows
+from kiln.compiler.backends.tir.builder import Tir, int64
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Axis, Dim
+
+
+def prim_func(kernel: Kernel, name: str) -> Tir:
+    """The function has a plain C signature: the host has checked every size, once for each shape."""
+    code, split = CpuEmitter(kernel.machine), kernel.split
+    arguments, task, scratch = (tirx.Var(label, "int64") for label in ("arguments", "task", "scratch"))
+    table = code.array_at(arguments, "int64")
+    values = (
+        tirx.BufferLoad(table, [int64(slot)]) for slot in range(len(kernel.parameters) + len(kernel.symbols))
+    )
+    for parameter in kernel.parameters:
+        code.declare(parameter, next(values))
+    for symbol in kernel.symbols:
+        code.known[symbol] = code.bind(next(values))
+
+    task_axis = Axis("task", kernel.tasks)
+    code.known[task_axis] = task
+    place = zip(dims.unravel(task_axis.dim, split.grid), split.grid, strict=True)
+    *outer, row_block, panel_block = (code.name(position, extent) for position, extent in place)
+    addresses = [tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets]
+    if isinstance(kernel, AttentionKernel):
+        write_attention(code, kernel, outer, _nth_block(row_block, split.block_tiles, split.tiles), addresses)
+    else:
+        _write_stages(code, kernel, outer, row_block, panel_block, addresses)
+    code.save_faults(scratch)
+    code.emit(tirx.Return(tirx.IntImm("int32", 0)))
+
+    function = tirx.PrimFunc(
+        [arguments, task, scratch], with_instructions(code.finish(), kernel.machine), ir.PrimType("int32")
+    )
+    return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
+
+
+def _write_stages(
+    code: CpuEmitter,
+    kernel: Kernel,
+    outer: Sequence[Dim],
+    row_block: Dim,
+    panel_block: Dim,
+    addresses: Sequence[Tir],
+) -> None:
+    split = kernel.split
+    row_tiles = deal_rows(code, split)
+    tiles = _nth_block(row_block, split.block_tiles, split.tiles)
+    top = row_tiles.start(tiles.start)
+    rows = Span(top, row_tiles.start(tiles.start + tiles.count) - top)
+
+    *private, partial_sums, zeros, widened, _ = addresses
+    for tensor, address in zip(kernel.private, private, strict=True):
+        # Shifted, so that the tensor's own offsets of this block's rows land in the scratch memory.
+        skipped = dims.ravel((*outer, top), split.rows) * kernel.row_bytes(tensor)
+        code.declare(tensor, tirx.Sub(address, code.integer(skipped)))
+    panels = _nth_block(panel_block, split.block_panels, split.panels) if split.block_panels else None
+    for stage in kernel.stages:
+        if isinstance(stage.core, PanelContraction):
+            room = widened if kernel.widened_bytes(stage.core) else None
+            block = TaskShare(outer, tiles, panels, partial_sums, zeros, room)
+            code.emit(code.block(ContractionWriter(code, stage, split, row_tiles, block).write))
+        else:
+            spans = [*(Span(position, 1) for position in outer), rows]
+            code.emit(code.block(partial(write_loops, code, stage, spans)))
+
+
+def _nth_block(nth: Dim, size: int, whole: Dim) -> Span:
+    return Span(nth * size, dims.minimum(size, whole - nth * size))
+
+
+def _target(kernel: Kernel) -> tvm.target.Target:
+    machine = kernel.machine
+    extensions = [f"+{name}" for name in machine.extensions]
+    return tvm.target.Target(
+        {"kind": "llvm", "mtriple": machine.triple, "mcpu": machine.cpu, "mattr": extensions}
+    )
+
+
+def write_object(kernel: Kernel, name: str, path: Path) -> None:
+    # The function is already flat, unrolled and vectorised, so TVM's passes have nothing to do.
+    module = tvm.IRModule({name: prim_func(kernel, name)})
+    tvm.get_global_func("target.build.llvm")(module, _target(kernel)).write_to_file(str(path), "o")

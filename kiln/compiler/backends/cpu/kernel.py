@@ -1,0 +1,76 @@
+"""A kernel: fused stages with their split into tasks, free of any one model's tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kiln.compiler.backends.cpu.machine import Machine, machine_of
+from kiln.compiler.backends.cpu.panels import PanelContraction
+from kiln.compiler.backends.cpu.tasks import Split, split_work
+from kiln.compiler.fusion.fused import Fused
+from kiln.compiler.fusion.row_groups import row_width
+from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.expr import Load, Tensor
+
+CACHE_LINE = 64
+# Fewer row tiles than this widen 16-bit weights as they load them: a copy would cost more than it saves.
+FEWEST_TILES_TO_SHARE_WIDENING = 4
+
+
+@dataclass(frozen=True)
+class Kernel(Fused):
+    """Called as `kernel(int64 *arguments, int64 task, char *scratch)`, once for each task.
+
+    The arguments are the addresses of `parameters`, then the values of `symbols`. The scratch memory
+    starts with the flags of `emitter.Fault`.
+    """
+
+    private: tuple[Tensor, ...]  # held in scratch, a block of rows at a time
+    split: Split
+    machine: Machine
+
+    @property
+    def tasks(self) -> Dim:
+        return dims.product(self.split.grid)
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        return self.scratch_offsets[-1]
+
+    def row_bytes(self, tensor: Tensor) -> Dim:
+        width = row_width(tensor, self.split.rows)
+        assert width is not None
+        return width * np.dtype(tensor.dtype).itemsize
+
+    def widened_bytes(self, core: PanelContraction) -> int:
+        """The room for a panel of 16-bit floats that is widened once for all row tiles, or 0 if none is."""
+        split, size = self.split, 4 * dims.product(core.extents) * core.tile.columns
+        is_narrow = core.product.left == "float32" != core.product.right
+        is_shared = min(split.block_tiles, split.usual_tiles) >= FEWEST_TILES_TO_SHARE_WIDENING
+        if not (is_narrow and is_shared and isinstance(size, int)):
+            return 0
+        return size if split.depth_block or size <= self.machine.l2_bytes // 4 else 0
+
+    @property
+    def scratch_offsets(self) -> Shape:
+        """Where each private tensor starts; then the partial sums, zeros, a widened panel, and the end."""
+        split = self.split
+        cores = [stage.core for stage in self.stages if isinstance(stage.core, PanelContraction)]
+        sizes = [self.row_bytes(tensor) * split.block_rows for tensor in self.private]
+        parked_columns = (split.block_panels or 0) * cores[0].tile.columns if split.depth_block else 0
+        zeros = sum(core.extents[1] for core in cores if not isinstance(core.left, Load))
+        widened = max(map(self.widened_bytes, cores), default=0)
+        offsets: list[Dim] = [CACHE_LINE]
+        for size in (*sizes, 4 * split.block_rows * parked_columns, 4 * zeros, widened):
+            offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)
+        return tuple(offsets)
+
+
+def cpu_kernel(fused: Fused, rows: Shape, tuning: Tuning) -> Kernel:
+    private = tuple(stage.output for stage in fused.stages if stage.output not in fused.parameters)
+    split = split_work(fused.stages, rows, tuning)
+    return Kernel(fused.stages, fused.parameters, fused.symbols, private, split, machine_of(tuning))

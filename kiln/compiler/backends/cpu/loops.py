@@ -1,0 +1,171 @@
+"""The schedule of element-wise stages and of reductions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.tir import operations
+from kiln.compiler.backends.tir.builder import Tir
+from kiln.compiler.backends.tir.emitter import lanes_from
+from kiln.compiler.backends.tir.results import Point, accumulate, finish, new_totals, reduce_each_lane
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.expr import Expr
+from kiln.compiler.ir.program import axes_of
+from kiln.compiler.ir.stages import Reduction, Stage, operation_count, reduces_along_memory
+
+# Independent running totals, enough to hide the latency of an addition.
+TOTALS_IN_FLIGHT = 4
+# With a row of a window's weights, these fit in sixteen registers.
+PIXELS_IN_FLIGHT = 8
+# Operations: from about one exp on, see `widening`.
+LONG_CHAIN = 16
+
+Body = Callable[[list[Dim], int], None]
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Dim
+    count: Dim
+
+
+def sweep(code: CpuEmitter, span: Span, body: Body, *, together: int = 1, widen: int = 1) -> None:
+    """Covers a span with calls of body(positions, lanes): long steps first, then what is left.
+
+    A long step is `together` vectors, or one that is `widen` times as wide.
+    """
+    start, count, lanes = span.start, span.count, code.machine.lanes
+    for vectors, width in dict.fromkeys([(together, lanes * widen), (1, lanes), (1, 1)]):
+        if isinstance(count, int) and count < together * lanes and vectors == 1 and width <= lanes:
+            # A known remainder needs no loop: LLVM splits a vector of any width.
+            vectors, width = (count // lanes, lanes) if width > 1 and count >= lanes else (1, count)
+        step = vectors * width
+        if step == 0 or (trips := count // step) == 0:
+            continue
+        with code.loop(trips) as trip:
+            body([lanes_from(start + trip * step + v * width, width) for v in range(vectors)], width)
+        start, count = start + trips * step, count - trips * step
+
+
+def widening(stage: Stage) -> int:
+    """A long chain of dependent operations, such as exp, runs faster as interleaved copies. LLVM
+    interleaves the halves of an over-wide vector, but not the turns of an unrolled loop."""
+    return 2 if not stage.unrolled and operation_count(stage.value) >= LONG_CHAIN else 1
+
+
+def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
+    """`spans` bound the leading axes; the others run whole."""
+    spans = [*spans, *(Span(0, size) for size in stage.shape[len(spans) :])]
+    axes, core = stage.axes, stage.core
+    assert core is None or isinstance(core, Reduction)
+    slides = stage.window > 0 and spans[-2] == Span(0, stage.shape[-2])
+    across = core is not None and not slides and reduces_along_memory(core, axes[-1])
+    looped = len(axes) - (0 if across else 2 if slides else 1 + stage.unrolled)
+    with ExitStack() as loops:
+        point: Point = {
+            axis: span.start + loops.enter_context(code.loop(span.count))
+            for axis, span in zip(axes[:looped], spans, strict=False)
+        }
+        if core is None or not core.extents:
+            unrolled = axes[looped:-1]
+            corners = itertools.product(*(range(dims.interval(axis.extent)[1]) for axis in unrolled))
+            points = [point | dict(zip(unrolled, corner, strict=True)) for corner in corners]
+
+            def compute(positions: list[Dim], width: int) -> None:
+                for position, corner in itertools.product(positions, points):
+                    at, total = corner | {axes[-1]: position}, None
+                    if core:  # outside the guards' branches, so that the corners share its parts
+                        body = expr.substitute(core.body, at)
+                        total = code.hold(code.value(body, width), body.dtype, width)
+                    finish(code, stage, at, total, width)
+
+            sweep(code, spans[-1], compute, widen=widening(stage))
+        elif slides:
+            _slide_window(code, stage, core, point, spans[-1])
+        elif across:
+            finish(code, stage, point, _reduce_across_lanes(code, core, point), 1)
+        else:
+
+            def reduce(positions: list[Dim], width: int) -> None:
+                points = [point | {axes[-1]: position} for position in positions]
+                for at, total in zip(points, reduce_each_lane(code, core, points, width), strict=True):
+                    finish(code, stage, at, total, width)
+
+            sweep(code, spans[-1], reduce, together=_together(core))
+
+
+def _slide_window(code: CpuEmitter, stage: Stage, core: Reduction, point: Point, channels: Span) -> None:
+    """Neighbouring pixels share their loads. The first and last run of a row are written out, so that
+    every test for padding along the row is settled at compile time."""
+    pixel_axis, channel_axis = stage.axes[-2:]
+    *outer_taps, last_tap = axes_of(core.extents, "r")
+    width = pixel_axis.extent
+    assert isinstance(width, int)
+    runs = -(-width // PIXELS_IN_FLIGHT)
+    length = -(-width // runs)
+
+    def pixels(first: Dim, count: int) -> None:
+        def reduce(positions: list[Dim], lanes: int) -> None:
+            points = [point | {pixel_axis: first + i, channel_axis: positions[0]} for i in range(count)]
+            totals = new_totals(code, core, count, lanes)
+            with ExitStack() as loops:
+                step: Point = {axis: loops.enter_context(code.loop(axis.extent)) for axis in outer_taps}
+                taps = list(itertools.product(range(count), range(stage.window)))
+                terms = [expr.substitute(core.body, points[i] | step | {last_tap: tap}) for i, tap in taps]
+                accumulate(code, core, [totals[i] for i, _ in taps], terms, lanes)
+            for at, total in zip(points, totals, strict=True):
+                finish(code, stage, at, code.hold(code.get(total), core.body.dtype, lanes), lanes)
+
+        sweep(code, channels, reduce)
+
+    pixels(0, length)
+    if runs > 2:
+        with code.loop(runs - 2) as run:
+            pixels((run + 1) * length, length)
+    if runs > 1:
+        pixels((runs - 1) * length, width - (runs - 1) * length)
+
+
+def _together(core: Reduction) -> int:
+    return TOTALS_IN_FLIGHT if operation_count(core.body) < 12 else 1
+
+
+def _reduce_across_lanes(code: CpuEmitter, core: Reduction, point: Point) -> Expr:
+    lanes, dtype = code.machine.lanes, core.body.dtype
+    *outer, last = axes_of(core.extents, "r")
+    totals: dict[int, list[Tir]] = {}
+    widths = (lanes, last.extent % lanes if isinstance(last.extent, int) else 1)
+    for width in filter(None, widths):
+        assert isinstance(width, int)
+        totals[width] = new_totals(code, core, _together(core) if width == lanes else 1, width)
+    with ExitStack() as loops:
+        step = point | {axis: loops.enter_context(code.loop(axis.extent)) for axis in outer}
+
+        def add(positions: list[Dim], width: int) -> None:
+            terms = [expr.substitute(core.body, step | {last: position}) for position in positions]
+            accumulate(code, core, totals[width], terms, width)
+
+        sweep(code, Span(0, last.extent), add, together=_together(core))
+    scalars = [
+        _fold(code, core, [code.get(total) for total in group], width) for width, group in totals.items()
+    ]
+    return code.hold(_fold(code, core, scalars, 1), dtype, 1)
+
+
+def _fold(code: CpuEmitter, core: Reduction, values: list[Tir], lanes: int) -> Tir:
+    """Combines vectors, then their lanes, pairwise."""
+    while len(values) > 1:
+        pair = [values.pop(0), values.pop(0)]
+        values.append(code.bind(operations.operate(core.reducer, core.body.dtype, pair, lanes)))
+    if lanes == 1:
+        return values[0]
+    width = 1 if lanes % 2 else lanes // 2
+    pieces = [code.bind(tirx.Shuffle(values, list(range(at, at + width)))) for at in range(0, lanes, width)]
+    return _fold(code, core, pieces, width)

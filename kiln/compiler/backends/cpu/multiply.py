@@ -1,0 +1,62 @@
+"""One step of a contraction, in each processor's instructions: sums += left * right."""
+
+from __future__ import annotations
+
+from tvm import ir, tirx
+
+from kiln.compiler.backends.cpu.machine import Machine
+from kiln.compiler.backends.cpu.products import Product
+from kiln.compiler.backends.tir import operations
+from kiln.compiler.backends.tir.builder import Tir, vector_type
+
+# By the lanes of a vector.
+_MULTIPLY_BYTES = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_MULTIPLY_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+# TVM cannot name LLVM's bfloat, so this instruction comes in as LLVM's own text.
+_BFLOAT_DOT = """
+define <16 x float> @bfloat_dot(<16 x float> %sums, <16 x i32> %left, <16 x i32> %right) alwaysinline {
+  %a = bitcast <16 x i32> %left to <32 x bfloat>
+  %b = bitcast <16 x i32> %right to <32 x bfloat>
+  %new = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
+    <16 x float> %sums, <32 x bfloat> %a, <32 x bfloat> %b)
+  ret <16 x float> %new
+}
+"""
+
+
+def with_instructions(body: Tir, machine: Machine) -> Tir:
+    """A kernel's body, with the definitions that `multiply_add` may call."""
+    if "avx512bf16" not in machine.extensions:
+        return body
+    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_BFLOAT_DOT), body)
+
+
+def multiply_add(product: Product, machine: Machine, left: Tir, right: Tir, sums: Tir) -> Tir:
+    """The operands have the type of the sums, or are words where a step takes several."""
+    lanes = machine.lanes
+    if product.left == "bfloat16":
+        return tirx.call_pure_extern(vector_type("float32", lanes), "bfloat_dot", sums, left, right)
+    if product.total == "float32":
+        return operations.operate("fma", "float32", [left, right, sums], lanes)
+
+    def add(term: Tir) -> Tir:
+        return operations.operate("add", "int32", [sums, term], lanes)
+
+    def instruction(name: str, *operands: Tir, result: str = f"int32x{lanes}") -> Tir:
+        return tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *operands)
+
+    if product.group == 1:
+        return add(tirx.Mul(left, right))
+    parts = vector_type(product.right, lanes * product.group)
+    left, right = tirx.reinterpret(parts, left), tirx.reinterpret(parts, right)
+    if not machine.is_x86:
+        return instruction("aarch64.neon.sdot", sums, right, left)
+    if machine.has_byte_dot:
+        return instruction(
+            f"x86.avx512.{'vpdpbusd' if product.group == 4 else 'vpdpwssd'}.512", sums, left, right
+        )
+    if product.group == 4:
+        left = instruction(f"x86.{_MULTIPLY_BYTES[lanes]}", left, right, result=f"int16x{2 * lanes}")
+        right = operations.constant(1, "int16", 2 * lanes)
+    return add(instruction(f"x86.{_MULTIPLY_PAIRS[lanes]}", left, right))

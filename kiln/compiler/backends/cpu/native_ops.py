@@ -1,0 +1,62 @@
+"""Rewrites ops so that their operands have the types that the processor multiplies.
+
+With bfloat16 weights, the left operand is rounded too where the processor has a dot product for that.
+`product_for` follows the types that result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from kiln.compiler.backends.cpu.machine import Machine, machine_of
+from kiln.compiler.backends.cpu.products import product_for
+from kiln.compiler.fusion.integer_operands import EVERY_BYTE, IntegerDot, with_integer_operands
+from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.expr import Tensor
+from kiln.compiler.ir.program import Conv, MatMul, Op
+from kiln.compiler.ir.program_builder import ProgramBuilder
+
+# Fewer rows wait for the weights to arrive from memory, so rounding them would only add error.
+FEWEST_ROWS_TO_ROUND = 4
+# Without VNNI, x86 adds two products of bytes in 16 bits, and these weights cannot saturate them.
+UNSATURATING_WEIGHTS = range(-64, 65)
+
+
+def native_ops(
+    ops: Sequence[Op], origins: Mapping[Tensor, str], outputs: Collection[Tensor], tuning: Tuning
+) -> tuple[list[Op], Mapping[Tensor, str]]:
+    machine, b = machine_of(tuning), ProgramBuilder()
+    rounded = cache(lambda x: b.cast(x, "bfloat16"))  # once for all products, such as attention's projections
+    for op in ops:
+        b.start_node(origins.get(op.output, ""), "")
+        if isinstance(op, MatMul | Conv) and not op.zeros:
+            if op.inputs[1].data is None:
+                op = replace(op, precision="float32")
+            elif _rounds(op, machine):
+                left = rounded(op.inputs[0])
+                op = replace(op, left=left) if isinstance(op, MatMul) else replace(op, image=left)
+        b.ops.append(op)
+    return with_integer_operands(b.ops, {**b.origins, **origins}, _integer_dot(machine))
+
+
+def _rounds(op: MatMul | Conv, machine: Machine) -> bool:
+    if isinstance(op, MatMul):
+        rows, depth = dims.product(op.output.shape[:-1]), op.left.shape[-1]
+    else:
+        rows, depth = op.output.shape[0] * dims.product(op.output.shape[2:]), op.weights.shape[1]
+    return (
+        op.precision == "bfloat16"
+        and "avx512bf16" in machine.extensions
+        and depth % 2 == 0
+        and dims.interval(rows)[1] >= FEWEST_ROWS_TO_ROUND
+    )
+
+
+def _integer_dot(machine: Machine) -> IntegerDot:
+    """x86 multiplies unsigned bytes by the weights, and Arm signed ones."""
+    weights = EVERY_BYTE if machine.has_byte_dot else UNSATURATING_WEIGHTS if machine.is_x86 else range(0)
+    steps = {1: product_for("int8", machine).group, 2: product_for("int16", machine).group}
+    return IntegerDot(weights, ("uint8" if machine.is_x86 else "int8",), steps)

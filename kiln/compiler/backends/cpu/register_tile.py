@@ -1,0 +1,125 @@
+"""The inner loop of every matmul and convolution: a tile of sums in registers, fed from a packed panel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.kernel import CACHE_LINE
+from kiln.compiler.backends.cpu.multiply import multiply_add
+from kiln.compiler.backends.cpu.panels import SUMS_IN_FLIGHT, Tile
+from kiln.compiler.backends.cpu.products import Product
+from kiln.compiler.backends.tir import operations
+from kiln.compiler.backends.tir.builder import Tir, int64, run, splat, vector_type
+from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.expr import Expr, Load, When
+
+# Steps of the sum in one turn of the loop: enough to hide its counter and the prefetch.
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The steps of a sum in an array: a row's elements, or a panel's vectors."""
+
+    array: Tir
+    start: Dim = 0
+    dtype: str | None = None  # where it is not the product's own
+    stride: Dim | None = None  # the elements from one step to the next, where they are not adjacent
+
+
+def stream_from(code: CpuEmitter, first: Expr, product: Product, zeros: Tir) -> Stream:
+    """A row's steps. A tap that falls in the padding reads `zeros`, so the image needs no padded copy."""
+    width = np.dtype(product.left).itemsize
+
+    def address(element: Expr) -> Tir:
+        if isinstance(element, When):
+            inside = tirx.GE(code.integer(element.margin), int64(0))
+            return tirx.Select(inside, address(element.then), address(element.otherwise))
+        if isinstance(element, Load):
+            return tirx.Add(code.addresses[element.tensor], code.integer(width * element.index[0]))
+        return zeros
+
+    if isinstance(first, Load) and product.group == 1:
+        return Stream(code.arrays[first.tensor], first.index[0])
+    return Stream(code.array_at(address(first), product.left if product.group == 1 else "int32"))
+
+
+class RegisterTile:
+    def __init__(self, code: CpuEmitter, tile: Tile, product: Product, height: int) -> None:
+        self.code, self.tile, self.product = code, tile, product
+        self.sums = self._registers(height * tile.vectors)
+
+    def clear(self) -> None:
+        self._clear(self.sums)
+
+    def load(self, source: Stream) -> None:
+        for position, total in enumerate(self.sums):
+            self.code.set(total, tirx.BufferLoad(source.array, self._vector(source, position)))
+
+    def save(self, target: Stream) -> None:
+        for position, total in enumerate(self.sums):
+            self.code.emit(
+                tirx.BufferStore(target.array, self.code.get(total), self._vector(target, position))
+            )
+
+    def accumulate(
+        self, rows: Sequence[Stream], panel: Stream, depth: Dim, ahead: Stream | None = None, pace: int = 0
+    ) -> None:
+        """Adds `depth` steps, and meanwhile fetches `pace` values of `ahead` into L2 in each turn."""
+        code, turns = self.code, depth // UNROLL
+        if turns != 0:
+            # A low tile, such as one row of panels packed for more, would wait on its own few sums.
+            # So the steps of a turn add into separate copies.
+            count = min(max(SUMS_IN_FLIGHT // len(self.sums), 1), UNROLL)
+            copies = [self.sums, *(self._registers(len(self.sums)) for _ in range(count - 1))]
+            for copy in copies[1:]:
+                self._clear(copy)
+            with code.loop(turns) as turn:
+                for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
+                    assert ahead is not None
+                    value = tirx.BufferLoad(ahead.array, [code.integer(ahead.start + turn * pace + line)])
+                    fetch = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(value), 0, 2, 1)
+                    code.emit(tirx.Evaluate(fetch))
+                for k in range(UNROLL):
+                    self._step(copies[k % count], rows, panel, turn * UNROLL + k)
+            for copy in copies[1:]:
+                for total, part in zip(self.sums, copy, strict=True):
+                    terms = [code.get(total), code.get(part)]
+                    code.set(total, operations.operate("add", self.product.total, terms, self.tile.lanes))
+        if (rest := depth - turns * UNROLL) != 0:
+            with code.loop(rest) as extra:
+                self._step(self.sums, rows, panel, turns * UNROLL + extra)
+
+    def _registers(self, count: int) -> list[Tir]:
+        return [self.code.local(vector_type(self.product.total, self.tile.lanes)) for _ in range(count)]
+
+    def _clear(self, sums: Sequence[Tir]) -> None:
+        for total in sums:
+            self.code.set(total, operations.constant(0, self.product.total, self.tile.lanes))
+
+    def _vector(self, stream: Stream, nth: Dim) -> list[Tir]:
+        return run(self.code.integer(stream.start + nth * self.tile.lanes), self.tile.lanes)
+
+    def _step(self, sums: Sequence[Tir], rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
+        code, tile, product = self.code, self.tile, self.product
+
+        def load(stream: Stream, index: list[Tir], dtype: str, lanes: int) -> Tir:
+            value = tirx.BufferLoad(stream.array, index)
+            return value if product.group > 1 else operations.convert(value, dtype, product.total, lanes)
+
+        step = Stream(panel.array, panel.start + k * (tile.columns if panel.stride is None else panel.stride))
+        indices = (self._vector(step, nth) for nth in range(tile.vectors))
+        weights = [
+            code.bind(load(panel, index, panel.dtype or product.right, tile.lanes)) for index in indices
+        ]
+        totals = iter(sums)
+        for row in rows:
+            at = row.start + k * (1 if row.stride is None else row.stride)
+            value = code.bind(splat(load(row, [code.integer(at)], product.left, 1), tile.lanes))
+            for weight, total in zip(weights, totals, strict=False):
+                code.set(total, multiply_add(product, code.machine, value, weight, code.get(total)))

@@ -1,0 +1,36 @@
+"""The CUDA backend: a schedule for each group of fused stages, written as TIR and printed by TVM.
+
+What a warp does with its fragments does not depend on the model, and is C++ in the `.cuh` files.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kiln.compiler.backends.cuda.attention_tiling import suits_attention, with_flash_attention
+from kiln.compiler.backends.cuda.gemm_tiling import with_gemms
+from kiln.compiler.backends.cuda.kernel import device_kernel, in_shared_memory
+from kiln.compiler.backends.cuda.launches import in_parts, suits_a_warp, with_siblings_merged
+from kiln.compiler.backends.cuda.narrow_storage import with_narrow_storage
+from kiln.compiler.backends.cuda.native_ops import conv_stages, native_ops
+from kiln.compiler.fusion.fused import Invocation, Schedule, fuse_group
+from kiln.compiler.fusion.row_groups import StageGroup, group_stages, private_results
+from kiln.compiler.fusion.runs import schedule_groups
+from kiln.compiler.fusion.staging import StagingRules, stage_program
+from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.ir.program import Program
+
+
+def schedule_program(program: Program, tuning: Tuning) -> Schedule:
+    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, suits_attention))
+    staged = with_gemms(with_narrow_storage(staged, tuning)).rewrite(with_flash_attention).rewrite(in_parts)
+    groups = [group_stages(block.stages, tuning, suits_a_warp) for block in staged.blocks]
+    if "fuse" not in tuning.disabled_passes:
+        groups = [with_siblings_merged(members) for members in groups]
+    private = private_results([group for members in groups for group in members]) - set(staged.outputs)
+
+    def call_of(group: StageGroup) -> Invocation:
+        call = fuse_group(group, in_shared_memory(group, private))
+        return replace(call, kernel=device_kernel(call.kernel, group.rows, tuning))
+
+    return schedule_groups(staged, groups, call_of)

@@ -1,0 +1,131 @@
+"""The schedules of element-wise stages and reductions: a thread for each vector, or a warp for each row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from kiln.compiler.backends.cuda.architecture import WARP
+from kiln.compiler.backends.cuda.emitter import DeviceEmitter
+from kiln.compiler.backends.cuda.vectors import lanes_along, lanes_for
+from kiln.compiler.backends.tir.emitter import lanes_from
+from kiln.compiler.backends.tir.results import Point, accumulate, finish, new_totals, reduce_each_lane
+from kiln.compiler.fusion.row_groups import row_width
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Axis, Dim, Shape
+from kiln.compiler.ir.expr import Expr, Load, Tensor
+from kiln.compiler.ir.program import axes_of, index_of
+from kiln.compiler.ir.stages import Reduction, Stage
+
+# With no more results than this in a row, the lanes share each reduction instead of the results.
+MOST_SHARED_REDUCTIONS = WARP // 4
+
+
+def vector_count(stage: Stage) -> Dim:
+    return dims.product(stage.shape) // lanes_along(stage, stage.axes[-1])
+
+
+def write_results(code: DeviceEmitter, stage: Stage, block: Dim) -> None:
+    lanes = lanes_along(stage, stage.axes[-1])
+    _if_within(
+        code, block * code.threads + code.thread, stage.axes, lanes, partial(_result, code, stage, lanes)
+    )
+
+
+def write_rows(
+    code: DeviceEmitter, stages: Sequence[Stage], rows: Shape, private: Mapping[Tensor, int], block: Dim
+) -> None:
+    """`private` has the bytes of a row of each result that stays in shared memory."""
+    warps = code.threads // WARP
+    lane, warp = code.name(code.thread % WARP, WARP), code.name(code.thread // WARP, warps)
+    offset = warp * sum(private.values())
+    for tensor, size in private.items():
+        code.declare_shared(tensor, offset)
+        offset = offset + size
+
+    def row(point: Point) -> None:
+        for stage in stages:
+            code.emit(code.block(partial(_row_of, code, _within_row(stage, rows, private), point, lane)))
+            code.call("__syncwarp")
+
+    _if_within(code, block * warps + warp, axes_of(rows), 1, row)
+
+
+def _within_row(stage: Stage, rows: Shape, private: Mapping[Tensor, int]) -> Stage:
+    """Addresses private results from the start of their row."""
+
+    def shifted(tensor: Tensor, offset: Dim) -> Dim:
+        width = row_width(tensor, rows) if tensor in private else None
+        return offset - dims.ravel(index_of(axes_of(rows)), rows) * (width or 0)
+
+    def local(load: Load) -> Expr:
+        return Load(load.dtype, load.tensor, (shifted(load.tensor, load.index[0]),))
+
+    return replace(
+        stage.map(lambda body: expr.rewrite(body, local)), offset=shifted(stage.output, stage.offset)
+    )
+
+
+def _row_of(code: DeviceEmitter, stage: Stage, row: Point, lane: Dim) -> None:
+    inner = stage.axes[len(row) :]
+    results = dims.product(axis.extent for axis in inner)
+    if not (stage.extents and dims.at_most(results, MOST_SHARED_REDUCTIONS)):
+        lanes = lanes_along(stage, inner[-1]) if inner else 1
+        _dealt_to_lanes(code, inner, lanes, lane, lambda point: _result(code, stage, lanes, row | point))
+        return
+    core = stage.core
+    assert isinstance(core, Reduction)
+    with code.loop(results) as nth:
+        point = row | dict(zip(inner, dims.unravel(nth, [axis.extent for axis in inner]), strict=True))
+        total = _reduce_across_warp(code, core, point, lane)
+        code.branch(-lane, lambda: finish(code, stage, point, total, 1))
+
+
+def _reduce_across_warp(code: DeviceEmitter, core: Reduction, point: Point, lane: Dim) -> Expr:
+    axes, dtype = axes_of(core.extents, "r"), core.body.dtype
+    lanes = lanes_for(expr.loads(core.body), axes[-1])
+    totals = new_totals(code, core, 1, lanes)
+
+    def add(step: Point) -> None:
+        accumulate(code, core, totals, [expr.substitute(core.body, point | step)], lanes)
+
+    _dealt_to_lanes(code, axes, lanes, lane, add)
+    parts = list(code.get(totals[0])) if lanes > 1 else [code.get(totals[0])]
+    while len(parts) > 1:
+        parts.append(code.bind(code.operate(core.reducer, dtype, [parts.pop(0), parts.pop(0)], 1)))
+    (total,) = parts
+    for distance in (16, 8, 4, 2, 1):
+        other = code.from_other_lane(total, dtype, distance)
+        total = code.bind(code.operate(core.reducer, dtype, [total, other], 1))
+    return code.hold(total, dtype, 1)
+
+
+def _result(code: DeviceEmitter, stage: Stage, lanes: int, point: Point) -> None:
+    core = stage.core
+    total = reduce_each_lane(code, core, [point], lanes)[0] if isinstance(core, Reduction) else None
+    finish(code, stage, point, total, lanes)
+
+
+def _dealt_to_lanes(
+    code: DeviceEmitter, axes: Sequence[Axis], lanes: int, lane: Dim, body: Callable[[Point], None]
+) -> None:
+    with code.loop(dims.ceil_div(dims.product(axis.extent for axis in axes) // lanes, WARP)) as turn:
+        _if_within(code, turn * WARP + lane, axes, lanes, body)
+
+
+def _if_within(
+    code: DeviceEmitter, flat: Dim, axes: Sequence[Axis], lanes: int, body: Callable[[Point], None]
+) -> None:
+    """`flat` counts vectors of `lanes` along the last axis."""
+    shape = [axis.extent // (lanes if axis is axes[-1] else 1) for axis in axes]
+    count = dims.product(shape)
+
+    def inside() -> None:
+        index = [
+            code.name(*each) for each in zip(dims.unravel(code.name(flat, count), shape), shape, strict=True)
+        ]
+        index[-1:] = [lanes_from(last * lanes, lanes) for last in index[-1:]]
+        body(dict(zip(axes, index, strict=True)))
+
+    code.branch(count - 1 - flat, inside)

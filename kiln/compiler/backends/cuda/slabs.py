@@ -1,0 +1,66 @@
+"""Fetches operands into slabs of shared memory, in a pipeline of cp.async copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from tvm import tirx
+
+from kiln.compiler.backends.cuda.emitter import DeviceEmitter
+from kiln.compiler.backends.cuda.instructions import ROW_BYTES, ROW_CHUNKS
+from kiln.compiler.backends.tir.builder import int64
+from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.expr import Const, Expr, Load, When
+
+
+def thread_rows(code: DeviceEmitter, rows: int) -> list[Dim]:
+    """The rows of a slab in which this thread copies a chunk."""
+    return [code.thread // ROW_CHUNKS + first for first in range(0, rows, code.threads // ROW_CHUNKS)]
+
+
+def thread_chunk(code: DeviceEmitter) -> Dim:
+    return code.name(code.thread % ROW_CHUNKS, ROW_CHUNKS)
+
+
+def copy_slab(code: DeviceEmitter, slab: Dim, chunks: Sequence[Expr]) -> None:
+    """`chunks` has the first element for each of `thread_rows`: a load, under conditions that give zeros."""
+    for nth, chunk in enumerate(chunks):
+        margins: list[Dim] = []
+        while isinstance(chunk, When):
+            margins.append(chunk.margin)
+            chunk = chunk.then
+        if isinstance(chunk, Load):
+            source = code.address(chunk.tensor, chunk.index[0])
+        else:
+            assert isinstance(chunk, Const) and chunk.value == 0
+            source, margins = code.address(next(iter(code.arrays)), 0), [-1]
+        conditions = [tirx.GE(code.integer(margin), int64(0)) for margin in margins]
+        is_inside = reduce(tirx.And, conditions, tirx.const(True, "bool"))
+        rows = slab + nth * (code.threads // ROW_CHUNKS) * ROW_BYTES
+        code.call("kiln::copy_chunk", code.int32(rows), source, is_inside)
+
+
+def pipeline(
+    code: DeviceEmitter,
+    steps: Dim,
+    depth: int,
+    fetch: Callable[[Dim, Dim], None],
+    use: Callable[[Dim, Dim], None],
+) -> None:
+    """Calls use(step, slot) for each step, with fetch(step, slot) running depth - 1 steps ahead.
+
+    One barrier in a step is enough: it publishes this step's slot, and all warps have left the last one.
+    """
+
+    def fetch_if_any(step: Dim) -> None:
+        code.branch(steps - 1 - step, lambda: fetch(code.name(step, steps), code.name(step % depth, depth)))
+        code.call("kiln::commit_copies")
+
+    with code.loop(depth - 1) as step:
+        code.emit(code.block(lambda: fetch_if_any(step)))
+    with code.loop(steps) as step:
+        code.call(f"kiln::await_copies<{depth - 2}>")
+        fetch_if_any(step + depth - 1)
+        use(step, code.name(step % depth, depth))
+    code.call("kiln::await_copies<0>")

@@ -1,0 +1,1 @@
+"""What runs on a model or an artifact without a compile."""

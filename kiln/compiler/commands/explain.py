@@ -1,0 +1,61 @@
+"""Say how a model would be partitioned, and why, without building or running anything."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from kiln import report
+from kiln.compiler import check
+from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.graph.model import Value
+from kiln.compiler.frontend.partition.dataflow import reads
+from kiln.compiler.output.precision_section import with_precision
+from kiln.compiler.output.reporting import Shares, fallback_records, node_record, tensor_record
+from kiln.compiler.search import precision
+from kiln.report import Report, ReportWarning
+from kiln.request import CompileRequest
+
+
+def explain_model(model: Path, request: CompileRequest) -> Report:
+    """The report that a compile starts from: checking and timing may yet return nodes to ONNX Runtime.
+
+    This forks, so call it from a process without threads.
+    """
+    options = request.options
+    graph = load_graph(model, request.shape_hints, options)
+    blocked = partition.blocklisted(graph, options)
+    graph = check.with_usual_sizes(graph, options, ())
+    selection = precision.choose(graph, options, blocked)
+    plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
+    if options.precision != "int8":  # Quantised nodes are so on ONNX Runtime too.
+        selection.leave_to_onnxruntime(plan)
+
+    shares = Shares(graph)
+    warnings = list(graph.warnings)
+    if options.require_full and plan.reasons:
+        message = "require_full is set and some nodes stay on ONNX Runtime, so a compile would fail."
+        warnings.append(ReportWarning(code="not_fully_compiled", message=message))
+    foretold = Report(
+        summary=report.Summary(compiled_share=shares.compiled_in(plan)),
+        warnings=tuple(warnings),
+        inputs=tuple(map(tensor_record, graph.inputs)),
+        outputs=tuple(map(tensor_record, graph.outputs)),
+        partitions=tuple(
+            report.Partition(
+                name=f"partition_{number}",
+                nodes=tuple(map(node_record, group.nodes)),
+                inputs=tuple(map(tensor_record, _data_read(group))),
+                outputs=tuple(map(tensor_record, group.outputs)),
+                compiled_share=shares.of(group.nodes),
+            )
+            for number, group in enumerate(plan.groups)
+        ),
+        fallback_nodes=fallback_records(graph, plan),
+    )
+    return with_precision(foretold, selection)
+
+
+def _data_read(group: partition.Group) -> Iterable[Value]:
+    inside = set(group.nodes)
+    read = dict.fromkeys(value for node in group.nodes for value in reads(node))
+    return (value for value in read if value.producer not in inside and not value.is_known)

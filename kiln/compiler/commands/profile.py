@@ -1,0 +1,92 @@
+"""Where an artifact's time goes on this host, kernel by kernel."""
+
+from pathlib import Path
+
+from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
+from kiln.compiler.commands.verify import read_report, read_usual_inputs, runnable_manifest
+from kiln.compiler.measure.kernel_times import step_seconds
+from kiln.compiler.measure.roofs import measure_roofs
+from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
+from kiln.compiler.support.disposable import Failure, attempt
+from kiln.errors import ArtifactError, VerificationError
+from kiln.gpu import host_gpu
+from kiln.report import KernelCall, Record
+from kiln.targets import core_count, is_gpu, processor_name
+
+_SECONDS = 2.0
+
+
+class KernelProfile(Record):
+    """All the calls of one kernel in a run of the model."""
+
+    name: str
+    family: str
+    op_types: tuple[str, ...]
+    calls: int
+    milliseconds: float
+    gflops: float
+    roof: str  # "fma" or "memory", whichever the kernel is nearer to
+    share_of_roof: float
+
+
+class Profile(Record):
+    processor: str
+    gpu: str | None = None  # Its roofs follow from its clocks, and leave out tensor cores.
+    threads: int
+    peak_gflops: float
+    memory_gigabytes_per_second: float
+    kernels: tuple[KernelProfile, ...]  # the slowest first
+
+
+def profile_artifact(
+    directory: Path, threads: int | None = None, stopwatch: Stopwatch = HOST_STOPWATCH
+) -> Profile:
+    """Runs the artifact at its usual shape. This forks."""
+    target, team = runnable_manifest(directory).requires.target, threads or core_count()
+    gpu = host_gpu() if is_gpu(target) else None
+    report = read_report(directory)
+    if (feeds := read_usual_inputs(directory)) is None:
+        raise ArtifactError(
+            "The artifact holds no inputs of its usual shape: they were your samples, too large, "
+            "or not tensors. Compile it with shape hints in place of samples to profile it."
+        )
+
+    def measure() -> tuple[tuple[float, float], dict[int, list[float]]]:
+        roofs = (gpu.peak_flops, gpu.peak_bytes_per_second) if gpu else measure_roofs(target, team)
+        return roofs, step_seconds([directory], feeds, team, _SECONDS)[0]
+
+    with stopwatch.alone():
+        measured = attempt(measure, LOAD_SECONDS + RUN_SECONDS)
+    if isinstance(measured, Failure):
+        raise VerificationError(f"The artifact could not be profiled: {measured.message}.")
+    (peak, bandwidth), times = measured
+    op_types = {node.name: node.op_type for partition in report.partitions for node in partition.nodes}
+    calls: dict[str, list[tuple[KernelCall, float]]] = {}
+    for number, partition in enumerate(report.partitions):
+        for call, seconds in zip(partition.calls, times[number], strict=True):
+            calls.setdefault(call.kernel, []).append((call, seconds))
+
+    def summed(timed: list[tuple[KernelCall, float]]) -> KernelProfile:
+        call, seconds = timed[0][0], max(sum(each for _, each in timed), 1e-9)
+        flops = sum(each.flops for each, _ in timed) / seconds  # loops of one kernel may differ in length
+        traffic = call.bytes * len(timed) / seconds
+        share, roof = max((flops / peak, "fma"), (traffic / bandwidth, "memory"))
+        return KernelProfile(
+            name=call.kernel,
+            family=call.family,
+            op_types=tuple(dict.fromkeys(op_types[name] for name in call.nodes if name in op_types)),
+            calls=len(timed),
+            milliseconds=1e3 * seconds,
+            gflops=flops / 1e9,
+            roof=roof,
+            share_of_roof=share,
+        )
+
+    return Profile(
+        processor=processor_name(),
+        gpu=gpu.name if gpu else None,
+        threads=team,
+        peak_gflops=peak / 1e9,
+        memory_gigabytes_per_second=bandwidth / 1e9,
+        kernels=tuple(sorted(map(summed, calls.values()), key=lambda kernel: -kernel.milliseconds)),
+    )

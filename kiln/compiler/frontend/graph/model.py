@@ -1,0 +1,89 @@
+"""The graph as the later stages see it: flat, in order, with a shape on every tensor that has one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from kiln.compiler.ir.dims import Dim, Shape, Symbol
+from kiln.report import ReportWarning
+
+
+@dataclass(eq=False)
+class Value:
+    """An edge. `graph/` fills in what it knows; later stages only read."""
+
+    name: str
+    dtype: str | None = None  # numpy's name, or "string"; None for sequences, maps, optionals and unknowns
+    shape: Shape | None = None  # None where even the rank is unknown
+    constant: np.ndarray[Any, Any] | None = field(default=None, repr=False)
+    # For a small integer or bool tensor that follows from the input sizes: an object array of Dims.
+    sizes: np.ndarray[Any, Any] | None = field(default=None, repr=False)
+    producer: Node | None = field(default=None, repr=False)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether a partition can make this value itself, so that reading it is no dependency."""
+        return self.constant is not None or self.sizes is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str  # unique, and never empty
+    op_type: str
+    domain: str  # "" for ONNX's own
+    opset: int  # the model's version of that domain
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value | None, ...]
+    attributes: Mapping[str, Any]  # ints, floats, strs, tuples of them, arrays; defaults are not filled in
+    captured: tuple[Value, ...]  # what its If, Loop or Scan bodies read from outside
+    origin: int  # the position, in the uploaded graph, of the node that it is or was inlined from
+    source: ir.Node = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SymbolSource:
+    """Where a symbol is read: a graph input, or the first tensor with that data-dependent size."""
+
+    value: Value
+    axis: int
+
+
+@dataclass(frozen=True)
+class UploadedNode:
+    """A node as the caller knows it, before inlining and pruning."""
+
+    name: str  # may be empty
+    op_type: str
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Where a model that Kiln derived from a loaded graph comes from."""
+
+    parent: Graph
+    origins: tuple[int, ...]  # for each of its nodes, a position in the uploaded graph
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]  # in topological order, nodes with known outputs included
+    inputs: tuple[Value, ...]  # overridable initializers included
+    outputs: tuple[Value, ...]
+    symbols: Mapping[Symbol, SymbolSource]
+    usual: Mapping[Symbol, int]  # for every symbol, the size to tune and time for (a guess if data-dependent)
+    # Sizes that broadcasting or a contraction expects to be equal; generated inputs should satisfy them.
+    equalities: tuple[tuple[Dim, Dim], ...]
+    source: ir.Model = field(repr=False)  # inlined and pruned, with hinted sizes; ORT runs it as it is
+    uploaded: tuple[UploadedNode, ...] = field(default=(), repr=False)  # indexed by `Node.origin`
+    overridable: frozenset[str] = frozenset()  # the inputs that have an initializer, and so need no feed
+    free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
+    fixed: Mapping[str, int] = field(default_factory=dict)  # the named dimensions that a hint gave one size
+    falls_back: bool = False  # Outside the hints the original runs, so `source` keeps its declared sizes.
+    # The shapes of the inputs and outputs before any hint.
+    declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)
+    warnings: tuple[ReportWarning, ...] = ()

@@ -1,0 +1,94 @@
+"""The one place that opens ONNX Runtime sessions."""
+
+from __future__ import annotations
+
+import platform
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+import onnxruntime
+
+from kiln.compiler.frontend.graph import unsigned_weights
+from kiln.gpu import device_number
+from kiln.targets import has_byte_dot, runnable_targets
+
+Session: TypeAlias = Any  # onnxruntime.InferenceSession, which has no type information
+
+CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+_FATAL_ONLY = 4  # Errors reach the caller as exceptions; printing them too would only repeat them.
+_NO_KERNEL = "Failed to find kernel"
+
+
+def open_session(
+    model: Path | bytes,
+    *,
+    library: Path | None = None,
+    threads: int = 1,
+    optimize: bool = True,
+    exact: bool = False,
+    on_gpu: bool = False,
+) -> Session:
+    """Load a model on the CPU. With one thread, the session starts none, so the process may still fork.
+
+    `exact`, with `optimize`, trades speed for 8-bit products that do not saturate. `on_gpu` puts ONNX
+    Runtime's CUDA provider first, which only a disposable process may do.
+    """
+    if on_gpu:
+        providers = [(CUDA_PROVIDER, {"device_id": device_number()}), CPU_PROVIDER]
+        options = _options(library, threads, optimize)
+        return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    if exact and saturates_bytes():
+        try:
+            return _open_exact(model, _options(library, threads, optimize))
+        except Exception as error:  # ORT's errors share no narrower base.
+            # The setting also makes weights unsigned beside signed activations, which no kernel takes.
+            if _NO_KERNEL not in str(error):
+                raise
+    return _open(model, _options(library, threads, optimize))
+
+
+def has_cuda_provider() -> bool:
+    return CUDA_PROVIDER in onnxruntime.get_available_providers()
+
+
+def _options(library: Path | None, threads: int, optimize: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # Otherwise an idle session's threads spin, and steal a core from the one that is being timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Otherwise a file name that ends in .ort picks another parser.
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if library is not None:
+        options.register_custom_ops_library(str(library.absolute()))
+    return options
+
+
+def _open(model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None) -> Session:
+    source = model if isinstance(model, bytes) else str(model)
+    if rewritten is not None:
+        source = rewritten.SerializeToString()
+    if rewritten is not None and isinstance(model, Path):
+        folder = str(model.absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    return onnxruntime.InferenceSession(source, options, providers=[CPU_PROVIDER], enable_fallback=False)
+
+
+def _open_exact(model: Path | bytes, options: Any) -> Session:
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    rewritten = unsigned_weights.with_zero_points(model)
+    try:
+        return _open(model, options, rewritten)
+    except Exception as error:
+        if unsigned_weights.CONVERTED_TWICE not in str(error):
+            raise
+    return _open(model, options, unsigned_weights.unshared(rewritten or unsigned_weights.parse(model)))
+
+
+def saturates_bytes() -> bool:
+    """On x86 without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in 16 bits."""
+    return platform.machine() == "x86_64" and not any(map(has_byte_dot, runnable_targets()))

@@ -1,0 +1,11 @@
+"""The table that the shape rules add themselves to."""
+
+from typing import TypeAlias
+
+from kiln.compiler.frontend.graph.node_view import PartialShape, Registry
+
+Shapes: TypeAlias = list[PartialShape]
+
+MICROSOFT = "com.microsoft"
+
+shape_rule: Registry[Shapes] = Registry()

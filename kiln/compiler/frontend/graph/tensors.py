@@ -1,0 +1,55 @@
+"""ONNX's tensors, types and attributes as plain Python and numpy values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from kiln.compiler.frontend.graph.model import Node
+from kiln.compiler.frontend.graph.node_view import Array
+
+DTYPE_NAMES: dict[int, str] = {
+    int(dtype): "string" if dtype == ir.DataType.STRING else dtype.numpy().name
+    for dtype in ir.DataType
+    if dtype != ir.DataType.UNDEFINED
+}
+ELEMENT_TYPES: dict[str, int] = {name: number for number, name in DTYPE_NAMES.items()}
+
+
+class TensorReader:
+    """Maps each external-data file once. onnx-ir would hold a file descriptor for every tensor."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, Array] = {}
+
+    def array(self, tensor: ir.TensorProtocol) -> Array:
+        if not isinstance(tensor, ir.ExternalTensor) or tensor.dtype.bitwidth < 8 or tensor.size == 0:
+            return tensor.numpy()
+        if tensor.path not in self._files:
+            self._files[tensor.path] = np.asarray(np.memmap(tensor.path, np.uint8, mode="r"))
+        data = self._files[tensor.path][tensor.offset or 0 :][: tensor.nbytes]
+        return data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+
+    def attributes(self, node: ir.Node) -> dict[str, Any]:
+        """All but the subgraphs, which `Node.source` has."""
+        plain: dict[str, Any] = {}
+        for name, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.TENSOR:
+                plain[name] = self.array(attribute.value)
+            elif attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+                value = attribute.value
+                plain[name] = tuple(value) if isinstance(value, list | tuple) else value
+        return plain
+
+
+def lone_node(node: Node) -> onnx.NodeProto:
+    """The node with its edges named by position, so that nodes that do the same have the same bytes."""
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.input.extend(f"kiln.in{index}" if value else "" for index, value in enumerate(node.inputs))
+    proto.output.extend(f"kiln.out{index}" if value else "" for index, value in enumerate(node.outputs))
+    for attribute in node.source.attributes.values():
+        ir.serde.serialize_attribute_into(proto.attribute.add(), attribute)
+    return proto

@@ -1,0 +1,156 @@
+"""Runs the rules over a partition's nodes and works out the program's edges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.lower.narrowing import Narrowing
+from kiln.compiler.frontend.lower.operation import Operation, type_of
+from kiln.compiler.frontend.lower.registry import rule_for
+from kiln.compiler.frontend.lower.scalars import piecewise, size_as
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.expr import FLOATS, Tensor, walk
+from kiln.compiler.ir.program import TURN, Compute, Conv, Loop, Op, Program, live_ops
+from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
+
+
+def lower_nodes(
+    graph: Graph, nodes: Sequence[Node], outputs: Sequence[Value], narrow: Mapping[Node, str] | None = None
+) -> Program:
+    """The program that computes `outputs` with `nodes`, which are in topological order.
+
+    `narrow` gives "float16" or "bfloat16" for the nodes that may work in that type.
+    """
+    lowering = _Lowering(graph)
+    for node in nodes:
+        lowering.add(node, narrow.get(node) if narrow else None)
+    return lowering.finish(outputs)
+
+
+def refusal(graph: Graph, node: Node) -> str | None:
+    """Why the node cannot be lowered, or None if it can."""
+    try:
+        lower_nodes(graph, [node], [value for value in node.outputs if value is not None])
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.builder = ProgramBuilder()
+        self.narrowing = Narrowing(self.builder)
+        self.tensors: dict[Value, Tensor] = {}
+        self.widened: dict[Value, Tensor] = {}
+        self.outside: dict[str, Tensor] = {}
+
+    def add(self, node: Node, narrow: str | None) -> None:
+        wanted = {position: value for position, value in enumerate(node.outputs) if value is not None}
+        if all(value.is_known for value in wanted.values()):
+            return
+        rule = rule_for(node)
+        self.builder.start_node(node.name, rule.op_type)
+        for value in wanted.values():
+            self._check_sizes(value)
+        first = len(self.builder.ops)
+        results = rule.apply(self.builder, Operation(node, self._read_widened if rule.widens else self._read))
+        results = self.narrowing.apply(node, first, results, narrow)
+        for position, value in wanted.items():
+            if position >= len(results):
+                raise Unsupported(f"{rule.op_type}'s output {position} is not implemented")
+            if not value.is_known:
+                result = self._as_declared(results[position], value)
+                self.tensors[value] = self.builder.cast(result, type_of(value)[1])
+                if (value.dtype, result.dtype) == ("float16", "float32"):
+                    self.widened[value] = result  # ORT does not round between such nodes either
+
+    def finish(self, outputs: Sequence[Value]) -> Program:
+        results = {}
+        for value in outputs:
+            self.builder.start_node(value.producer.name if value.producer else value.name, "")
+            results[value.name] = self._read(value)
+        ops = tuple(live_ops(self.builder.ops, results.values()))
+        live = {*results.values(), *(tensor for op in ops for tensor in op.inputs)}
+        requirements = tuple(self.builder.requirements.values())
+        inputs = {name: tensor for name, tensor in self.outside.items() if tensor in live}
+        sizes = [requirement.zero for requirement in requirements]
+        sizes += [size for tensor in live for size in tensor.shape]
+        sizes += [size for op in ops for size in _inner_sizes(op)]
+        self._add_symbol_sources(inputs, sizes)
+        origins = {op.output: self.builder.origins[op.output] for op in ops}
+        return Program(inputs, results, ops, requirements, origins)
+
+    def _check_sizes(self, output: Value) -> None:
+        shape, _ = type_of(output)
+        for symbol in dims.symbols(shape):
+            if self.graph.symbols[symbol].value.producer is output.producer:
+                raise Unsupported(f"the size of {output.name!r} is known only once it has been computed")
+        for size in shape:
+            self.builder.require_at_most(0, size, "a size of the result would be negative")
+
+    def _as_declared(self, result: Tensor, value: Value) -> Tensor:
+        """Checks a rule's result against the value, and spells its sizes as the graph does."""
+        shape, dtype = type_of(value)
+        if result.dtype != dtype and not (result.dtype in FLOATS and dtype in FLOATS):
+            raise Unsupported(f"{value.name!r} is declared as {dtype}, but would be {result.dtype}")
+        self.builder.require_shape(result.shape, shape, "the result must have the shape that was inferred")
+        if result.shape != shape:
+            result = self.builder.compute(shape, result.__getitem__)
+        return result
+
+    def _read(self, value: Value) -> Tensor:
+        if value not in self.tensors:
+            shape, dtype = type_of(value)
+            if value.constant is not None:
+                self.tensors[value] = constant(value.constant)
+            elif value.sizes is not None:
+                self.tensors[value] = self._tensor_of_sizes(list(value.sizes.flat), shape, dtype)
+            else:
+                self.tensors[value] = self.outside[value.name] = Tensor(shape, dtype)
+        return self.tensors[value]
+
+    def _read_widened(self, value: Value) -> Tensor:
+        if value.dtype != "float16":
+            return self._read(value)
+        if value not in self.widened:
+            self.widened[value] = self.builder.cast(self._read(value), "float32")
+        return self.widened[value]
+
+    def _tensor_of_sizes(self, sizes: Sequence[Dim], shape: Shape, dtype: str) -> Tensor:
+        if not sizes:
+            return self.builder.zeros(shape, dtype)
+        starts = range(len(sizes))
+        return self.builder.compute(
+            shape, lambda i: piecewise(dims.ravel(i, shape), starts, lambda n: size_as(sizes[n], dtype))
+        )
+
+    def _add_symbol_sources(self, inputs: dict[str, Tensor], sizes: Iterable[Dim]) -> None:
+        """Adds inputs until every symbol is a whole dimension of one."""
+        readable = {dims.as_atom(size) for tensor in inputs.values() for size in tensor.shape}
+        pending = dims.symbols(sizes)
+        while pending:
+            symbol = pending.pop()
+            if symbol in readable or symbol == TURN:
+                continue
+            source = self.graph.symbols[symbol].value
+            if source.shape is None or source.dtype is None:
+                raise Unsupported(f"the size {symbol} comes from {source.name!r}, which is not a tensor")
+            inputs[source.name] = self.outside.get(source.name) or Tensor(source.shape, source.dtype)
+            readable |= {symbol, *map(dims.as_atom, source.shape)}
+            pending += dims.symbols(source.shape)
+
+
+def _inner_sizes(op: Op) -> Iterator[Dim]:
+    """The dims that an op uses besides its tensors' shapes."""
+    if isinstance(op, Conv):
+        yield from op.pads
+    elif isinstance(op, Loop):
+        for inner in op.body:
+            yield from (*inner.output.shape, *_inner_sizes(inner))
+    elif isinstance(op, Compute):
+        yield from op.extents
+        for expr in walk(op.body):
+            yield from expr.indices

@@ -1,0 +1,47 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from kiln.compiler.frontend.lower import quantized
+from kiln.compiler.frontend.lower.operation import Operation
+from kiln.compiler.frontend.lower.registry import NUMBERS, rule
+from kiln.compiler.ir.dims import Shape
+from kiln.compiler.ir.expr import FLOATS, Tensor
+from kiln.compiler.ir.program_builder import ProgramBuilder
+
+
+@rule("MatMul", dtypes=NUMBERS)
+def matmul(b: ProgramBuilder, op: Operation) -> Tensor:
+    return vector_or_matrix_product(b, op.tensor(0), op.tensor(1), op.shape)
+
+
+def vector_or_matrix_product(b: ProgramBuilder, left: Tensor, right: Tensor, shape: Shape) -> Tensor:
+    batch = shape[: max(left.rank, right.rank, 2) - 2]
+    if left.rank == 1:
+        left = quantized.reshape(b, left, (1, *left.shape))
+    if right.rank == 1:
+        right = quantized.reshape(b, right, (*right.shape, 1))
+    return quantized.reshape(b, quantized.matmul(b, left, right, batch), shape)
+
+
+@rule("Gemm", since=7, dtypes=FLOATS)
+def gemm(
+    b: ProgramBuilder,
+    op: Operation,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    left = quantized.transpose(b, op.tensor(0), (1, 0) if transA else (0, 1))
+    right = quantized.transpose(b, op.tensor(1), (1, 0) if transB else (0, 1))
+    product = scaled(b, quantized.matmul(b, left, right), alpha)
+    if not op.has(2) or beta == 0:
+        return product
+    bias = scaled(b, op.tensor(2), beta)
+    return quantized.add_bias(b, product, bias, bias.shape)
+
+
+def scaled(b: ProgramBuilder, x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else b.map(lambda element: element * factor, x)

@@ -1,0 +1,88 @@
+"""Linear quantisation to and from whole-byte integers."""
+
+from __future__ import annotations
+
+from kiln.compiler.frontend.lower import quantized
+from kiln.compiler.frontend.lower.operation import Operation, axis_in
+from kiln.compiler.frontend.lower.registry import ANY_VALUE, MICROSOFT, rule
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Shape
+from kiln.compiler.ir.expr import Expr, Tensor, call, const, equal, select
+from kiln.compiler.ir.program import Reducer
+from kiln.compiler.ir.program_builder import ProgramBuilder, Quantized, Unsupported, replaced
+
+_QUANTIZED = ("int8", "uint8", "int16", "uint16")
+_QUANTIZE_ATTRIBUTES = {"output_dtype": ANY_VALUE, "saturate": ANY_VALUE, "precision": (0,)}
+
+
+@rule("QuantizeLinear", dtypes=("float16", "float32"), attributes=_QUANTIZE_ATTRIBUTES)
+@rule("QuantizeLinear", domain=MICROSOFT, dtypes=("float16", "float32"))
+def quantize(b: ProgramBuilder, op: Operation, *, axis: int = 1, block_size: int = 0) -> Tensor:
+    x = op.tensor(0)
+    return quantized.quantize(b, x, *parameters(b, op, 1, x.shape, axis, block_size), op.dtype)
+
+
+@rule("DequantizeLinear", dtypes=(*_QUANTIZED, "int32"), attributes={"output_dtype": ANY_VALUE})
+@rule("DequantizeLinear", domain=MICROSOFT, dtypes=(*_QUANTIZED, "int32"))
+def dequantize(b: ProgramBuilder, op: Operation, *, axis: int = 1, block_size: int = 0) -> Tensor:
+    x = op.tensor(0)
+    return quantized.dequantize(b, Quantized(x, *parameters(b, op, 1, x.shape, axis, block_size)))
+
+
+@rule("DynamicQuantizeLinear", dtypes=("float32",))
+def dynamic_quantize(b: ProgramBuilder, op: Operation) -> list[Tensor]:
+    x = quantize_by_range(b, op.tensor(0))
+    return [x.values, x.scale, b.cast(x.zero, "uint8")]
+
+
+def quantize_by_range(b: ProgramBuilder, x: Tensor) -> Quantized:
+    """The range always includes 0, and never a NaN."""
+
+    def extreme(reducer: Reducer) -> Expr:
+        def beyond_zero(value: Expr) -> Expr:
+            return select(value < 0 if reducer == "min" else value > 0, value, 0)
+
+        # Row by row first: that shares out among threads, and fuses with whatever makes the rows.
+        rows = b.reduce(reducer, x.shape[:-1], x.shape[-1:], lambda i, r: beyond_zero(x[*i, *r]))
+        return call(reducer, b.reduce(reducer, (), rows.shape, lambda _, r: rows[r])[()], 0)
+
+    low, high = extreme("min"), extreme("max")
+    scale = b.compute((), lambda _: select(equal(low, high), 1, (high - low) / 255))
+    zero = b.compute(
+        (), lambda _: quantized.saturated(-low / scale[()], const(0, "int32"), "uint8").astype("int32")
+    )
+    return Quantized(quantized.quantize(b, x, scale, zero, "uint8"), scale, zero)
+
+
+def parameters(
+    b: ProgramBuilder, op: Operation, position: int, shape: Shape, axis: int = 1, block: int = 0, gap: int = 1
+) -> tuple[Tensor, Tensor]:
+    """The scale at `position` and the zero point `gap` later, as `Quantized` holds them."""
+    scale = op.tensor(position)
+    if scale.dtype != "float32":
+        raise Unsupported(f"a scale of type {scale.dtype} is not implemented")
+    return _spread(b, scale, shape, axis, block), zero_point(b, op, position + gap, shape, axis, block)
+
+
+def zero_point(
+    b: ProgramBuilder, op: Operation, position: int, shape: Shape, axis: int = 1, block: int = 0
+) -> Tensor:
+    if not op.has(position):
+        return quantized.NO_ZERO
+    return _spread(b, b.cast(op.tensor(position), "int32"), shape, axis, block)
+
+
+def _spread(b: ProgramBuilder, parameter: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
+    """There is one for the tensor, for each slice along `axis`, or for each block."""
+    if parameter.size == 1:
+        return b.reshape(parameter, ())
+    axis = axis_in(axis, len(shape))
+    if block:
+        blocks = replaced(shape, axis, dims.ceil_div(shape[axis], block))
+        b.require_shape(parameter.shape, blocks, "each block needs one scale")
+        return b.compute(shape, lambda i: parameter[replaced(i, axis, i[axis] // block)])
+    if parameter.rank == len(shape) > 1:  # the columns of each matrix in a batch
+        b.require_shape(parameter.shape, replaced(shape, len(shape) - 2, 1), "each column needs one scale")
+        return parameter
+    b.require_shape(parameter.shape, shape[axis : axis + 1], "each slice needs one scale")
+    return b.reshape(parameter, replaced((1,) * len(shape), axis, shape[axis]))

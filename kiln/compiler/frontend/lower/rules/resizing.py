@@ -1,0 +1,229 @@
+"""Resize, one axis at a time. Coordinates are float32, as in ORT, so that ties round the same way."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from kiln.compiler.frontend.graph.shapes.arithmetic import common_scale
+from kiln.compiler.frontend.lower.operation import Operation, axes_in
+from kiln.compiler.frontend.lower.registry import NUMBERS, rule
+from kiln.compiler.frontend.lower.scalars import clip, size_as
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, call, const, if_less, index_value, lookup, select
+from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, replaced
+
+_TRANSFORMS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """How one axis changes."""
+
+    axis: int
+    old: Dim
+    new: Dim
+    scale: float | None  # None where the node gives sizes
+    transform: str
+    region: tuple[float, float] = (0.0, 1.0)  # what tf_crop_and_resize keeps of the axis
+
+    def coordinate(self, position: Dim) -> Expr:
+        """Where an output position lies in the input."""
+        at, old, new = (size_as(size, "float32") for size in (position, self.old, self.new))
+        scale = new / old if self.scale is None else const(self.scale, "float32")
+        centred = (at + 0.5) / scale - 0.5
+        match self.transform:
+            case "asymmetric":
+                return at / scale
+            case "align_corners":
+                return if_less(1, self.new, at * (old - 1) / (new - 1), 0)
+            case "pytorch_half_pixel":
+                return if_less(1, self.new, centred, 0)
+            case "half_pixel_symmetric":
+                return old / 2 * (1 - new / (scale * old)) + centred
+            case "tf_half_pixel_for_nn":
+                return (at + 0.5) / scale
+            case "tf_crop_and_resize":
+                start, end = (const(edge, "float32") for edge in self.region)
+                spread = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+                return if_less(1, self.new, spread, 0.5 * (start + end) * (old - 1))
+        return centred
+
+    def clamped(self, position: Expr) -> Expr:
+        return clip(position.astype("int64"), 0, index_value(self.old - 1))
+
+
+@rule("Upsample", since=7, until=9, dtypes=NUMBERS, attributes={"mode": ("nearest", "linear")})
+@rule("Resize", since=10, until=10, dtypes=NUMBERS, attributes={"mode": ("nearest", "linear")})
+def upsample(
+    b: ProgramBuilder, op: Operation, *, mode: str = "nearest", scales: Sequence[float] = ()
+) -> Tensor:
+    x = op.tensor(0)
+    for stretch in _stretches(b, x, op.shape, dict(enumerate(scales or op.array(1).tolist())), "asymmetric"):
+        rounding = "ceil" if stretch.scale is not None and stretch.scale < 1 else "floor"
+        x = _nearest(b, x, stretch, rounding) if mode == "nearest" else _linear(b, x, stretch)
+    return x
+
+
+@rule(
+    "Resize",
+    since=11,
+    dtypes=NUMBERS,
+    attributes={
+        "mode": ("nearest", "linear", "cubic"),
+        "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+        "coordinate_transformation_mode": _TRANSFORMS,
+        "antialias": (0,),
+        "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    },
+)
+def resize(
+    b: ProgramBuilder,
+    op: Operation,
+    *,
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    coordinate_transformation_mode: str = "half_pixel",
+    axes: Sequence[int] = (),
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Tensor:
+    x = op.tensor(0)
+    axes = axes_in(axes or range(x.rank), x.rank)
+    scales = {}
+    if not (op.has(3) and op.sizes(3)):
+        scales = dict(zip(axes, op.array(2).tolist(), strict=True))
+    elif keep_aspect_ratio_policy != "stretch":
+        scale = common_scale([x.shape[axis] for axis in axes], op.sizes(3), keep_aspect_ratio_policy)
+        if scale is None:
+            raise Unsupported("keeping the aspect ratio needs fixed sizes")
+        scales = dict.fromkeys(axes, scale)
+    stretches = _stretches(b, x, op.shape, scales, coordinate_transformation_mode)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    if crops:
+        stretches = _with_regions(stretches, axes, op.array(1).tolist())
+    for stretch in stretches:
+        if mode == "nearest":
+            x = _nearest(b, x, stretch, nearest_mode)
+        elif mode == "linear":
+            x = _linear(b, x, stretch)
+        else:
+            x = _cubic(b, x, stretch, cubic_coeff_a, bool(exclude_outside))
+    for stretch in stretches if crops else ():
+        x = _extrapolated(b, x, stretch, extrapolation_value)
+    return x
+
+
+def _with_regions(stretches: Sequence[_Stretch], axes: Sequence[int], roi: Sequence[float]) -> list[_Stretch]:
+    regions = {axis: (roi[n], roi[len(axes) + n]) for n, axis in enumerate(axes)}
+    cropped = {axis for axis, region in regions.items() if region != (0, 1)}
+    if not cropped <= {s.axis for s in stretches if isinstance(s.new - s.old, int) and s.new != s.old}:
+        raise Unsupported("ORT may ignore the region of an axis that keeps its size")
+    return [replace(stretch, region=regions.get(stretch.axis, stretch.region)) for stretch in stretches]
+
+
+def _extrapolated(b: ProgramBuilder, x: Tensor, stretch: _Stretch, value: float) -> Tensor:
+    def element(i: Shape) -> Expr:
+        at = stretch.coordinate(i[stretch.axis])
+        outside = (at < 0) | (at > size_as(stretch.old - 1, "float32"))
+        return select(outside, const(value, "float32").astype(x.dtype), x[i])
+
+    return b.compute(x.shape, element)
+
+
+def _stretches(
+    b: ProgramBuilder, x: Tensor, shape: Shape, scales: dict[int, float], transform: str
+) -> list[_Stretch]:
+    if shape == x.shape:
+        return []
+    stretches = []
+    for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
+        if old != new or scales.get(axis, 1) != 1:
+            b.require_if_empty(old, new, "an empty axis cannot be stretched")
+            stretches.append(_Stretch(axis, old, new, scales.get(axis), transform))
+    return stretches
+
+
+def _nearest(b: ProgramBuilder, x: Tensor, stretch: _Stretch, rounding: str) -> Tensor:
+    axis, shape = stretch.axis, replaced(x.shape, stretch.axis, stretch.new)
+    factor = dims.exact_div(stretch.new, stretch.old)
+    repeats = (stretch.transform, rounding) == ("asymmetric", "floor") or (
+        stretch.transform == "half_pixel" and rounding.startswith("round")
+    )
+    if repeats and isinstance(factor, int) and factor > 0 and stretch.scale in (None, factor):
+        return b.compute(shape, lambda i: x[replaced(i, axis, i[axis] // factor)])
+
+    def source(i: Shape) -> Expr:
+        at = stretch.coordinate(i[0])
+        if rounding == "round_prefer_floor":
+            return stretch.clamped(call("ceil", at - 0.5))
+        if rounding == "round_prefer_ceil":
+            return stretch.clamped(call("floor", at + 0.5))
+        return stretch.clamped(call(rounding, at))
+
+    sources = b.compute([stretch.new], source)
+    return b.compute(shape, lambda i: x[replaced(i, axis, lookup(sources[i[axis]], stretch.old))])
+
+
+def _linear(b: ProgramBuilder, x: Tensor, stretch: _Stretch) -> Tensor:
+    last = size_as(stretch.old - 1, "float32")
+    at = b.compute([stretch.new], lambda i: clip(stretch.coordinate(i[0]), 0, last))
+    # On the last element both taps coincide, and a weight of 0 would turn an infinity into NaN.
+    fraction = b.map(lambda element: select(element < last, element - call("floor", element), 0.5), at)
+    return _blend(b, x, stretch, at, {0: b.map(lambda f: 1 - f, fraction), 1: fraction})
+
+
+def cubic_weight(d: Expr, offset: int, a: float) -> Expr:
+    """Keys' kernel at distance `d`, for the tap that lies `offset` past the floor of the coordinate."""
+    return ((a + 2) * d - (a + 3)) * d * d + 1 if offset in (0, 1) else (((d - 5) * d + 8) * d - 4) * a
+
+
+def _cubic(b: ProgramBuilder, x: Tensor, stretch: _Stretch, a: float, exclude_outside: bool) -> Tensor:
+    at = b.compute([stretch.new], lambda i: stretch.coordinate(i[0]))
+
+    def weight(coordinate: Expr, offset: int) -> Expr:
+        tap = call("floor", coordinate) + offset
+        value = cubic_weight(call("abs", coordinate - tap), offset, a)
+        if exclude_outside:
+            return select((tap < 0) | (tap >= size_as(stretch.old, "float32")), 0, value)
+        return value
+
+    weights = {offset: b.map(partial(weight, offset=offset), at) for offset in (-1, 0, 1, 2)}
+    if exclude_outside:
+        total = b.map(lambda *terms: reduce(operator.add, terms), *weights.values())
+        weights = {offset: b.map(operator.truediv, share, total) for offset, share in weights.items()}
+    return _blend(b, x, stretch, at, weights)
+
+
+def _blend(b: ProgramBuilder, x: Tensor, stretch: _Stretch, at: Tensor, weights: dict[int, Tensor]) -> Tensor:
+    """Sums the elements at floor(at) + offset, each times its weight."""
+    if x.dtype not in FLOATS:
+        raise Unsupported(f"interpolating {x.dtype} is not implemented")
+    axis = stretch.axis
+
+    def sources(offset: int) -> Tensor:
+        return b.map(lambda coordinate: stretch.clamped(call("floor", coordinate) + offset), at)
+
+    taps = [(sources(offset), weight) for offset, weight in weights.items()]
+
+    def element(i: Shape) -> Expr:
+        terms = (
+            x[replaced(i, axis, lookup(source[i[axis]], stretch.old))] * weight[i[axis]].astype(x.dtype)
+            for source, weight in taps
+        )
+        return reduce(operator.add, terms)
+
+    return b.compute(replaced(x.shape, axis, stretch.new), element)

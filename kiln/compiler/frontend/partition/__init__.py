@@ -1,0 +1,24 @@
+"""Decide what is compiled: a verdict for each node, then groups, then one custom op for each group."""
+
+from kiln.compiler.frontend.partition.guard import guard_program
+from kiln.compiler.frontend.partition.model_file import write_model
+from kiln.compiler.frontend.partition.partitioning import Group, Partitioning, plan_partitions
+from kiln.compiler.frontend.partition.replacement import CustomNode, calls_alone, contract, unchanged
+from kiln.compiler.frontend.partition.verdicts import Reason, blocklisted, judge
+from kiln.compiler.frontend.partition.work import arithmetic
+
+__all__ = [
+    "CustomNode",
+    "Group",
+    "Partitioning",
+    "Reason",
+    "arithmetic",
+    "blocklisted",
+    "calls_alone",
+    "contract",
+    "guard_program",
+    "judge",
+    "plan_partitions",
+    "unchanged",
+    "write_model",
+]

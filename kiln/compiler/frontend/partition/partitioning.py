@@ -1,0 +1,181 @@
+"""Group the nodes that can be compiled into the fewest partitions that leave the graph acyclic.
+
+A node's level counts how often the paths to it leave compiled code. Two compiled nodes on such a path
+can never share a partition, so one partition for each level is the least possible, and one sweep finds it.
+"""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.partition.dataflow import compiled_reads, is_folded, reads, writes
+from kiln.compiler.frontend.partition.verdicts import Reason
+from kiln.request import Options
+
+# ONNX Runtime does these without a copy, or in one pass that a kernel of ours would not beat.
+_CHEAP_OPS = frozenset(
+    {"Cast", "CastLike", "Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+)
+
+_KEEP_ALL = 'Set keep to "all".'
+_SIZES_FOR_ORT = Reason("size_arithmetic", "It only computes sizes for what runs on ONNX Runtime.")
+_FOLDED_BY_ORT = Reason("nothing_compiled", "It would vanish into a partition, but there is none.")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The nodes of one partition, in topological order, and those of their values that others read."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def part(self, start: int, stop: int) -> "Group":
+        """A run of these nodes as a partition of its own."""
+        nodes = self.nodes[start:stop]
+        later = (value for node in self.nodes[stop:] for value in reads(node) if not value.is_known)
+        return _group(nodes, {*self.outputs, *later})
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    steps: tuple[Node | Group, ...]  # what the artifact runs, in order; the other nodes have vanished
+    reasons: Mapping[Node, Reason]  # for each step that is a node
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Group))
+
+    @property
+    def is_original(self) -> bool:
+        """Whether nothing is compiled, so that the artifact is the original graph."""
+        return bool(self.reasons) and not self.groups
+
+
+def plan_partitions(graph: Graph, options: Options, refused: Mapping[Node, Reason]) -> Partitioning:
+    reasons = dict(refused)
+    if options.keep == "faster":
+        reasons |= _cheap_producers(graph, reasons)
+    while True:
+        plan = _plan(graph, reasons)
+        dropped = {
+            node: reason
+            for group in plan.groups
+            if (reason := _not_worthwhile(group, options, alone=len(plan.steps) == 1))
+            for node in group.nodes
+        }
+        if not dropped:
+            break
+        # On ONNX Runtime these nodes read tensors that a partition would not, so the levels may change.
+        reasons |= dropped
+    if plan.is_original:
+        reasons |= plan.reasons
+        return Partitioning(graph.nodes, {node: reasons.get(node, _FOLDED_BY_ORT) for node in graph.nodes})
+    return plan
+
+
+def _plan(graph: Graph, refused: Mapping[Node, Reason]) -> Partitioning:
+    needs, reasons = _live_nodes(graph, refused)
+    levels = _levels(graph, needs, reasons)
+    on_ort: dict[int, list[Node]] = {}
+    compiled: dict[int, list[Node]] = {}
+    exported = set(graph.outputs)
+    for node, level in levels.items():
+        (on_ort if node in reasons else compiled).setdefault(level, []).append(node)
+        exported.update(v for v in needs[node] if v.producer and levels.get(v.producer, level) < level)
+    steps: list[Node | Group] = []
+    for level in sorted({*on_ort, *compiled}):
+        steps += on_ort.get(level, ())
+        if level in compiled:
+            steps.append(_group(compiled[level], exported))
+    return Partitioning(tuple(steps), reasons)
+
+
+def _levels(graph: Graph, needs: Mapping[Node, list[Value]], on_ort: Container[Node]) -> dict[Node, int]:
+    """The earliest level for each node, in topological order. But a DequantizeLinear waits for its readers,
+    whose partition then has the integers to multiply."""
+    levels: dict[Node, int] = {}
+    makers = {node: [v.producer for v in needs[node] if v.producer and v.producer in needs] for node in needs}
+    for node in filter(needs.__contains__, graph.nodes):
+        after = (levels[maker] + (node in on_ort and maker not in on_ort) for maker in makers[node])
+        levels[node] = max(after, default=0)
+    latest: dict[Node, int] = {}
+    for node in reversed(levels):
+        if node not in on_ort and _dequantizes(node):
+            levels[node] = latest.get(node, levels[node])
+        bound = levels[node] - (node in on_ort)
+        latest.update({maker: min(latest.get(maker, bound), bound) for maker in makers[node]})
+    return levels
+
+
+def _dequantizes(node: Node) -> bool:
+    source = reads(node)[0].producer if node.op_type == "Transpose" else node
+    return source is not None and source.op_type == "DequantizeLinear"
+
+
+def _live_nodes(
+    graph: Graph, refused: Mapping[Node, Reason]
+) -> tuple[dict[Node, list[Value]], dict[Node, Reason]]:
+    """What each node that still has to run needs, and the reasons of those that run on ONNX Runtime."""
+    needs: dict[Node, list[Value]] = {}
+    reasons: dict[Node, Reason] = {}
+    wanted = set(graph.outputs)
+    original_sizes: set[Value] = set()  # Size arithmetic on ORT is kept whole, back to its Shape nodes.
+    for node in reversed(graph.nodes):
+        reason = refused.get(node)
+        is_wanted = any(value in wanted and value.constant is None for value in writes(node))
+        if not is_wanted and not (reason and reason.code == "blocklisted"):
+            continue
+        if reason is None and is_folded(node) and not original_sizes.isdisjoint(writes(node)):
+            reason = _SIZES_FOR_ORT
+        needs[node] = reads(node) if reason else compiled_reads(graph, node)
+        wanted.update(needs[node])
+        if reason:
+            reasons[node] = reason
+            if is_folded(node):
+                original_sizes.update(needs[node])
+    return needs, reasons
+
+
+def _group(nodes: Sequence[Node], exported: set[Value]) -> Group:
+    outputs = (value for node in nodes for value in writes(node) if value in exported)
+    return Group(tuple(nodes), tuple(value for value in outputs if value.constant is None))
+
+
+def _not_worthwhile(group: Group, options: Options, *, alone: bool) -> Reason | None:
+    if all(map(is_folded, group.nodes)) and not alone:
+        return _SIZES_FOR_ORT
+    count = sum(not _is_cheap(node) for node in group.nodes)
+    if count == 0 and options.keep == "faster":
+        return Reason("only_reshapes", "Its partition would only reshape or cast.", _KEEP_ALL)
+    if max(count, 1) < options.min_ops:
+        message = f"Its partition would have {count} compute nodes, and min_ops is {options.min_ops}."
+        return Reason("min_ops", message, f"Lower min_ops to {max(count, 1)}.")
+    return None
+
+
+def _is_cheap(node: Node) -> bool:
+    return node.op_type in _CHEAP_OPS or is_folded(node)
+
+
+def _cheap_producers(graph: Graph, refused: Mapping[Node, Reason]) -> dict[Node, Reason]:
+    """Nodes that feed only ONNX Runtime, and would either fuse there or have nothing to fuse with here."""
+    after_kernel: set[Value] = set()
+    for node in graph.nodes:
+        if node not in refused and (not _is_cheap(node) or _any_in(reads(node), after_kernel)):
+            after_kernel.update(writes(node))
+    reason = Reason("cheap_producer", "It is cheap, and its consumers run on ONNX Runtime.", _KEEP_ALL)
+    found: dict[Node, Reason] = {}
+    read_elsewhere = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node in refused or is_folded(node):
+            continue
+        movable = node.op_type == "DequantizeLinear" or not _any_in(writes(node), after_kernel)
+        if movable and not _any_in(writes(node), read_elsewhere):
+            found[node] = reason
+        else:
+            read_elsewhere.update(reads(node))
+    return found
+
+
+def _any_in(values: Iterable[Value], among: set[Value]) -> bool:
+    return not among.isdisjoint(values)

@@ -1,0 +1,144 @@
+"""Replace each group by one custom-op node, and give the nodes that remain everything that they read."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.partition.dataflow import reads, writes
+from kiln.compiler.frontend.partition.fallback import with_fallback
+from kiln.compiler.frontend.partition.model_file import Contents, Streamed
+from kiln.compiler.frontend.partition.partitioning import Group, Partitioning
+from kiln.errors import CompileError, quote
+
+
+@dataclass(frozen=True)
+class CustomNode:
+    """A built group, as its node in the artifact needs it."""
+
+    domain: str
+    op_type: str
+    attributes: Mapping[str, str]
+    inputs: tuple[str, ...]
+    outputs: tuple[Value, ...]
+    weights: Streamed
+
+
+def unchanged(graph: Graph) -> Contents:
+    source = graph.source.graph
+    stored = {name: value.const_value for name, value in source.initializers.items()}
+    initializers = {name: tensor for name, tensor in stored.items() if tensor is not None}
+    return Contents(tuple(map(ir.serde.serialize_node, source)), initializers, {}, ())
+
+
+def calls_alone(graph: Graph, calls: Sequence[CustomNode]) -> Contents:
+    """Just the partitions' nodes and weights, to be checked one by one."""
+    nodes, blobs = _call_nodes(graph, calls)
+    return Contents(tuple(nodes), {}, blobs, ())
+
+
+def contract(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> Contents:
+    """The artifact's graph, given a call for each of the plan's groups, and then any guard's."""
+    count = len(plan.groups)
+    contents = unchanged(graph) if plan.is_original else _spliced(graph, plan, calls[:count])
+    if graph.falls_back and not plan.is_original:
+        return with_fallback(graph, contents, unchanged(graph), unused_prefix(graph))
+    # Nothing reads a guard's output. Of such nodes, ONNX Runtime runs the last one first.
+    guards, blobs = _call_nodes(graph, calls[count:], "guard")
+    edges = [_value_info(value) for call in calls[count:] for value in call.outputs]
+    return replace(
+        contents,
+        nodes=(*contents.nodes, *guards),
+        blobs={**contents.blobs, **blobs},
+        value_info=(*contents.value_info, *edges),
+    )
+
+
+def _spliced(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> Contents:
+    call_nodes, blobs = _call_nodes(graph, calls)
+    call_node = dict(zip(plan.groups, call_nodes, strict=True))
+    nodes = [call_node[step] if isinstance(step, Group) else _original(step) for step in plan.steps]
+    initializers = _initializers(graph, plan.reasons)
+    _check_order(graph, plan, nodes, {*initializers, *blobs})
+    graph_outputs = set(graph.outputs)
+    edges = [_value_info(value) for call in calls for value in call.outputs if value not in graph_outputs]
+    return Contents(tuple(nodes), initializers, blobs, tuple(edges))
+
+
+def _original(node: Node) -> onnx.NodeProto:
+    return ir.serde.serialize_node(node.source)
+
+
+def _call_nodes(
+    graph: Graph, calls: Sequence[CustomNode], role: str = "partition"
+) -> tuple[list[onnx.NodeProto], dict[str, Streamed]]:
+    prefix = unused_prefix(graph)
+    nodes, blobs = [], {}
+    for number, call in enumerate(calls):
+        name = f"{prefix}{role}_{number}"
+        inputs, outputs = [*call.inputs, f"{name}_weights"], [value.name for value in call.outputs]
+        node = onnx.helper.make_node(call.op_type, inputs, outputs, name, domain=call.domain)
+        node.attribute.extend(onnx.helper.make_attribute(key, text) for key, text in call.attributes.items())
+        nodes.append(node)
+        blobs[inputs[-1]] = call.weights
+    return nodes, blobs
+
+
+def unused_prefix(graph: Graph) -> str:
+    """What no name in the model starts with."""
+    names = [name for scope in graph.source.graphs() for name in _names_in(scope) if name.startswith("kiln")]
+    underscores = max((len(name[4:]) - len(name[4:].lstrip("_")) for name in names), default=0)
+    return "kiln" + "_" * (underscores + 1)
+
+
+def _names_in(scope: ir.Graph) -> Iterable[str]:
+    yield from scope.initializers
+    yield from (value.name or "" for value in scope.inputs)
+    yield from (node.name or "" for node in scope)
+    yield from (value.name or "" for node in scope for value in node.outputs)
+
+
+def _initializers(graph: Graph, on_ort: Mapping[Node, object]) -> dict[str, ir.TensorProtocol]:
+    """The defaults of inputs, and each constant that is read outside partitions and that no node makes."""
+    stored = graph.source.graph.initializers
+    read = [*graph.inputs, *graph.outputs, *(value for node in on_ort for value in reads(node))]
+    made = {value for node in on_ort for value in writes(node)}
+    tensors: dict[str, ir.TensorProtocol] = {}
+    for value in dict.fromkeys(read):
+        if value.name in stored and (tensor := stored[value.name].const_value) is not None:
+            tensors[value.name] = tensor
+        elif value.constant is not None and value not in made:
+            tensors[value.name] = _tensor(value.constant)
+    return tensors
+
+
+def _tensor(array: np.ndarray) -> ir.TensorProtocol:
+    if array.dtype.kind in "OSU":
+        return ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(array.astype(object)))
+    return ir.Tensor(array)
+
+
+def _value_info(value: Value) -> onnx.ValueInfoProto:
+    # ORT plans memory by these. It would take two sizes with one name to be equal, so free ones get none.
+    shape = [size if isinstance(size, int) else None for size in value.shape or ()]
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
+    return onnx.helper.make_tensor_value_info(value.name, element, shape)
+
+
+def _check_order(graph: Graph, plan: Partitioning, nodes: Sequence[onnx.NodeProto], stored: set[str]) -> None:
+    """Prove that there is no cycle, from the names in the finished nodes and not from the grouping."""
+    defined = {"", *stored, *(value.name for value in graph.inputs)}
+
+    def require(names: Iterable[str]) -> None:
+        for name in names:
+            if name not in defined:
+                raise CompileError(f"Partitioning left {quote(name)} to be read before it is made.")
+
+    for step, node in zip(plan.steps, nodes, strict=True):
+        require(node.input)
+        require(value.name for value in (step.captured if isinstance(step, Node) else ()))
+        defined.update(node.output)
+    require(value.name for value in graph.outputs)

@@ -1,0 +1,70 @@
+"""Judge each node alone: it can be compiled, or here is why it stays on ONNX Runtime."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kiln.compiler.frontend import lower
+from kiln.compiler.frontend.graph.model import Graph, Node
+from kiln.compiler.frontend.partition.dataflow import is_folded, reads
+from kiln.compiler.frontend.partition.naming import named_nodes, of_op_types
+from kiln.compiler.support.disposable import Failure, attempt_each
+from kiln.errors import quote
+from kiln.request import Options
+
+TRIAL_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a node stays on ONNX Runtime, and the hint or option that would change that."""
+
+    code: str
+    message: str
+    remedy: str | None = None
+
+
+def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
+    """The reason for every node that cannot be compiled, those in `blocked` included."""
+    reasons = dict(blocked)
+    for source in graph.symbols.values():
+        if (node := source.value.producer) is not None:
+            message = f"The size of {quote(source.value.name)} is only known once the node has run."
+            reasons.setdefault(node, Reason("data_dependent_size", message))
+    open_nodes = [node for node in graph.nodes if node not in reasons and not is_folded(node)]
+    trials = attempt_each(lambda node: lower.refusal(graph, node), open_nodes, TRIAL_SECONDS)
+    for node, trial in zip(open_nodes, trials, strict=True):
+        if isinstance(trial, Failure):
+            reasons[node] = Reason("build_failed", f"Lowering failed: {trial.message}.")
+        elif trial is not None:
+            reasons[node] = Reason("unsupported", trial)
+    return {**reasons, **_unlockable(graph, reasons)}
+
+
+def _unlockable(graph: Graph, reasons: Mapping[Node, Reason]) -> dict[Node, Reason]:
+    """The refused nodes that lack a shape because an input of the model has none."""
+    culprits = {value: value.name for value in graph.inputs if value.shape is None and value.dtype}
+    found = {}
+    for node in graph.nodes:
+        name = next((culprits[value] for value in reads(node) if value in culprits), None)
+        if name is None:
+            continue
+        culprits.update({value: name for value in node.outputs if value is not None and value.shape is None})
+        if node in reasons and reasons[node].code == "unsupported":
+            remedy = f"Give the input {quote(name)} a shape in shape_hints."
+            found[node] = Reason("unknown_shape", reasons[node].message, remedy)
+    return found
+
+
+def blocklisted(graph: Graph, options: Options) -> dict[Node, Reason]:
+    """The nodes that the caller keeps on ONNX Runtime. An entry that names nothing is an error."""
+    by_type = of_op_types(graph, options.blocklist_ops, "blocklist_ops")
+    by_name = named_nodes(graph, options.blocklist_nodes, "blocklist_nodes")
+    reasons = {}
+    for node in graph.nodes:
+        if node in by_type:
+            remedy = f"Remove {quote(by_type[node])} from blocklist_ops."
+            reasons[node] = Reason("blocklisted", "Its op type is in blocklist_ops.", remedy)
+        elif node in by_name:
+            remedy = "Remove it from blocklist_nodes."
+            reasons[node] = Reason("blocklisted", "It is in blocklist_nodes.", remedy)
+    return reasons

@@ -1,0 +1,73 @@
+"""Integer arithmetic on sizes and indices that may be unknown until the call.
+
+A `Dim` is an int, or a `Term`: a polynomial over atoms, kept in one normal form so that `==` is
+structural. A remainder is spelled `x - d * (x // d)`, which makes a split index cancel when it is
+flattened again. Terms have no `<`: ask `at_most`, which answers true only when it has a proof.
+"""
+
+from kiln.compiler.ir.dims.bounds import at_most, clamp, maximum, minimum
+from kiln.compiler.ir.dims.broadcasting import broadcast_shapes, is_capped, stretch
+from kiln.compiler.ir.dims.division import ceil_div, exact_div, floor_div
+from kiln.compiler.ir.dims.indexing import ravel, stride_of, unravel
+from kiln.compiler.ir.dims.terms import (
+    LARGEST_SIZE,
+    Atom,
+    Axis,
+    Binary,
+    Dim,
+    Keyed,
+    Monomial,
+    Shape,
+    Substitution,
+    Symbol,
+    Term,
+    as_atom,
+    atoms_in,
+    collect,
+    evaluate,
+    interval,
+    parts,
+    product,
+    substitute,
+    symbols,
+    variables,
+    without_atom,
+)
+
+__all__ = [
+    "LARGEST_SIZE",
+    "Atom",
+    "Axis",
+    "Binary",
+    "Dim",
+    "Keyed",
+    "Monomial",
+    "Shape",
+    "Substitution",
+    "Symbol",
+    "Term",
+    "as_atom",
+    "at_most",
+    "atoms_in",
+    "broadcast_shapes",
+    "ceil_div",
+    "clamp",
+    "collect",
+    "evaluate",
+    "exact_div",
+    "floor_div",
+    "interval",
+    "is_capped",
+    "maximum",
+    "minimum",
+    "parts",
+    "product",
+    "ravel",
+    "stretch",
+    "stride_of",
+    "substitute",
+    "symbols",
+    "unravel",
+    "variables",
+    "without_atom",
+]

@@ -1,0 +1,216 @@
+"""The ops of a tensor program, and the program itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Axis, Dim, Shape, Symbol
+from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, const, loads, substitute
+
+Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
+
+
+def neutral(reducer: Reducer, dtype: str) -> Expr:
+    """The result of reducing nothing."""
+    if reducer in ("add", "mul"):
+        return const(int(reducer == "mul"), dtype)
+    if dtype == "bool":
+        return const(reducer == "min", dtype)
+    low, high = (-math.inf, math.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return const(low if reducer == "max" else high, dtype)
+
+
+def axes_of(shape: Sequence[Dim], prefix: str = "i") -> tuple[Axis, ...]:
+    """The loop variables that a body over `shape` is written in: `i` for outputs, `r` for reductions."""
+    return tuple(Axis(f"{prefix}{position}", size) for position, size in enumerate(shape))
+
+
+def index_of(axes: Sequence[Axis]) -> Shape:
+    return tuple(0 if axis.extent == 1 else axis.dim for axis in axes)
+
+
+def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim], result: Sequence[Dim]) -> Shape:
+    """Where element `index` of a broadcast `result` lies in an operand of this `shape`."""
+
+    def position(i: Dim, size: Dim, whole: Dim) -> Dim:
+        if size == whole or dims.interval(size)[0] > 1 or dims.is_capped(size, whole):
+            return i
+        return i * dims.clamp(size - 1, 0, 1)  # a stride of 0 or 1, settled at the call
+
+    skip = len(result) - len(shape)
+    return tuple(map(position, index[skip:], shape, result[skip:]))
+
+
+@dataclass(frozen=True)
+class Compute:
+    """output[i...] = body, or the reduction of body over r...; min and max pass NaN on."""
+
+    output: Tensor
+    body: Expr
+    reducer: Reducer | None = None
+    extents: Shape = ()
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(load.tensor for load in loads(self.body)))
+
+    def at(self, index: Sequence[Dim]) -> Expr:
+        """The body for one element of the output."""
+        return substitute(self.body, dict(zip(axes_of(self.output.shape), index, strict=True)))
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """[..., M, K] times [..., K, N]. Leading axes broadcast.
+
+    The operands are float32, or 8-bit integers that give int32 sums. Those come with `zeros`, int32 values
+    to subtract from them first, which broadcast to each operand and do not vary along K. `precision` is
+    the type that float operands may be rounded to.
+    """
+
+    output: Tensor
+    left: Tensor
+    right: Tensor
+    zeros: tuple[Tensor, ...] = ()
+    precision: str = "float32"
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.left, self.right, *self.zeros
+
+
+@dataclass(frozen=True)
+class Conv:
+    """[N, C, spatial...] by [O, C / groups, window...], with zeros outside the image.
+
+    `pads` are those before each spatial axis; the output's shape implies the ones after. Types are as in
+    `MatMul`; the image has one zero, and the weights one for each filter or one in all.
+    """
+
+    output: Tensor
+    image: Tensor
+    weights: Tensor
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Shape
+    groups: int
+    zeros: tuple[Tensor, ...] = ()
+    precision: str = "float32"
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.image, self.weights, *self.zeros
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(score) times value, for query [..., M, D], key [..., N, D] and value [..., N, W].
+
+    All are float32 and have the output's leading axes. `score` is written in the axes of `score_shape`,
+    with `Total` for the dot product of a query and a key, and holds the scale, masks and biases.
+    A row is zeros where there are no keys, where its largest score is at most `hidden`, and, with
+    `zeroes_nan`, where its softmax is NaN. `precision` is as in `MatMul`, for both products.
+    """
+
+    output: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    score: Expr
+    hidden: float | None = None
+    zeroes_nan: bool = False
+    precision: str = "float32"
+    absorbed: tuple[str, ...] = ()  # the nodes whose work it does, for the report
+
+    @property
+    def score_shape(self) -> Shape:
+        return (*self.output.shape[:-1], self.key.shape[-2])
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.query, self.key, self.value, *dict.fromkeys(load.tensor for load in loads(self.score))
+
+
+class _Turn(Symbol):
+    def spell(self) -> str:
+        return "turn"  # unlike any size of a model, whose name is quoted
+
+
+# Counts a loop's turns from 0. It may be part of an index, but not of a shape.
+TURN: Symbol = _Turn("turn")
+
+
+@dataclass(frozen=True)
+class Update:
+    """A part of a loop's next state: state[index] = source[i...]."""
+
+    source: Tensor
+    index: Shape
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A recurrence. `output` is the history of its state: `initial`, and then one slice for each turn.
+
+    The ops of `body` run once in each turn, and may read output[TURN]. Their results are not visible
+    outside. Together the `updates` fill output[TURN + 1]. Loops do not nest.
+    """
+
+    output: Tensor
+    initial: Tensor
+    body: tuple[Op, ...]
+    updates: tuple[Update, ...]
+
+    @property
+    def turns(self) -> Dim:
+        return self.output.shape[0] - 1
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        own = {self.output, *(op.output for op in self.body)}
+        read = [tensor for op in self.body for tensor in op.inputs]
+        read += [self.initial, *(update.source for update in self.updates)]
+        return tuple(tensor for tensor in dict.fromkeys(read) if tensor not in own)
+
+
+Op: TypeAlias = Compute | MatMul | Conv | Attention | Loop
+
+
+def live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:
+    """The ops that the outputs depend on."""
+    live = set(outputs)
+    kept = []
+    for op in reversed(ops):
+        if op.output in live:
+            kept.append(op)
+            live.update(op.inputs)
+    return kept[::-1]
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """What lowering assumed about sizes: the call fails with `message` unless `zero` is 0."""
+
+    zero: Dim
+    message: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """One partition. Its inputs and outputs are those of its node in the artifact, by name and in order.
+
+    Every symbol in it but TURN is a whole dimension of some input. An input that no op reads is there for its
+    shape alone, and may be of any dtype. An output may also be an input, a constant or another output.
+    """
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    ops: tuple[Op, ...]
+    requirements: tuple[Requirement, ...]
+    origins: Mapping[Tensor, str]  # the name of the node that each op came from, for the report

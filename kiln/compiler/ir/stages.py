@@ -1,0 +1,200 @@
+"""Stages: loop nests over flat buffers, the form in which ops are fused and scheduled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
+
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Axis, Dim, Shape, Substitution
+from kiln.compiler.ir.expr import Expr, Load, Tensor
+from kiln.compiler.ir.program import Reducer, axes_of
+
+WIDEST_WINDOW = 7
+
+Rewriter = Callable[[Expr], Expr]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    family: ClassVar[str] = "reduce"
+
+    reducer: Reducer
+    extents: Shape
+    body: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def map(self, rewrite: Rewriter) -> Self:
+        return replace(self, body=rewrite(self.body))
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """left * right, summed over taps (r0) and depth (r1), in a stage of (outer..., rows, inner..., columns).
+
+    `left` does not vary with the column. It loads consecutive elements along the depth, perhaps under a
+    condition that gives zeros instead. `right` does not vary with the row. Integers give int32 sums;
+    floats may be rounded to `precision`. A backend subclasses this with its instruction, tile and packing.
+    """
+
+    family: ClassVar[str] = "matmul"
+
+    extents: tuple[Dim, Dim]
+    left: Expr
+    right: Expr
+    row_axis: int
+    precision: str
+
+    @property
+    def dtype(self) -> str:
+        """That of the sums."""
+        return "int32" if self.left.dtype in expr.INTEGERS else "float32"
+
+    @property
+    def step(self) -> int:
+        """The products for each index of the depth: a backend may count it in dot products."""
+        return 1
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.left, self.right
+
+    def map(self, rewrite: Rewriter) -> Self:
+        return replace(self, left=rewrite(self.left), right=rewrite(self.right))
+
+
+@dataclass(frozen=True)
+class AttentionCore:
+    """`ops.Attention` over keys (r0) and depth (r1), in a stage of (outer..., queries, value width).
+
+    `query` is in (outer, row, r1), `key` in (outer, r0, r1) and `value` in (outer, r0, column). Each has a
+    stride of 1 along the last of these, and a fixed stride along the one before. `score` is in
+    (outer, row, r0), with `Total` for the dot product.
+    """
+
+    family: ClassVar[str] = "attention"
+
+    extents: tuple[Dim, Dim]
+    query: Load
+    key: Load
+    value: Load
+    score: Expr
+    hidden: float | None
+    zeroes_nan: bool
+    precision: str
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.query, self.key, self.value, self.score
+
+    def map(self, rewrite: Rewriter) -> Self:
+        query, key, value, score = map(rewrite, self.exprs)
+        assert isinstance(query, Load) and isinstance(key, Load) and isinstance(value, Load)
+        return replace(self, query=query, key=key, value=value, score=score)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """For each index (i0, i1, ...) of `shape` where no guard is negative: output[offset] = value."""
+
+    output: Tensor
+    shape: Shape
+    offset: Dim
+    value: Expr
+    core: Reduction | Contraction | AttentionCore | None = None
+    guards: Shape = ()
+    unrolled: int = 0  # how many axes before the last are written out, so that their values share work
+    origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    site: str = field(default="", repr=False, compare=False)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return axes_of(self.shape)
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.value, *(self.core.exprs if self.core else ()))
+
+    @property
+    def loads(self) -> list[Load]:
+        return expr.loads(*self.exprs)
+
+    @property
+    def extents(self) -> Shape:
+        return self.core.extents if self.core else ()
+
+    @property
+    def flops(self) -> Dim:
+        """The operations of its sums."""
+        if isinstance(self.core, AttentionCore):
+            keys, depth = self.extents
+            return 2 * dims.product(self.shape[:-1]) * keys * (depth + self.shape[-1])
+        step = self.core.step if isinstance(self.core, Contraction) else 1
+        return 2 * step * dims.product((*self.shape, *self.extents)) if self.extents else 0
+
+    @property
+    def window(self) -> int:
+        """The width of the small window that this stage slides over an image, as pooling does, or 0."""
+        if not isinstance(self.core, Reduction) or len(self.shape) < 2 or not self.extents:
+            return 0
+        width, row, tap = self.extents[-1], self.axes[-2], axes_of(self.extents, "r")[-1]
+        if not (isinstance(width, int) and isinstance(row.extent, int) and 1 < width <= WIDEST_WINDOW):
+            return 0
+        offsets = [load.index[0] for load in expr.loads(self.core.body)]
+        slides = any({row, tap} <= dims.variables(offset) for offset in offsets)
+        return width if slides and all(dims.stride_of(at, self.axes[-1]) in (0, 1) for at in offsets) else 0
+
+    def all_dims(self) -> Iterator[Dim]:
+        yield from (*self.shape, *self.extents, self.offset, *self.guards)
+        for node in expr.walk(*self.exprs):
+            yield from node.indices
+
+    def map(self, rewrite: Rewriter) -> Stage:
+        return replace(self, value=rewrite(self.value), core=self.core and self.core.map(rewrite))
+
+    def substitute(self, values: Substitution) -> Stage:
+        return replace(
+            self.map(lambda body: expr.substitute(body, values)),
+            offset=dims.substitute(self.offset, values),
+            guards=tuple(dims.substitute(guard, values) for guard in self.guards),
+        )
+
+
+def operation_count(*roots: Expr) -> int:
+    """Roughly the vector instructions that one evaluation takes."""
+    calls = (node for node in expr.walk(*roots) if isinstance(node, expr.Call))
+    return sum(16 if node.op in expr.FUNCTIONS else 1 for node in calls)
+
+
+def work(stages: Sequence[Stage]) -> Dim:
+    """Roughly the scalar operations that the stages take."""
+    total: Dim = 0
+    for stage in stages:
+        shared = math.prod(dims.interval(size)[1] for size in stage.shape[-1 - stage.unrolled : -1])
+        each = dims.product(stage.extents) if stage.core else 0
+        if isinstance(stage.core, Reduction):
+            each = each * (2 + operation_count(stage.core.body) // shared)
+        elif isinstance(stage.core, AttentionCore):
+            (keys, depth), softmax = stage.extents, operation_count(expr.call("exp", stage.core.score))
+            each, total = keys, total + dims.product(stage.shape[:-1]) * keys * (depth + softmax)
+        total = total + dims.product(stage.shape) * (each + 4 + operation_count(stage.value) // shared)
+    return total
+
+
+def reduces_along_memory(core: Reduction, last_output: Axis) -> bool:
+    """Whether vectors should lie along the reduction rather than along the results."""
+    if not core.extents:
+        return False
+    offsets = [load.index[0] for load in expr.loads(core.body)]
+
+    def scattered(axis: Axis) -> int:
+        return sum(dims.stride_of(offset, axis) not in (0, 1) for offset in offsets)
+
+    last = axes_of(core.extents, "r")[-1]
+    is_short = dims.interval(last.extent)[1] < 4
+    return last_output.extent == 1 or (not is_short and scattered(last) < scattered(last_output))

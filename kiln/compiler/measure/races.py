@@ -1,0 +1,108 @@
+"""Time an artifact beside the original: as a whole, by partition and by kernel."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+from kiln.artifact import LIBRARY_FILE
+from kiln.compiler.check import variants
+from kiln.compiler.check.cases import Case
+from kiln.compiler.check.reference import Edges, Reference
+from kiln.compiler.check.runner import Runner
+from kiln.compiler.frontend.graph.runtime import has_cuda_provider
+from kiln.compiler.measure.kernel_times import step_seconds
+from kiln.compiler.measure.stopwatch import Stopwatch, Timed
+from kiln.compiler.support.disposable import Failure, attempt, attempt_each
+from kiln.report import Timing
+
+log = logging.getLogger("kiln")
+
+_KERNEL_SECONDS = 0.1
+_USUAL_SECONDS, _OTHER_SECONDS = 3.0, 0.7  # for timing one shape
+_MOST_TIMED_SHAPES = 8
+_UNTIMED = ("awkward", "empty")
+
+
+def time_model(
+    reference: Reference, directory: Path, stopwatch: Stopwatch, *, against_gpu: bool
+) -> tuple[Timing, ...] | Failure:
+    """The whole artifact beside the original, at the usual shape first.
+
+    `against_gpu` runs the original on ONNX Runtime's CUDA provider, if it has one that works.
+    """
+    cases = _timed_cases(reference)
+
+    def race(on_gpu: bool) -> tuple[Timing, ...]:
+        original = Runner(reference.rival, reference.threads, times_on_gpu=on_gpu)
+        compiled = reference.artifact_runner(directory)
+        return tuple(
+            stopwatch.race(
+                original.bound(case.feeds),
+                _warmed(reference, compiled.bound(case.feeds)),
+                case,
+                _USUAL_SECONDS if case is cases[0] else _OTHER_SECONDS,
+                decides=case is cases[0],
+            ).model_copy(update={"provider": original.timed_provider})
+            for case in cases
+        )
+
+    with stopwatch.alone():
+        if against_gpu and has_cuda_provider():
+            timings = attempt(partial(race, on_gpu=True), 4 * reference.patience)
+            if not isinstance(timings, Failure):
+                return timings
+            log.warning("The race with ONNX Runtime's CUDA provider failed: %s", timings.message)
+        return attempt(partial(race, on_gpu=False), 4 * reference.patience)
+
+
+def _warmed(reference: Reference, run: Timed) -> Timed:
+    """A race leaves out only a shape's first call, and a CUDA artifact builds its graph in the second."""
+    if reference.on_gpu:
+        run()
+    return run
+
+
+def _timed_cases(reference: Reference) -> list[Case]:
+    """The first case of each shape."""
+    usual, *others = (answer.case for answer in reference.answers)
+    by_shape: dict[object, Case] = {}
+    for case in (usual, *(case for case in others if case.label not in _UNTIMED)):
+        by_shape.setdefault(tuple(case.dimensions.items()), case)
+    return list(by_shape.values())[:_MOST_TIMED_SHAPES]
+
+
+def time_partitions(
+    reference: Reference, directory: Path, partitions: Sequence[Edges], stopwatch: Stopwatch
+) -> list[Timing | None]:
+    """Each partition beside the nodes that it replaces, at the usual shape, in one shape's budget.
+
+    Those run on the CPU for any target, as that is where they would run if the partition were given back.
+    """
+    case, usual = reference.answers[0].case, reference.on_case(0)
+    prepared = cache(lambda: (usual.edge_tensors(partitions)[0], variants.Slicer(directory), usual.slicer()))
+
+    def race(edges: Edges) -> Timing:
+        tensors, built, original = prepared()
+        given = {name: tensors[name] for name in edges.inputs}
+        before = usual.variant_runner(usual.directory, original.cut(edges.outputs, given), optimize=True)
+        after = usual.variant_runner(directory, built.cut(edges.outputs, given), directory / LIBRARY_FILE)
+        budget = _USUAL_SECONDS / len(partitions)
+        return stopwatch.race(before.bound(tensors), _warmed(reference, after.bound(tensors)), case, budget)
+
+    with stopwatch.alone():
+        results = attempt_each(race, partitions, reference.patience)
+    return [None if isinstance(result, Failure) else result for result in results]
+
+
+def time_kernels(
+    reference: Reference, directory: Path, stopwatch: Stopwatch
+) -> Mapping[int, Sequence[float]]:
+    """For each partition, the seconds of its kernel calls in the usual case. Empty if that fails."""
+    feeds = reference.answers[0].case.feeds
+    with stopwatch.alone():
+        times = attempt(
+            lambda: step_seconds([directory], feeds, reference.threads, _KERNEL_SECONDS, fewest_runs=2)[0],
+            reference.patience,
+        )
+    return {} if isinstance(times, Failure) else times

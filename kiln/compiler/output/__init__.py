@@ -1,0 +1,1 @@
+"""Turns a build that has passed into an artifact, with its report and manifest."""

@@ -1,0 +1,67 @@
+"""The report's section on precision, and its warnings."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kiln import report
+from kiln.compiler.check import Outcome
+from kiln.compiler.frontend.partition.work import has_byte_products
+from kiln.compiler.output.reporting import node_record
+from kiln.compiler.search.precision.selection import Selection
+from kiln.errors import quote
+from kiln.report import Report, ReportWarning
+
+
+def with_precision(whole: Report, selection: Selection, against_fp32: Outcome | None = None) -> Report:
+    """`against_fp32` is for int8, where the report's own checks are against the quantised model."""
+    options = selection.options
+    if options.precision == "fp32":
+        return whole
+    summary = whole.summary
+    if against_fp32:
+        summary = summary.model_copy(update={"max_error": against_fp32.max_error})
+    rtol, atol = selection.tolerance.of(np.dtype(np.float32))
+    section = report.Precision(
+        name=options.precision,
+        calibration=("static" if selection.is_static else "dynamic") if options.precision == "int8" else None,
+        low_precision_io=options.low_precision_io,
+        nodes=tuple(map(node_record, selection.nodes)),
+        fp32_nodes=tuple(
+            report.Fp32Node(**dict(node_record(node)), code=why.code, reason=why.message)
+            for node in selection.graph.nodes
+            if (why := selection.returned.get(node))
+        ),
+        max_error=summary.max_error,
+        rtol=rtol,
+        atol=atol,
+    )
+    warnings = (*whole.warnings, *_warnings(selection, against_fp32))
+    return whole.model_copy(update={"summary": summary, "precision": section, "warnings": warnings})
+
+
+def _warnings(selection: Selection, against_fp32: Outcome | None) -> Iterator[ReportWarning]:
+    precision, graph = selection.options.precision, selection.graph
+    if not selection.nodes and not selection.returned:
+        why = "is quantised already" if has_byte_products(graph) else "has no float32 node that would gain"
+        why = "has no node left by precision_deny that would gain" if selection.denied else why
+        message = f'precision "{precision}" changed no node, as the model {why}.'
+        yield ReportWarning(code="nothing_narrowed", message=message)
+    if selection.returned:
+        count, names = len(selection.returned), quote([node.name for node in selection.returned], 300)
+        message = (
+            f"{count} of the {count + len(selection.nodes)} nodes meant for {precision} are in fp32: "
+            f"{names}. The report's precision section says why."
+        )
+        yield ReportWarning(code="kept_in_fp32", message=message)
+    is_dynamic = precision == "int8" and not selection.is_static and not has_byte_products(graph)
+    settled = {*selection.denied, *selection.forced}
+    if is_dynamic and any(node.op_type == "Conv" and node not in settled for node in graph.nodes):
+        message = "Without samples, int8 leaves convolutions in fp32. Send samples to calibrate them on."
+        yield ReportWarning(code="needs_calibration", message=message)
+    if against_fp32 and (against_fp32.amplifies or not against_fp32.comparable):
+        message = (
+            "The original differs from itself by more than the tolerance when last bits change, so the error "
+            "of int8 could not be held to it. Judge the artifact on your own data."
+        )
+        yield ReportWarning(code="amplifies_rounding", message=message)

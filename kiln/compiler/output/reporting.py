@@ -1,0 +1,214 @@
+"""Assemble the report from the plan and from what checking found."""
+
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+
+import numpy as np
+
+from kiln import report
+from kiln.compiler.check import Outcome, Reference
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.partition import Partitioning, arithmetic
+from kiln.compiler.frontend.partition.dataflow import reads, writes
+from kiln.compiler.search.building import Built
+from kiln.compiler.search.result import Result
+from kiln.errors import quote
+from kiln.gpu import host_gpu
+from kiln.report import Report, ReportWarning, Stage
+from kiln.targets import is_gpu, processor_name
+from kiln.versions import package_version
+
+_CLEAR_LOSS = 0.97
+
+
+class Shares:
+    """Of a model's arithmetic at the usual shape. Where there is none, each node counts the same."""
+
+    def __init__(self, graph: Graph) -> None:
+        work = {node: arithmetic(node, graph.usual) for node in graph.nodes}
+        self._work = work if any(work.values()) else dict.fromkeys(work, 1)
+        self._total = sum(self._work.values()) or 1
+
+    def of(self, nodes: Iterable[Node]) -> float:
+        return sum(self._work[node] for node in nodes) / self._total
+
+    def compiled_in(self, plan: Partitioning) -> float:
+        """Nodes that vanished count as compiled."""
+        return 1 - self.of(plan.reasons)
+
+
+def assemble_report(result: Result, stages: tuple[Stage, ...]) -> Report:
+    graph, plan, built, reference = result.builder.graph, result.plan, result.built, result.checker.reference
+    shares = Shares(graph)
+    return Report(
+        summary=_summary(result, shares.compiled_in(plan)),
+        warnings=(*graph.warnings, *_warnings(reference, result)),
+        target=result.builder.target,
+        inputs=tuple(map(tensor_record, graph.inputs)),
+        outputs=tuple(map(tensor_record, graph.outputs)),
+        partitions=tuple(_partitions(result, shares)),
+        fallback_nodes=fallback_records(graph, plan),
+        repairs=tuple(
+            report.Repair(
+                nodes=tuple(map(node_record, finding.nodes)),
+                code=finding.reason.code,
+                reason=finding.reason.message,
+                outcome="plain_schedule" if finding.is_rebuilt else "onnxruntime",
+                reproducer=finding.reproducer,
+            )
+            for finding in result.findings
+        ),
+        fusions=tuple(
+            report.Fusion(kind=kernel.family, nodes=kernel.nodes, partition=f"partition_{number}")
+            for number, kernels in enumerate(built.kernels)
+            for kernel in kernels
+            if len(kernel.nodes) > 1
+        ),
+        kernel_counts=_kernel_counts(built),
+        checks=tuple(_checks(reference, result.whole)),
+        timings=tuple(result.timings),
+        environment=environment_record(reference.threads, result.builder.target),
+        stages=stages,
+    )
+
+
+def _summary(result: Result, share: float) -> report.Summary:
+    compared = [result.whole] if result.whole and result.whole.comparable else result.parts
+    speedups = [timing.speedup for timing in result.timings]
+    return report.Summary(
+        verified=result.verified,
+        max_error=max((outcome.max_error or 0.0 for outcome in compared), default=None),
+        speedup=next(iter(speedups), None),
+        speedup_min=min(speedups, default=None),
+        compiled_share=share,
+    )
+
+
+def _kernel_counts(built: Built) -> report.KernelCounts:
+    distinct = {kernel.name: kernel for kernels in built.kernels for kernel in kernels}.values()
+    reused = sum(kernel.reused for kernel in distinct)
+    tuned = sum(kernel.tuned for kernel in distinct)
+    return report.KernelCounts(built=len(distinct) - reused, reused=reused, tuned=tuned)
+
+
+def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
+    graph, built = result.builder.graph, result.built
+    values = {value.name: value for node in graph.nodes for value in writes(node)}
+    values |= {value.name: value for value in graph.inputs}
+    measurements = zip_longest(result.plan.groups, result.parts, result.partition_timings)
+    for number, (group, outcome, timing) in enumerate(measurements):
+        if group is None:
+            continue
+        seconds = result.kernel_seconds.get(number, ())
+        yield report.Partition(
+            name=f"partition_{number}",
+            nodes=tuple(map(node_record, group.nodes)),
+            kernels=tuple(kernel.name for kernel in built.kernels[number]),
+            calls=tuple(
+                report.KernelCall(
+                    kernel=kernel.name,
+                    family=kernel.family,
+                    nodes=kernel.nodes,
+                    flops=kernel.flops,
+                    bytes=kernel.traffic,
+                    milliseconds=1e3 * seconds[nth] if seconds else None,
+                )
+                for nth, kernel in enumerate(built.kernels[number])
+            ),
+            inputs=tuple(
+                tensor_record(values.get(name) or Value(name)) for name in built.edges[number].inputs
+            ),
+            outputs=tuple(map(tensor_record, group.outputs)),
+            compiled_share=shares.of(group.nodes),
+            max_error=outcome.max_error if outcome else None,
+            timing=timing,
+        )
+
+
+def _checks(reference: Reference, outcome: Outcome | None) -> Iterator[report.Check]:
+    for answer, errors in zip(reference.answers, outcome.errors if outcome else (), strict=False):
+        feeds = answer.case.feeds
+        yield report.Check(
+            label=answer.case.label,
+            dimensions=answer.case.dimensions,
+            input_shapes={name: feed.shape for name, feed in feeds.items() if isinstance(feed, np.ndarray)},
+            max_error=max(errors.values(), default=None),
+            output_errors=dict(errors),
+        )
+    for label, why in reference.skipped.items():
+        yield report.Check(label=label, skipped=why)
+
+
+def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
+    plan = result.plan
+    if not reference.answers:
+        why = next(iter(reference.skipped.values()))
+        message = f"No generated input could be used for checking: {why}. Send samples of real inputs."
+        yield ReportWarning(code="needs_samples", message=message)
+    elif result.whole is None:
+        message = (
+            "The artifact was not compared with the original. Check it on the target before relying on it."
+        )
+        yield ReportWarning(code="not_verified", message=message)
+    if rebuilt := next((finding for finding in result.findings if finding.is_rebuilt), None):
+        message = f"Some kernels were rebuilt without tensor cores, and may be slow. {rebuilt.reason.message}"
+        yield ReportWarning(code="plain_schedule", message=message)
+    if repaired := [node.name for each in result.findings if not each.is_rebuilt for node in each.nodes]:
+        message = (
+            f"Compiling {quote(repaired, 300)} failed, so they stay on ONNX Runtime. The report says how."
+        )
+        yield ReportWarning(code="repaired", message=message)
+    if slow := next((why for why in plan.reasons.values() if why.code == "not_faster"), None):
+        yield ReportWarning(code="not_faster", message=f"{slow.message} {slow.remedy}")
+    elif plan.is_original and reference.answers:
+        message = (
+            "Nothing was compiled, so the artifact is the original. The report gives each node's reason."
+        )
+        yield ReportWarning(code="nothing_compiled", message=message)
+    if result.verified == "partitions" or (result.whole and result.whole.amplifies):
+        outcome = "only its partitions were" if result.verified == "partitions" else "it was"
+        message = (
+            "The model amplifies rounding: ONNX Runtime differs from itself by more than the tolerance when "
+            f"last bits change. So {outcome} compared, with an allowance of that size."
+        )
+        yield ReportWarning(code="amplifies_rounding", message=message)
+    for timing in result.timings:
+        if plan.groups and timing.speedup < _CLEAR_LOSS:
+            message = (
+                f"At the {timing.label} shape the artifact has {timing.speedup:.2f}x the original's speed."
+            )
+            yield ReportWarning(code="slower", message=message)
+
+
+def fallback_records(graph: Graph, plan: Partitioning) -> tuple[report.FallbackNode, ...]:
+    return tuple(
+        report.FallbackNode(
+            **dict(node_record(node)),
+            code=why.code,
+            reason=why.message,
+            remedy=why.remedy,
+            inputs=tuple(dict.fromkeys(value.name for value in reads(node) if value.constant is None)),
+            outputs=tuple(value.name for value in writes(node)),
+        )
+        for node in graph.nodes
+        if (why := plan.reasons.get(node))
+    )
+
+
+def environment_record(threads: int, target: str) -> report.Environment:
+    gpu = host_gpu() if is_gpu(target) else None
+    return report.Environment(
+        processor=processor_name(),
+        threads=threads,
+        onnxruntime_version=package_version("onnxruntime"),
+        gpu=gpu.name if gpu else None,
+    )
+
+
+def node_record(node: Node) -> report.Node:
+    return report.Node(name=node.name, op_type=node.op_type, position=node.origin)
+
+
+def tensor_record(value: Value) -> report.Tensor:
+    shape = None if value.shape is None else tuple(d if isinstance(d, int) else str(d) for d in value.shape)
+    return report.Tensor(name=value.name, dtype=value.dtype or "unknown", shape=shape)

@@ -1,0 +1,1 @@
+"""The loop that partitions, builds, checks and times, and the policies that steer it."""

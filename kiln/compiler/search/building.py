@@ -1,0 +1,166 @@
+"""Build partitions into a folder, in a disposable process."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kiln.artifact import LIBRARY_FILE
+from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.check import Edges
+from kiln.compiler.frontend import lower
+from kiln.compiler.frontend.graph import PASSES as GRAPH_PASSES
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.listings import DEBUG_FOLDER, write_listings
+from kiln.compiler.frontend.partition import (
+    CustomNode,
+    Group,
+    Partitioning,
+    calls_alone,
+    contract,
+    guard_program,
+    write_model,
+)
+from kiln.compiler.frontend.partition.model_file import Contents
+from kiln.compiler.measure.stopwatch import Stopwatch
+from kiln.compiler.support.disposable import Failure, attempt
+from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
+from kiln.request import Options
+from kiln.targets import can_run, is_gpu
+
+if TYPE_CHECKING:
+    from kiln.compiler.fusion.tuning import Variant
+    from kiln.compiler.link import BuildSettings, KernelInfo
+
+# A build has hung once it takes this long, plus so much for each node and each byte of weights.
+BUILD_SECONDS = 180.0
+SECONDS_PER_NODE = 1.0
+SECONDS_PER_BYTE = 1e-7
+
+TENSOR_CORES = "tensor_cores"  # the pass
+
+
+@dataclass(frozen=True)
+class Built:
+    """A model and its library on disk, with each partition's edges and kernels."""
+
+    directory: Path
+    edges: tuple[Edges, ...]
+    kernels: tuple[tuple["KernelInfo", ...], ...]
+
+
+@dataclass(frozen=True)
+class ArtifactBuilder:
+    graph: Graph
+    options: Options
+    target: str
+    threads: int
+    scratch: Path
+    stopwatch: Stopwatch
+    variants: Mapping[str, "Variant"] = field(default_factory=dict)
+    narrow: Mapping[Node, str] = field(default_factory=dict)  # the type of each node in a lower precision
+    plain: frozenset[Node] = frozenset()  # a partition with any of these is built without tensor cores
+    deadline: float = math.inf  # on the monotonic clock
+    started: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        if is_gpu(self.target):
+            nvcc.find_nvcc()  # Without it, no node is to blame.
+        # TVM takes seconds to import: once here, before the forks, and not at all to explain or verify.
+        from kiln.compiler import link
+
+        passes = {*link.PASSES, *GRAPH_PASSES}
+        for name in self.options.disable_passes:
+            if name not in passes:
+                raise InvalidOptionsError(
+                    f"disable_passes names {quote(name)}, which is not a pass.{did_you_mean(name, passes)} "
+                    f"Choose from {', '.join(sorted(passes))}."
+                )
+
+    @property
+    def runs_here(self) -> bool:
+        return can_run(self.target, nvcc.toolkit() if is_gpu(self.target) else None)
+
+    def may_use_tensor_cores(self, group: Group) -> bool:
+        is_allowed = TENSOR_CORES not in self.options.disable_passes and self.plain.isdisjoint(group.nodes)
+        return is_gpu(self.target) and is_allowed
+
+    def without_tensor_cores(self, nodes: Iterable[Node]) -> "ArtifactBuilder":
+        return replace(self, plain=self.plain.union(nodes))
+
+    def artifact(self, plan: Partitioning) -> Built | Failure:
+        return self._build(plan.groups, lambda calls: contract(self.graph, plan, calls), plan)
+
+    def alone(self, groups: Sequence[Group]) -> Built | Failure:
+        """These groups without the rest of the model."""
+        return self._build(groups, lambda calls: calls_alone(self.graph, calls))
+
+    def require_toolchain(self) -> None:
+        """Fail the job if even an empty library does not build, as no node is to blame for that."""
+        if isinstance(failure := self.alone(()), Failure):
+            raise CompileError(
+                f"The toolchain cannot build a library for {self.target}: {failure.message}. "
+                "Check the installation, the free disk space and KILN_CACHE_DIR."
+            )
+
+    def settings(self, debug_dir: Path | None = None) -> "BuildSettings":
+        from kiln.compiler import link
+
+        return link.BuildSettings(
+            target=self.target,
+            threads=self.threads,
+            usual=self.graph.usual,
+            disabled_passes=frozenset(self.options.disable_passes).difference(GRAPH_PASSES),
+            debug_dir=debug_dir,
+            variants=self.variants,
+            started=self.started,
+        )
+
+    def _build(
+        self,
+        groups: Sequence[Group],
+        contents: Callable[[Sequence[CustomNode]], Contents],
+        whole: Partitioning | None = None,
+    ) -> Built | Failure:
+        directory = Path(tempfile.mkdtemp(dir=self.scratch))
+        debug_dir = directory / DEBUG_FOLDER if whole and self.options.debug else None
+        values = {value for group in groups for node in group.nodes for value in node.inputs if value}
+        weights = sum(value.constant.nbytes for value in values if value.constant is not None)
+        nodes = sum(len(group.nodes) for group in groups)
+        seconds = BUILD_SECONDS + SECONDS_PER_NODE * nodes + SECONDS_PER_BYTE * weights
+
+        def build() -> Built:
+            from kiln.compiler import link
+
+            programs = [
+                lower.lower_nodes(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
+            ]
+            outputs = [group.outputs for group in groups]
+            if whole and (guard := guard_program(self.graph, programs)):
+                programs.append(guard)
+                outputs.append(tuple(Value(name, t.dtype, t.shape) for name, t in guard.outputs.items()))
+            if whole and debug_dir:
+                debug_dir.mkdir()
+                write_listings(self.graph, whole, programs[: len(groups)], debug_dir)
+            plain = {n: {TENSOR_CORES} for n, g in enumerate(groups) if not self.plain.isdisjoint(g.nodes)}
+            settings = replace(self.settings(debug_dir), also_disabled=plain)
+            library = link.build_library(programs, settings, directory / LIBRARY_FILE)
+            calls = [
+                CustomNode(
+                    library.domain, op.op_type, op.attributes, tuple(program.inputs), results, op.weights
+                )
+                for results, program, op in zip(outputs, programs, library.ops, strict=True)
+            ]
+            write_model(self.graph, contents(calls), directory)
+            programs, ops = programs[: len(groups)], library.ops[: len(groups)]  # A guard is no partition.
+            return Built(
+                directory,
+                tuple(Edges(tuple(program.inputs), tuple(program.outputs)) for program in programs),
+                tuple(op.kernels for op in ops),
+            )
+
+        with self.stopwatch.sharing():
+            return attempt(build, max(min(seconds, self.deadline - time.monotonic()), 0.0))

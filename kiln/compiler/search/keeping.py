@@ -1,0 +1,65 @@
+"""`keep: "faster"`: which partitions go back to ONNX Runtime because they do not win."""
+
+import logging
+from collections.abc import Sequence
+
+from kiln.compiler.frontend.graph.model import Node
+from kiln.compiler.frontend.graph.runtime import CUDA_PROVIDER
+from kiln.compiler.frontend.partition import Reason
+from kiln.compiler.measure import races
+from kiln.compiler.measure.stopwatch import LEAST_SPEEDUP
+from kiln.compiler.search.result import Result
+from kiln.report import Timing
+from kiln.targets import is_gpu
+
+log = logging.getLogger("kiln")
+
+
+def too_slow(result: Result) -> dict[Node, Reason]:
+    """The nodes to give back: those of the partitions that lose, or else all unless the whole model wins."""
+    plan, timings = result.plan, result.timings
+    if not plan.groups:
+        return {}
+    # One burst of noise can spoil a short race, so a partition has to lose in two, on fresh sessions.
+    suspects = [n for n, timing in enumerate(result.partition_timings) if _loses(timing) and plan.reasons]
+    slow: dict[Node, Reason] = {}
+    for number, timing in zip(suspects, _time_again(result, suspects) if suspects else (), strict=True):
+        if timing and _loses(timing):
+            message = f"Compiled, its partition ran at {timing.speedup:.2f}x ONNX Runtime's speed."
+            slow |= dict.fromkeys(plan.groups[number].nodes, _not_faster(message))
+    if slow or (timings and timings[0].speedup >= LEAST_SPEEDUP):
+        return slow
+    measured = f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed"
+    reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
+    return dict.fromkeys(result.builder.graph.nodes, reason) | dict(plan.reasons)
+
+
+def quantised_too_slow(result: Result) -> Reason | None:
+    """Why int8 is dropped: even on ONNX Runtime alone, a quantised model may lose to the original."""
+    timings = result.timings
+    if is_gpu(result.builder.target) and not result.plan.groups:
+        return _not_faster('In int8, nothing was kept on the GPU. Set keep to "all" to have it anyway.')
+    if timings and timings[0].speedup >= LEAST_SPEEDUP:
+        return None
+    measured = f"ran at {timings[0].speedup:.2f}x the original's speed" if timings else "could not be timed"
+    return _not_faster(f'In int8, the model {measured}. Set keep to "all" to have it anyway.')
+
+
+def _time_again(result: Result, numbers: Sequence[int]) -> Sequence[Timing | None]:
+    built, stopwatch = result.built, result.builder.stopwatch
+    edges = [built.edges[number] for number in numbers]
+    return races.time_partitions(result.checker.reference, built.directory, edges, stopwatch)
+
+
+def _relative_speed(timing: Timing) -> str:
+    where = " on its CUDA provider" if timing.provider == CUDA_PROVIDER else ""
+    return f"{timing.speedup:.2f}x ONNX Runtime's speed{where}"
+
+
+def _loses(timing: Timing | None) -> bool:
+    return timing is not None and timing.speedup < 1
+
+
+def _not_faster(message: str) -> Reason:
+    log.info("%s", message)
+    return Reason("not_faster", message, 'Set keep to "all".')

@@ -1,0 +1,106 @@
+"""Choose the nodes for a lower precision: those that gain by default, less the denied, plus the allowed."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.partition import Reason
+from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
+from kiln.compiler.frontend.partition.naming import ops_or_nodes
+from kiln.compiler.search.precision.selection import Selection
+from kiln.request import Options
+
+_PRODUCTS = frozenset({
+    "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "GRU",
+    "GroupQueryAttention", "LSTM", "MatMul", "MultiHeadAttention", "RNN",
+})  # fmt: skip
+_TABLE_READERS = frozenset({"EmbedLayerNormalization", "Gather"})
+_FEWEST_CHANNELS = 8  # Below it, as in depthwise and first convolutions, there are few bytes to sum.
+_DYNAMIC_OPSET = 11  # the first with DynamicQuantizeLinear
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+def choose(
+    graph: Graph, options: Options, blocked: Mapping[Node, Reason], *, has_samples: bool = False
+) -> Selection:
+    precision = options.precision
+    allowed = ops_or_nodes(graph, options.precision_allow, "precision_allow")
+    denied = ops_or_nodes(graph, options.precision_deny, "precision_deny") - allowed
+    is_static = precision == "int8" and has_samples
+    selection = Selection(graph, options, allowed, denied, is_static)
+    if precision == "fp32":
+        return selection
+    for node in graph.nodes:
+        if node in denied or not _works_in_float32(node):
+            continue
+        gains = _gains_in_int8(node, is_static) if precision == "int8" else _gains_as_floats(node, precision)
+        if not gains and node not in allowed:
+            continue
+        if node in blocked:
+            selection.returned[node] = Reason("on_onnxruntime", blocked[node].message)
+        elif precision == "int8" and (why := _why_not_int8(node, is_static)):
+            selection.returned[node] = Reason("unsupported", why)
+        elif precision == "tf32" and node.op_type not in _PRODUCTS:
+            selection.returned[node] = Reason("unsupported", "Only products of matrices can work in tf32.")
+        elif precision == "fp16" and node not in allowed and any(map(_overflows, reads(node))):
+            selection.returned[node] = Reason("overflow", "Its weights are beyond the range of float16.")
+        else:
+            selection.nodes.append(node)
+    return selection
+
+
+def _works_in_float32(node: Node) -> bool:
+    sides = (reads(node), writes(node))
+    return not is_folded(node) and all(any(value.dtype == "float32" for value in side) for side in sides)
+
+
+def _gains_as_floats(node: Node, precision: str) -> bool:
+    if node.op_type in _TABLE_READERS:
+        return precision != "tf32" and any(map(_is_weights, node.inputs))
+    return node.op_type in _PRODUCTS and not _is_quantised(node)
+
+
+def _gains_in_int8(node: Node, is_static: bool) -> bool:
+    weights = weights_of(node)
+    if weights is None or _is_quantised(node):
+        return False
+    if node.op_type == "Conv":
+        # Measuring each feature map's range in every call costs more than 8 bits save.
+        return is_static and weights.shape[1] >= _FEWEST_CHANNELS
+    return True
+
+
+def weights_of(node: Node) -> np.ndarray | None:
+    """The constant that int8 would quantise, if the node is of a kind that has one."""
+    if node.domain or node.op_type not in ("Conv", "Gather", "Gemm", "MatMul"):
+        return None
+    value = node.inputs[0 if node.op_type == "Gather" else 1]
+    if value is None or value.constant is None or not _is_weights(value):
+        return None
+    return None if node.op_type == "MatMul" and value.constant.ndim != 2 else value.constant
+
+
+def _why_not_int8(node: Node, is_static: bool) -> str | None:
+    if weights_of(node) is None:
+        return "Only a MatMul, Gemm, Conv or Gather with constant weights can be quantised."
+    if node.opset < _DYNAMIC_OPSET and (node.op_type == "Gather" or not is_static):
+        return f"Quantising it needs opset {_DYNAMIC_OPSET}, and the model has {node.opset}."
+    return None
+
+
+def _is_weights(value: Value | None) -> bool:
+    data = value.constant if value else None
+    return data is not None and data.dtype == np.float32 and data.ndim > 1 and data.size > 0
+
+
+def _is_quantised(node: Node) -> bool:
+    """Rounding its operands again would only cost it the integer kernels."""
+    makers = [value.producer if value else None for value in node.inputs[:2]]
+    return all(maker is not None and maker.op_type == "DequantizeLinear" for maker in makers)
+
+
+def _overflows(value: Value) -> bool:
+    if value.constant is None or not _is_weights(value):
+        return False
+    return _FLOAT16_MAX < float(max(value.constant.max(), -value.constant.min())) < np.inf

@@ -1,0 +1,1 @@
+"""What every stage may use: disposable processes, progress, and the kernel cache."""

@@ -1,0 +1,47 @@
+"""Announce each stage of a compile, and add up the time that it takes."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from kiln.report import Stage
+
+Progress: TypeAlias = Callable[[str, float], None]
+
+log = logging.getLogger("kiln")
+
+# How far a compile has come when each stage starts.
+_STARTS = {
+    "load": 0,
+    "reference": 0.05,
+    "quantize": 0.1,
+    "partition": 0.15,
+    "build": 0.2,
+    "check": 0.7,
+    "repair": 0.75,
+    "tune": 0.78,
+    "time": 0.85,
+    "write": 0.95,
+}
+
+
+class StageClock:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._reached = 0.0
+        self._seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        self._reached = max(self._reached, _STARTS[name])  # A repair goes back to earlier stages.
+        self._progress(name, self._reached)
+        started = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - started
+        self._seconds[name] = self._seconds.get(name, 0.0) + seconds
+        log.info("Stage %s took %.2f s", name, seconds)
+
+    def durations(self) -> tuple[Stage, ...]:
+        return tuple(Stage(name=name, seconds=seconds) for name, seconds in self._seconds.items())
