@@ -100,8 +100,11 @@ def _span_from(
     if last is None or first.precision != last.precision:
         return None
     span = _Span(first, between, last)
-    are_floats = all(x.dtype == "float32" and x.size != 0 for x in (*first.inputs, *last.inputs))
-    return span if are_floats and span.holds(last.left) != span.holds(last.right) else None
+    # Products with weights are layers of a network, which gain more from packing them once and narrow.
+    suits = all(
+        x.dtype == "float32" and x.size != 0 and x.data is None for x in (*first.inputs, *last.inputs)
+    )
+    return span if suits and span.holds(last.left) != span.holds(last.right) else None
 
 
 def _factor(op: MatMul, side: int, index: Sequence[Dim], step: Dim) -> Expr:
