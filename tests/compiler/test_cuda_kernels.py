@@ -30,6 +30,7 @@ def small_integers(*shape, seed=0):
 
 def on_emulator(tmp_path, test, architecture=80):
     def checked(counter):
+        assert host_gpu().architecture == architecture
         test(counter)
         assert (counter("overruns"), counter("bank_conflicts")) == (0, 0)
 

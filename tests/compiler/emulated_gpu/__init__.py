@@ -52,7 +52,7 @@ def emulated(folder, test, architecture=80):
 
     def run():
         driver = ctypes.CDLL(str(build_driver(folder)), ctypes.RTLD_GLOBAL)
-        ctypes.c_int.in_dll(driver, "architecture").value = architecture
+        os.environ["EMULATED_ARCHITECTURE"] = str(architecture)  # the GPU is probed in another process
         os.environ["LD_LIBRARY_PATH"] = str(folder)
         gpu.host_gpu.cache_clear()
         with (

@@ -26,7 +26,13 @@ typedef struct { size_t count; Command *commands; } Queue; /* a stream's work, o
 typedef struct { Function *function; unsigned grid[3], block[3], shared_bytes; void **arguments, **extra; } KernelNode;
 
 /* Tests set these. */
-int architecture = 80; /* as in sm_80 */
+
+/* As in sm_80. */
+static int architecture(void) {
+  const char *setting = getenv("EMULATED_ARCHITECTURE");
+  return setting ? atoi(setting) : 80;
+}
+
 int context_error, module_error, instantiate_error;
 int graphs_do_nothing;
 /* Tests read these. Allocations are of device memory, pinned memory, events and graphs. */
@@ -163,7 +169,7 @@ int cuModuleUnload(Module *module) {
   return free(module), 0;
 }
 int cuFuncSetAttribute(Function *function, int attribute, int value) {
-  if (attribute != 8 || value > (architecture == 75 ? 64 : 99) << 10) return INVALID;
+  if (attribute != 8 || value > (architecture() == 75 ? 64 : 99) << 10) return INVALID;
   return function->shared_limit = value, 0;
 }
 
@@ -176,7 +182,7 @@ int cuDeviceGet(int *device, int number) { return *device = number; }
 int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Emulated GPU"), 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
   /* The clock, multiprocessors, memory clock and bus width of an A100, and the compute capability. */
-  int values[] = {[13] = 1410000, [16] = 108, [36] = 1215000, [37] = 5120, [75] = architecture / 10, [76] = architecture % 10};
+  int values[] = {[13] = 1410000, [16] = 108, [36] = 1215000, [37] = 5120, [75] = architecture() / 10, [76] = architecture() % 10};
   return attribute > 76 ? INVALID : (*value = values[attribute], 0);
 }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return context_error ?: (*context = &contexts, 0); }
