@@ -4,14 +4,14 @@ from kiln.artifact import FORMAT_VERSION, Manifest
 from kiln.compiler.commands.verify import Verification
 from kiln.compiler.frontend.graph import preparation, reading
 from kiln.report import Report
-from tests import options_page
+from tests.support import options_page
 
 ARTIFACT_PAGE = options_page.PAGE.with_name("artifact.md").read_text(encoding="utf-8")
 
 
 def test_the_options_page_is_current():
     assert options_page.PAGE.read_text(encoding="utf-8") == options_page.render(), (
-        "Run `python -m tests.options_page`."
+        "Run `python -m tests.support.options_page`."
     )
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import httpx2
 from sqlalchemy.exc import DBAPIError
 
-from tests.faults.deployment import QUICK, SETUPS, deployed, send
-from tests.faults.jobs import assert_ended_once, post
-from tests.service.support import eventually, live_processes, save_model
+from tests.support.deployment import QUICK, SETUPS, deployed, send
+from tests.support.jobs import assert_ended_once, post
+from tests.support.service import eventually, live_processes, save_model
 
 _BACKLOG = 4  # Few enough that faults meet uploads too, until the last job.
 _STALL_SECONDS = 300

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.faults.deployment import QUICK, SETUPS, deployed
-from tests.faults.jobs import assert_succeeded_once, submit
-from tests.service.support import save_model
+from tests.support.deployment import QUICK, SETUPS, deployed
+from tests.support.jobs import assert_succeeded_once, submit
+from tests.support.service import save_model
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 from tests.faults import chaos
-from tests.faults.deployment import QUICK, SETUPS, deployed
-from tests.faults.jobs import assert_ended_once, assert_succeeded_once, catch, show, submit
-from tests.service.support import eventually
+from tests.support.deployment import QUICK, SETUPS, deployed
+from tests.support.jobs import assert_ended_once, assert_succeeded_once, catch, show, submit
+from tests.support.service import eventually
 
 pytestmark = [pytest.mark.faults, pytest.mark.parametrize("setup", SETUPS)]
 

@@ -9,8 +9,8 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
 
-from tests.faults.deployment import PATIENCE, QUICK, send
-from tests.faults.jobs import (
+from tests.support.deployment import PATIENCE, QUICK, send
+from tests.support.jobs import (
     assert_ended_once,
     assert_no_process_left,
     assert_succeeded_once,
@@ -19,7 +19,7 @@ from tests.faults.jobs import (
     show,
     submit,
 )
-from tests.service.support import eventually, group_members
+from tests.support.service import eventually, group_members
 
 pytestmark = pytest.mark.faults
 at_each_stage = pytest.mark.parametrize("stage", ["load", "build", "time"])

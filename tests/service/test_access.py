@@ -6,7 +6,7 @@ from fastapi.testclient import TestClient
 from kiln.settings import Settings, SettingsError
 from kiln_service.app import create_app
 from kiln_service.server import listen
-from tests.service.stand_in import accepted, assert_problem, post, stored_blobs, succeed
+from tests.support.stand_in import accepted, assert_problem, post, stored_blobs, succeed
 
 KEYS = " ann:old-key, ann:new:key= ,bob:bobs-key,\nroot:roots-key,"
 PUBLIC = {"/healthz", "/readyz", "/metrics"}

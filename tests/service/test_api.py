@@ -12,8 +12,8 @@ from kiln.request import CompileRequest, Options
 from kiln.store.jobs import JobFile, Role
 from kiln.store.workers import Announcement
 from kiln_service.problems import CODES
-from tests.service.stand_in import MODEL, assert_problem
-from tests.service.support import submit
+from tests.support.service import submit
+from tests.support.stand_in import MODEL, assert_problem
 
 
 def text(name, value):

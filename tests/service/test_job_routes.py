@@ -15,7 +15,7 @@ from kiln.store import Store
 from kiln.store.jobs import Role
 from kiln.store.leases import Standing
 from kiln_service.app import create_app
-from tests.service.stand_in import (
+from tests.support.stand_in import (
     FINGERPRINT,
     MODEL,
     ZIP,

@@ -18,8 +18,8 @@ from kiln.errors import KilnError
 from kiln.job import Notice
 from kiln.settings import Settings
 from kiln.store import Store
-from tests.service.stand_in import MODEL, accepted, stored_blobs, succeed
-from tests.service.support import KILN, eventually, serving
+from tests.support.service import KILN, eventually, serving
+from tests.support.stand_in import MODEL, accepted, stored_blobs, succeed
 
 KEY = {"Authorization": "Bearer s3cret"}
 UPLOAD = httpx2.Request("POST", "/", files=[MODEL, ("data", ("w.bin", bytes(5000)))])

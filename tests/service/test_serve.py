@@ -9,7 +9,7 @@ import pytest
 
 from kiln.compiler.backends.cuda.nvcc import nvcc_version
 from kiln.gpu import host_gpu
-from tests.service.support import PIXELS, assert_job_gives_right_artifact, finish, save_model, submit
+from tests.support.service import PIXELS, assert_job_gives_right_artifact, finish, save_model, submit
 
 
 def test_bad_jobs_name_their_cause_and_the_next_job_runs(service, model, tmp_path):

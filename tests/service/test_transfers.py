@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import event
 
 from kiln.store import Store
-from tests.service.stand_in import ZIP, accepted, assert_problem, post, stored_blobs, succeed
+from tests.support.stand_in import ZIP, accepted, assert_problem, post, stored_blobs, succeed
 
 
 @pytest.fixture(params=["folder", "s3"])

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from kiln.settings import Settings
 from kiln.store import Store
-from tests.service.support import KILN, serving
+from tests.support.service import KILN, serving
 
 PATIENCE_MS = 60_000
 

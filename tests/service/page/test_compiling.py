@@ -7,7 +7,7 @@ import onnx
 from playwright.sync_api import expect
 
 from kiln import artifact
-from tests.service.support import HINTS, PIXELS, assert_compiled_and_right, finish, save_model, submit
+from tests.support.service import HINTS, PIXELS, assert_compiled_and_right, finish, save_model, submit
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

@@ -10,8 +10,8 @@ from kiln.settings import Settings
 from kiln.store import Store
 from kiln.store.jobs import Role
 from kiln.store.leases import Standing
-from tests.service.stand_in import ZIP, accepted, announce, succeed
-from tests.service.support import KILN, serving
+from tests.support.service import KILN, serving
+from tests.support.stand_in import ZIP, accepted, announce, succeed
 
 DROP = """names => {
     const dataTransfer = new DataTransfer();

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from kiln.request import Options
 from kiln.store.jobs import Role
-from tests.service.support import save_model
+from tests.support.service import save_model
 
 
 def test_it_uploads_a_model_with_and_without_the_other_parts(visit, idle, tmp_path):

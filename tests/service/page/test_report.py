@@ -6,7 +6,7 @@ import re
 from playwright.sync_api import expect
 
 from kiln.report import FallbackNode, KernelCall, Node, Partition, Precision, Report, Summary, Tensor
-from tests.service.stand_in import accepted, succeed
+from tests.support.stand_in import accepted, succeed
 
 BOXES_AND_EDGES = """async report => {
     const { rowsOf, edgesOf } = await import("./page/graph/rows.js");

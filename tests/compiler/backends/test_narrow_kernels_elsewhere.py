@@ -1,0 +1,88 @@
+"""Integer and half-precision kernels for processors that this host lacks, under emulation."""
+
+import numpy as np
+import pytest
+
+from kiln.compiler.frontend.graph.runtime import open_session
+from tests.support import assert_compiles, assert_equal_values, compile_artifact
+from tests.support.emulated_gpu import emulated, without_gpu
+from tests.support.graphs import cases, normal
+from tests.support.qemu import run_emulated
+from tests.support.quantized_networks import integer_convolutions, integer_matmuls
+
+
+def assert_emulated_values(artifact, feeds, processor):
+    for given in feeds:
+        results = run_emulated(artifact, given, processor)
+        assert isinstance(results, dict), results
+        expected = open_session(artifact.original, exact=True).run(list(results), given)
+        for data, array in zip(results.values(), expected, strict=True):
+            assert_equal_values(np.frombuffer(data, array.dtype, array.size).reshape(array.shape), array)
+
+
+def exact_in_halves():
+    """Weights that both narrow types hold exactly, so that the results are float32's."""
+    weights = {"w": normal(37, 50), "filters": normal(9, 5, 3, 3), "table": normal(11, 20)}
+    graph = cases(
+        "float[7, 37] x, float[1, 5, 6, 6] image, int64[3] ids",
+        "MatMul (x, w)",
+        "Conv <pads = [1, 1, 1, 1]> (image, filters)",
+        "Gather (table, ids)",
+        **{name: np.round(array * 16) / 16 for name, array in weights.items()},
+    )
+    return graph, [{"x": normal(7, 37), "image": normal(1, 5, 6, 6), "ids": np.array([10, 0, 4])}]
+
+
+@pytest.mark.parametrize(
+    ("target", "processor"), [("aarch64", "cortex-a53"), ("aarch64-dotprod", "neoverse-n1")]
+)
+@pytest.mark.parametrize("network", [integer_matmuls, integer_convolutions])
+def test_integer_sums_on_arm(tmp_path, network, target, processor):
+    graph, feeds, hints = network()
+    artifact = compile_artifact(graph, tmp_path, hints=hints, target=target, verify=False, require_full=True)
+    assert_emulated_values(artifact, feeds, processor)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(("target", "processor"), [("aarch64", "cortex-a53"), ("x86-64-v3", "Haswell")])
+def test_half_weights(tmp_path, target, processor, precision):
+    graph, feeds = exact_in_halves()
+    artifact = compile_artifact(graph, tmp_path, target=target, precision=precision, verify=False)
+    assert len(artifact.report.precision.nodes) == 3
+    assert_emulated_values(artifact, feeds, processor)
+
+
+@pytest.mark.parametrize(
+    ("target", "processor"), [("aarch64-dotprod", "cortex-a53"), ("x86-64-v4-vnni", "Haswell")]
+)
+def test_missing_dot_products_are_an_error(tmp_path, target, processor):
+    artifact = compile_artifact(cases("float[40] x", "Relu (x)"), tmp_path, target=target, verify=False)
+    assert f"needs an {target}" in run_emulated(artifact, {"x": normal(40)}, processor)
+
+
+@pytest.mark.usefixtures("needs_nvcc")
+@pytest.mark.parametrize(
+    ("network", "precision"),
+    [(integer_convolutions, "fp32"), (exact_in_halves, "fp16"), (exact_in_halves, "bf16")],
+)
+def test_nvcc_builds_them(tmp_path, network, precision):
+    artifact = compile_artifact(
+        network()[0], tmp_path, target="cuda-sm_90", precision=precision, verify=False
+    )
+    assert artifact.report.summary.compiled_share == 1
+
+
+@without_gpu
+def test_on_an_emulated_gpu(tmp_path):
+    def test(_):
+        for graph, feeds, hints in (integer_matmuls(), integer_convolutions()):
+            assert_compiles(graph, tmp_path, *feeds, hints=hints, target="cuda")
+        graph, feeds = exact_in_halves()
+        for precision in ("fp16", "bf16"):
+            artifact = compile_artifact(
+                graph, tmp_path, target="cuda", precision=precision, require_full=True
+            )
+            assert len(artifact.report.precision.nodes) == 3
+            artifact.assert_matches(feeds[0])
+
+    emulated(tmp_path, test)

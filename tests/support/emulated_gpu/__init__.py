@@ -1,0 +1,70 @@
+"""Runs CUDA artifacts without a GPU: their kernels built for this processor, behind a stand-in driver.
+
+This checks the schedules' logic and the host's use of the driver. It says nothing about real hardware.
+"""
+
+import ctypes
+import os
+import re
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from kiln import gpu
+from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.link import toolchain
+from kiln.compiler.support import cache
+from kiln.compiler.support.disposable import Failure, attempt
+from kiln.gpu import host_gpu
+from kiln.targets import resolve_target
+from tests.support.emulated_gpu.translation import translate
+
+HERE = Path(__file__).parent
+without_gpu = pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
+
+
+def _build(*arguments):
+    toolchain.zig_cc(resolve_target("cpu"), ["-shared", "-w", "-fvisibility=default", *arguments])
+
+
+def build_driver(folder, soname="libcuda.so.1"):
+    library = folder / "libcuda.so.1"
+    _build(*sorted(HERE.glob("*.c")), f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-o", library)
+    return library
+
+
+def build_kernels(folder, source, architecture):
+    """The library that stands for this CUDA source's module. The driver must have been built in `folder`."""
+    program = Path(tempfile.mkdtemp(dir=folder), "kernels.cpp")
+    program.write_text(translate(source, architecture))
+    language = ["-std=c++17", "-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-ffp-contract=off"]
+    checks = ["-fsanitize=alignment", "-fsanitize-recover=alignment", "-fno-sanitize-trap=alignment"]
+    objects, library = program.with_suffix(".o"), program.with_suffix(".so")
+    _build("-c", "-O1", "-fvisibility-inlines-hidden", *language, *checks, "-I", HERE, program, "-o", objects)
+    _build(objects, folder / "libcuda.so.1", "-Wl,-Bsymbolic", "-o", library)
+    return library
+
+
+def emulated(folder, test, architecture=80):
+    """Calls test(driver) in a process of its own, so that the stand-in stays out of this one."""
+
+    def build_for_this_processor(source, target, fatbin):
+        library = build_kernels(folder, source.read_text(), int(re.search(r"\d+", target)[0]))
+        fatbin.write_bytes(bytes(library) + b"\0")
+
+    def run():
+        driver = ctypes.CDLL(str(build_driver(folder)), ctypes.RTLD_GLOBAL)
+        os.environ["EMULATED_ARCHITECTURE"] = str(architecture)  # the GPU is probed in another process
+        os.environ["LD_LIBRARY_PATH"] = str(folder)
+        gpu.host_gpu.cache_clear()
+        with (
+            patch.object(nvcc, "build_fatbin", build_for_this_processor),
+            patch.object(nvcc, "find_nvcc", Path),
+            patch.object(cache, "entries_dir", lambda: folder / "entries"),
+        ):
+            test(lambda counter: ctypes.c_int.in_dll(driver, counter).value)
+
+    result = attempt(run, 600)
+    assert not isinstance(result, Failure), result.message

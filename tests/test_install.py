@@ -1,0 +1,80 @@
+"""Kiln installed outside the checkout. These need the package index; `make test-install` runs them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.service import (
+    HINTS,
+    assert_compiled_and_right,
+    assert_job_gives_right_artifact,
+    running,
+    serving,
+    submit,
+)
+
+pytestmark = pytest.mark.install
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "service/kiln_service/page"
+
+
+def uv(*arguments):
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], cwd=ROOT, check=True)
+
+
+def environment(folder, *installs):
+    """Make a virtual environment, run each `pip install` in it, and return its folder of commands."""
+    uv("venv", "--python", sys.executable, folder)
+    for arguments in installs:
+        uv("pip", "install", "--python", folder, "--constraint", "constraints.txt", *arguments)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    uv("build", "--out-dir", folder)  # By way of the source distribution, which is thereby checked too.
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory, wheel):
+    return environment(tmp_path_factory.mktemp("wheel") / "venv", [wheel])
+
+
+@pytest.fixture
+def from_git(tmp_path):
+    return environment(tmp_path / "venv", [f"onnx-kiln @ git+{ROOT.as_uri()}"])
+
+
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_serve_and_compile_work(request, source, model, tmp_path):
+    kiln = request.getfixturevalue(source) / "kiln"
+    command = [kiln, "compile", model, "--shapes", HINTS, "--keep", "all", "-o", "local"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert_compiled_and_right(tmp_path / "local")
+    with serving([kiln, "serve"], tmp_path / "serve.log") as (_, http):
+        assert_job_gives_right_artifact(http, submit(http, model), tmp_path)
+
+
+def test_an_api_without_tvm_and_a_worker_run_a_job_over_redis(wheel, from_wheel, redis_url, model, tmp_path):
+    slim = environment(tmp_path / "api-venv", ["--group", "api"], ["--no-deps", wheel])
+    for module in ("tvm", "onnx", "numpy"):
+        probe = subprocess.run([slim / "python", "-c", f"import {module}"], capture_output=True, text=True)
+        assert f"No module named '{module}'" in probe.stderr
+    shared = {
+        "KILN_BROKER_URL": redis_url,
+        "KILN_DATABASE_URL": f"sqlite:///{tmp_path}/jobs.db",
+        "KILN_STORAGE_URL": str(tmp_path / "blobs"),
+    }
+    with (
+        running([from_wheel / "kiln", "worker"], tmp_path / "worker.log", **shared),
+        serving([slim / "kiln", "api"], tmp_path / "api.log", **shared) as (_, http),
+    ):
+        assert_job_gives_right_artifact(http, submit(http, model), tmp_path)
+        page_files = (path.relative_to(PAGE.parent) for path in PAGE.rglob("*.*"))
+        for path in ("", "docs", "docs/assets/swagger-ui-bundle.js", *page_files):
+            assert http.get(f"/{path}").status_code == 200, path
