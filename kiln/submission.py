@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Self, TypeAlias
 
 from kiln.errors import InvalidModelError, InvalidSamplesError, KilnError, quote
-from kiln.request import CompileRequest, Options
+from kiln.options import Options
+from kiln.request import CompileRequest
 
 StrPath: TypeAlias = str | os.PathLike[str]
 TextOrMapping: TypeAlias = str | Mapping[str, object] | None

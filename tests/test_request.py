@@ -7,7 +7,8 @@ import pytest
 
 from kiln.errors import InvalidHintsError, InvalidOptionsError, InvalidTargetError, KilnError
 from kiln.hints import Extent
-from kiln.request import CompileRequest, Options
+from kiln.options import Options
+from kiln.request import CompileRequest
 
 
 @pytest.mark.parametrize("blank", [None, "", " \n"])

@@ -1,7 +1,7 @@
 """The `kiln` command. Only the subcommand that runs is imported, so that `--help` is quick."""
 
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
@@ -35,7 +35,26 @@ class _Kiln(TyperGroup):
         return super().resolve_command(ctx, args)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from kiln.versions import package_version
+
+        typer.echo(f"kiln {package_version('onnx-kiln')}")
+        raise typer.Exit
+
+
+def _own_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Declares the options of `kiln` itself, since Typer reads them from a signature."""
+
+
 def main() -> None:
+    own = typer.Typer(add_completion=False, rich_markup_mode=None)
+    own.command()(_own_options)
     listed = [
         TyperCommand(name, short_help=text, add_help_option=False) for name, (*_, text) in _COMMANDS.items()
     ]
@@ -43,6 +62,7 @@ def main() -> None:
         name="kiln",
         help="Compile ONNX models into faster, checked artifacts for stock ONNX Runtime.",
         commands=listed,
+        params=typer.main.get_command(own).params,
         no_args_is_help=True,
         rich_markup_mode=None,  # Rich's help takes as long to import as all the rest.
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

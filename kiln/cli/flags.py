@@ -12,7 +12,7 @@ import typer
 
 from kiln.errors import InvalidHintsError, InvalidOptionsError, InvalidRequestError, KilnError, quote
 from kiln.hints import Extent, parse_hints
-from kiln.request import MAX_OPTIONS_LENGTH, Options
+from kiln.options import MAX_OPTIONS_LENGTH, Options
 
 
 def _speedup(text: str) -> float:

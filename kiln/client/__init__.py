@@ -15,8 +15,8 @@ from kiln.client.connection import Connection
 from kiln.client.download import download
 from kiln.client.upload import multipart
 from kiln.errors import KilnError
+from kiln.options import Options
 from kiln.report import Report
-from kiln.request import Options
 from kiln.submission import QUEUED, Progress, StrPath, Submission, TextOrMapping, no_progress
 
 _WATCHING_SECONDS, _WAITING_SECONDS = 0.3, 30.0  # for one poll, with and without someone to show it to

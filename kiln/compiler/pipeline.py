@@ -24,8 +24,9 @@ from kiln.compiler.search.result import Result
 from kiln.compiler.search.rounds import search, search_quantised
 from kiln.compiler.support.progress import Progress, StageClock
 from kiln.errors import InvalidTargetError
+from kiln.options import Options
 from kiln.report import Report
-from kiln.request import CompileRequest, Options, require_precision
+from kiln.request import CompileRequest, require_precision
 from kiln.targets import can_run, core_count, is_gpu, outdated_driver, resolve_target
 
 

@@ -10,8 +10,8 @@ from typing import Self
 from kiln import artifact
 from kiln.job import State
 from kiln.local.process import compile_apart
+from kiln.options import Options
 from kiln.report import Report
-from kiln.request import Options
 from kiln.submission import Progress, StrPath, Submission, TextOrMapping, no_progress
 
 

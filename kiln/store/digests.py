@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from kiln.request import CompileRequest
-from kiln.store.jobs import JobFile, Role
+from kiln.store.files import JobFile, Role
 
 # These options do not change the artifact.
 _NOT_IN_CACHE_KEY = {"model_id", "timeout_seconds", "cache"}

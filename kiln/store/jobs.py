@@ -1,10 +1,8 @@
 """Creating, reading and removing job rows. `leases` has the changes of state that workers make."""
 
 import uuid
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from typing import Any
 
 from sqlalchemy import (
@@ -23,41 +21,15 @@ from sqlalchemy import (
     update,
 )
 
-from kiln.errors import KilnError, quote
 from kiln.job import State
 from kiln.request import CompileRequest
+from kiln.store.admission import Admission, admit, check_room
 from kiln.store.blobs import Blob
 from kiln.store.database import Now
+from kiln.store.files import JobFile, Role, attach_files
 from kiln.store.schema import job_files, job_logs, jobs
 
 ANONYMOUS = ""
-
-
-class Role(StrEnum):
-    MODEL = "model"
-    DATA = "data"
-    SAMPLES = "samples"
-    ARTIFACT = "artifact"
-    REPORT = "report"
-
-
-@dataclass(frozen=True)
-class JobFile:
-    role: Role
-    name: str
-    blob: Blob
-
-
-@dataclass(frozen=True)
-class Admission:
-    """The terms on which a job is created."""
-
-    cache_key: str | None = None
-    idempotency_key: str | None = None
-    request_digest: str | None = None
-    max_queued: int | None = None
-    # The job whose blobs the new one shares.
-    source_job: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,17 +37,6 @@ class Tally:
     by_state: dict[str, int]
     # For each queue, how many jobs wait and for how many seconds the oldest has.
     waiting: dict[str, tuple[int, float]]
-
-
-class JobNotFoundError(KilnError):
-    code = "job_not_found"
-
-    def __init__(self, job_id: str) -> None:
-        super().__init__(f"There is no job {quote(job_id)}. It may have expired.")
-
-
-class DuplicateKeyError(Exception):
-    """The owner already has a job with this idempotency key."""
 
 
 _UNCONDITIONAL = Admission()
@@ -125,18 +86,7 @@ class Jobs:
             "request_digest": admission.request_digest,
         } | columns
         with self._engine.begin() as connection:
-            _take_turn(connection, owner)
-            if admission.idempotency_key is not None:
-                same_key = select(jobs.c.id).filter_by(owner=owner, idempotency_key=admission.idempotency_key)
-                if connection.scalar(same_key):
-                    raise DuplicateKeyError
-            if admission.max_queued is not None:
-                _check_room(connection, owner, admission.max_queued)
-            if admission.source_job is not None:
-                # Whoever removes the source waits for this commit, and then finds its blobs named.
-                source = select(jobs.c.id).filter_by(id=admission.source_job).with_for_update(read=True)
-                if not connection.scalar(source):
-                    raise JobNotFoundError(admission.source_job)
+            admit(connection, owner, admission)
             connection.execute(insert(jobs).values(row))
             attach_files(connection, job_id, files)
         return job_id
@@ -168,7 +118,7 @@ class Jobs:
 
     def check_room(self, owner: str, max_queued: int) -> None:
         with self._engine.connect() as connection:
-            _check_room(connection, owner, max_queued)
+            check_room(connection, owner, max_queued)
 
     def get(self, job_id: str) -> RowMapping | None:
         with self._engine.connect() as connection:
@@ -272,36 +222,7 @@ class Jobs:
             return connection.scalar(select(job_files.c.blob).where(job_files.c.blob == key)) is not None
 
 
-def attach_files(connection: Connection, job_id: str, files: Sequence[JobFile]) -> None:
-    counts: Counter[Role] = Counter()
-    rows = []
-    for file in files:
-        place = {"job_id": job_id, "role": file.role, "position": counts[file.role], "name": file.name}
-        rows.append(place | {"blob": file.blob.key, "size": file.blob.size, "sha256": file.blob.sha256})
-        counts[file.role] += 1
-    if rows:
-        connection.execute(insert(job_files), rows)
-
-
 def _delete(connection: Connection, job_ids: Collection[str]) -> set[str]:
     keys = set(connection.scalars(select(job_files.c.blob).where(job_files.c.job_id.in_(job_ids))))
     connection.execute(delete(jobs).where(jobs.c.id.in_(job_ids)))
     return keys
-
-
-def _take_turn(connection: Connection, owner: str) -> None:
-    """Admit one owner's jobs one at a time, so that what is checked still holds at the commit."""
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-    else:
-        connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(owner))))
-
-
-def _check_room(connection: Connection, owner: str, max_queued: int) -> None:
-    queued = select(func.count()).where(jobs.c.owner == owner, jobs.c.state == State.QUEUED)
-    if connection.execute(queued).scalar_one() >= max_queued:
-        raise KilnError(
-            f"You have {max_queued} jobs queued, which is this service's limit (KILN_MAX_QUEUED_JOBS). "
-            "Wait for one to start, or cancel some.",
-            code="too_many_jobs",
-        )

@@ -18,7 +18,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, and_, exists, func, in
 from kiln.job import Notice, State
 from kiln.report import Report
 from kiln.store.database import Now
-from kiln.store.jobs import JobFile, attach_files
+from kiln.store.files import JobFile, attach_files
 from kiln.store.schema import job_logs, jobs, workers
 
 MAX_ATTEMPTS = 3

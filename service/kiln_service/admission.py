@@ -7,9 +7,10 @@ from enum import StrEnum
 from sqlalchemy.exc import DBAPIError
 
 from kiln.errors import InvalidRequestError
+from kiln.store.admission import Admission, DuplicateKeyError, JobNotFoundError
 from kiln.store.digests import cache_key, request_digest
 from kiln.store.doorbell import queue_for
-from kiln.store.jobs import Admission, DuplicateKeyError, JobNotFoundError, Role
+from kiln.store.files import Role
 from kiln_service.access import Caller
 from kiln_service.context import Service
 from kiln_service.form import Form

@@ -8,7 +8,7 @@ from kiln.errors import InvalidModelError, InvalidRequestError, LimitExceededErr
 from kiln.file_names import safe_name
 from kiln.request import CompileRequest
 from kiln.store.blobs import Blobs, BlobWriter
-from kiln.store.jobs import JobFile, Role
+from kiln.store.files import JobFile, Role
 from kiln.targets import TARGETS
 
 MAX_FILES = 10_000

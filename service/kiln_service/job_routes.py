@@ -13,7 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from kiln.job import Job, JobPage, State
 from kiln.logs import about_job
-from kiln.store.jobs import JobNotFoundError
+from kiln.store.admission import JobNotFoundError
 from kiln.store.sweeper import delete_unnamed
 from kiln_service.context import CurrentCaller, CurrentService
 from kiln_service.openapi import documented

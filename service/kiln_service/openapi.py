@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from kiln.request import Options
-from kiln.store.jobs import Role
+from kiln.options import Options
+from kiln.store.files import Role
 from kiln.targets import GPU_ARCHITECTURES, TARGETS
 from kiln_service.form import FILE_PARTS, TEXT_PARTS
 from kiln_service.problems import CODES, HEADERS, MEDIA_TYPE, Problem

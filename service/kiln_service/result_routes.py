@@ -8,7 +8,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from kiln.errors import KilnError
 from kiln.report import Report
-from kiln.store.jobs import Role
+from kiln.store.files import Role
 from kiln_service import problems
 from kiln_service.context import CurrentCaller, CurrentService, DownloadingCaller
 from kiln_service.job_routes import JobId

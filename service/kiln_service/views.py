@@ -8,9 +8,10 @@ from sqlalchemy import RowMapping
 from kiln.errors import KilnError
 from kiln.job import ArtifactLink, Job, State
 from kiln.store import Store
+from kiln.store.admission import JobNotFoundError
 from kiln.store.blobs import Blob
 from kiln.store.doorbell import UNVERIFIED_CUDA_QUEUE, queues_of
-from kiln.store.jobs import JobNotFoundError, Role
+from kiln.store.files import Role
 from kiln.store.workers import Announcement
 from kiln.targets import is_gpu
 from kiln_service.access import Caller

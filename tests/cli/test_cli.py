@@ -9,6 +9,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import contextmanager, suppress
+from importlib import metadata
 
 import onnx
 import pytest
@@ -17,7 +18,7 @@ from kiln.cli import flags
 from kiln.cli.failures import ExitCode
 from kiln.cli.terminal import say, say_rows
 from kiln.errors import KilnError
-from kiln.request import Options
+from kiln.options import Options
 from tests.support.options_page import PAGE
 from tests.support.service import (
     HINTS,
@@ -83,6 +84,10 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "kiln.cli" in imported
     assert not imported & {"tvm", "onnx", "onnxruntime", "numpy", "celery", "fastapi", "sqlalchemy", "rich"}
+
+
+def test_version_is_the_installed_one(kiln):
+    assert kiln("--version").stdout == f"kiln {metadata.version('onnx-kiln')}\n"
 
 
 def test_every_option_has_a_flag(kiln):

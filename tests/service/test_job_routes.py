@@ -12,7 +12,7 @@ from sqlalchemy import event
 from kiln.job import Notice
 from kiln.settings import Settings
 from kiln.store import Store
-from kiln.store.jobs import Role
+from kiln.store.files import Role
 from kiln.store.leases import Standing
 from kiln_service.app import create_app
 from tests.support.stand_in import (

@@ -14,7 +14,7 @@ from kiln.request import CompileRequest
 from kiln.settings import Settings, SettingsError
 from kiln.store import schema
 from kiln.store.database import open_database
-from kiln.store.jobs import JobFile, Role
+from kiln.store.files import JobFile, Role
 from kiln.store.leases import MAX_ATTEMPTS, Standing
 from kiln.store.sweeper import ring_again, sweep, tidy
 from kiln.store.workers import Announcement

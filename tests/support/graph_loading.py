@@ -8,7 +8,7 @@ from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.ir.dims import evaluate
 from kiln.hints import parse_hints
-from kiln.request import Options
+from kiln.options import Options
 
 
 def parse(text, *, opset=20, ir_version=9, **initializers):

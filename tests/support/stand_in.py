@@ -1,7 +1,7 @@
 """The test takes a worker's place, so that it decides when a job starts and ends."""
 
 from kiln.report import Report, Summary
-from kiln.store.jobs import JobFile, Role
+from kiln.store.files import JobFile, Role
 from kiln.store.workers import Announcement
 
 MODEL = ("model", ("m.onnx", b"bytes that the API never opens"))

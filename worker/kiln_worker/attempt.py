@@ -18,7 +18,7 @@ from kiln.report import Report
 from kiln.request import CompileRequest
 from kiln.settings import Settings
 from kiln.store import Store
-from kiln.store.jobs import JobFile, Role
+from kiln.store.files import JobFile, Role
 from kiln.store.leases import Lease, Standing
 from kiln.store.sweeper import delete_unnamed, repeating
 from kiln_worker.heartbeat import Heartbeat

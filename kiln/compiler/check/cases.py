@@ -9,8 +9,8 @@ from kiln.compiler.check.inputs import STYLES, Feeds, InputGenerator, required_i
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition.work import shape_at
 from kiln.errors import InvalidOptionsError, LimitExceededError, did_you_mean, quote
+from kiln.options import Options
 from kiln.report import ReportWarning
-from kiln.request import Options
 
 MAX_GENERATED_ELEMENTS = 1 << 29
 

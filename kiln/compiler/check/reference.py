@@ -18,7 +18,7 @@ from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition import unchanged, write_model
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.errors import CompileError, InvalidModelError, InvalidSamplesError
-from kiln.request import Options
+from kiln.options import Options
 
 Tensors: TypeAlias = Mapping[str, Any]
 

@@ -28,7 +28,7 @@ from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
-from kiln.request import Options
+from kiln.options import Options
 from kiln.targets import can_run, is_gpu
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.search.precision.demotion import MOST_TRIALS, Demotion
 from kiln.errors import InvalidOptionsError, InvalidSamplesError, InvalidTargetError, VerificationError
-from kiln.request import CompileRequest, Options
+from kiln.options import Options
+from kiln.request import CompileRequest
 from kiln.targets import runnable_targets
 from tests.support import compile_artifact, fixed_timer, model
 from tests.support.precision_models import codes, error_of, layers, names, normal, save_samples, size_of

@@ -8,7 +8,7 @@ from kiln.job import Notice
 from kiln.request import CompileRequest
 from kiln.settings import Settings
 from kiln.store import Store
-from kiln.store.jobs import Role
+from kiln.store.files import Role
 from kiln.store.leases import Standing
 from tests.support.service import KILN, serving
 from tests.support.stand_in import ZIP, accepted, announce, succeed

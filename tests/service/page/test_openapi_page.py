@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from kiln.request import Options
-from kiln.store.jobs import Role
+from kiln.options import Options
+from kiln.store.files import Role
 from tests.support.service import save_model
 
 

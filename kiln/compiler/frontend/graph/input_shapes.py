@@ -11,7 +11,7 @@ from kiln.compiler.frontend.graph.scopes import unique_name
 from kiln.compiler.ir.dims import LARGEST_SIZE, Dim, Shape, Symbol
 from kiln.errors import InvalidHintsError, did_you_mean, quote
 from kiln.hints import Extent, Hint, ShapeHints
-from kiln.request import Options
+from kiln.options import Options
 
 # Exporters write these for "some size"; two dimensions that share one need not be equal.
 _PLACEHOLDERS = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown", "dynamic"})

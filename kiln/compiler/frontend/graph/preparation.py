@@ -19,8 +19,8 @@ from kiln.compiler.frontend.graph.usual import usual_sizes
 from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols
 from kiln.errors import InvalidHintsError, LimitExceededError, quote
 from kiln.hints import ShapeHints
+from kiln.options import Options
 from kiln.report import ReportWarning
-from kiln.request import Options
 
 PASSES = ("fold_constants",)
 

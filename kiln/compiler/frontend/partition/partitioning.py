@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition.dataflow import compiled_reads, is_folded, reads, writes
 from kiln.compiler.frontend.partition.verdicts import Reason
-from kiln.request import Options
+from kiln.options import Options
 
 # ONNX Runtime does these without a copy, or in one pass that a kernel of ours would not beat.
 _CHEAP_OPS = frozenset(

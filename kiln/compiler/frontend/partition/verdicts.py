@@ -9,7 +9,7 @@ from kiln.compiler.frontend.partition.dataflow import is_folded, reads
 from kiln.compiler.frontend.partition.naming import named_nodes, of_op_types
 from kiln.compiler.support.disposable import Failure, attempt_each
 from kiln.errors import quote
-from kiln.request import Options
+from kiln.options import Options
 
 TRIAL_SECONDS = 60.0
 

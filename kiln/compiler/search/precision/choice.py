@@ -9,7 +9,7 @@ from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
 from kiln.compiler.frontend.partition.naming import ops_or_nodes
 from kiln.compiler.search.precision.selection import Selection
-from kiln.request import Options
+from kiln.options import Options
 
 _PRODUCTS = frozenset({
     "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "GRU",

@@ -13,7 +13,7 @@ from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.frontend.partition.dataflow import reads, writes
 from kiln.compiler.search.precision.demotion import Demotion, Suspects
 from kiln.errors import VerificationError, quote
-from kiln.request import Options
+from kiln.options import Options
 
 log = logging.getLogger("kiln")
 

@@ -5,7 +5,7 @@ import pytest
 
 from kiln.compiler.frontend.graph import load_graph
 from kiln.errors import InvalidModelError, InvalidOptionsError, LimitExceededError
-from kiln.request import Options
+from kiln.options import Options
 from tests.support.graph_loading import assert_agrees_with_ort, feeds_at, load, parse, run_everything
 
 WEIGHTS = np.arange(1024, dtype=np.float32)

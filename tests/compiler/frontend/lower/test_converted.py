@@ -10,7 +10,7 @@ from kiln.compiler.frontend.lower.converted.table import Request
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import MatMul
 from kiln.compiler.ir.program_builder import ProgramBuilder
-from kiln.request import Options
+from kiln.options import Options
 from tests.support import assert_compiles, model
 from tests.support.graphs import cases, integers, normal
 

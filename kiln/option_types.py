@@ -1,0 +1,71 @@
+"""The types of options' values, and the other spellings that each accepts."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+)
+
+from kiln.hints import CONTROL_CHARACTER, MAX_SIZE
+
+_PRECISION_SPELLINGS = {
+    "fp32": ("f32", "float32", "float", "single"),
+    "tf32": ("tfloat32", "tensorfloat32"),
+    "fp16": ("f16", "float16", "half"),
+    "bf16": ("bfloat16",),
+    "int8": ("i8", "qint8"),
+}
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it takes a number")
+    return value
+
+
+def printable(text: str) -> str:
+    if CONTROL_CHARACTER.search(text):
+        raise ValueError("it must be one line of text without control characters")
+    return text
+
+
+def lowercase(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def canonical_precision(value: object) -> object:
+    name = lowercase(value)
+    return next((known for known, others in _PRECISION_SPELLINGS.items() if name in others), name)
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int | Mapping) else value
+
+
+def _comma_separated(value: object) -> object:
+    """Split "Conv, Relu". Only for op types and passes: a node's or tensor's name may hold a comma."""
+    items = as_list(value)
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return items
+    return [word.strip() for item in items for word in item.split(",") if word.strip()]
+
+
+def _node(value: object) -> str | int:
+    if isinstance(value, str) and value:
+        return printable(value)
+    if isinstance(value, int) and not isinstance(value, bool) and value >= 0:
+        return value
+    raise ValueError('each item is a node\'s name, its position from 0, or a range such as "0-50"')
+
+
+Number = BeforeValidator(_not_boolean)
+Name = Annotated[str, Field(min_length=1), AfterValidator(printable)]
+NodeRef = Annotated[str | int, BeforeValidator(_node)]
+Size = Annotated[int, Field(ge=0, le=MAX_SIZE), Number]
+Count = Annotated[int, Field(ge=1, le=MAX_SIZE), Number]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
+Profile = Annotated[dict[Name, Size], AfterValidator(lambda sizes: dict(sorted(sizes.items())))]
+Words = Annotated[tuple[Name, ...], BeforeValidator(_comma_separated)]
