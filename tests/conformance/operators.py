@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from kiln.compiler.frontend.lower import all_rules
-from kiln.compiler.frontend.lower.converted import CHECKED
 from kiln.compiler.frontend.lower.registry import NEWEST_OPSET, NUMBERS
 from kiln.compiler.ir.expr import DTYPES, FLOATS, INTEGERS, SIGNED
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
 _FAMILIES = {"any": DTYPES, "numbers": NUMBERS, "floats": FLOATS, "integers": INTEGERS, "signed": SIGNED}
+# What a rule declines in its body, which the registry cannot tell.
+_OTHER_LIMITS = {"RoiAlign": ["`sampling_ratio` above 0"]}
 
 _INTRODUCTION = f"""\
 # Operators
@@ -58,9 +59,7 @@ def _row(rule):
         for attribute, choices in sorted(rule.attributes.items())
         if choices is not None
     ]
-    for checked in CHECKED:
-        if checked in getattr(rule.function, "args", ()):
-            limits += filter(None, [checked.limits, "through TVM's converter"])
+    limits += _OTHER_LIMITS.get(name, [])
     opsets = first if first == last else f"{first} to {last}"
     return f"| {name} | {opsets} | {_types(rule.dtypes)} | {'; '.join(limits)} |"
 

@@ -3,9 +3,9 @@
 To add an op, write one function in `rules/` under `@rule`, or under `@pointwise` if it is element-wise.
 """
 
-from kiln.compiler.frontend.lower import converted, rules
+from kiln.compiler.frontend.lower import rules
 from kiln.compiler.frontend.lower.lowering import lower_nodes, refusal
 from kiln.compiler.frontend.lower.registry import Rule, all_rules
 from kiln.compiler.ir.program_builder import Unsupported
 
-__all__ = ["Rule", "Unsupported", "all_rules", "converted", "lower_nodes", "refusal", "rules"]
+__all__ = ["Rule", "Unsupported", "all_rules", "lower_nodes", "refusal", "rules"]

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.support import assert_compiles
+from tests.support import assert_compiles, model
 from tests.support.graphs import cases, integers, normal
 
 
@@ -77,3 +77,12 @@ def test_conv_transpose(tmp_path):
     )
     feeds = [{"x": normal(*shape), "line": normal(1, 4, 5)} for shape in [(1, 4, 1, 1), (2, 4, 5, 4)]]
     assert_compiles(graph, tmp_path, *feeds)
+
+
+def test_16_bit_integers_multiply_into_32_bits(tmp_path):
+    text = """g (int16[m, 3] p, int16[2, 3, m] q) => (int32[m, 4] r, int32[2, m, m] s) {
+        r = com.microsoft.MatMulInteger16 (p, weights)
+        s = com.microsoft.MatMulInteger16 (p, q)
+    }"""
+    p, q, weights = (integers(-20000, 20000, *shape, dtype=np.int16) for shape in [(6, 3), (2, 3, 6), (3, 4)])
+    assert_compiles(model(text, initializers={"weights": weights}), tmp_path, {"p": p, "q": q})

@@ -9,10 +9,12 @@ from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import MICROSOFT, pointwise, rule
 from kiln.compiler.frontend.lower.rules.activations import gelu, hard_sigmoid, leaky_relu, relu, swish
 from kiln.compiler.frontend.lower.rules.convolution import WINDOW_ATTRIBUTES, conv
+from kiln.compiler.frontend.lower.rules.gathering import fetch
 from kiln.compiler.frontend.lower.rules.linear import scaled, vector_or_matrix_product
 from kiln.compiler.frontend.lower.rules.normalization import inverse_rms, statistics
 from kiln.compiler.frontend.lower.scalars import clip
-from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, call
+from kiln.compiler.ir.dims import Shape
+from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, call, equal
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported
 
 # Each activation, with the number of parameters that it takes.
@@ -111,6 +113,40 @@ def skip_simplified_layer_normalization(
     x = _with_skip(b, op, bias=3)
     inverse = inverse_rms(b, x.shape, [x.rank - 1], x.__getitem__, epsilon)
     return [b.map(lambda e, f, s: e * f * s, x, inverse, op.tensor(2), shape=x.shape), inverse, inverse, x]
+
+
+@rule("EmbedLayerNormalization", domain=MICROSOFT, dtypes=("int32",), attributes={"mask_index_type": (0, 1)})
+def embed_layer_normalization(b: ProgramBuilder, op: Operation, *, epsilon: float = 1e-12) -> list[Tensor]:
+    ids, words, positions, gamma, beta = map(op.tensor, (0, 2, 3, 5, 6))
+    batch, length = ids.shape
+    width = words.shape[1]
+
+    def embedding(table: Tensor, rows: Tensor) -> Tensor:
+        b.require_shape(table.shape[1:], (width,), "the embeddings must be equally wide")
+        b.require_if_empty(table.shape[0], rows.size, "an index into an empty table is out of bounds")
+        return b.compute(
+            (*rows.shape, width), lambda i: fetch(table, (0, i[2]), {0: rows[i[:2]]}, wraps=False)
+        )
+
+    shape: Shape = (batch, length, width)
+    if op.has(8):
+        b.require_shape(op.tensor(8).shape[1:], (length,), "there must be one position for each token")
+        placed = embedding(positions, op.tensor(8))
+    else:
+        b.require_at_most(length, positions.shape[0], "the sequence is longer than the table of positions")
+        b.require_shape(positions.shape[1:], (width,), "the embeddings must be equally wide")
+        placed = b.compute((length, width), positions.__getitem__)
+    x = b.map(operator.add, embedding(words, ids), placed, shape=shape)
+    if op.has(1):
+        b.require_shape(op.tensor(1).shape, ids.shape, "there must be one segment for each token")
+        x = b.map(operator.add, x, embedding(op.tensor(4), op.tensor(1)), shape=shape)
+    mean, inverse = statistics(b, x, [2], epsilon)
+    y = b.map(lambda e, m, f, s, t: (e - m) * f * s + t, x, mean, inverse, gamma, beta, shape=shape)
+    if not op.has(7):
+        return [y, b.zeros((batch,), "int32"), x]
+    mask = op.tensor(7)
+    b.require_shape(mask.shape, ids.shape, "the mask must have the shape of the ids")
+    return [y, b.reduce("add", (batch,), (length,), lambda i, r: equal(mask[i + r], 1).astype("int32")), x]
 
 
 def _with_skip(b: ProgramBuilder, op: Operation, bias: int) -> Tensor:

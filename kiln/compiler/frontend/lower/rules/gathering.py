@@ -68,9 +68,10 @@ def _require_filled(b: ProgramBuilder, sizes: Sequence[Dim], indices: Tensor) ->
         b.require_if_empty(size, indices.size, "an index into an empty axis is out of bounds")
 
 
-def fetch(x: Tensor, index: Shape, positions: Mapping[int, Expr]) -> Expr:
-    """x[index], but at `positions` on those axes; a negative one counts from the end."""
-    found = {axis: _position(value.astype("int64"), x.shape[axis]) for axis, value in positions.items()}
+def fetch(x: Tensor, index: Shape, positions: Mapping[int, Expr], wraps: bool = True) -> Expr:
+    """x[index], but at `positions` on those axes; a negative one counts from the end if `wraps`."""
+    locate = _position if wraps else lookup
+    found = {axis: locate(value.astype("int64"), x.shape[axis]) for axis, value in positions.items()}
     element = x[[found.get(axis, position) for axis, position in enumerate(index)]]
     for axis, position in found.items():
         if x.shape[axis] == 1 and position != 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kiln.compiler.frontend.lower import quantized
 from kiln.compiler.frontend.lower.operation import Operation
-from kiln.compiler.frontend.lower.registry import NUMBERS, rule
+from kiln.compiler.frontend.lower.registry import MICROSOFT, NUMBERS, rule
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import FLOATS, Tensor
 from kiln.compiler.ir.program_builder import ProgramBuilder
@@ -13,6 +13,12 @@ from kiln.compiler.ir.program_builder import ProgramBuilder
 @rule("MatMul", dtypes=NUMBERS)
 def matmul(b: ProgramBuilder, op: Operation) -> Tensor:
     return vector_or_matrix_product(b, op.tensor(0), op.tensor(1), op.shape)
+
+
+@rule("MatMulInteger16", domain=MICROSOFT, dtypes=("int16",))
+def matmul_integer16(b: ProgramBuilder, op: Operation) -> Tensor:
+    left, right = (b.cast(x, "int32") for x in op.tensors())
+    return vector_or_matrix_product(b, left, right, op.shape)
 
 
 def vector_or_matrix_product(b: ProgramBuilder, left: Tensor, right: Tensor, shape: Shape) -> Tensor:
