@@ -190,7 +190,7 @@ class Environment(Record):
     """For a CUDA target, on a host that has one."""
 
 
-class Stage(Record):
+class StageTime(Record):
     """A stage of the compile, with its time over all rounds."""
 
     name: str
@@ -226,5 +226,5 @@ class Report(Record):
     """The whole model, before and after. The usual shape comes first."""
     environment: Environment | None = None
     """Null where nothing was built."""
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[StageTime, ...] = ()
     """Where the compile's own time went."""

@@ -17,7 +17,7 @@ from kiln_service.form import Form
 from kiln_service.views import find_row, serving
 
 
-class Outcome(StrEnum):
+class Disposition(StrEnum):
     QUEUED = "queued"
     CACHED = "cached"
     REPLAYED = "replayed"
@@ -27,7 +27,7 @@ class Outcome(StrEnum):
 class Admitted:
     job_id: str
     queue: str
-    outcome: Outcome
+    disposition: Disposition
 
 
 def check_room(service: Service, caller: Caller, idempotency_key: str | None) -> None:
@@ -70,9 +70,9 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
             with suppress(JobNotFoundError):  # The entry was removed just now.
                 name = next(file.name for file in files if file.role is Role.MODEL)
                 job_id = store.jobs.create_cached(request, name, entry, admission, service.retention_seconds)
-                return Admitted(job_id, queue, Outcome.CACHED)
+                return Admitted(job_id, queue, Disposition.CACHED)
         job_id = store.jobs.create(request, files, queue, caller.owner, admission)
-        return Admitted(job_id, queue, Outcome.QUEUED)
+        return Admitted(job_id, queue, Disposition.QUEUED)
     except DuplicateKeyError:
         earlier = store.jobs.with_idempotency_key(caller.owner, idempotency_key or "")
         if earlier is None or earlier["request_digest"] != admission.request_digest:
@@ -80,4 +80,4 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
                 "This Idempotency-Key was used for a different request. Give each request its own.",
                 code="idempotency_key_reused",
             ) from None
-        return Admitted(earlier["id"], queue, Outcome.REPLAYED)
+        return Admitted(earlier["id"], queue, Disposition.REPLAYED)

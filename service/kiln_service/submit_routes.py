@@ -10,7 +10,7 @@ from fastapi import APIRouter, BackgroundTasks, Header, Request, Response
 from kiln.job import Job
 from kiln.logs import about_job
 from kiln_service import upload
-from kiln_service.admission import Outcome, admit, check_room
+from kiln_service.admission import Disposition, admit, check_room
 from kiln_service.context import CurrentCaller, CurrentService
 from kiln_service.form import Form
 from kiln_service.openapi import documented, header, upload_body
@@ -56,15 +56,15 @@ async def submit_job(
         await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, form.discard))
         raise
     admitted = await to_thread.run_sync(admit, service, caller, form, idempotency_key, limiter=threads)
-    if admitted.outcome is Outcome.QUEUED:
+    if admitted.disposition is Disposition.QUEUED:
         afterwards.add_task(service.ring, admitted.job_id, admitted.queue)
     else:
         afterwards.add_task(form.discard)
-    service.metrics.submissions.labels(admitted.outcome).inc()
+    service.metrics.submissions.labels(admitted.disposition).inc()
     service.metrics.upload_bytes.inc(sum(file.blob.size for file in form.files))
     with about_job(admitted.job_id):
         logger.info(
-            "Job %s was accepted (%s)", admitted.job_id, admitted.outcome, extra={"owner": caller.owner}
+            "Job %s was accepted (%s)", admitted.job_id, admitted.disposition, extra={"owner": caller.owner}
         )
     response.headers["Location"] = f"/jobs/{admitted.job_id}"
     return await to_thread.run_sync(show_job, service.store, caller, admitted.job_id, limiter=threads)

@@ -28,7 +28,7 @@ _GPU_UNUSABLE = "Kiln: the GPU cannot be used: "  # as link/host/cuda/driver.c s
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a partition or a model fared."""
+    """The result of checking a partition or a model."""
 
     errors: tuple[Mapping[str, float], ...] = ()  # for each case, for each output
     fault: str | None = None
@@ -76,7 +76,7 @@ class Checker:
             expected = [{name: case[name] for name in edges.outputs} for case in tensors]
             return self._judge(run, tensors, expected, lambda: reference.slicer().cut(edges.outputs, given))
 
-        return [_outcome(result) for result in attempt_each(check, partitions, reference.patience)]
+        return [_outcome(result) for result in attempt_each(check, partitions, reference.timeout)]
 
     def model(self, directory: Path) -> Outcome:
         """Check the whole artifact in `directory`."""
@@ -95,7 +95,7 @@ class Checker:
             feeds, expected = [each.case.feeds for each in answers], [each.outputs for each in answers]
             return self._judge(load(), feeds, expected, lambda: reference.slicer().cut(list(expected[0]), {}))
 
-        return _outcome(attempt(check, reference.patience))
+        return _outcome(attempt(check, reference.timeout))
 
     def _judge(
         self,
@@ -114,8 +114,8 @@ class Checker:
         noise = {name: Difference() for _, name in misses}
         trials = _NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS
         for trial in range(trials if self.allows_noise else 0):
-            nudged = variants.nudged(model, self.graph, trial)
-            runner = self.reference.variant_runner(self.reference.directory, nudged)
+            perturbed = variants.perturbed(model, self.graph, trial)
+            runner = self.reference.variant_runner(self.reference.directory, perturbed)
             # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
             for case in self._differences(runner.run, feeds, expected):
                 noise = {name: worst([noise[name], case[name]]) for name in noise}

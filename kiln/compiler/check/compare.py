@@ -32,7 +32,7 @@ class Tolerance:
 
     @property
     def flips(self) -> float:
-        """The share of labels that may differ, as a lower precision turns near ties over."""
+        """The share of labels that may differ, as a lower precision flips near ties."""
         default = _NARROW_RTOL.get(self.precision, 0)
         return default if self.rtol is None else min(default, self.rtol)
 

@@ -57,7 +57,7 @@ class Reference:
     on_gpu: bool = False  # whether the artifacts that are compared with it run on one
 
     @property
-    def patience(self) -> float:
+    def timeout(self) -> float:
         return PATIENCE_SECONDS + PATIENCE_FACTOR * sum(answer.seconds for answer in self.answers)
 
     def on_case(self, number: int) -> "Reference":

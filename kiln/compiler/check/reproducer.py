@@ -38,7 +38,7 @@ def write_reproducer(checker: Checker, nodes: Sequence[Node], case: int, directo
         (directory / MODEL_NAME).write_bytes(content)
         np.savez(directory / INPUTS_NAME, **{port.name: given[port.name] for port in model.graph.input})
 
-    return attempt(write, reference.patience)
+    return attempt(write, reference.timeout)
 
 
 def _inputs(nodes: Sequence[Node]) -> list[Value]:

@@ -32,7 +32,7 @@ _STEP_OPS = frozenset({
 })  # fmt: skip
 # Ops that do both between integers. Their input's scale is the only way to reach their last bits.
 _QUANTIZED_ROUNDING_OPS = frozenset({"QLinearAveragePool", "QLinearSoftmax"})
-_NUDGES = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
+_PERTURBATIONS = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
 
 
 def draws_at_random(graph: Graph) -> bool:
@@ -107,13 +107,13 @@ def has_steps(model: onnx.ModelProto) -> bool:
     return any(node.op_type in steps for node in all_nodes(model.graph.node))
 
 
-def nudged(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:
+def perturbed(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:
     """The model with the last bits of its arithmetic changed at random, as another kernel's would be."""
     dtypes = {
         value.name: value.dtype
         for node in graph.nodes
         for value in writes(node)
-        if node.op_type in _ROUNDING_OPS and value.dtype in _NUDGES and not value.is_known
+        if node.op_type in _ROUNDING_OPS and value.dtype in _PERTURBATIONS and not value.is_known
     }
     result = onnx.ModelProto()
     result.CopyFrom(model)
@@ -123,19 +123,21 @@ def nudged(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelProto:
         name = next(iter(node.output), "")
         if name in dtypes:
             node.output[0] = f"{name} (exact)"
-            result.graph.node.extend([node, *_nudging(node.output[0], name, dtypes[name], seed)])
+            result.graph.node.extend([node, *_perturbation(node.output[0], name, dtypes[name], seed)])
         elif node.op_type in _QUANTIZED_ROUNDING_OPS:
             node.input[1] = f"{name} (scale)"
-            result.graph.node.extend([*_nudging(original.input[1], node.input[1], "float32", seed), node])
+            result.graph.node.extend(
+                [*_perturbation(original.input[1], node.input[1], "float32", seed), node]
+            )
         else:
             result.graph.node.append(node)
     return result
 
 
-def _nudging(source: str, name: str, dtype: str, seed: float) -> list[onnx.NodeProto]:
+def _perturbation(source: str, name: str, dtype: str, seed: float) -> list[onnx.NodeProto]:
     """Nodes that make `name`: each element of `source`, times a random factor close to 1."""
     make_node, draw, factor = onnx.helper.make_node, f"{name} (draw)", f"{name} (factor)"
-    low, high = 1 - _NUDGES[dtype], 1 + _NUDGES[dtype]
+    low, high = 1 - _PERTURBATIONS[dtype], 1 + _PERTURBATIONS[dtype]
     return [
         make_node("RandomUniformLike", [source], [draw], dtype=1, low=low, high=high, seed=seed),
         make_node("Cast", [draw], [factor], to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))),

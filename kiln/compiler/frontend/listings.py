@@ -10,7 +10,7 @@ from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import reads, writes
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Call, Const, Expr, Index, Load, Tensor, When
-from kiln.compiler.ir.program import TURN, Compute, Conv, Loop, Op, Program, axes_of, index_of
+from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, axes_of, index_of
 
 DEBUG_FOLDER = "debug"
 
@@ -68,11 +68,11 @@ def _op(op: Op, origin: str = "") -> Iterator[str]:
         yield f"{head} at {_listed(axis.dim for axis in axes_of(op.output.shape))} ={over}{origin}"
         yield from _steps(op.body)
     elif isinstance(op, Loop):
-        yield f"{head} = {_name(op.initial)}, then for each {TURN} below {op.turns}{origin}"
+        yield f"{head} = {_name(op.initial)}, then for each {ITERATION} below {op.iterations}{origin}"
         yield from (f"    {line}" for inner in op.body for line in _op(inner))
         for update in op.updates:
             source = _name(update.source) + _listed(index_of(axes_of(update.source.shape)))
-            yield f"    {_name(op.output)}{_listed((TURN.dim + 1, *update.index))} = {source}"
+            yield f"    {_name(op.output)}{_listed((ITERATION.dim + 1, *update.index))} = {source}"
     else:
         arguments = [_name(tensor) for tensor in op.inputs]
         if isinstance(op, Conv):

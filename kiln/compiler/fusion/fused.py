@@ -67,10 +67,10 @@ class Invocation:
 
 @dataclass(frozen=True)
 class Repetition:
-    """Kernel calls that are made in order, `turns` times over, with the symbol TURN counting."""
+    """Kernel calls that are made in order, `iterations` times over, with the symbol ITERATION counting."""
 
     calls: tuple[Invocation, ...]
-    turns: Dim = 1
+    iterations: Dim = 1
 
     @property
     def buffers(self) -> tuple[Tensor, ...]:

@@ -21,7 +21,7 @@ def schedule_groups(
             for call in map(call_of, members)
         ]
         runs += (
-            [Repetition(tuple(calls), block.turns)]
+            [Repetition(tuple(calls), block.iterations)]
             if block.is_loop
             else [Repetition((call,)) for call in calls]
         )

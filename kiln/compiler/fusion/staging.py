@@ -20,7 +20,7 @@ from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape
 from kiln.compiler.ir.expr import Tensor, Total
 from kiln.compiler.ir.program import (
-    TURN,
+    ITERATION,
     Attention,
     Compute,
     Conv,
@@ -38,12 +38,12 @@ from kiln.compiler.ir.stages import Reduction, Stage
 class Region:
     """Stages that may be fused with one another: a loop's body, or what lies between loops.
 
-    A window stands for the part of a loop's history that one stage writes in one turn, and is addressed
-    like the whole. Fusion thus sees no dependence between it and the slice that the turn reads.
+    A window stands for the part of a loop's history that one stage writes in one iteration, and is addressed
+    like the whole. Fusion thus sees no dependence between it and the slice that the iteration reads.
     """
 
     stages: Sequence[Stage]
-    turns: Dim = 1
+    iterations: Dim = 1
     windows: Mapping[Tensor, Tensor] = field(default_factory=dict)  # to the history's buffer
 
     @property
@@ -59,7 +59,7 @@ class Staged:
     buffers: Buffers
 
     def rewrite(self, replacement: Callable[[Stage, Buffers], Sequence[Stage]]) -> Staged:
-        """With each stage replaced. What is then the same in every turn of a loop moves before it."""
+        """With each stage replaced. What is then the same in every iteration of a loop moves before it."""
         blocks: list[Region] = []
         for block in self.blocks:
             stages = [
@@ -90,7 +90,7 @@ class StagingRules:
 
 def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Staged:
     ops, outputs = _with_own_outputs(program)
-    stager = _Stager(replace(tuning, usual={**tuning.usual, TURN: 0}), program.origins, rules)
+    stager = _Stager(replace(tuning, usual={**tuning.usual, ITERATION: 0}), program.origins, rules)
     buffers = stager.buffers
     inputs = tuple(buffers.place(tensor) for tensor in program.inputs.values())
     blocks: list[Region] = []
@@ -172,14 +172,14 @@ class _Stager:
             assert not isinstance(inner, Loop)
             for stage in self.stages(inner, row_major=True, in_loop=True):
                 if inner.output in places:
-                    _, offset = self.buffers.locate(op.output, (TURN.dim + 1, *places[inner.output]))
+                    _, offset = self.buffers.locate(op.output, (ITERATION.dim + 1, *places[inner.output]))
                     renamed = _loop_axes(inner.output.shape, range(inner.output.rank), keeps_rows=True)
                     body.append(replace(stage, offset=dims.substitute(offset, dict(renamed.items()))))
                     windows[stage.output] = history
                 else:
                     body.append(stage)
         invariant, body = _invariant_and_varying(body, windows)
-        return once + invariant, Region(body, op.turns, windows)
+        return once + invariant, Region(body, op.iterations, windows)
 
 
 def _invariant_and_varying(
@@ -188,7 +188,9 @@ def _invariant_and_varying(
     """Parts a loop's stages. The packing of weights that are not constant, for one, is invariant."""
     invariant, varying, changing = [], [], set(windows.values())
     for stage in body:
-        if TURN in dims.symbols(stage.all_dims()) or any(load.tensor in changing for load in stage.loads):
+        if ITERATION in dims.symbols(stage.all_dims()) or any(
+            load.tensor in changing for load in stage.loads
+        ):
             varying.append(stage)
             changing.add(stage.output)
         else:

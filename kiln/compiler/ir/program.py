@@ -137,13 +137,13 @@ class Attention:
         return self.query, self.key, self.value, *dict.fromkeys(load.tensor for load in loads(self.score))
 
 
-class _Turn(Symbol):
+class _Iteration(Symbol):
     def spell(self) -> str:
-        return "turn"  # unlike any size of a model, whose name is quoted
+        return "iteration"  # unlike any size of a model, whose name is quoted
 
 
-# Counts a loop's turns from 0. It may be part of an index, but not of a shape.
-TURN: Symbol = _Turn("turn")
+# Counts a loop's iterations from 0. It may be part of an index, but not of a shape.
+ITERATION: Symbol = _Iteration("iteration")
 
 
 @dataclass(frozen=True)
@@ -156,10 +156,10 @@ class Update:
 
 @dataclass(frozen=True)
 class Loop:
-    """A recurrence. `output` is the history of its state: `initial`, and then one slice for each turn.
+    """A recurrence. `output` is the history of its state: `initial`, and then one slice for each iteration.
 
-    The ops of `body` run once in each turn, and may read output[TURN]. Their results are not visible
-    outside. Together the `updates` fill output[TURN + 1]. Loops do not nest.
+    The ops of `body` run once in each iteration, and may read output[ITERATION]. Their results are not
+    visible outside. Together the `updates` fill output[ITERATION + 1]. Loops do not nest.
     """
 
     output: Tensor
@@ -168,7 +168,7 @@ class Loop:
     updates: tuple[Update, ...]
 
     @property
-    def turns(self) -> Dim:
+    def iterations(self) -> Dim:
         return self.output.shape[0] - 1
 
     @property
@@ -205,8 +205,8 @@ class Requirement:
 class Program:
     """One partition. Its inputs and outputs are those of its node in the artifact, by name and in order.
 
-    Every symbol in it but TURN is a whole dimension of some input. An input that no op reads is there for its
-    shape alone, and may be of any dtype. An output may also be an input, a constant or another output.
+    Every symbol in it but ITERATION is a whole dimension of some input. An input that no op reads is there
+    for its shape alone, and may be of any dtype. An output may be an input, a constant or another output.
     """
 
     inputs: Mapping[str, Tensor]

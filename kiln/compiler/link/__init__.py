@@ -59,7 +59,7 @@ class KernelInfo:
     family: str
     nodes: tuple[str, ...]
     site: str  # the kind and sizes of its matmul or convolution, or empty
-    flops: int  # at the usual sizes, over all the turns of its loop
+    flops: int  # at the usual sizes, over all the iterations of its loop
     traffic: int  # the bytes that it must read and write there
     reused: bool  # it came from the cache of an earlier compile
     tuned: bool  # a measured search chose its schedule
@@ -102,19 +102,21 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
             (settings.debug_dir / f"{name}.tir").write_text(backend.prim_func(kernel, name).script())
 
     def kernels(schedule: Schedule) -> tuple[KernelInfo, ...]:
-        calls = ((call, names[id(call.kernel)], run.turns) for run in schedule.runs for call in run.calls)
+        calls = (
+            (call, names[id(call.kernel)], run.iterations) for run in schedule.runs for call in run.calls
+        )
         return tuple(
             KernelInfo(
                 name,
                 call.kernel.family,
                 call.origins,
                 call.site,
-                evaluate(call.kernel.flops * turns, settings.usual),
+                evaluate(call.kernel.flops * iterations, settings.usual),
                 call.kernel.traffic(tuning),
                 objects[name].stat().st_mtime < settings.started,
                 tuning.at(call.site).variant != Variant(),
             )
-            for call, name, turns in calls
+            for call, name, iterations in calls
         )
 
     ops = (

@@ -10,7 +10,7 @@ import onnx
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Atom, Dim
 from kiln.compiler.ir.expr import DTYPES
-from kiln.compiler.ir.program import TURN
+from kiln.compiler.ir.program import ITERATION
 from kiln.compiler.link.plan import Plan, Port
 
 
@@ -75,7 +75,9 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         count = len(step.addresses) + len(kernel.symbols)
         steps.append(f"\n    {{{name}, {len(operands)}, {count}, {described[name]}}}")
         operands += [f"{{{address.space.name}, {address.index}}}" for address in step.addresses]
-        operands += ["{TURN, 0}" if s == TURN else f"{{SIZE, {size.atom(s)}}}" for s in kernel.symbols]
+        operands += [
+            "{ITERATION, 0}" if s == ITERATION else f"{{SIZE, {size.atom(s)}}}" for s in kernel.symbols
+        ]
     fields = [
         f'"{op_type}", {threads}',
         _table("Port", (_port(port, size) for port in plan.inputs)),
@@ -85,7 +87,7 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         _table("Slot", (f"{{{_table('int', map(size, slot))}}}" for slot in plan.slots)),
         _table("Operand", operands),
         _table("Step", steps),
-        _table("Run", (f"{{{run.steps}, {size(run.turns)}}}" for run in plan.runs)),
+        _table("Run", (f"{{{run.steps}, {size(run.iterations)}}}" for run in plan.runs)),
     ]
     return "\n  {" + ",\n   ".join([*fields, _table("Instruction", size.instructions)]) + "}"
 

@@ -56,10 +56,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Repeat:
-    """The next so many steps run in order, `turns` times over."""
+    """The next so many steps run in order, `iterations` times over."""
 
     steps: int
-    turns: Dim
+    iterations: Dim
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def make_plan(program: Program, schedule: Schedule, tuning: Tuning) -> Plan:
         requirements=program.requirements,
         slots=slots,
         steps=tuple(Step(call.kernel, tuple(addresses[b] for b in call.buffers)) for call in schedule.calls),
-        runs=tuple(Repeat(len(run.calls), run.turns) for run in schedule.runs),
+        runs=tuple(Repeat(len(run.calls), run.iterations) for run in schedule.runs),
         weights=weights,
     )
 

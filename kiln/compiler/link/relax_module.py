@@ -17,7 +17,7 @@ from kiln.compiler.fusion.fused import Fused, Repetition, Schedule
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Symbol
 from kiln.compiler.ir.expr import Tensor
-from kiln.compiler.ir.program import TURN, Program, Requirement
+from kiln.compiler.ir.program import ITERATION, Program, Requirement
 from kiln.compiler.link import toolchain
 
 # TVM's pool gives each thread an equal run of a parallel loop, so these divide well among most counts.
@@ -122,10 +122,14 @@ def _launcher(
         buffer: tirx.decl_buffer((tirx.Var("length", "int64"),), buffer.dtype, layout=None)
         for buffer in run.buffers
     }
-    turn, steps = tirx.Var("turn", "int64"), []
+    iteration, steps = tirx.Var("iteration", "int64"), []
     for call, name in zip(run.calls, names, strict=True):
-        steps += _launch(call.kernel, name, [buffers[b] for b in call.buffers], sizes | {TURN: turn})
-    loop = tirx.For(turn, int64(0), _size(run.turns, sizes), tirx.ForKind.SERIAL, tirx.SeqStmt(steps))
+        steps += _launch(
+            call.kernel, name, [buffers[b] for b in call.buffers], sizes | {ITERATION: iteration}
+        )
+    loop = tirx.For(
+        iteration, int64(0), _size(run.iterations, sizes), tirx.ForKind.SERIAL, tirx.SeqStmt(steps)
+    )
     checks = [_require(_size(each.zero, sizes) == 0, each.message) for each in requirements]
     read, results = ([b for t, b in buffers.items() if (t in given) == side] for side in (True, False))
     return tirx.PrimFunc(

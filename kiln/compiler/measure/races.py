@@ -49,11 +49,11 @@ def time_model(
 
     with stopwatch.alone():
         if against_gpu and has_cuda_provider():
-            timings = attempt(partial(race, on_gpu=True), 4 * reference.patience)
+            timings = attempt(partial(race, on_gpu=True), 4 * reference.timeout)
             if not isinstance(timings, Failure):
                 return timings
             log.warning("The race with ONNX Runtime's CUDA provider failed: %s", timings.message)
-        return attempt(partial(race, on_gpu=False), 4 * reference.patience)
+        return attempt(partial(race, on_gpu=False), 4 * reference.timeout)
 
 
 def _warmed(reference: Reference, run: Timed) -> Timed:
@@ -91,7 +91,7 @@ def time_partitions(
         return stopwatch.race(before.bound(tensors), _warmed(reference, after.bound(tensors)), case, budget)
 
     with stopwatch.alone():
-        results = attempt_each(race, partitions, reference.patience)
+        results = attempt_each(race, partitions, reference.timeout)
     return [None if isinstance(result, Failure) else result for result in results]
 
 
@@ -103,6 +103,6 @@ def time_kernels(
     with stopwatch.alone():
         times = attempt(
             lambda: step_seconds([directory], feeds, reference.threads, _KERNEL_SECONDS, fewest_runs=2)[0],
-            reference.patience,
+            reference.timeout,
         )
     return {} if isinstance(times, Failure) else times

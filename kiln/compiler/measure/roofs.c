@@ -14,14 +14,14 @@ static float total(const Vector *sums, int count) {
 }
 
 /* Returns the number of floating-point operations done. */
-LOOP double multiply_add(size_t turns, float *value) {
+LOOP double multiply_add(size_t iterations, float *value) {
   Vector sums[SUMS], factor = (Vector){0} + *value;
   for (int i = 0; i < SUMS; i++) sums[i] = factor + (float)i;
-  for (size_t turn = 0; turn < turns; turn++)
+  for (size_t iteration = 0; iteration < iterations; iteration++)
 #pragma unroll
     for (int i = 0; i < SUMS; i++) sums[i] = sums[i] * factor + factor;
   *value = total(sums, SUMS);
-  return 2.0 * LANES * SUMS * turns;
+  return 2.0 * LANES * SUMS * iterations;
 }
 
 /* Returns the number of bytes read. Four streams keep more misses in flight than one. */

@@ -11,7 +11,7 @@ from kiln.compiler.backends.cpu.machine import MACHINES
 from kiln.compiler.link.toolchain import zig_cc
 from kiln.compiler.support.cache import cached_file
 
-_TURNS = 1 << 24
+_ITERATIONS = 1 << 24
 _BYTES = 512 << 20  # several times the largest caches
 _TRIES = 5
 
@@ -38,4 +38,4 @@ def measure_roofs(target: str, threads: int) -> tuple[float, float]:
         return float(max(rates))
 
     share = _BYTES // 4 // threads
-    return best_rate("multiply_add", _TURNS, 1), best_rate("read_memory", share, share)
+    return best_rate("multiply_add", _ITERATIONS, 1), best_rate("read_memory", share, share)

@@ -14,7 +14,7 @@ from kiln.compiler.search.building import Built
 from kiln.compiler.search.result import Result
 from kiln.errors import quote
 from kiln.gpu import host_gpu
-from kiln.report import Report, ReportWarning, Stage
+from kiln.report import Report, ReportWarning, StageTime
 from kiln.targets import is_gpu, processor_name
 from kiln.versions import package_version
 
@@ -37,7 +37,7 @@ class Shares:
         return 1 - self.of(plan.reasons)
 
 
-def assemble_report(result: Result, stages: tuple[Stage, ...]) -> Report:
+def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
     graph, plan, built, reference = result.builder.graph, result.plan, result.built, result.checker.reference
     shares = Shares(graph)
     return Report(

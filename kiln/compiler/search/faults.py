@@ -1,4 +1,4 @@
-"""Check a build, and decide what gives way when it fails: the precision, tensor cores, or else the nodes."""
+"""Check a build, and decide what to drop when it fails: the precision, tensor cores, or else the nodes."""
 
 import math
 import shutil
@@ -114,5 +114,5 @@ def _after_failed_check(
         return blamed
     if plan.groups:
         errors = {group: part.max_error or 0.0 for group, part in zip(plan.groups, parts, strict=True)}
-        return repair.give_back_half(sorted(errors, key=errors.__getitem__, reverse=True), fault)
+        return repair.exclude_half(sorted(errors, key=errors.__getitem__, reverse=True), fault)
     raise VerificationError(f"Even with nothing compiled, {fault.message}.")

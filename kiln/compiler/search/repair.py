@@ -78,7 +78,7 @@ class FaultFinder:
             if fault := self._probe(group):
                 blamed += self.after_failed_partition(group, fault)
         fault = Fault("build_failed", f"building failed: {failure.message}")
-        return blamed or self.give_back_half(sorted(groups, key=lambda group: -len(group.nodes)), fault)
+        return blamed or self.exclude_half(sorted(groups, key=lambda group: -len(group.nodes)), fault)
 
     def after_failed_partition(self, group: Group, fault: Fault) -> list[Finding]:
         if fault.code == "unchecked" or not self.builder.may_use_tensor_cores(group):
@@ -112,7 +112,7 @@ class FaultFinder:
             return self.nodes_at_fault(centre, found)
         return fault.blame([group.nodes[middle]], group.nodes, _AMONG_OTHERS)
 
-    def give_back_half(self, suspects: Sequence[Group], fault: Fault) -> list[Finding]:
+    def exclude_half(self, suspects: Sequence[Group], fault: Fault) -> list[Finding]:
         """For a fault that no partition shows alone: blame the likelier half, so few rounds settle it."""
         half = suspects[: (len(suspects) + 1) // 2]
         if fast := [

@@ -114,7 +114,7 @@ def search_quantised(
         unchanged = replace(selection, graph=graph, nodes=[], returned={})
         result = search(replace(builder, graph=graph), checker, still_blocked, unchanged, stage)
         if options.keep == "faster" and (slow := quantised_too_slow(result)):
-            selection.give_back(selection.nodes, slow)
+            selection.demote(selection.nodes, slow)
         elif result.whole is None:
             return result
         else:

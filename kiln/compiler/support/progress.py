@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from kiln.report import Stage
+from kiln.report import StageTime
 
 Progress: TypeAlias = Callable[[str, float], None]
 
@@ -43,5 +43,5 @@ class StageClock:
         self._seconds[name] = self._seconds.get(name, 0.0) + seconds
         log.info("Stage %s took %.2f s", name, seconds)
 
-    def durations(self) -> tuple[Stage, ...]:
-        return tuple(Stage(name=name, seconds=seconds) for name, seconds in self._seconds.items())
+    def durations(self) -> tuple[StageTime, ...]:
+        return tuple(StageTime(name=name, seconds=seconds) for name, seconds in self._seconds.items())

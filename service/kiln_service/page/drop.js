@@ -11,7 +11,7 @@ function put(id, files) {
   if (id !== "model") byId("more-files").open = true;
 }
 
-function deal(files, onError) {
+function assignToFields(files, onError) {
   const ending = (suffix) => files.filter((file) => file.name.toLowerCase().endsWith(suffix));
   const [models, samples] = [ending(".onnx"), ending(".npz")];
   if (models.length > 1) return onError(`A job takes one model, and ${models.length} were dropped.`);
@@ -38,6 +38,6 @@ export function acceptDrops(form, onError) {
     if (!isOurs(event)) return;
     event.preventDefault();
     if (form.offsetParent && !byId("model").matches(":disabled"))
-      deal([...event.dataTransfer.files], onError);
+      assignToFields([...event.dataTransfer.files], onError);
   });
 }

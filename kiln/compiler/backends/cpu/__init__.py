@@ -24,7 +24,7 @@ from kiln.compiler.ir.stages import AttentionCore, Stage
 
 # Measured on attention as a row group: with more keys and values than this, separate kernels are as fast.
 MOST_STREAMED_BYTES = 2 << 20
-# Deeper products have too few results to repay the reading, and those of fewer rows stay in cache anyway.
+# Deeper products have too few results to amortise the loads, and those of fewer rows stay in cache anyway.
 DEEPEST_STREAMED_PRODUCT = 128
 FEWEST_STREAMED_ROWS = 512
 
@@ -34,7 +34,7 @@ def schedule_program(program: Program, tuning: Tuning) -> Schedule:
         with_panels
     )
     groups = [
-        group_stages(block.stages, tuning, _saves_a_meeting if block.is_loop else _stays_in_cache)
+        group_stages(block.stages, tuning, _avoids_a_barrier if block.is_loop else _stays_in_cache)
         for block in staged.blocks
     ]
     private = private_results([group for members in groups for group in members]) - set(staged.outputs)
@@ -48,8 +48,8 @@ def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     return schedule_groups(staged, groups, call_of)
 
 
-def _saves_a_meeting(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
-    """A loop's steps are so short that the threads' meetings between them cost more than any cache miss."""
+def _avoids_a_barrier(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
+    """A loop's steps are so short that the barriers between them cost more than any cache miss."""
     return True
 
 

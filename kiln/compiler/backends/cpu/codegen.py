@@ -16,7 +16,7 @@ from kiln.compiler.backends.cpu.loops import Span, write_loops
 from kiln.compiler.backends.cpu.multiply import with_instructions
 from kiln.compiler.backends.cpu.online_softmax import write_attention
 from kiln.compiler.backends.cpu.panels import PanelContraction
-from kiln.compiler.backends.cpu.tiles import ContractionWriter, TaskShare, deal_rows
+from kiln.compiler.backends.cpu.tiles import ContractionWriter, TaskShare, divide_rows
 from kiln.compiler.backends.tir.builder import Tir, int64
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim
@@ -62,7 +62,7 @@ def _write_stages(
     addresses: Sequence[Tir],
 ) -> None:
     split = kernel.split
-    row_tiles = deal_rows(code, split)
+    row_tiles = divide_rows(code, split)
     tiles = _nth_block(row_block, split.block_tiles, split.tiles)
     top = row_tiles.start(tiles.start)
     rows = Span(top, row_tiles.start(tiles.start + tiles.count) - top)

@@ -56,7 +56,7 @@ def sweep(code: CpuEmitter, span: Span, body: Body, *, together: int = 1, widen:
 
 def widening(stage: Stage) -> int:
     """A long chain of dependent operations, such as exp, runs faster as interleaved copies. LLVM
-    interleaves the halves of an over-wide vector, but not the turns of an unrolled loop."""
+    interleaves the halves of an over-wide vector, but not the iterations of an unrolled loop."""
     return 2 if not stage.unrolled and operation_count(stage.value) >= LONG_CHAIN else 1
 
 

@@ -18,7 +18,7 @@ from kiln.compiler.backends.tir.builder import Tir, int64, run, splat, vector_ty
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Expr, Load, When
 
-# Steps of the sum in one turn of the loop: enough to hide its counter and the prefetch.
+# Steps of the sum in one iteration of the loop: enough to hide its counter and the prefetch.
 UNROLL = 4
 
 
@@ -70,30 +70,32 @@ class RegisterTile:
     def accumulate(
         self, rows: Sequence[Stream], panel: Stream, depth: Dim, ahead: Stream | None = None, pace: int = 0
     ) -> None:
-        """Adds `depth` steps, and meanwhile fetches `pace` values of `ahead` into L2 in each turn."""
-        code, turns = self.code, depth // UNROLL
-        if turns != 0:
+        """Adds `depth` steps, and meanwhile fetches `pace` values of `ahead` into L2 in each iteration."""
+        code, iterations = self.code, depth // UNROLL
+        if iterations != 0:
             # A low tile, such as one row of panels packed for more, would wait on its own few sums.
-            # So the steps of a turn add into separate copies.
+            # So the steps of an iteration add into separate copies.
             count = min(max(SUMS_IN_FLIGHT // len(self.sums), 1), UNROLL)
             copies = [self.sums, *(self._registers(len(self.sums)) for _ in range(count - 1))]
             for copy in copies[1:]:
                 self._clear(copy)
-            with code.loop(turns) as turn:
+            with code.loop(iterations) as iteration:
                 for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
                     assert ahead is not None
-                    value = tirx.BufferLoad(ahead.array, [code.integer(ahead.start + turn * pace + line)])
+                    value = tirx.BufferLoad(
+                        ahead.array, [code.integer(ahead.start + iteration * pace + line)]
+                    )
                     fetch = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(value), 0, 2, 1)
                     code.emit(tirx.Evaluate(fetch))
                 for k in range(UNROLL):
-                    self._step(copies[k % count], rows, panel, turn * UNROLL + k)
+                    self._step(copies[k % count], rows, panel, iteration * UNROLL + k)
             for copy in copies[1:]:
                 for total, part in zip(self.sums, copy, strict=True):
                     terms = [code.get(total), code.get(part)]
                     code.set(total, operations.operate("add", self.product.total, terms, self.tile.lanes))
-        if (rest := depth - turns * UNROLL) != 0:
+        if (rest := depth - iterations * UNROLL) != 0:
             with code.loop(rest) as extra:
-                self._step(self.sums, rows, panel, turns * UNROLL + extra)
+                self._step(self.sums, rows, panel, iterations * UNROLL + extra)
 
     def _registers(self, count: int) -> list[Tir]:
         return [self.code.local(vector_type(self.product.total, self.tile.lanes)) for _ in range(count)]

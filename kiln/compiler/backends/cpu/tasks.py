@@ -25,7 +25,7 @@ class Split:
     """A task is one index of rows[:-1], one block of rows[-1], and one block of a contraction's panels."""
 
     rows: Shape
-    tile_rows: int  # rows are dealt out in whole tiles of at most this height
+    tile_rows: int  # rows are divided into whole tiles of at most this height
     block_tiles: int
     block_panels: int | None = None  # None: every panel
     panels: Dim = 1

@@ -1,4 +1,4 @@
-"""The schedule of contractions: runs of the sum, panels and row tiles, and each tile's epilogue."""
+"""The schedule of contractions: depth blocks, panels and row tiles, and each tile's epilogue."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ LONGEST_EPILOGUE_IN_REGISTERS = 8
 
 @dataclass(frozen=True)
 class RowTiles:
-    """Rows dealt into tiles whose heights differ by one at most, so that no tile is nearly empty."""
+    """Rows divided into tiles whose heights differ by one at most, so that no tile is nearly empty."""
 
     short: Dim
     tall_count: Dim
@@ -40,7 +40,7 @@ class RowTiles:
         return tile * self.short + dims.minimum(tile, self.tall_count)
 
 
-def deal_rows(code: CpuEmitter, split: Split) -> RowTiles:
+def divide_rows(code: CpuEmitter, split: Split) -> RowTiles:
     rows, tallest = split.rows[-1], split.tile_rows
     if tallest == 1:
         return RowTiles(1, 0, (1,), (1,))
@@ -70,15 +70,15 @@ class TaskShare:
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """One stretch of the sum, over one panel."""
+class _DepthBlock:
+    """One block of the contracted depth, over one panel."""
 
     point: Point  # every axis but the rows and the columns
     column: Dim
     taps: Span
     depth: Span
     weights: Stream
-    upcoming: Dim  # where the next run's packed weights start
+    prefetch: Dim  # where the next depth block's packed weights start
     is_first: Dim  # margins: not negative when true
     is_last: Dim
 
@@ -102,32 +102,39 @@ class ContractionWriter:
                 code.emit(tirx.BufferStore(zeros, operations.constant(0.0, "float32"), [code.integer(k)]))
         panels = self.block.panels or Span(0, panel_count(self.stage))
         partial_sums = code.array_at(self.block.partial_sums, self.total)
-        runs, cut = self._runs()
+        k_blocks, cut = self._depth_blocks()
         inner = self.stage.axes[core.row_axis + 1 : -1]
         across = dims.ceil_div(self.column_axis.extent, width)
-        with code.loop(runs) as turn, code.loop(panels.count) as nth:
+        with code.loop(k_blocks) as nth_block, code.loop(panels.count) as nth:
             panel = code.name(panels.start + nth, panel_count(self.stage))
             *inner_index, within = dims.unravel(panel, (*(axis.extent for axis in inner), across))
             point: Point = dict(zip(self.stage.axes, self.block.outer, strict=False))
             point |= zip(inner, inner_index, strict=True)
-            tap_span, depth_span = cut(turn)
+            tap_span, depth_span = cut(nth_block)
             size, done = taps * depth * width, (tap_span.start * depth + depth_span.start) * width
             weights = dims.substitute(core.right.index[0], point) + within * size + done
-            # After a block's last panel comes the next run of its first, or else the next block.
+            # After the task's last panel comes the next depth block of its first, or else the next task's.
             is_last_panel = dims.clamp(nth + 2 - panels.count, 0, 1)
-            runs_remain = dims.clamp(runs - 1 - turn, 0, 1)
-            next_run = tap_span.count * depth_span.count * width - panels.count * size
-            upcoming = weights + size + is_last_panel * (runs_remain * (next_run + done) - done)
+            blocks_remain = dims.clamp(k_blocks - 1 - nth_block, 0, 1)
+            next_block = tap_span.count * depth_span.count * width - panels.count * size
+            prefetch = weights + size + is_last_panel * (blocks_remain * (next_block + done) - done)
             source = self._weights(weights, tap_span.count * depth_span.count)
-            stretch = _Stretch(
-                point, within * width, tap_span, depth_span, source, upcoming, -turn, turn + 1 - runs
+            k_block = _DepthBlock(
+                point,
+                within * width,
+                tap_span,
+                depth_span,
+                source,
+                prefetch,
+                -nth_block,
+                nth_block + 1 - k_blocks,
             )
             with code.loop(self.block.tiles.count) as nth_tile:
                 slot = (nth * self.split.block_tiles + nth_tile) * self.tile.rows * width
-                self._tile(stretch, nth_tile, Stream(partial_sums, slot))
+                self._tile(k_block, nth_tile, Stream(partial_sums, slot))
 
     def _weights(self, start: Dim, steps: Dim) -> Stream:
-        """A run's weights: in the packed panel, or in a float32 copy that this writes."""
+        """A depth block's weights: in the packed panel, or in a float32 copy that this writes."""
         code, tile, panels = self.code, self.tile, self.code.arrays[self.core.right.tensor]
         if self.block.widened is None:
             return Stream(panels, start)
@@ -140,22 +147,22 @@ class ContractionWriter:
                 code.emit(tirx.BufferStore(copy, wide, code.vector_index(at, tile.lanes)))
         return Stream(copy, dtype="float32")
 
-    def _runs(self) -> tuple[Dim, Callable[[Dim], tuple[Span, Span]]]:
+    def _depth_blocks(self) -> tuple[Dim, Callable[[Dim], tuple[Span, Span]]]:
         taps, depth = self.core.extents
         length = self.split.depth_block
         if length is None or not (isinstance(taps, int) and isinstance(depth, int)):
             return 1, lambda _: (Span(0, taps), Span(0, depth))
 
-        def piece(turn: Dim, size: int, whole: int) -> Span:
-            return Span(turn * size, dims.minimum(size, whole - turn * size))
+        def piece(nth_block: Dim, size: int, whole: int) -> Span:
+            return Span(nth_block * size, dims.minimum(size, whole - nth_block * size))
 
         if taps == 1:
             size = length + -length % UNROLL
-            return -(-depth // size), lambda turn: (Span(0, 1), piece(turn, size, depth))
+            return -(-depth // size), lambda nth_block: (Span(0, 1), piece(nth_block, size, depth))
         size = max(length // depth, 1)
-        return -(-taps // size), lambda turn: (piece(turn, size, taps), Span(0, depth))
+        return -(-taps // size), lambda nth_block: (piece(nth_block, size, taps), Span(0, depth))
 
-    def _tile(self, stretch: _Stretch, nth: Dim, parked: Stream) -> None:
+    def _tile(self, k_block: _DepthBlock, nth: Dim, partial_sums: Stream) -> None:
         code, rows = self.code, self.rows
         tile = self.block.tiles.start + nth
         top = code.name(rows.start(tile), self.row_axis.extent)
@@ -168,18 +175,18 @@ class ContractionWriter:
         def at_height(size: int) -> None:
             row_list = [top + (i if size in rows.exact else dims.minimum(i, height - 1)) for i in range(size)]
             registers = RegisterTile(code, self.tile, self.core.product, size)
-            code.branch(stretch.is_first, registers.clear, partial(registers.load, parked))
-            self._sum(registers, stretch, row_list, nth)
+            code.branch(k_block.is_first, registers.clear, partial(registers.load, partial_sums))
+            self._sum(registers, k_block, row_list, nth)
 
             def spill() -> None:
                 registers.save(Stream(spilled))
                 code.set(is_spilled, operations.constant(True, "bool"))
 
             is_short = operation_count(self.stage.value) <= LONGEST_EPILOGUE_IN_REGISTERS
-            room = self.column_axis.extent - stretch.column - self.tile.columns
-            in_place = partial(self._finish_in_registers, stretch, row_list, registers.sums)
+            room = self.column_axis.extent - k_block.column - self.tile.columns
+            in_place = partial(self._finish_in_registers, k_block, row_list, registers.sums)
             end = partial(code.branch, room if is_short and size in rows.exact else -1, in_place, spill)
-            code.branch(stretch.is_last, end, partial(registers.save, parked))
+            code.branch(k_block.is_last, end, partial(registers.save, partial_sums))
 
         def dispatch(sizes: tuple[int, ...]) -> None:
             if len(sizes) == 1:
@@ -189,37 +196,37 @@ class ContractionWriter:
             )
 
         dispatch(rows.heights)
-        from_memory = code.block(lambda: self._finish_from_memory(stretch, top, height, spilled))
+        from_memory = code.block(lambda: self._finish_from_memory(k_block, top, height, spilled))
         code.emit(tirx.IfThenElse(code.get(is_spilled), from_memory, None))
 
-    def _sum(self, registers: RegisterTile, stretch: _Stretch, rows: Sequence[Dim], nth_tile: Dim) -> None:
+    def _sum(self, registers: RegisterTile, k_block: _DepthBlock, rows: Sequence[Dim], nth_tile: Dim) -> None:
         code, width, panels = self.code, self.tile.columns, self.code.arrays[self.core.right.tensor]
         tap_axis, depth_axis = axes_of(self.core.extents, "r")
-        # The tiles share out the fetching of the next run's weights, so that none waits for memory.
+        # The tiles divide the prefetching of the next depth block's weights, so that none waits for memory.
         sharers = min(self.split.block_tiles, self.split.usual_tiles)
         pace = -(-UNROLL * width // sharers) if sharers > 1 else 0
-        with code.loop(stretch.taps.count) as tap:
-            at = stretch.point | {tap_axis: stretch.taps.start + tap, depth_axis: stretch.depth.start}
+        with code.loop(k_block.taps.count) as tap:
+            at = k_block.point | {tap_axis: k_block.taps.start + tap, depth_axis: k_block.depth.start}
             firsts = (expr.substitute(self.core.left, at | {self.row_axis: row}) for row in rows)
-            share = dims.minimum(nth_tile, sharers - 1) * stretch.taps.count + tap
-            start = stretch.weights.start + tap * depth_axis.extent * width
-            upcoming = stretch.upcoming + share * (stretch.depth.count // UNROLL) * pace
+            share = dims.minimum(nth_tile, sharers - 1) * k_block.taps.count + tap
+            start = k_block.weights.start + tap * depth_axis.extent * width
+            prefetch = k_block.prefetch + share * (k_block.depth.count // UNROLL) * pace
             lefts = [stream_from(code, first, self.core.product, self.block.zeros) for first in firsts]
-            weights = replace(stretch.weights, start=code.name(start, dims.LARGEST_SIZE))
-            ahead = Stream(panels, code.name(upcoming, dims.LARGEST_SIZE))
-            registers.accumulate(lefts, weights, stretch.depth.count, ahead, pace)
+            weights = replace(k_block.weights, start=code.name(start, dims.LARGEST_SIZE))
+            ahead = Stream(panels, code.name(prefetch, dims.LARGEST_SIZE))
+            registers.accumulate(lefts, weights, k_block.depth.count, ahead, pace)
 
-    def _finish_in_registers(self, stretch: _Stretch, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
+    def _finish_in_registers(self, k_block: _DepthBlock, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
         code, lanes = self.code, self.tile.lanes
         for position, total in enumerate(sums):
             row, vector = divmod(position, self.tile.vectors)
             at: Point = {
                 self.row_axis: rows[row],
-                self.column_axis: lanes_from(stretch.column + vector * lanes, lanes),
+                self.column_axis: lanes_from(k_block.column + vector * lanes, lanes),
             }
-            finish(code, self.stage, stretch.point | at, code.hold(code.get(total), self.total, lanes), lanes)
+            finish(code, self.stage, k_block.point | at, code.hold(code.get(total), self.total, lanes), lanes)
 
-    def _finish_from_memory(self, stretch: _Stretch, top: Dim, height: Dim, spilled: Tir) -> None:
+    def _finish_from_memory(self, k_block: _DepthBlock, top: Dim, height: Dim, spilled: Tir) -> None:
         code, width, columns = self.code, self.tile.columns, self.column_axis.extent
 
         def over(count: Dim) -> None:
@@ -229,9 +236,9 @@ class ContractionWriter:
                     for position in positions:
                         stored = tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes))
                         total = code.hold(stored, self.total, lanes)
-                        at: Point = {self.row_axis: top + row, self.column_axis: stretch.column + position}
-                        finish(code, self.stage, stretch.point | at, total, lanes)
+                        at: Point = {self.row_axis: top + row, self.column_axis: k_block.column + position}
+                        finish(code, self.stage, k_block.point | at, total, lanes)
 
                 sweep(code, Span(0, count), body, widen=widening(self.stage))
 
-        code.branch(columns - stretch.column - width, lambda: over(width), lambda: over(columns % width))
+        code.branch(columns - k_block.column - width, lambda: over(width), lambda: over(columns % width))

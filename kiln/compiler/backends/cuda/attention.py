@@ -1,4 +1,4 @@
-"""The schedule of attention: a block of queries meets one block of keys at a time, under an online softmax.
+"""The schedule of attention: each query block takes one block of keys at a time, with an online softmax.
 
 The scores never leave registers. This follows FlashAttention-2 (Dao, 2023): warps divide the queries.
 """

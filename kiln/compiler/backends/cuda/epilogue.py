@@ -43,10 +43,10 @@ def write_epilogue(
         together = min(passes, ROWS_IN_FLIGHT if operation_count(stage.value) < LONG_EPILOGUE else 2)
 
     def rows() -> None:
-        with code.loop(passes // together) as turn:
+        with code.loop(passes // together) as iteration:
             stores = []
             for nth in range(together):
-                row = first_row + (turn * together + nth) * stride
+                row = first_row + (iteration * together + nth) * stride
                 # Only the store is conditional, so that the loads of all rows can be issued first.
                 clamped = code.name(dims.minimum(top + row, row_axis.extent - 1), row_axis.extent)
                 at = point | {row_axis: clamped, column_axis: leftmost + column}

@@ -42,7 +42,7 @@ def sums_pitch(columns: int) -> int:
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's results, dealt to a grid of warps."""
+    """A block's results, divided among a grid of warps."""
 
     rows: int
     columns: int

@@ -1,4 +1,4 @@
-"""A device kernel: fused stages, and how they are dealt to blocks and warps."""
+"""A device kernel: fused stages, and how they are mapped to blocks and warps."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ def with_narrow_storage(staged: Staged, tuning: Tuning) -> Staged:
         made, dtype = [], _operand_type(stage, tuning)
         sources = dict(narrow)
         for buffer in _operand_buffers(stage) if dtype in HALVES else ():
-            # Of a loop's history a turn reads one slice, which is copied as any unaligned operand is.
+            # Of a loop's history an iteration reads one slice, which is copied as any unaligned operand is.
             if buffer in narrow or buffer in histories or buffer.dtype != "float32":
                 continue
             if (buffer, dtype) not in copies:

@@ -110,8 +110,8 @@ def _result(code: DeviceEmitter, stage: Stage, lanes: int, point: Point) -> None
 def _dealt_to_lanes(
     code: DeviceEmitter, axes: Sequence[Axis], lanes: int, lane: Dim, body: Callable[[Point], None]
 ) -> None:
-    with code.loop(dims.ceil_div(dims.product(axis.extent for axis in axes) // lanes, WARP)) as turn:
-        _if_within(code, turn * WARP + lane, axes, lanes, body)
+    with code.loop(dims.ceil_div(dims.product(axis.extent for axis in axes) // lanes, WARP)) as iteration:
+        _if_within(code, iteration * WARP + lane, axes, lanes, body)
 
 
 def _if_within(

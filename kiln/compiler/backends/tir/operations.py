@@ -1,4 +1,4 @@
-"""TIR for each scalar operation of `program.expr`, on operands of any number of lanes."""
+"""TIR for each scalar operation of `ir.expr`, on operands of any number of lanes."""
 
 from __future__ import annotations
 

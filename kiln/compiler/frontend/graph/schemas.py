@@ -82,13 +82,13 @@ class SchemaInference:
         return inferred
 
     def _carried_ranks(self, node: Node, proto: onnx.NodeProto, operands: dict[str, Value]) -> list[int]:
-        """The ranks that a Loop's carried values start with, if one turn provably keeps them all."""
+        """The ranks that a Loop's carried values start with, if one iteration provably keeps them all."""
         ranks = [len(value.shape) for value in node.inputs[2:] if value and value.shape is not None]
         if not ranks or len(ranks) != len(node.inputs[2:]) or len(node.outputs) < len(ranks):
             return []
         body = proto.attribute[0].g
         del body.output[1 + len(ranks) :], proto.output[len(ranks) :]
-        # onnx tells the shape after a turn only for what is stacked, so stack each carried value too.
+        # onnx tells the shape after an iteration only for what is stacked, so stack each carried value too.
         for position, rank in enumerate(ranks):
             declared = body.input[2 + position].type.tensor_type
             declared.elem_type = ELEMENT_TYPES[str(operands[proto.input[2 + position]].dtype)]
@@ -144,7 +144,7 @@ class SchemaInference:
 
 
 def _forget_body_shapes(node: onnx.NodeProto) -> None:
-    """A body's declared shapes may be stale, and one that a Loop carries may change with each turn."""
+    """A body's declared shapes may be stale, and one that a Loop carries may change with each iteration."""
     for current in all_nodes([node]):
         for body in bodies_of(current):
             body.ClearField("value_info")

@@ -12,7 +12,7 @@ from kiln.compiler.frontend.lower.scalars import piecewise, size_as
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import FLOATS, Tensor, walk
-from kiln.compiler.ir.program import TURN, Compute, Conv, Loop, Op, Program, live_ops
+from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, live_ops
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
 
 
@@ -133,7 +133,7 @@ class _Lowering:
         pending = dims.symbols(sizes)
         while pending:
             symbol = pending.pop()
-            if symbol in readable or symbol == TURN:
+            if symbol in readable or symbol == ITERATION:
                 continue
             source = self.graph.symbols[symbol].value
             if source.shape is None or source.dtype is None:

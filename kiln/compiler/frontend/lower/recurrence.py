@@ -1,6 +1,6 @@
 """What LSTM, GRU and RNN share: the hoisted input projection, directions, lengths and the loop.
 
-The hidden units are dealt into blocks, and each block's gates lie side by side in the weights. A step is
+The hidden units are divided into blocks, and each block's gates lie side by side in the weights. A step is
 then a matmul that is batched over the blocks, whose cell reads only its own block's sums. So both fuse into
 one kernel, and a thread that keeps its blocks keeps their weights in its cache.
 
@@ -18,7 +18,7 @@ from kiln.compiler.frontend.lower.scalars import piecewise
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Expr, Tensor, const, if_less, lookup
-from kiln.compiler.ir.program import TURN, Loop, Update, axes_of, index_of
+from kiln.compiler.ir.program import ITERATION, Loop, Update, axes_of, index_of
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
 
 # With an LSTM's four gates, one row of a block fills the widest register tile.
@@ -56,7 +56,7 @@ class Recurrence:
         return self.parameter(_BIAS, 2 * self.gates) if self.op.has(_BIAS) else None
 
     def project(self, bias: Tensor | None, biased_gates: int) -> Callable[[Shape, int], Expr]:
-        """One matmul for all steps and directions. The result gives an element of a gate in this turn.
+        """One matmul for all steps and directions. The result gives an element of a gate in this iteration.
 
         It takes in the input's bias, and the state's for the first `biased_gates`.
         """
@@ -69,7 +69,7 @@ class Recurrence:
 
         def element(i: Shape, gate: int) -> Expr:
             direction, block, row, unit = i
-            step = self._position(direction, row, TURN.dim)
+            step = self._position(direction, row, ITERATION.dim)
             return sums[step, row, dims.ravel((direction, block, gate, unit), layout)]
 
         return element
@@ -89,9 +89,9 @@ class Recurrence:
         return list(map(part, spans))
 
     def state(self, i: Shape, nth: int = 0) -> Expr:
-        """An element of the state that this turn starts with."""
+        """An element of the state that this iteration starts with."""
         direction, block, row, unit = i
-        return self.history[TURN.dim, nth, direction, row, block * self.width + unit]
+        return self.history[ITERATION.dim, nth, direction, row, block * self.width + unit]
 
     def times(
         self, weights: Tensor, factor: Callable[[Shape], Expr] | None = None
@@ -109,7 +109,7 @@ class Recurrence:
         return self.b.compute((self.directions, self.blocks, self.batch, self.width), element)
 
     def run(self, step: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
-        """The node's outputs. `step` writes the ops of one turn and returns the next states, hidden first."""
+        """The node's outputs. `step` writes one iteration and returns the next states, hidden first."""
         b, initial = self.b, self._initial()
         first = len(b.ops)
         updates = []
@@ -159,7 +159,7 @@ class Recurrence:
         return self.steps if self.lengths is None else lookup(self.lengths[row], self.steps + 1)
 
     def _position(self, direction: Dim, row: Dim, nth: Dim) -> Dim:
-        """The step that a direction takes in turn `nth`, and also the turn in which it takes step `nth`."""
+        """The step that a direction takes in iteration `nth`. The mapping is its own inverse."""
         backward = self._length(row) - 1 - nth
         if self.lengths is not None:
             backward = dims.maximum(backward, 0)

@@ -133,14 +133,14 @@ void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int6
       case SLOT: *argument = arena + frame->slot_offsets[index]; break;
       case WEIGHTS: *argument = (int64_t)inputs[frame->plan->input_count - 1] + index; break;
       case SIZE: *argument = frame->sizes[index]; break;
-      case TURN: break;
+      case ITERATION: break;
     }
   }
 }
 
-void frame_arguments(const Frame *frame, const Step *step, int64_t turn, int64_t *arguments) {
+void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, int64_t *arguments) {
   for (int i = 0, at = step->first_operand; i < step->operand_count; i++, at++)
-    arguments[i] = frame->plan->operands[at].space == TURN ? turn : frame->arguments[at];
+    arguments[i] = frame->plan->operands[at].space == ITERATION ? iteration : frame->arguments[at];
 }
 
 Status *frame_run(Frame *frame, void *context) {

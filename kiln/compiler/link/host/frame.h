@@ -21,14 +21,14 @@ typedef struct Frame {
   int64_t *shapes, *prepared_shapes; /* of all inputs, end to end */
   int64_t *sizes, *slot_offsets, *arguments, arena_size;
   void **inputs, **outputs;
-  int64_t *step_times; /* nanoseconds, over all turns; null unless profiling */
+  int64_t *step_times; /* nanoseconds, over all iterations; null unless profiling */
 } Frame;
 
 Frame *frame_new(const Plan *plan, char *const *labels, Device *device, bool profile);
 void frame_free(Frame *frame);
 Status *frame_run(Frame *frame, void *context);
 void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int64_t arena);
-void frame_arguments(const Frame *frame, const Step *step, int64_t turn, int64_t *arguments);
+void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, int64_t *arguments);
 int shape_length(const Plan *plan, int inputs); /* the ranks of the first so many inputs, summed */
 bool grow_aligned(int64_t *end, int64_t size, int64_t alignment); /* false on overflow */
 Status *fail(int code, const char *format, ...);

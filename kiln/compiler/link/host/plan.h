@@ -10,12 +10,12 @@ typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH } op; i
 typedef struct { int element_type, bytes, rank; const int *sizes; } Port; /* no bytes if only its shape is read */
 typedef struct { int64_t low, high; } Range;
 typedef struct { int count; const int *sizes; } Slot;
-typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE, TURN } space; int64_t index; } Operand;
+typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE, ITERATION } space; int64_t index; } Operand;
 /* `kernel` is a Kernel on the CPU, and the name of one on a GPU, where `tasks` counts blocks of `threads` threads,
  * and `scratch` is a block's dynamic shared memory, a constant. `threads` is a count, and not a size's number. */
 typedef struct { void *kernel; int first_operand, operand_count, tasks, work, scratch, threads; } Step;
-/* The next `step_count` steps run in order, `turns` times over. Outside a loop that is one step, once. */
-typedef struct { int step_count, turns; } Run;
+/* The next `step_count` steps run in order, `iterations` times over. Outside a loop that is one step, once. */
+typedef struct { int step_count, iterations; } Run;
 
 typedef struct {
   const char *op_type;

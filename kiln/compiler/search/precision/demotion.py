@@ -1,7 +1,7 @@
 """Find the nodes behind an error in few trials, by halving the run of nodes that errs most.
 
-The errors of separate nodes add about as the sides of a right triangle do, so trials of runs on their own
-tell when the rest will pass. The caller checks that, and asks again if it does not.
+The errors of separate nodes add roughly in quadrature, so trials of runs on their own tell when the rest
+will pass. The caller checks that, and asks again if it does not.
 """
 
 import math

@@ -93,7 +93,7 @@ class Quantiser:
         for node, piece in zip(nodes, attempt_each(quantise, nodes, _PIECE_SECONDS), strict=True):
             if isinstance(piece, Failure):
                 why = f"ONNX Runtime's tools cannot quantise it ({piece.message})."
-                self.selection.give_back([node], Reason("unsupported", why))
+                self.selection.demote([node], Reason("unsupported", why))
             else:
                 pieces[node] = piece
         return pieces
@@ -101,8 +101,8 @@ class Quantiser:
     def _ranges(self, names: Sequence[str]) -> dict[str, object]:
         reference, prefix = self.original.reference, unused_prefix(self.selection.graph)
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            patience = _PIECE_SECONDS + reference.patience
-            ranges = attempt(lambda: ranges_of(names, reference, prefix, Path(folder)), patience)
+            timeout = _PIECE_SECONDS + reference.timeout
+            ranges = attempt(lambda: ranges_of(names, reference, prefix, Path(folder)), timeout)
         if isinstance(ranges, Failure):
             raise CompileError(
                 f"Calibrating on the samples failed: {ranges.message}. "

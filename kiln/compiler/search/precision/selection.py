@@ -65,7 +65,7 @@ class Selection:
     def leave_to_onnxruntime(self, plan: Partitioning) -> None:
         for node in [node for node in self.nodes if node in plan.reasons]:
             why = f"It runs on ONNX Runtime. {plan.reasons[node].message}"
-            self.give_back([node], Reason("on_onnxruntime", why))
+            self.demote([node], Reason("on_onnxruntime", why))
         self.nodes = self.compiled_in(plan)
 
     def loosened(self, checker: Checker, nodes: Collection[Node]) -> Checker:
@@ -77,7 +77,7 @@ class Selection:
                 behind.update(value for value in writes(node) if not value.is_known)
         return replace(checker, tolerance=self.tolerance, narrowed=frozenset(value.name for value in behind))
 
-    def give_back(self, nodes: Sequence[Node], reason: Reason) -> None:
+    def demote(self, nodes: Sequence[Node], reason: Reason) -> None:
         self.returned |= dict.fromkeys(nodes, reason)
         self.nodes = [node for node in self.nodes if node not in self.returned]
 
@@ -98,7 +98,7 @@ class Selection:
             reason = Reason("tolerance", self._blame(run, miss))
             names = quote([node.name for node in run.nodes], 200)
             log.info("Returning %s to fp32: %s", names, reason.message)
-            self.give_back(run.nodes, reason)
+            self.demote(run.nodes, reason)
 
     @cached_property
     def _demotion(self) -> Demotion:

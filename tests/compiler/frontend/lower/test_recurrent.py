@@ -130,7 +130,7 @@ def test_stacked_layers_compile_without_samples_and_are_listed(tmp_path):
     assert artifact.report.summary.verified == "model"
     for each in feeds:
         artifact.assert_matches(each)
-    assert (artifact.dir / "debug" / "partition_0.txt").read_text().count("for each turn below s") == 2
+    assert (artifact.dir / "debug" / "partition_0.txt").read_text().count("for each iteration below s") == 2
 
 
 def test_an_activation_without_its_parameters_is_declined(tmp_path):

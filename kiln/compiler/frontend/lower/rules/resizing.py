@@ -28,7 +28,7 @@ _TRANSFORMS = (
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _ResizedAxis:
     """How one axis changes."""
 
     axis: int
@@ -70,9 +70,11 @@ def upsample(
     b: ProgramBuilder, op: Operation, *, mode: str = "nearest", scales: Sequence[float] = ()
 ) -> Tensor:
     x = op.tensor(0)
-    for stretch in _stretches(b, x, op.shape, dict(enumerate(scales or op.array(1).tolist())), "asymmetric"):
-        rounding = "ceil" if stretch.scale is not None and stretch.scale < 1 else "floor"
-        x = _nearest(b, x, stretch, rounding) if mode == "nearest" else _linear(b, x, stretch)
+    for resized in _resized_axes(
+        b, x, op.shape, dict(enumerate(scales or op.array(1).tolist())), "asymmetric"
+    ):
+        rounding = "ceil" if resized.scale is not None and resized.scale < 1 else "floor"
+        x = _nearest(b, x, resized, rounding) if mode == "nearest" else _linear(b, x, resized)
     return x
 
 
@@ -111,79 +113,81 @@ def resize(
         if scale is None:
             raise Unsupported("keeping the aspect ratio needs fixed sizes")
         scales = dict.fromkeys(axes, scale)
-    stretches = _stretches(b, x, op.shape, scales, coordinate_transformation_mode)
+    resized_axes = _resized_axes(b, x, op.shape, scales, coordinate_transformation_mode)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if crops:
-        stretches = _with_regions(stretches, axes, op.array(1).tolist())
-    for stretch in stretches:
+        resized_axes = _with_regions(resized_axes, axes, op.array(1).tolist())
+    for resized in resized_axes:
         if mode == "nearest":
-            x = _nearest(b, x, stretch, nearest_mode)
+            x = _nearest(b, x, resized, nearest_mode)
         elif mode == "linear":
-            x = _linear(b, x, stretch)
+            x = _linear(b, x, resized)
         else:
-            x = _cubic(b, x, stretch, cubic_coeff_a, bool(exclude_outside))
-    for stretch in stretches if crops else ():
-        x = _extrapolated(b, x, stretch, extrapolation_value)
+            x = _cubic(b, x, resized, cubic_coeff_a, bool(exclude_outside))
+    for resized in resized_axes if crops else ():
+        x = _extrapolated(b, x, resized, extrapolation_value)
     return x
 
 
-def _with_regions(stretches: Sequence[_Stretch], axes: Sequence[int], roi: Sequence[float]) -> list[_Stretch]:
+def _with_regions(
+    resized_axes: Sequence[_ResizedAxis], axes: Sequence[int], roi: Sequence[float]
+) -> list[_ResizedAxis]:
     regions = {axis: (roi[n], roi[len(axes) + n]) for n, axis in enumerate(axes)}
     cropped = {axis for axis, region in regions.items() if region != (0, 1)}
-    if not cropped <= {s.axis for s in stretches if isinstance(s.new - s.old, int) and s.new != s.old}:
+    if not cropped <= {s.axis for s in resized_axes if isinstance(s.new - s.old, int) and s.new != s.old}:
         raise Unsupported("ORT may ignore the region of an axis that keeps its size")
-    return [replace(stretch, region=regions.get(stretch.axis, stretch.region)) for stretch in stretches]
+    return [replace(resized, region=regions.get(resized.axis, resized.region)) for resized in resized_axes]
 
 
-def _extrapolated(b: ProgramBuilder, x: Tensor, stretch: _Stretch, value: float) -> Tensor:
+def _extrapolated(b: ProgramBuilder, x: Tensor, resized: _ResizedAxis, value: float) -> Tensor:
     def element(i: Shape) -> Expr:
-        at = stretch.coordinate(i[stretch.axis])
-        outside = (at < 0) | (at > size_as(stretch.old - 1, "float32"))
+        at = resized.coordinate(i[resized.axis])
+        outside = (at < 0) | (at > size_as(resized.old - 1, "float32"))
         return select(outside, const(value, "float32").astype(x.dtype), x[i])
 
     return b.compute(x.shape, element)
 
 
-def _stretches(
+def _resized_axes(
     b: ProgramBuilder, x: Tensor, shape: Shape, scales: dict[int, float], transform: str
-) -> list[_Stretch]:
+) -> list[_ResizedAxis]:
     if shape == x.shape:
         return []
-    stretches = []
+    resized_axes = []
     for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
         if old != new or scales.get(axis, 1) != 1:
             b.require_if_empty(old, new, "an empty axis cannot be stretched")
-            stretches.append(_Stretch(axis, old, new, scales.get(axis), transform))
-    return stretches
+            resized_axes.append(_ResizedAxis(axis, old, new, scales.get(axis), transform))
+    return resized_axes
 
 
-def _nearest(b: ProgramBuilder, x: Tensor, stretch: _Stretch, rounding: str) -> Tensor:
-    axis, shape = stretch.axis, replaced(x.shape, stretch.axis, stretch.new)
-    factor = dims.exact_div(stretch.new, stretch.old)
-    repeats = (stretch.transform, rounding) == ("asymmetric", "floor") or (
-        stretch.transform == "half_pixel" and rounding.startswith("round")
+def _nearest(b: ProgramBuilder, x: Tensor, resized: _ResizedAxis, rounding: str) -> Tensor:
+    axis, shape = resized.axis, replaced(x.shape, resized.axis, resized.new)
+    factor = dims.exact_div(resized.new, resized.old)
+    repeats = (resized.transform, rounding) == ("asymmetric", "floor") or (
+        resized.transform == "half_pixel" and rounding.startswith("round")
     )
-    if repeats and isinstance(factor, int) and factor > 0 and stretch.scale in (None, factor):
+    if repeats and isinstance(factor, int) and factor > 0 and resized.scale in (None, factor):
         return b.compute(shape, lambda i: x[replaced(i, axis, i[axis] // factor)])
 
     def source(i: Shape) -> Expr:
-        at = stretch.coordinate(i[0])
+        at = resized.coordinate(i[0])
         if rounding == "round_prefer_floor":
-            return stretch.clamped(call("ceil", at - 0.5))
+            return resized.clamped(call("ceil", at - 0.5))
         if rounding == "round_prefer_ceil":
-            return stretch.clamped(call("floor", at + 0.5))
-        return stretch.clamped(call(rounding, at))
+            return resized.clamped(call("floor", at + 0.5))
+        return resized.clamped(call(rounding, at))
 
-    sources = b.compute([stretch.new], source)
-    return b.compute(shape, lambda i: x[replaced(i, axis, lookup(sources[i[axis]], stretch.old))])
+    sources = b.compute([resized.new], source)
+    return b.compute(shape, lambda i: x[replaced(i, axis, lookup(sources[i[axis]], resized.old))])
 
 
-def _linear(b: ProgramBuilder, x: Tensor, stretch: _Stretch) -> Tensor:
-    last = size_as(stretch.old - 1, "float32")
-    at = b.compute([stretch.new], lambda i: clip(stretch.coordinate(i[0]), 0, last))
+def _linear(b: ProgramBuilder, x: Tensor, resized: _ResizedAxis) -> Tensor:
+    last = size_as(resized.old - 1, "float32")
+    at = b.compute([resized.new], lambda i: clip(resized.coordinate(i[0]), 0, last))
     # On the last element both taps coincide, and a weight of 0 would turn an infinity into NaN.
     fraction = b.map(lambda element: select(element < last, element - call("floor", element), 0.5), at)
-    return _blend(b, x, stretch, at, {0: b.map(lambda f: 1 - f, fraction), 1: fraction})
+    return _blend(b, x, resized, at, {0: b.map(lambda f: 1 - f, fraction), 1: fraction})
 
 
 def cubic_weight(d: Expr, offset: int, a: float) -> Expr:
@@ -191,39 +195,41 @@ def cubic_weight(d: Expr, offset: int, a: float) -> Expr:
     return ((a + 2) * d - (a + 3)) * d * d + 1 if offset in (0, 1) else (((d - 5) * d + 8) * d - 4) * a
 
 
-def _cubic(b: ProgramBuilder, x: Tensor, stretch: _Stretch, a: float, exclude_outside: bool) -> Tensor:
-    at = b.compute([stretch.new], lambda i: stretch.coordinate(i[0]))
+def _cubic(b: ProgramBuilder, x: Tensor, resized: _ResizedAxis, a: float, exclude_outside: bool) -> Tensor:
+    at = b.compute([resized.new], lambda i: resized.coordinate(i[0]))
 
     def weight(coordinate: Expr, offset: int) -> Expr:
         tap = call("floor", coordinate) + offset
         value = cubic_weight(call("abs", coordinate - tap), offset, a)
         if exclude_outside:
-            return select((tap < 0) | (tap >= size_as(stretch.old, "float32")), 0, value)
+            return select((tap < 0) | (tap >= size_as(resized.old, "float32")), 0, value)
         return value
 
     weights = {offset: b.map(partial(weight, offset=offset), at) for offset in (-1, 0, 1, 2)}
     if exclude_outside:
         total = b.map(lambda *terms: reduce(operator.add, terms), *weights.values())
         weights = {offset: b.map(operator.truediv, share, total) for offset, share in weights.items()}
-    return _blend(b, x, stretch, at, weights)
+    return _blend(b, x, resized, at, weights)
 
 
-def _blend(b: ProgramBuilder, x: Tensor, stretch: _Stretch, at: Tensor, weights: dict[int, Tensor]) -> Tensor:
+def _blend(
+    b: ProgramBuilder, x: Tensor, resized: _ResizedAxis, at: Tensor, weights: dict[int, Tensor]
+) -> Tensor:
     """Sums the elements at floor(at) + offset, each times its weight."""
     if x.dtype not in FLOATS:
         raise Unsupported(f"interpolating {x.dtype} is not implemented")
-    axis = stretch.axis
+    axis = resized.axis
 
     def sources(offset: int) -> Tensor:
-        return b.map(lambda coordinate: stretch.clamped(call("floor", coordinate) + offset), at)
+        return b.map(lambda coordinate: resized.clamped(call("floor", coordinate) + offset), at)
 
     taps = [(sources(offset), weight) for offset, weight in weights.items()]
 
     def element(i: Shape) -> Expr:
         terms = (
-            x[replaced(i, axis, lookup(source[i[axis]], stretch.old))] * weight[i[axis]].astype(x.dtype)
+            x[replaced(i, axis, lookup(source[i[axis]], resized.old))] * weight[i[axis]].astype(x.dtype)
             for source, weight in taps
         )
         return reduce(operator.add, terms)
 
-    return b.compute(replaced(x.shape, axis, stretch.new), element)
+    return b.compute(replaced(x.shape, axis, resized.new), element)

@@ -35,83 +35,83 @@ static void await_tasks(Workspace *space, int64_t count) {
 }
 
 /* The next task from first to end that nobody has taken, or `end`. */
-static int64_t claim(Seat *seat, int64_t first, int64_t end) {
-  int64_t seen = atomic_load_explicit(&seat->next_task, memory_order_relaxed), task;
+static int64_t claim(ThreadSlot *slot, int64_t first, int64_t end) {
+  int64_t seen = atomic_load_explicit(&slot->next_task, memory_order_relaxed), task;
   do {
     task = seen > first ? seen : first;
     if (task >= end) return end;
-  } while (!atomic_compare_exchange_weak_explicit(&seat->next_task, &seen, task + 1, memory_order_relaxed, memory_order_relaxed));
+  } while (!atomic_compare_exchange_weak_explicit(&slot->next_task, &seen, task + 1, memory_order_relaxed, memory_order_relaxed));
   return task;
 }
 
-/* One thread's way through a call. */
+/* One thread's progress through a call. */
 typedef struct {
   Frame *frame;
-  int seat;
+  int thread;
   char *scratch;
   int64_t before; /* the tasks that precede the step that it has reached */
   int64_t clock;
-} Member;
+} ThreadState;
 
-static void meet(Member *member, int64_t done, int64_t tasks) {
-  Workspace *space = member->frame->workspace;
+static void barrier(ThreadState *state, int64_t done, int64_t tasks) {
+  Workspace *space = state->frame->workspace;
   if (done) atomic_fetch_add_explicit(&space->finished_tasks, done, memory_order_release);
-  await_tasks(space, member->before += tasks);
+  await_tasks(space, state->before += tasks);
 }
 
-/* Every other turn of a loop goes backwards, and so starts with the weights that are still in cache. */
-static int64_t in_turn(int64_t turn, int64_t task, int64_t first, int64_t end) {
-  return turn & 1 ? first + end - 1 - task : task;
+/* Every other iteration of a loop goes backwards, and so starts with the weights that are still in cache. */
+static int64_t task_at(int64_t iteration, int64_t task, int64_t first, int64_t end) {
+  return iteration & 1 ? first + end - 1 - task : task;
 }
 
-static void run_step(Member *member, const Step *step, int64_t turn, bool alone) {
-  Frame *frame = member->frame;
+static void run_step(ThreadState *state, const Step *step, int64_t iteration, bool alone) {
+  Frame *frame = state->frame;
   Workspace *space = frame->workspace;
   Kernel *kernel = step->kernel;
-  int64_t arguments[step->operand_count + 1]; /* a copy, since a late thread may be in an earlier turn */
-  frame_arguments(frame, step, turn, arguments);
-  int64_t tasks = frame->sizes[step->work] > 0 ? frame->sizes[step->tasks] : 0, before = member->before, done = 0;
+  int64_t arguments[step->operand_count + 1]; /* a copy, since a late thread may be in an earlier iteration */
+  frame_arguments(frame, step, iteration, arguments);
+  int64_t tasks = frame->sizes[step->work] > 0 ? frame->sizes[step->tasks] : 0, before = state->before, done = 0;
   if (!alone && step_is_parallel(frame, step)) {
     for (int nth = 0, shares = space->expected_threads; nth < shares; nth++) {
-      int share = (member->seat + nth) % shares;
+      int share = (state->thread + nth) % shares;
       int64_t first = before + tasks * share / shares, end = before + tasks * (share + 1) / shares;
-      for (int64_t task; (task = claim(&space->seats[share], first, end)) < end; done++)
-        kernel(arguments, in_turn(turn, task, first, end) - before, member->scratch);
+      for (int64_t task; (task = claim(&space->thread_slots[share], first, end)) < end; done++)
+        kernel(arguments, task_at(iteration, task, first, end) - before, state->scratch);
     }
-  } else if (member->seat == 0) {
-    for (; done < tasks; done++) kernel(arguments, in_turn(turn, done, 0, tasks), member->scratch);
+  } else if (state->thread == 0) {
+    for (; done < tasks; done++) kernel(arguments, task_at(iteration, done, 0, tasks), state->scratch);
   }
-  if (!alone) meet(member, done, tasks);
-  if (member->seat == 0 && frame->step_times) {
-    int64_t began = member->clock;
-    frame->step_times[step - frame->plan->steps] += (member->clock = nanoseconds_now()) - began;
+  if (!alone) barrier(state, done, tasks);
+  if (state->thread == 0 && frame->step_times) {
+    int64_t began = state->clock;
+    frame->step_times[step - frame->plan->steps] += (state->clock = nanoseconds_now()) - began;
   }
 }
 
-static void work(Frame *frame, int seat, bool alone) {
+static void work(Frame *frame, int thread, bool alone) {
   const Plan *plan = frame->plan;
-  Member member = {frame, seat, frame->workspace->seats[seat].scratch.data};
-  if (frame->step_times) member.clock = nanoseconds_now();
-  int32_t *faults = (int32_t *)member.scratch;
+  ThreadState state = {frame, thread, frame->workspace->thread_slots[thread].scratch.data};
+  if (frame->step_times) state.clock = nanoseconds_now();
+  int32_t *faults = (int32_t *)state.scratch;
   *faults = 0;
   const Step *steps = plan->steps;
   for (const Run *run = plan->runs; run < plan->runs + plan->run_count; steps += run++->step_count) {
     bool is_shared = false;
     for (int s = 0; s < run->step_count; s++) is_shared |= !alone && step_is_parallel(frame, &steps[s]);
-    if (is_shared || seat == 0)
-      for (int64_t turn = 0; turn < frame->sizes[run->turns]; turn++)
-        for (int s = 0; s < run->step_count; s++) run_step(&member, &steps[s], turn, !is_shared);
-    if (!alone && !is_shared) meet(&member, seat == 0, 1); /* the whole run was one task */
+    if (is_shared || thread == 0)
+      for (int64_t iteration = 0; iteration < frame->sizes[run->iterations]; iteration++)
+        for (int s = 0; s < run->step_count; s++) run_step(&state, &steps[s], iteration, !is_shared);
+    if (!alone && !is_shared) barrier(&state, thread == 0, 1); /* the whole run was one task */
   }
   if (*faults) frame->workspace->faults |= *faults;
 }
 
-static void arrive(void *data, size_t unused) {
+static void enter_team(void *data, size_t unused) {
   Frame *frame = data;
   Workspace *space = frame->workspace;
   if (space->is_over) return;
-  int seat = space->arrivals++;
-  if (memory_reserve(&space->seats[seat].scratch, space->scratch_size)) work(frame, seat, false), space->is_over = true;
+  int thread = space->arrivals++;
+  if (memory_reserve(&space->thread_slots[thread].scratch, space->scratch_size)) work(frame, thread, false), space->is_over = true;
 }
 
 Status *device_run(Frame *frame, void *context, int32_t *faults) {
@@ -121,8 +121,8 @@ Status *device_run(Frame *frame, void *context, int32_t *faults) {
   if (frame->step_times) memset(frame->step_times, 0, frame->plan->step_count * sizeof(int64_t));
   if (space->is_parallel && space->team_size > 1) {
     space->finished_tasks = space->arrivals = space->is_over = 0;
-    for (int i = 0; i < space->expected_threads; i++) space->seats[i].next_task = 0;
-    TRY(ort_parallel_for(context, arrive, space->team_size, 0, frame));
+    for (int i = 0; i < space->expected_threads; i++) space->thread_slots[i].next_task = 0;
+    TRY(ort_parallel_for(context, enter_team, space->team_size, 0, frame));
     space->expected_threads = space->arrivals;
   } else {
     work(frame, 0, true);

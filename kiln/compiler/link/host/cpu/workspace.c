@@ -41,13 +41,13 @@ Status *device_prepare(Frame *frame) {
     space->is_parallel |= step_is_parallel(frame, step);
   }
   space->scratch_size = scratch;
-  bool fits = memory_reserve(&space->arena, frame->arena_size) && memory_reserve(&space->seats[0].scratch, scratch);
+  bool fits = memory_reserve(&space->arena, frame->arena_size) && memory_reserve(&space->thread_slots[0].scratch, scratch);
   return fits ? NULL : fail(ORT_FAIL, NOT_ENOUGH_MEMORY);
 }
 
 void device_release(Frame *frame) {
   if (!frame->workspace) return;
-  for (int i = 0; i < MOST_THREADS; i++) free(frame->workspace->seats[i].scratch.data);
+  for (int i = 0; i < MOST_THREADS; i++) free(frame->workspace->thread_slots[i].scratch.data);
   free(frame->workspace->arena.data);
   free(frame->workspace);
 }

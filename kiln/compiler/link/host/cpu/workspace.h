@@ -10,7 +10,7 @@ typedef struct { char *data; size_t size; } Memory;
 typedef struct {
   _Alignas(CACHE_LINE) _Atomic int64_t next_task; /* in this thread's share, counted over all steps */
   Memory scratch;
-} Seat;
+} ThreadSlot;
 
 struct Workspace {
   Memory arena;
@@ -19,7 +19,7 @@ struct Workspace {
   int team_size, expected_threads;
   _Alignas(CACHE_LINE) _Atomic int64_t finished_tasks;
   _Alignas(CACHE_LINE) _Atomic int arrivals, is_over, faults;
-  Seat seats[MOST_THREADS];
+  ThreadSlot thread_slots[MOST_THREADS];
 };
 
 bool memory_reserve(Memory *memory, size_t size);

@@ -29,7 +29,7 @@ static Recent *recall(Frame *frame) {
   return NULL;
 }
 
-/* A graph takes memory for each node, and a loop's turns have no bound. */
+/* A graph takes memory for each node, and a loop's iterations have no bound. */
 static bool suits_a_graph(const Frame *frame) {
   int count = 0;
   for (Launch launch = {frame}; count <= MOST_GRAPH_NODES && next_launch(&launch);) count++;

@@ -13,8 +13,8 @@ bool next_launch(Launch *at) {
   while (at->run < plan->run_count) {
     const Run *run = &plan->runs[at->run];
     int end = at->run_start + run->step_count;
-    if (at->turn >= at->frame->sizes[run->turns]) at->run++, at->run_start = at->next = end, at->turn = 0;
-    else if (at->next == end) at->next = at->run_start, at->turn++;
+    if (at->iteration >= at->frame->sizes[run->iterations]) at->run++, at->run_start = at->next = end, at->iteration = 0;
+    else if (at->next == end) at->next = at->run_start, at->iteration++;
     else if (has_work(at->frame, at->step = at->next++)) return true;
   }
   return false;
@@ -27,7 +27,7 @@ static KernelNode describe(const Launch *launch, int64_t *values, void **argumen
   const Frame *frame = launch->frame;
   const Step *step = &frame->plan->steps[launch->step];
   values[0] = frame->workspace->memory + frame->workspace->flags_offset;
-  frame_arguments(frame, step, launch->turn, values + 1);
+  frame_arguments(frame, step, launch->iteration, values + 1);
   for (int i = 0; i < argument_count(launch); i++) arguments[i] = &values[i];
   return (KernelNode){.function = frame->device->functions[launch->step],
                       .grid = {frame->sizes[step->tasks], 1, 1},

@@ -42,7 +42,7 @@ Status *download_outputs(Frame *frame, void *context, int32_t *faults); /* waits
 typedef struct {
   const Frame *frame;
   int step;
-  int64_t turn;
+  int64_t iteration;
   int run, run_start, next; /* where the walk goes on */
 } Launch;
 bool next_launch(Launch *launch);
