@@ -8,8 +8,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from kiln.compiler.fusion.bags import find_bags
 from kiln.compiler.fusion.tuning import Tuning
@@ -21,6 +22,7 @@ from kiln.compiler.ir.stages import operation_count
 
 # Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
 MOST_OPS_IN_A_KERNEL = 40
+DEPTH_OF_AN_OP = 4  # A deeper expression, such as Gelu's, counts as several ops.
 # A bag waits for its rows to arrive from memory, which hides this much arithmetic. No exp is so cheap.
 MOST_OPS_TO_REPEAT = 12
 
@@ -50,7 +52,7 @@ def choose_inlined(
         if isinstance(op, Compute) and is_free and _pays(op, readers, bags, tuning):
             inlined[op.output] = op
             for read in readers:
-                absorbed[read.kernel] += 1
+                absorbed[read.kernel] += 1 + _depth(op.body) // DEPTH_OF_AN_OP
                 for load in expr.loads(op.at(read.index)):
                     reads[load.tensor][_Read(read.kernel, load.index, read.count)] = None
         else:
@@ -71,6 +73,11 @@ def _pays(op: Compute, readers: Sequence[_Read], bags: Collection[Tensor], tunin
     if any(read.kernel in bags for read in readers) and operation_count(op.body) <= MOST_OPS_TO_REPEAT:
         return True
     return len(counts) == 1 and counts[0] <= tuning.expect(op.output.size)
+
+
+def _depth(body: Expr) -> int:
+    depth: Callable[[Expr], int] = cache(lambda node: 1 + max(map(depth, node.operands), default=0))
+    return depth(body)
 
 
 def _is_view(body: Expr) -> bool:

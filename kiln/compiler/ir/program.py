@@ -102,6 +102,7 @@ class Conv:
     groups: int
     zeros: tuple[Tensor, ...] = ()
     precision: str = "float32"
+    exact: bool = False  # a result must be the sum of its own products, so that zeros stay zeros
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

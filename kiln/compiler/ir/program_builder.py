@@ -160,6 +160,7 @@ class ProgramBuilder:
         pads: Sequence[Dim],
         groups: int,
         zeros: tuple[Tensor, ...] = (),
+        exact: bool = False,
     ) -> Tensor:
         """A convolution whose output has these `spatial` sizes; `pads` are those before each axis."""
         self.require(image.shape[1] - weights.shape[1] * groups, "the channels must match the weights")
@@ -167,9 +168,8 @@ class ProgramBuilder:
         output = Tensor((image.shape[0], weights.shape[0], *spatial), "int32" if zeros else image.dtype)
         if image.size == 0 or weights.size == 0:
             return self.zeros(output.shape, output.dtype)
-        return self.add(
-            Conv(output, image, weights, tuple(strides), tuple(dilations), tuple(pads), groups, zeros)
-        )
+        geometry = tuple(strides), tuple(dilations), tuple(pads), groups
+        return self.add(Conv(output, image, weights, *geometry, zeros, exact=exact))
 
     def zeros(self, shape: Sequence[Dim], dtype: str) -> Tensor:
         return self.compute(shape, lambda _: const(0, dtype))

@@ -62,7 +62,7 @@ def choose_tile_side(op: Conv, product: Product, tuning: Tuning) -> int | None:
     is_plain = window == [3, 3] and op.strides == op.dilations == (1, 1) and op.groups == 1
     if not is_plain or op.weights.data is None or "winograd" in tuning.disabled_passes:
         return None
-    if product.left != "float32":
+    if product.left != "float32" or op.exact:
         return None
     samples, _, height, width = map(tuning.expect, op.output.shape)
     lanes, pairs = machine_of(tuning).lanes, tuning.expect(filters * channels)

@@ -24,6 +24,8 @@ _C_NAMES = {
 def operate(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
     if dtype in FLOATS and op in _C_NAMES:
         return tirx.call_pure_extern(dtype, _C_NAMES[op] + "f" * (dtype == "float32"), *args)
+    if dtype in FLOATS and op == "mul":  # nvcc is told to fuse none
+        return tirx.Mul(*args)
     if dtype in FLOATS and op in ("min", "max"):
         # CUDA's own drop a NaN on either side.
         wins = (tirx.LT if op == "min" else tirx.GT)(*args)

@@ -113,9 +113,10 @@ class Emitter(TirBuilder):
 
     def _call(self, node: Call, lanes: int) -> Tir:
         dtype = node.args[-1].dtype
+        # The operands come first, so that the depth of an approximation does not add to theirs.
+        args = [self.value(arg, lanes) for arg in node.args]
         if self.approximates and dtype == "float32" and node.op in APPROXIMATIONS:
             return self.value(APPROXIMATIONS[node.op](node.args[0]), lanes)
-        args = [self.value(arg, lanes) for arg in node.args]
         if node.op == "cast":
             return operations.convert(args[0], dtype, node.dtype, lanes)
         if node.op == "bits":

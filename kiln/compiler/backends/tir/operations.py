@@ -126,6 +126,9 @@ def is_scalar_only(op: str, dtype: str) -> bool:
 def _on_floats(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
     if op in _INTRINSICS:
         return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), _INTRINSICS[op], *args)
+    if op == "mul":
+        # TVM lets LLVM fuse any product into a sum, after which a * a - a * a is not 0. Only "fma" may.
+        return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), "llvm.arithmetic.fence", tirx.Mul(*args))
     if op == "neg":
         return tirx.Sub(constant(-0.0, dtype, lanes), args[0])
     if op in ("min", "max"):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -69,7 +71,7 @@ class Lineage:
     origins: tuple[int, ...]  # for each of its nodes, a position in the uploaded graph
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     nodes: tuple[Node, ...]  # in topological order, nodes with known outputs included
     inputs: tuple[Value, ...]  # overridable initializers included
@@ -87,3 +89,12 @@ class Graph:
     # The shapes of the inputs and outputs before any hint.
     declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)
     warnings: tuple[ReportWarning, ...] = ()
+
+    @cached_property
+    def readers(self) -> Mapping[Value, list[Node]]:
+        """Empty for a value that no node reads."""
+        found: defaultdict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(filter(None, (*node.inputs, *node.captured))):
+                found[value].append(node)
+        return found

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.lower.float16 import reads_unrounded
 from kiln.compiler.frontend.lower.narrowing import Narrowing
 from kiln.compiler.frontend.lower.operation import Operation, type_of
 from kiln.compiler.frontend.lower.registry import rule_for
@@ -44,7 +45,8 @@ class _Lowering:
         self.builder = ProgramBuilder()
         self.narrowing = Narrowing(self.builder)
         self.tensors: dict[Value, Tensor] = {}
-        self.widened: dict[Value, Tensor] = {}
+        self.widened: dict[Value, Tensor] = {}  # float16 values as float32
+        self.unrounded: dict[Value, Tensor] = {}  # the same, as they were computed
         self.outside: dict[str, Tensor] = {}
 
     def add(self, node: Node, narrow: str | None) -> None:
@@ -56,7 +58,7 @@ class _Lowering:
         for value in wanted.values():
             self._check_sizes(value)
         first = len(self.builder.ops)
-        results = rule.apply(self.builder, Operation(node, self._read_widened if rule.widens else self._read))
+        results = rule.apply(self.builder, Operation(node, self._reader(node, rule.widens), self.graph))
         results = self.narrowing.apply(node, first, results, narrow)
         for position, value in wanted.items():
             if position >= len(results):
@@ -65,7 +67,7 @@ class _Lowering:
                 result = self._as_declared(results[position], value)
                 self.tensors[value] = self.builder.cast(result, type_of(value)[1])
                 if (value.dtype, result.dtype) == ("float16", "float32"):
-                    self.widened[value] = result  # ORT does not round between such nodes either
+                    self.unrounded[value] = result
 
     def finish(self, outputs: Sequence[Value]) -> Program:
         results = {}
@@ -111,6 +113,13 @@ class _Lowering:
             else:
                 self.tensors[value] = self.outside[value.name] = Tensor(shape, dtype)
         return self.tensors[value]
+
+    def _reader(self, node: Node, widens: bool) -> Callable[[Value], Tensor]:
+        halves = (value for value in node.inputs if value in self.unrounded)
+        exact = {value for value in halves if value and reads_unrounded(self.graph, node, value)}
+        if not (widens or exact):
+            return self._read
+        return lambda value: self.unrounded[value] if value in exact else self._read_widened(value)
 
     def _read_widened(self, value: Value) -> Tensor:
         if value.dtype != "float16":

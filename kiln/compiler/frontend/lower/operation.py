@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kiln.compiler.frontend.graph.model import Node, Value
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import DTYPES, Tensor
 from kiln.compiler.ir.program_builder import Unsupported
@@ -42,6 +42,7 @@ class Operation:
 
     node: Node
     read: Callable[[Value], Tensor]
+    graph: Graph
 
     @property
     def shape(self) -> Shape:

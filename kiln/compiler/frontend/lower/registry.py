@@ -31,7 +31,7 @@ class Rule:
     dtypes: tuple[str, ...]  # of the first input
     attributes: Mapping[str, tuple[Any, ...] | None]  # the values implemented for each, or ANY_VALUE
     keywords: frozenset[str]  # the attributes that `function` takes as arguments
-    widens: bool  # float16 inputs arrive as float32, and stay so between such rules
+    widens: bool  # float16 inputs always arrive as float32; otherwise only where `float16.py` says so
     function: Lowering
 
     def check(self, node: Node) -> None:

@@ -33,6 +33,13 @@ def clip(x: Expr, low: Operand, high: Operand) -> Expr:
     return select(raised > high, high, raised)
 
 
+def truncated_into(x: Expr, dtype: str) -> Expr:
+    """A float64 as the nearest integer toward 0 that `dtype` holds. NaN becomes 0."""
+    low, high = finite_range(dtype)
+    inside = select(call("isnan", x), 0, x).astype(dtype)
+    return select(x >= high.astype(x.dtype), high, select(x <= low.astype(x.dtype), low, inside))
+
+
 def is_finite(x: Expr) -> Expr:
     return call("abs", x) < math.inf
 

@@ -23,7 +23,7 @@ def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
 
 @pointwise("PRelu", since=7, dtypes=FLOATS + SIGNED)
 def prelu(x: Expr, slope: Expr) -> Expr:
-    return select(x > 0, x, x * slope)
+    return select(x < 0, x * slope, x)
 
 
 @pointwise("ThresholdedRelu", dtypes=FLOATS)

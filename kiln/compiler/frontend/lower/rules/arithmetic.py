@@ -78,4 +78,4 @@ def mean(b: ProgramBuilder, op: Operation) -> Tensor:
 # `saturate` and `round_mode` affect only the 8-bit floats, which programs do not hold.
 @rule("Cast", "CastLike", since=6, attributes=dict.fromkeys(("to", "saturate", "round_mode"), ANY_VALUE))
 def cast(b: ProgramBuilder, op: Operation) -> Tensor:
-    return b.cast(op.tensor(0), op.dtype)
+    return b.cast(op.tensor(0), "float32" if op.dtype == "float16" else op.dtype)  # see `float16.py`

@@ -50,11 +50,18 @@ def attention(
     if bias is None:
         masked, weights = capped, softmax_along(b, capped, [3])
     else:
-        masked = b.compute(heads.shape, lambda i: capped[i] + bias(i))
+        masked = b.compute(heads.shape, lambda i: _unless_unused(op, i, capped[i] + bias(i), hidden))
         weights = _softmax_or_zeros(b, masked, hidden)
     y = heads.blend(weights)
     stages = (scores, capped, masked, weights)
     return [merge_heads(b, y) if len(op.shape) == 3 else y, key, value, stages[qk_matmul_output_mode]]
+
+
+def _unless_unused(op: Operation, i: Shape, score: Expr, hidden: Expr) -> Expr:
+    """A cache's slots past the valid length may hold anything, so their scores are replaced."""
+    if not op.has(_VALID_KEYS) or op.node.opset >= 25:
+        return score
+    return select(index_value(i[3]) < op.tensor(_VALID_KEYS)[i[0]], score, hidden)
 
 
 def _bias(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kiln.compiler.frontend.graph.geometry import transposed_window, window
 from kiln.compiler.frontend.lower import quantized
+from kiln.compiler.frontend.lower.exact_zeros import feeding_steps
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
 from kiln.compiler.ir import dims
@@ -35,6 +36,7 @@ def convolve(b: ProgramBuilder, op: Operation, image: Tensor, weights: Tensor, g
         dilations=sliding.dilations,
         pads=sliding.pads_before,
         groups=group,
+        exact=op.node in feeding_steps(op.graph),
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from kiln.compiler.frontend.lower.operation import Operation, axes_in, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
 from kiln.compiler.frontend.lower.rules.reductions import (
-    mean_along,
+    centre_along,
     position_of_extreme,
     reduce_l1,
     reduce_l2,
@@ -81,7 +81,7 @@ def inverse_rms(
 
 def statistics(b: ProgramBuilder, x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
     """The mean and 1 / deviation. The variance is of centred values: E[x²] - E[x]² would cancel."""
-    mean = mean_along(b, x.shape, axes, x.__getitem__)
+    mean = centre_along(b, x, axes)
     return mean, inverse_rms(b, x.shape, axes, lambda i: x[i] - mean[i], epsilon)
 
 

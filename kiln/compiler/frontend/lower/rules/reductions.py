@@ -10,10 +10,21 @@ from typing import TypeAlias
 from kiln.compiler.frontend.lower.operation import Operation, axes_in, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, NUMBERS, rule
 from kiln.compiler.frontend.lower.rules.arithmetic import absolute
-from kiln.compiler.frontend.lower.scalars import is_finite, size_as
+from kiln.compiler.frontend.lower.scalars import is_finite, size_as, truncated_into
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Shape
-from kiln.compiler.ir.expr import DTYPES, FLOATS, Expr, Tensor, call, equal, if_less, index_value, select
+from kiln.compiler.ir.expr import (
+    DTYPES,
+    FLOATS,
+    INTEGERS,
+    Expr,
+    Tensor,
+    call,
+    equal,
+    if_less,
+    index_value,
+    select,
+)
 from kiln.compiler.ir.program import Reducer
 from kiln.compiler.ir.program_builder import ProgramBuilder
 
@@ -32,11 +43,42 @@ def reduction(op_type: str, dtypes: Sequence[str] = NUMBERS) -> Callable[[Reduct
             axes = op.integers(1) if op.has(1) else axes
             if not axes and not noop_with_empty_axes:
                 axes = range(x.rank)
-            return b.reshape(function(b, x, sorted(set(axes_in(axes, x.rank)))), op.shape)
+            along = sorted(set(axes_in(axes, x.rank)))
+            if x.dtype in INTEGERS and op_type not in ("ReduceMax", "ReduceMin"):
+                # ORT adds and multiplies integers in double precision, and saturates the result.
+                result = function(b, b.cast(x, "float64"), along)
+                result = b.map(functools.partial(truncated_into, dtype=x.dtype), result)
+            elif op_type == "ReduceMean" and _is_subtracted(op):
+                result = centre_along(b, x, along)
+            else:
+                result = function(b, x, along)
+            return b.reshape(result, op.shape)
 
         return function
 
     return register
+
+
+def _is_subtracted(op: Operation) -> bool:
+    """Whether the result is taken from the input, as in a normalisation that is spelled out."""
+    (result,) = op.node.outputs
+    readers = op.graph.readers[result] if result else ()
+    return any(reader.op_type == "Sub" and reader.inputs == (op.value(0), result) for reader in readers)
+
+
+def centre_along(b: ProgramBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean, as a distance from the first element. That of a constant row is then exact, where a
+    normalisation would blow its rounding up. Its error is small beside the row's spread, though not always
+    beside
+    itself."""
+    count = dims.product(x.shape[axis] for axis in axes)
+
+    def first(i: Shape) -> Expr:
+        element = x[[0 if axis in axes else position for axis, position in enumerate(i)]]
+        return if_less(0, count, element, 0)
+
+    distance = mean_along(b, x.shape, axes, lambda i: x[i] - first(i))
+    return b.compute(distance.shape, lambda i: first(i) + distance[i])
 
 
 def mean_along(

@@ -16,6 +16,7 @@ from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, call, const, if_less, index_value, lookup, select
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, replaced
 
+_TIE = 1e-6  # ORT takes a coordinate this close to a half for one.
 _TRANSFORMS = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -75,7 +76,7 @@ def upsample(
     ):
         rounding = "ceil" if resized.scale is not None and resized.scale < 1 else "floor"
         x = _nearest(b, x, resized, rounding) if mode == "nearest" else _linear(b, x, resized)
-    return x
+    return _unless_same_shape(b, op.tensor(0), x)
 
 
 @rule(
@@ -126,7 +127,18 @@ def resize(
             x = _cubic(b, x, resized, cubic_coeff_a, bool(exclude_outside))
     for resized in resized_axes if crops else ():
         x = _extrapolated(b, x, resized, extrapolation_value)
-    return x
+    return _unless_same_shape(b, op.tensor(0), x)
+
+
+def _unless_same_shape(b: ProgramBuilder, x: Tensor, resized: Tensor) -> Tensor:
+    """ORT copies an input whose shape does not change, whatever the scales are."""
+    gaps = [(new - old, old) for old, new in zip(x.shape, resized.shape, strict=True) if new != old]
+    if not gaps:
+        return x
+    if any(isinstance(gap, int) or isinstance(dims.exact_div(gap, old), int) for gap, old in gaps):
+        return resized
+    change = sum(dims.maximum(gap, -gap) for gap, _ in gaps)
+    return b.compute(resized.shape, lambda i: if_less(0, change, resized[i], x[i]))
 
 
 def _with_regions(
@@ -172,11 +184,12 @@ def _nearest(b: ProgramBuilder, x: Tensor, resized: _ResizedAxis, rounding: str)
 
     def source(i: Shape) -> Expr:
         at = resized.coordinate(i[0])
-        if rounding == "round_prefer_floor":
-            return resized.clamped(call("ceil", at - 0.5))
-        if rounding == "round_prefer_ceil":
-            return resized.clamped(call("floor", at + 0.5))
-        return resized.clamped(call(rounding, at))
+        if not rounding.startswith("round"):
+            return resized.clamped(call(rounding, at))
+        below = call("floor", at)
+        past_half = at - below - 0.5
+        rounds_up = past_half > _TIE if rounding == "round_prefer_floor" else past_half >= -_TIE
+        return resized.clamped(select(rounds_up, below + 1, below))
 
     sources = b.compute([resized.new], source)
     return b.compute(shape, lambda i: x[replaced(i, axis, lookup(sources[i[axis]], resized.old))])
