@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test conformance demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-kernels conformance demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Every node case of the onnx package that Kiln compiles, and more generated graphs. KILN_TEST_SEED changes those.
+test-kernels: $(VENV)/.extra-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m kernels $(ARGS)
 
 # Compiles every node case of the onnx package. ARGS is a pattern that picks cases by name.
 conformance: $(VENV)/.extra-dev

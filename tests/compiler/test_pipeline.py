@@ -6,7 +6,13 @@ from kiln import artifact as artifacts
 from kiln.errors import InvalidModelError, InvalidOptionsError, InvalidTargetError, NotFullyCompiledError
 from kiln.report import Report
 from kiln.targets import CPU_TARGETS, runnable_targets
-from tests.support import assert_compiles, assert_equal_values, compile_artifact, fixed_timer, model
+from tests.support import (
+    assert_equal_values,
+    assert_pipeline_compiles,
+    compile_artifact,
+    fixed_timer,
+    model,
+)
 
 CHAIN = "g (float[n, 3] x) => (float[n, 3] y) { a = Relu (x)  [middle] b = Tanh (a)  y = Neg (b) }"
 FOREIGN_TARGET = next(target for target in CPU_TARGETS if target not in runnable_targets())
@@ -44,7 +50,7 @@ def test_an_op_without_a_rule_in_the_middle_stays_on_onnx_runtime(tmp_path):
 
 
 def test_the_artifact_is_sealed_with_its_report_and_test_vectors(tmp_path):
-    artifact = assert_compiles(model(CHAIN), tmp_path, hints="n=1..40")
+    artifact = assert_pipeline_compiles(model(CHAIN), tmp_path, hints="n=1..40")
     manifest = artifacts.verify_checksums(artifact.dir)
     top_level = {"kernels.so", "manifest.json", "model.onnx", "report.json", "test_vectors", "usual_inputs"}
     assert {path.name for path in artifact.dir.iterdir()} == top_level
@@ -83,7 +89,7 @@ def test_without_usable_inputs_nothing_is_compiled_until_samples_come(tmp_path):
     artifact = compile_artifact(proto, tmp_path)
     assert op_types(artifact) == ["Sub", "Sqrt"] and "needs_samples" in warnings(artifact)
     assert artifact.report.summary.verified == "no"
-    assert_compiles(proto, tmp_path, {"x": normal(4) + 99})
+    assert_pipeline_compiles(proto, tmp_path, {"x": normal(4) + 99})
 
 
 def test_a_foreign_target_is_built_only_without_verification(tmp_path):

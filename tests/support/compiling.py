@@ -1,17 +1,19 @@
 """Build small models from text, compile them, and compare them with ONNX Runtime."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
+from kiln.compiler import check
 from kiln.compiler.check.inputs import InputGenerator
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.pipeline import compile_model
 from kiln.compiler.search import precision
@@ -19,8 +21,9 @@ from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.support.disposable import Failure
 from kiln.report import Report
 from kiln.request import CompileRequest
-from kiln.targets import resolve_target
+from kiln.targets import is_gpu, resolve_target
 
+THREADS = 2
 TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
 
 
@@ -37,7 +40,12 @@ def model(text, *, opset=20, initializers=None):
 
 def fixed_timer(speedup):
     """A timer by which the artifact is always this much faster."""
-    return lambda side, run: speedup if side == "original" else 1.0
+
+    def timer(side, run):
+        run()
+        return speedup if side == "original" else 1.0
+
+    return timer
 
 
 @dataclass(frozen=True)
@@ -54,10 +62,11 @@ class Runnable:
     def run(self, feeds):
         return self.session().run(None, feeds)
 
-    def assert_matches(self, feeds):
-        expected = open_session(self.original, exact=True).run(None, feeds)
-        for ours, theirs in zip(self.run(feeds), expected, strict=True):
-            assert_equal_values(ours, theirs)
+    def assert_matches(self, *feeds):
+        compiled, original = self.session(), open_session(self.original, exact=True)
+        for each in feeds:
+            for ours, theirs in zip(compiled.run(None, each), original.run(None, each), strict=True):
+                assert_equal_values(ours, theirs)
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,8 @@ def compile_artifact(model, tmp_path, *, hints=None, target="cpu", samples=(), t
     return Artifact(folder / "out", original, report)
 
 
-def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
-    """The whole graph is one partition, unrepaired, with ORT's values on `feeds` or on generated ones."""
+def assert_pipeline_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
+    """As `assert_compiles`, through a whole compile, for a test that needs the report or the manifest."""
     artifact = compile_artifact(
         model, tmp_path, hints=hints, target=target, samples=_as_samples(feeds[:1], tmp_path)
     )
@@ -86,17 +95,14 @@ def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
     assert not report.repairs, [repair.reason for repair in report.repairs]
     assert len(report.partitions) == 1, "every output is known at compile time, so no kernel was tested"
     assert report.summary.verified != "no"
-    if not feeds:
-        request = CompileRequest.parse(hints)
-        graph = load_graph(artifact.original, request.shape_hints, request.options)
-        feeds = [InputGenerator(graph).feeds({}, seed=1234)]
-    for each in feeds:
-        artifact.assert_matches(each)
+    request = CompileRequest.parse(hints)
+    _assert_matches_each(artifact, load_graph(artifact.original, request.shape_hints, request.options), feeds)
     return artifact
 
 
 @dataclass(frozen=True)
 class Build(Runnable):
+    nodes: tuple
     kernels: tuple
 
     @property
@@ -116,11 +122,38 @@ class EverySite(dict):
 
 def build(model, tmp_path, *, hints=None, target="cpu", variant=None, **options):
     """The whole graph as one partition, built once. No check runs, so no repair can hide a fault."""
-    folder = Path(tempfile.mkdtemp(dir=tmp_path))
-    original = folder / "original.onnx"
+    original, request, graph = _load(model, tmp_path, hints, target, options)
+    return _build(original, request, graph, variant)
+
+
+def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
+    """The whole graph is one partition with ORT's values. Nothing is repaired, timed or reported.
+
+    It is checked on `feeds`, and as a compile checks it: at the usual, smallest, largest, an awkward and an
+    empty shape. The first of the feeds gives the usual shape.
+    """
+    original, request, graph = _load(model, tmp_path, hints, target, {})
+    samples = check.read_samples(graph, _as_samples(feeds[:1], tmp_path))
+    graph = check.with_usual_sizes(graph, request.options, samples)
+    built = _build(original, request, graph)
+    folder = original.with_name("reference")
+    reference = check.run_reference(graph, original, folder, request.options, samples, THREADS)
+    assert reference.answers, reference.skipped
+    reference = replace(reference, on_gpu=is_gpu(target))
+    outcome = check.Checker(graph, reference, check.Tolerance()).model(built.dir)
+    assert not outcome.fault, outcome.fault
+    _assert_matches_each(built, graph, feeds)
+    return built
+
+
+def _load(model, tmp_path, hints, target, options):
+    original = Path(tempfile.mkdtemp(dir=tmp_path), "original.onnx")
     onnx.save(model, original)
-    request = CompileRequest.parse(hints, target, options)
-    graph = load_graph(original, request.shape_hints, request.options)
+    request = CompileRequest.parse(hints, target, {"keep": "all", **options})
+    return original, request, load_graph(original, request.shape_hints, request.options)
+
+
+def _build(original, request, graph, variant=None):
     plan = partition.plan_partitions(graph, request.options, partition.judge(graph, {}))
     assert not plan.reasons, [(node.op_type, why.message) for node, why in plan.reasons.items()]
     assert len(plan.groups) == 1, "every output is known at compile time, so no kernel was tested"
@@ -128,16 +161,20 @@ def build(model, tmp_path, *, hints=None, target="cpu", variant=None, **options)
     builder = ArtifactBuilder(
         graph,
         request.options,
-        resolve_target(target),
-        2,
-        folder,
-        Stopwatch(lock=folder / "timing.lock"),
+        resolve_target(request.target, "int8" if has_byte_products(graph) else None),
+        THREADS,
+        original.parent,
+        Stopwatch(lock=original.with_name("timing.lock")),
         variants=EverySite(variant) if variant else {},
         narrow=selection.dtypes(selection.nodes),
     )
     built = builder.artifact(plan)
     assert not isinstance(built, Failure), built.trace[-500:] or built.message
-    return Build(built.directory, original, built.kernels[0])
+    return Build(built.directory, original, plan.groups[0].nodes, built.kernels[0])
+
+
+def _assert_matches_each(runnable, graph, feeds):
+    runnable.assert_matches(*feeds or [InputGenerator(graph).feeds({}, seed=1234)])
 
 
 def _as_samples(feeds, tmp_path):

@@ -12,19 +12,11 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.program import Attention
 from kiln.request import CompileRequest
-from tests.support import assert_compiles, compile_artifact
+from tests.support import assert_compiles, build
 from tests.support.attention_spellings import SPELLINGS
 from tests.support.graphs import cases, normal
 
 PLAIN = ("_s = MatMul (q, k)", "_p = Softmax (_s)", "MatMul (_p, v)")
-
-
-def calls(artifact):
-    return artifact.report.partitions[0].calls
-
-
-def families(artifact):
-    return [call.family for call in calls(artifact)]
 
 
 def lowered(model, tmp_path):
@@ -48,12 +40,12 @@ def test_every_spelling_is_one_kernel(tmp_path, name):
     if name != "exported":
         hints, feeds = {input: list(array.shape) for input, array in feeds[0].items()}, feeds[:1]
     artifact = assert_compiles(spelling.model, tmp_path, *feeds, hints=hints)
-    assert families(artifact).count("attention") == 1
-    assert not any("reduce" in family for family in families(artifact))
+    assert artifact.families.count("attention") == 1
+    assert not any("reduce" in family for family in artifact.families)
     if name == "exported":
-        assert families(artifact) == ["matmul", "matmul", "matmul", "attention", "matmul"]
-        named = {node for call in calls(artifact) for node in call.nodes}
-        assert named == {node.name for node in artifact.report.partitions[0].nodes}
+        assert artifact.families == ["matmul", "matmul", "matmul", "attention", "matmul"]
+        named = {node for call in artifact.kernels for node in call.nodes}
+        assert named == {node.name for node in artifact.nodes}
 
 
 def test_sizes_that_are_all_open_and_no_keys(tmp_path):
@@ -62,7 +54,7 @@ def test_sizes_that_are_all_open_and_no_keys(tmp_path):
 
     sizes = [(150, 100, 5, 35), (2, 200, 37, 70), (33, 0, 4, 4), (17, 9, 0, 1)]
     graph = cases("float[m, d] q, float[d, n] k, float[n, w] v", *PLAIN)
-    assert "attention" in families(assert_compiles(graph, tmp_path, *(feeds(*each) for each in sizes)))
+    assert "attention" in assert_compiles(graph, tmp_path, *(feeds(*each) for each in sizes)).families
 
 
 def test_weights_that_would_be_subnormal_are_zero(tmp_path):
@@ -73,13 +65,13 @@ def test_weights_that_would_be_subnormal_are_zero(tmp_path):
         "v": np.eye(3, dtype=np.float32),
     }
     artifact = assert_compiles(graph, tmp_path, feeds)
-    assert "attention" in families(artifact)
+    assert "attention" in artifact.families
     np.testing.assert_allclose(artifact.run(feeds)[0][0], [1, np.exp(-80), 0], rtol=1e-5)
 
 
 def test_the_pass_can_be_switched_off(tmp_path):
     graph = cases("float[20, 1] q, float[1, 3] k, float[3, 3] v", *PLAIN)
-    assert "attention" not in families(compile_artifact(graph, tmp_path, disable_passes=["attention"]))
+    assert "attention" not in build(graph, tmp_path, disable_passes=["attention"]).families
 
 
 @pytest.mark.parametrize("name", ["exported", "additive mask and epilogue", "ONNX, causal"])

@@ -82,7 +82,7 @@ def test_a_bag_is_one_kernel(tmp_path, form, ranged):
     artifact = assert_compiles(
         graph, tmp_path, *given, hints="b=1..64,n=1..300" if ranged else f"b=3,n={BAG}"
     )
-    (call,) = artifact.report.partitions[0].calls
+    (call,) = artifact.kernels
     # A stored gather would be a stage of its own, which only maps.
     assert call.family == "reduce"
     for wrong in (ROWS, -ROWS - 1):

@@ -32,7 +32,7 @@ from kiln.errors import KilnError
 from kiln.versions import package_version
 from kiln_worker import app, supervisor
 from tests import support
-from tests.support import assert_compiles, compile_artifact, fixed_timer
+from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact, fixed_timer
 from tests.support.emulated_gpu import build_driver, emulated, without_gpu
 from tests.support.graphs import cases, normal
 
@@ -137,7 +137,7 @@ def test_a_long_loop_is_launched_without_a_graph_and_timed_in_parts(tmp_path):
     )
 
     def test(counter):
-        artifact = assert_compiles(graph, tmp_path, {"x": normal(3, 1, 2)}, target="cuda")
+        artifact = assert_pipeline_compiles(graph, tmp_path, {"x": normal(3, 1, 2)}, target="cuda")
         feeds, session = {"x": normal(2100, 1, 2)}, artifact.session()
         expected = onnxruntime.InferenceSession(artifact.original).run(None, feeds)[0]
         for _ in range(2):

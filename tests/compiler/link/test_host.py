@@ -1,7 +1,8 @@
 """What the library promises to the process that loads it."""
 
+import os
+import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -94,15 +95,20 @@ def test_a_library_from_another_artifact_does_not_load(artifact, tmp_path):
         open_session(artifact.dir / MODEL_FILE, library=other.dir / LIBRARY_FILE)
 
 
+def exported_symbols(library):
+    if not shutil.which("nm"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("binutils is not installed")
+    table = subprocess.check_output(["nm", "--dynamic", "--defined-only", library], text=True)
+    return [line.split()[-1] for line in table.splitlines()]
+
+
 def test_the_library_exports_only_its_entry_and_holds_no_name_from_the_model(tmp_path):
     graph = model(
         'g (float[telltale] "x\\"; abort();") => (float[telltale] y) { y = Relu ("x\\"; abort();") }'
     )
     library = assert_compiles(graph, tmp_path).dir / LIBRARY_FILE
     assert not any(text in library.read_bytes() for text in (b"telltale", b"abort();"))
-    probe = "import ctypes, sys; l = ctypes.CDLL(sys.argv[1]); l.RegisterCustomOps; "
-    probe += "print(hasattr(l, 'device_run'))"
-    assert subprocess.check_output([sys.executable, "-c", probe, library], text=True) == "False\n"
+    assert exported_symbols(library) == ["RegisterCustomOps"]
 
 
 @pytest.mark.parametrize("target", CPU_TARGETS)

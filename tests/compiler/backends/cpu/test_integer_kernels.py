@@ -3,7 +3,7 @@ import pytest
 
 from kiln.compiler.frontend.graph import runtime
 from kiln.targets import has_byte_dot, resolve_target, runnable_targets
-from tests.support import assert_compiles, compile_artifact
+from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact
 from tests.support.graphs import cases, integers, normal
 from tests.support.quantized_networks import (
     dynamic_layer,
@@ -30,10 +30,10 @@ def test_integer_sums_are_exact_on_every_instruction_set(tmp_path, network, targ
 
 def test_cpu_takes_dot_products_only_for_a_model_that_uses_them(tmp_path):
     graph, feeds, hints = dynamic_layer()
-    assert assert_compiles(graph, tmp_path, *feeds, hints=hints).report.target == resolve_target(
+    assert assert_pipeline_compiles(graph, tmp_path, *feeds, hints=hints).report.target == resolve_target(
         "cpu", "int8"
     )
-    assert not has_byte_dot(assert_compiles(cases("float[4] x", "Relu (x)"), tmp_path).report.target)
+    assert not has_byte_dot(assert_pipeline_compiles(cases("float[4] x", "Relu (x)"), tmp_path).report.target)
 
 
 def test_qlinear_products(tmp_path):
@@ -162,7 +162,7 @@ INTEGER_WEIGHTS = 2.1 * (64 * 16 * 9 + 64 * 64 * 36)
 
 
 def test_qdq_graphs_multiply_their_integers(tmp_path):
-    artifact = assert_compiles(qdq_network(), tmp_path, {"x": normal(2, 16, 6, 6)}, hints="b=1..2")
+    artifact = assert_pipeline_compiles(qdq_network(), tmp_path, {"x": normal(2, 16, 6, 6)}, hints="b=1..2")
     assert weight_bytes(artifact) < INTEGER_WEIGHTS
     calls = artifact.report.partitions[0].calls
     assert sum(call.bytes for call in calls) < 1.5 * INTEGER_WEIGHTS, "a float copy of the weights is made"

@@ -16,16 +16,20 @@ from kiln.compiler.search import autotuning
 from kiln.compiler.support import cache
 from kiln.request import CompileRequest
 from kiln.targets import resolve_target
-from tests.support import EverySite, assert_compiles, assert_equal_values, compile_artifact, model
+from tests.support import (
+    EverySite,
+    assert_compiles,
+    assert_equal_values,
+    assert_pipeline_compiles,
+    build,
+    compile_artifact,
+    model,
+)
 from tests.support.graphs import cases, normal
 
 
-def calls(artifact):
-    return artifact.report.partitions[0].calls
-
-
-def flops(artifact):
-    return sum(call.flops for call in calls(artifact))
+def flops(built):
+    return sum(kernel.flops for kernel in built.kernels)
 
 
 def residual_block(shape):
@@ -45,7 +49,7 @@ def test_winograd_halves_the_arithmetic_and_serves_any_image(tmp_path):
     graph, hints = residual_block("n, 40, h, w_"), "n=1..3,h=1..26..40,w_=1..27..40"
     images = [{"x": normal(n, 40, h, w)} for n, h, w in [(1, 26, 27), (2, 1, 1), (3, 5, 8), (1, 40, 3)]]
     fast = assert_compiles(graph, tmp_path, *images, hints=hints)
-    direct = compile_artifact(graph, tmp_path, hints=hints, disable_passes=["winograd"])
+    direct = build(graph, tmp_path, hints=hints, disable_passes=["winograd"])
     assert flops(fast) < flops(direct) / 2
 
 
@@ -84,7 +88,7 @@ def test_statistics_of_a_channels_last_image_are_taken_in_strips(tmp_path, hints
         graph, tmp_path, *({"x": normal(n, 3, h, w)} for n, h, w in sizes), hints=hints
     )
     # Seven statistics, each over 17 strips of 64 pixels and then over those strips.
-    steps = sum(call.flops for call in calls(artifact) if "matmul" not in call.family) // 2
+    steps = sum(call.flops for call in artifact.kernels if "matmul" not in call.family) // 2
     assert steps == 7 * 2 * 40 * 17 * (64 + 1)
 
 
@@ -98,9 +102,10 @@ def test_resizing_keeps_channels_last(tmp_path):
         w=normal(32, 32, 1, 1),
         scales=np.array([1, 1, 3, 2], np.float32),
     )
-    artifact = assert_compiles(graph, tmp_path)
-    convolutions = {node.name for node in artifact.report.partitions[0].nodes if node.op_type == "Conv"}
-    copies = [call for call in calls(artifact) if call.family == "map" and convolutions & set(call.nodes)]
+    artifact = assert_pipeline_compiles(graph, tmp_path)
+    (compiled,) = artifact.report.partitions
+    convolutions = {node.name for node in compiled.nodes if node.op_type == "Conv"}
+    copies = [call for call in compiled.calls if call.family == "map" and convolutions & set(call.nodes)]
     assert len(copies) == 1, "only the model's input changes its layout"
 
 
@@ -142,7 +147,7 @@ def test_long_attention_of_another_kind_stores_no_scores_either(tmp_path):
             scores = MatMul (q, k)  p = Softmax (scores)  w = Mul (p, p)  y = MatMul (w, v) }"""
     )
     artifact = assert_compiles(graph, tmp_path)
-    assert len([call for call in calls(artifact) if call.flops]) == 1
+    assert len([call for call in artifact.kernels if call.flops]) == 1
 
 
 @pytest.fixture
@@ -156,7 +161,7 @@ def dense(seed=0):
 
 
 def test_new_weights_reuse_every_kernel(tmp_path, own_entries):
-    first, second = (assert_compiles(dense(seed), tmp_path).report.kernel_counts for seed in (0, 1))
+    first, second = (assert_pipeline_compiles(dense(seed), tmp_path).report.kernel_counts for seed in (0, 1))
     assert (first.built, first.reused, second.built, second.reused) == (1, 0, 0, 1)
 
 
@@ -177,7 +182,7 @@ def test_tuning_keeps_only_a_measured_gain_and_remembers_it(tmp_path, own_entrie
     monkeypatch.setattr(autotuning, "_by_site", by_tile(wins))
     tuned = compile_artifact(dense(), tmp_path, tune_seconds=600)
     tuned.assert_matches({"x": normal(50, 2100)})
-    later = assert_compiles(dense(1), tmp_path).report.kernel_counts
+    later = assert_pipeline_compiles(dense(1), tmp_path).report.kernel_counts
     assert (tuned.report.kernel_counts.tuned, later.tuned, later.built) == (wins, wins, 0)
 
 
@@ -196,11 +201,11 @@ def test_the_candidates_of_the_search_are_right(tmp_path, monkeypatch, changes):
 
     monkeypatch.setattr(autotuning, "variants_of", lambda results: EverySite(variant))
     for graph in (dense(), residual_block("1, 40, 13, 14")):
-        assert assert_compiles(graph, tmp_path).report.kernel_counts.tuned
+        assert assert_pipeline_compiles(graph, tmp_path).report.kernel_counts.tuned
 
 
 def test_the_profile_gives_each_kernel_its_rate(tmp_path):
-    profile = profile_artifact(assert_compiles(dense(), tmp_path).dir, threads=1)
+    profile = profile_artifact(assert_pipeline_compiles(dense(), tmp_path).dir, threads=1)
     (kernel,) = profile.kernels
     assert (kernel.op_types, kernel.calls) == (("MatMul", "Relu"), 1)
     assert np.isclose(kernel.gflops * kernel.milliseconds * 1e6, 2 * 50 * 2100 * 70)

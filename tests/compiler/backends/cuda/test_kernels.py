@@ -14,6 +14,7 @@ from tests.support.emulated_gpu import emulated
 from tests.support.graphs import SPECIAL, cases, every_pair, normal
 from tests.support.quantized_networks import integer_convolutions, integer_matmuls
 from tests.support.random_kernels import convolution, matmul, views_and_reductions
+from tests.support.seeds import seeds
 
 pytestmark = pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
 
@@ -48,7 +49,7 @@ def assert_equal_on_cuda(tmp_path, graph, feeds, hints=None, **options):
 def test_products_at_random_sizes_tiles_and_splits(tmp_path, architecture, precision):
     def test(counter):
         first = 1000 * PATHS.index((architecture, precision))
-        for seed in range(first, first + EXAMPLES):
+        for seed in seeds(first, first + EXAMPLES):
             for kind in (matmul, convolution):
                 rng = np.random.default_rng([seed, len(kind.__name__)])
                 variant = Variant(0, int(rng.integers(10)), *rng.choice([0.3, 1.0, 3.0], 2).tolist())
@@ -109,7 +110,7 @@ def test_rows_and_element_wise_kernels(tmp_path):
     )
 
     def test(counter):
-        for seed in range(2 * EXAMPLES):
+        for seed in seeds(0, 2 * EXAMPLES):
             assert_equal_on_cuda(tmp_path, *views_and_reductions(seed))
         assert_equal_on_cuda(tmp_path, long, [{"x": normal(n, 1000)} for n in (9, 1, 20)], "n=1..9..20")
 

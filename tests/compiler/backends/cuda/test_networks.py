@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from kiln.gpu import host_gpu
-from tests.support import assert_compiles, compile_artifact
+from tests.support import assert_pipeline_compiles, compile_artifact
 from tests.support.emulated_gpu import emulated, without_gpu
 from tests.support.graphs import cases, normal
 from tests.support.networks import convolutional, encoder, recurrent
@@ -43,7 +43,8 @@ def test_values_on_an_emulated_gpu(tmp_path, network):
 
     def test(counter):
         assert (
-            assert_compiles(graph, tmp_path, *feeds, hints=hints, target="cuda").report.target == "cuda-sm_80"
+            assert_pipeline_compiles(graph, tmp_path, *feeds, hints=hints, target="cuda").report.target
+            == "cuda-sm_80"
         )
         gc.collect()
         assert (counter("live_allocations"), counter("overruns")) == (0, 0)

@@ -11,7 +11,14 @@ from kiln.compiler.frontend.partition import model_file
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.pipeline import compile_model
 from kiln.request import CompileRequest
-from tests.support import Artifact, assert_compiles, assert_equal_values, compile_artifact, fixed_timer, model
+from tests.support import (
+    Artifact,
+    assert_equal_values,
+    assert_pipeline_compiles,
+    compile_artifact,
+    fixed_timer,
+    model,
+)
 
 
 def normal(*shape):
@@ -53,7 +60,7 @@ def test_what_follows_a_size_from_data_is_compiled(tmp_path):
 def test_unnamed_dimensions_broadcast_at_the_call(tmp_path):
     text = "g (float[?, ?] x, float[?, ?] z) => (float[?, ?] y) { a = Add (x, z)  y = Softmax (a) }"
     shapes = [((4, 5), (4, 5)), ((1, 5), (4, 1)), ((4, 19), (1, 1)), ((1, 1), (0, 3))]
-    artifact = assert_compiles(
+    artifact = assert_pipeline_compiles(
         model(text), tmp_path, *({"x": normal(*a), "z": normal(*b)} for a, b in shapes)
     )
     with pytest.raises(Exception, match="broadcast"):

@@ -6,7 +6,7 @@ import pytest
 
 from kiln.compiler.commands.profile import profile_artifact
 from kiln.compiler.frontend.graph.runtime import open_session
-from tests.support import assert_compiles, assert_equal_values, compile_artifact
+from tests.support import assert_compiles, assert_equal_values, assert_pipeline_compiles, compile_artifact
 from tests.support.graphs import cases, normal
 from tests.support.networks import recurrent
 
@@ -110,7 +110,7 @@ def test_a_step_is_one_kernel_that_threads_share(tmp_path):
     graph = cases(
         "float[30, 1, 5] x", "LSTM <hidden_size = 256> (x, w1, r1, bias1)", **weights("LSTM", 256, 1)
     )
-    artifact = assert_compiles(graph, tmp_path)
+    artifact = assert_pipeline_compiles(graph, tmp_path)
     calls = artifact.report.partitions[0].calls
     assert [call.family for call in calls] == ["matmul", "map", "matmul+map", "map"]
     assert [call.flops for call in calls] == [2 * 30 * 5 * 1024, 0, 2 * 30 * 256 * 1024, 0]

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import onnx
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from kiln.compiler.frontend import partition
@@ -13,6 +13,7 @@ from kiln.compiler.frontend.lower import lower_nodes
 from kiln.compiler.frontend.partition.dataflow import reads, writes
 from kiln.request import CompileRequest
 from tests.support import compile_artifact, model
+from tests.support.seeds import SEED
 
 # For a longer search by hand: PROPERTY_SCALE=20 pytest tests/compiler/frontend/partition
 SCALE = int(os.environ.get("PROPERTY_SCALE", "1"))
@@ -66,13 +67,13 @@ def jobs(draw):
 
 
 def seeded(examples):
-    return settings(
+    quick = settings(
         max_examples=examples * SCALE,
-        derandomize=True,
         deadline=None,
         database=None,
         suppress_health_check=[HealthCheck.too_slow],
     )
+    return lambda test: seed(SEED)(quick(test))
 
 
 @seeded(60)
