@@ -2,9 +2,18 @@ import os
 
 import pytest
 
+from kiln.compiler.support.startup import quick_imports
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before any test imports ONNX Runtime
 
 pytest_plugins = ["tests.support.fixtures"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Every build forks this process, so keep it as light as a compiler's."""
+    with quick_imports():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

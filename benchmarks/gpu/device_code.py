@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.compiler.backends.cuda.nvcc import find_nvcc
+from kiln.compiler.support.nvcc import find_nvcc
 from kiln.report import KernelCall
 
 OPERAND_TYPES = {"tf32": {"tf32"}, "fp16": {"f16"}, "bf16": {"bf16"}, "int8": {"s8", "u8"}}

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.compiler import check
-from kiln.compiler.backends.cuda import nvcc
 from kiln.compiler.check import Checker, Tolerance
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.graph import load_graph
@@ -22,6 +21,7 @@ from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.search.repair import with_reproducers
 from kiln.compiler.search.result import Result
 from kiln.compiler.search.rounds import search, search_quantised
+from kiln.compiler.support import nvcc
 from kiln.compiler.support.progress import Progress, StageClock
 from kiln.errors import InvalidTargetError
 from kiln.options import Options

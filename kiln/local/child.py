@@ -10,6 +10,7 @@ import traceback
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
+from kiln.compiler.support.startup import quick_imports
 from kiln.errors import KilnError
 
 _PR_SET_PDEATHSIG = 1
@@ -24,7 +25,8 @@ def main(parent: Connection) -> None:
     submission, out_dir = parent.recv()
     try:
         # Imported here, so that an installation without TVM is reported like any other fault.
-        from kiln.compiler.pipeline import compile_model
+        with quick_imports():
+            from kiln.compiler.pipeline import compile_model
 
         report = compile_model(
             submission.model,

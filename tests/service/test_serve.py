@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.backends.cuda.nvcc import nvcc_version
+from kiln.compiler.support.nvcc import nvcc_version
 from kiln.gpu import host_gpu
 from tests.support.service import PIXELS, assert_job_gives_right_artifact, finish, save_model, submit
 

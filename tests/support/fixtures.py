@@ -7,7 +7,7 @@ import socket
 import pytest
 from fastapi.testclient import TestClient
 
-from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.support import nvcc
 from kiln.errors import KilnError
 from kiln.settings import Settings
 from kiln.store import Store

@@ -13,7 +13,7 @@ from typing import Any
 from celery import signals
 from sqlalchemy.exc import DBAPIError
 
-from kiln.compiler.backends.cuda import nvcc
+from kiln.compiler.support import nvcc
 from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.errors import KilnError
 from kiln.gpu import host_gpu

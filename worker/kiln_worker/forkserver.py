@@ -5,7 +5,6 @@ It never opens a model, so nothing passes from one job to the next. It talks to 
     it says "0" when ready;  the worker names a workspace;  it says the child's id, and then its exit status
 """
 
-import gc
 import importlib
 import json
 import os
@@ -17,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from kiln.compiler.support.startup import quick_imports
 from kiln_worker import child
 from kiln_worker.workspace import Workspace
 
@@ -27,10 +27,10 @@ _STDIN, _STDOUT, _STDERR = range(3)
 def main() -> None:
     replies = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)  # What a library prints must not be taken for a reply.
-    for module in _PRELOADED:
-        with suppress(Exception):  # The child meets the same error, and reports it as its job's.
-            importlib.import_module(module)
-    gc.freeze()  # Otherwise a child's first collection copies every page.
+    with quick_imports():
+        for module in _PRELOADED:
+            with suppress(Exception):  # The child meets the same error, and reports it as its job's.
+                importlib.import_module(module)
     os.write(replies, b"0\n")
     pid = None
     for line in sys.stdin:

@@ -12,12 +12,12 @@ from typing import Any
 from kiln.compiler.backends import cpu, cuda
 from kiln.compiler.backends.cpu import codegen as cpu_codegen
 from kiln.compiler.backends.cuda import codegen as cuda_codegen
-from kiln.compiler.backends.cuda import nvcc
 from kiln.compiler.backends.tir.builder import Tir
 from kiln.compiler.fusion.fused import Schedule
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir.program import Program
 from kiln.compiler.link import toolchain
+from kiln.compiler.support import nvcc
 from kiln.compiler.support.cache import cached_file
 from kiln.targets import is_gpu
 

@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 
 from kiln import artifact
-from kiln.compiler.backends.cuda import nvcc
 from kiln.compiler.check import Reference
 from kiln.compiler.check.case_sizes import input_symbols
 from kiln.compiler.check.reference import Answer
@@ -19,6 +18,7 @@ from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.ir import dims
 from kiln.compiler.search.building import Built
+from kiln.compiler.support import nvcc
 from kiln.report import Report
 from kiln.targets import is_gpu
 from kiln.versions import package_version

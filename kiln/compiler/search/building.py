@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.artifact import LIBRARY_FILE
-from kiln.compiler.backends.cuda import nvcc
 from kiln.compiler.check import Edges
 from kiln.compiler.frontend import lower
 from kiln.compiler.frontend.graph import PASSES as GRAPH_PASSES
@@ -26,6 +25,7 @@ from kiln.compiler.frontend.partition import (
 )
 from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.measure.stopwatch import Stopwatch
+from kiln.compiler.support import nvcc
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
 from kiln.options import Options

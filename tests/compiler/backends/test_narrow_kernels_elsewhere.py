@@ -21,7 +21,7 @@ def assert_emulated_values(artifact, feeds, processor):
 
 
 def exact_in_halves():
-    """Weights that both narrow types hold exactly, so that the results are float32's."""
+    """Operands that both narrow types hold exactly, so that the results are float32's."""
     weights = {"w": normal(37, 50), "filters": normal(9, 5, 3, 3), "table": normal(11, 20)}
     graph = cases(
         "float[7, 37] x, float[1, 5, 6, 6] image, int64[3] ids",
@@ -30,7 +30,8 @@ def exact_in_halves():
         "Gather (table, ids)",
         **{name: np.round(array * 16) / 16 for name, array in weights.items()},
     )
-    return graph, [{"x": normal(7, 37), "image": normal(1, 5, 6, 6), "ids": np.array([10, 0, 4])}]
+    x, image = (np.round(normal(*shape) * 16) / 16 for shape in ((7, 37), (1, 5, 6, 6)))
+    return graph, [{"x": x, "image": image, "ids": np.array([10, 0, 4])}]
 
 
 @pytest.mark.parametrize(

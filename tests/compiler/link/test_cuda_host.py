@@ -23,11 +23,11 @@ import tvm
 from kiln import gpu
 from kiln.artifact import read_manifest
 from kiln.compiler.backends import cuda
-from kiln.compiler.backends.cuda import nvcc
 from kiln.compiler.commands.profile import profile_artifact
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.link.toolchain import HOST_SOURCES
 from kiln.compiler.search import autotuning
+from kiln.compiler.support import nvcc
 from kiln.errors import KilnError
 from kiln.versions import package_version
 from kiln_worker import app, supervisor

@@ -11,7 +11,9 @@ from tests.support.networks import convolutional, encoder, recurrent
 
 # In a process of its own, which has TVM but not Kiln, and whose thread pool stays out of this one.
 USER_PROGRAM = """
-import sys, numpy, tvm
+import sys
+sys.modules["torch"] = None  # TVM would import it, slowly.
+import numpy, tvm
 main = tvm.relax.VirtualMachine(tvm.runtime.load_module(sys.argv[1]), tvm.cpu())["main"]
 result = main(*map(tvm.runtime.tensor, numpy.load(sys.argv[2]).values()))
 numpy.savez(sys.argv[2], *(each.numpy() for each in ([result] if hasattr(result, "numpy") else result)))

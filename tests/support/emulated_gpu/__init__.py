@@ -5,7 +5,9 @@ This checks the schedules' logic and the host's use of the driver. It says nothi
 
 import ctypes
 import os
+import platform
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
@@ -13,9 +15,8 @@ from unittest.mock import patch
 import pytest
 
 from kiln import gpu
-from kiln.compiler.backends.cuda import nvcc
 from kiln.compiler.link import toolchain
-from kiln.compiler.support import cache
+from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.gpu import host_gpu
 from kiln.targets import resolve_target
@@ -30,9 +31,11 @@ def _build(*arguments):
 
 
 def build_driver(folder, soname="libcuda.so.1"):
-    library = folder / "libcuda.so.1"
-    _build(*sorted(HERE.glob("*.c")), f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-o", library)
-    return library
+    def write(path):
+        _build(*sorted(HERE.glob("*.c")), f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-o", path)
+
+    built = cache.cached_file(f"emulator-{cache.fingerprint(HERE)}-{platform.machine()}-{soname}", write)
+    return Path(shutil.copy(built, folder / "libcuda.so.1"))
 
 
 def build_kernels(folder, source, architecture):
@@ -54,6 +57,13 @@ def emulated(folder, test, architecture=80):
         library = build_kernels(folder, source.read_text(), int(re.search(r"\d+", target)[0]))
         fatbin.write_bytes(bytes(library) + b"\0")
 
+    host_objects, shared_entries = toolchain._host_objects, cache.entries_dir
+
+    def shared_host_objects(target):
+        """Only the kernels differ from a real build's, and must stay out of the shared cache."""
+        with patch.object(cache, "entries_dir", shared_entries):
+            return host_objects(target)
+
     def run():
         driver = ctypes.CDLL(str(build_driver(folder)), ctypes.RTLD_GLOBAL)
         os.environ["EMULATED_ARCHITECTURE"] = str(architecture)  # the GPU is probed in another process
@@ -63,6 +73,7 @@ def emulated(folder, test, architecture=80):
             patch.object(nvcc, "build_fatbin", build_for_this_processor),
             patch.object(nvcc, "find_nvcc", Path),
             patch.object(cache, "entries_dir", lambda: folder / "entries"),
+            patch.object(toolchain, "_host_objects", shared_host_objects),
         ):
             test(lambda counter: ctypes.c_int.in_dll(driver, counter).value)
 

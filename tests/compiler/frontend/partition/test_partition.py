@@ -50,7 +50,7 @@ def outline(plan):
 def calls_for(graph, plan):
     inputs = [tuple(lower_nodes(graph, group.nodes, group.outputs).inputs) for group in plan.groups]
     return [
-        partition.Call("ai.kiln.test", f"Part{number}", {}, inputs[number], group.outputs, Zeros())
+        partition.CustomNode("ai.kiln.test", f"Part{number}", {}, inputs[number], group.outputs, Zeros())
         for number, group in enumerate(plan.groups)
     ]
 
@@ -194,7 +194,7 @@ def test_large_tensors_go_to_an_aligned_data_file(tmp_path, monkeypatch):
 
 def test_contraction_refuses_steps_out_of_order(tmp_path):
     graph, plan = planned(model(CHAIN), tmp_path, blocklist_ops=["Tanh"])
-    backwards = partition.Plan(plan.steps[::-1], plan.reasons)
+    backwards = partition.Partitioning(plan.steps[::-1], plan.reasons)
     with pytest.raises(CompileError, match="read before it is made"):
         partition.contract(graph, backwards, calls_for(graph, backwards))
 
