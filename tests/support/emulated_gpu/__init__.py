@@ -4,6 +4,7 @@ This checks the schedules' logic and the host's use of the driver. It says nothi
 """
 
 import ctypes
+import hashlib
 import os
 import platform
 import re
@@ -34,7 +35,8 @@ def build_driver(folder, soname="libcuda.so.1"):
     def write(path):
         _build(*sorted(HERE.glob("*.c")), f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-o", path)
 
-    built = cache.cached_file(f"emulator-{cache.fingerprint(HERE)}-{platform.machine()}-{soname}", write)
+    key = hashlib.sha256(f"{cache.fingerprint(HERE)} {platform.machine()} {soname}".encode()).hexdigest()
+    built = cache.cached_file(f"emulator-{key[:20]}.so", write)
     return Path(shutil.copy(built, folder / "libcuda.so.1"))
 
 
