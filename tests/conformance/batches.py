@@ -11,6 +11,7 @@ from kiln.request import Options
 from tests.support import build
 
 _SECONDS = 600
+_MOST_CASES = 30
 
 
 def is_compiled(case, folder):
@@ -27,7 +28,11 @@ def batches(cases):
     by_opsets = defaultdict(list)
     for case in cases:
         by_opsets[frozenset((each.domain, each.version) for each in case.model.opset_import)].append(case)
-    return list(by_opsets.values())
+    return [
+        alike[start : start + _MOST_CASES]
+        for alike in by_opsets.values()
+        for start in range(0, len(alike), _MOST_CASES)
+    ]
 
 
 def faults(batch, references, folder):
