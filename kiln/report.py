@@ -205,6 +205,10 @@ class Report(Record):
     """What to know before using the artifact."""
     target: str | None = None
     """The processor level that was built for."""
+    rtol: float | None = None
+    """The option of that name; null where each output had its default."""
+    atol: float | None = None
+    """Likewise."""
     inputs: tuple[Tensor, ...] = ()
     """The artifact's, with the hinted sizes filled in."""
     outputs: tuple[Tensor, ...] = ()

@@ -28,6 +28,15 @@ def verify(
         Path | None,
         typer.Option(exists=True, dir_okay=False, metavar="MODEL", help="The original, to time beside it."),
     ] = None,
+    samples: Annotated[
+        list[Path] | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            metavar="FILE",
+            help="An .npz of real inputs, to compare with the baseline on. May be repeated.",
+        ),
+    ] = None,
     min_speedup: flags.MinSpeedup = None,
     threads: Threads = None,
     as_json: flags.AsJson = False,
@@ -38,7 +47,7 @@ def verify(
 
     from kiln.compiler.commands.verify import verify_artifact
 
-    result = verify_artifact(directory, baseline=baseline, threads=threads)
+    result = verify_artifact(directory, baseline=baseline, samples=samples or (), threads=threads)
     if not as_json:
         say_rows(_verdict(result))
     require_speedup(result.speedup, min_speedup, as_data(result))
@@ -61,13 +70,16 @@ def _verdict(result: "Verification") -> Iterator[Row]:
         f"{host.processor}, {counted(host.threads, 'thread')}, ONNX Runtime {host.onnxruntime_version}",
     )
     yield "Files", f"{result.files} match their checksums"
-    yield "Values", f"{result.values}, on {counted(len(result.vectors), 'test vector')}"
+    samples = f" and {counted(len(result.checks), 'sample')}" if result.checks else ""
+    yield "Values", f"{result.values}, on {counted(len(result.vectors), 'test vector')}{samples}"
     for vector in result.vectors:
         shapes = first_few([f"{name} {list(shape)}" for name, shape in vector.input_shapes.items()])
         line = f"{shapes}: error {vector.max_error:.1e}, {milliseconds(vector.compiled_ms)}"
         if vector.original_ms is not None:
             line += f"; the baseline takes {milliseconds(vector.original_ms)} ({vector.speedup:.2f}x)"
         yield "Vector", line
+    for check in result.checks:
+        yield "Sample", f"{check.label}: error {check.max_error or 0:.1e}"
     if result.speedup is not None:
         yield "Speed-up", f"{result.speedup:.2f}x the baseline"
     yield from (("Warning", warning.message) for warning in result.warnings)

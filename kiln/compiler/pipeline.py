@@ -16,6 +16,7 @@ from kiln.compiler.output.precision_section import with_precision
 from kiln.compiler.output.reporting import assemble_report
 from kiln.compiler.output.sealing import add_portable_check, gather, seal
 from kiln.compiler.output.tvm_format import add_tvm_module
+from kiln.compiler.output.vectors import choose_vectors, usual_inputs, write_vectors
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.search.repair import with_reproducers
@@ -90,11 +91,13 @@ def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[check.Case
 def _write(result: Result, directory: Path) -> Result:
     """Everything but the report and the manifest. The result's findings then name their reproducers."""
     builder, checker = result.builder, result.checker
-    gather(result.built, checker.reference, directory)
+    gather(result.built, directory)
+    vectors, usual = choose_vectors(checker, result.whole), usual_inputs(checker.reference)
+    write_vectors(vectors, usual, directory)
     if builder.options.format == "tvm":
         add_tvm_module(builder, checker if result.whole else None, result.plan, directory)
     if is_gpu(builder.target):
-        add_portable_check(checker.reference, directory)
+        add_portable_check(vectors, usual, directory)
     if builder.options.debug:
         return replace(result, findings=with_reproducers(checker, result.findings, directory))
     return result

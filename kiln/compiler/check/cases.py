@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kiln.compiler.check.case_sizes import Sizes, consistent, generated_sizes, input_symbols
-from kiln.compiler.check.inputs import STYLES, Feeds, InputGenerator, required_inputs
+from kiln.compiler.check.inputs import HARD_STYLES, STYLES, Feeds, InputGenerator, Style, required_inputs
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition.work import shape_at
 from kiln.errors import InvalidOptionsError, LimitExceededError, did_you_mean, quote
@@ -21,6 +21,11 @@ class Case:
     dimensions: dict[str, int]
     feeds: Feeds
     is_sample: bool = False
+
+    @property
+    def is_hard(self) -> bool:
+        """Such a case can show a fault, but the original need not accept it or be stable on it."""
+        return self.label in HARD_STYLES
 
 
 def by_name(sizes: Sizes) -> dict[str, int]:
@@ -49,10 +54,10 @@ def candidates(graph: Graph, options: Options, samples: Sequence[Case]) -> dict[
     """For each check's label, the inputs to try in turn. The first check is at the usual shape."""
     generator = InputGenerator(graph)
 
-    def generated(label: str, choices: Sequence[Sizes], seed: int) -> Iterator[Case]:
+    def generated(label: str, choices: Sequence[Sizes], seed: int, styles: Sequence[Style]) -> Iterator[Case]:
         for sizes in choices:
             _check_size(graph, sizes)
-            for style in STYLES:
+            for style in styles:
                 yield Case(label, by_name(sizes), generator.feeds(sizes, style, seed))
 
     if options.profiles:
@@ -65,9 +70,12 @@ def candidates(graph: Graph, options: Options, samples: Sequence[Case]) -> dict[
     for label, choices in plans.items():
         if all(choices[0] != earlier[0] for earlier in distinct.values()):
             distinct[label] = choices
-    made = {label: generated(label, distinct[label], seed) for seed, label in enumerate(distinct)}
+    made = {label: generated(label, distinct[label], seed, STYLES) for seed, label in enumerate(distinct)}
+    # The awkward shape is the cheapest that has several rows.
+    modest = [*distinct.get("awkward", ()), *next(iter(distinct.values()))]
+    hard = {str(style): generated(style, modest, 0, [style]) for style in HARD_STYLES}
     given = {sample.label: iter([sample]) for sample in samples}
-    return made | given if options.profiles else given | made
+    return (made | given if options.profiles else given | made) | hard
 
 
 def _check_size(graph: Graph, sizes: Sizes) -> None:

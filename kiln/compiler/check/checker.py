@@ -1,7 +1,7 @@
 """Check partitions on the tensors at their edges, then the whole model."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,9 @@ import onnx
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler.check import variants
 from kiln.compiler.check.compare import Difference, Tolerance, compare, worst, worst_of_runs
+from kiln.compiler.check.declared import meets_declared_difference
 from kiln.compiler.check.inputs import Feeds
+from kiln.compiler.check.noise import overwhelms, pooled
 from kiln.compiler.check.reference import Edges, Reference, Tensors
 from kiln.compiler.check.runner import runs_of_each_case
 from kiln.compiler.frontend.graph.model import Graph
@@ -20,6 +22,7 @@ from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.errors import CompileError, quote
 
 Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each output
+Miss: TypeAlias = tuple[int, str]  # a case's number, and an output's name
 
 # A lone value on the edge of a step crosses it in only every other trial.
 _NOISE_TRIALS, _NOISE_TRIALS_WITH_STEPS = 4, 12
@@ -37,6 +40,7 @@ class Outcome:
     comparable: bool = True
     case: int = 0  # the one that shows the fault, where that is known
     excess: float = 0.0  # the largest error, as a multiple of what is allowed
+    noise: Sequence[Mapping[str, Difference]] = ()  # for each case, for each output; empty unless measured
 
     @property
     def max_error(self) -> float | None:
@@ -93,9 +97,32 @@ class Checker:
 
         def check() -> Outcome:
             feeds, expected = [each.case.feeds for each in answers], [each.outputs for each in answers]
-            return self._judge(load(), feeds, expected, lambda: reference.slicer().cut(list(expected[0]), {}))
+            return self._judge(load(), feeds, expected, self._whole_original)
 
         return _outcome(attempt(check, reference.timeout))
+
+    def noise_of_quantising(self) -> Sequence[Mapping[str, Difference]]:
+        """For an artifact that is first compared on another host. Empty unless the model quantises."""
+        answers = self.reference.answers
+
+        def measure() -> Differences:
+            feeds, expected = [each.case.feeds for each in answers], [each.outputs for each in answers]
+            *_, noise = self._trials(self._whole_original(), feeds, expected, self._ordinary_cases)
+            return noise
+
+        if not any("Quantize" in node.op_type for node in self.graph.nodes):
+            return ()
+        return () if isinstance(noise := attempt(measure, self.reference.timeout), Failure) else noise
+
+    def tolerance_of(self, name: str) -> Tolerance:
+        return self.tolerance if name in self.narrowed else replace(self.tolerance, precision="fp32")
+
+    @property
+    def _ordinary_cases(self) -> list[int]:
+        return [number for number, answer in enumerate(self.reference.answers) if not answer.case.is_hard]
+
+    def _whole_original(self) -> onnx.ModelProto:
+        return self.reference.slicer().cut(list(self.reference.answers[0].outputs), {})
 
     def _judge(
         self,
@@ -104,55 +131,97 @@ class Checker:
         expected: Sequence[Tensors],
         original: Callable[[], onnx.ModelProto],
     ) -> Outcome:
-        found = self._differences(run, feeds, expected, runs_of_each_case(self.reference.on_gpu))
-        errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
-        misses = [(n, name) for n, case in enumerate(found) for name in case if not case[name].passes]
-        excess = max((difference.excess for case in found for difference in case.values()), default=0.0)
-        if not misses:
-            return Outcome(errors, excess=excess)
-        model = original()
-        noise = {name: Difference() for _, name in misses}
-        trials = _NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS
-        for trial in range(trials if self.allows_noise else 0):
-            perturbed = variants.perturbed(model, self.graph, trial)
-            runner = self.reference.variant_runner(self.reference.directory, perturbed)
-            # Whether a value lands on a rounding boundary is luck, so the cases pool their evidence.
-            for case in self._differences(runner.run, feeds, expected):
-                noise = {name: worst([noise[name], case[name]]) for name in noise}
-            misses = [(n, name) for n, name in misses if not found[n][name].is_within(noise[name])]
-            if not misses:  # More trials could only widen the allowance.
-                comparable = not any(each.is_overwhelming for each in noise.values())
-                return Outcome(errors, amplifies=True, comparable=comparable, excess=excess)
-        telling = [(number, name) for number, name in misses if not noise[name].is_overwhelming]
-        number, name = (telling or misses)[0]
+        runs, ordinary = runs_of_each_case(self.reference.on_gpu), self._ordinary_cases
+        found = [
+            worst_of_runs([self._differences(number, run(given), wanted) for _ in range(runs)])
+            for number, (given, wanted) in enumerate(zip(feeds, expected, strict=True))
+        ]
+        model = cache(original)
+
+        def beyond_noise(cases: Sequence[int]) -> tuple[list[Miss], set[Miss], Differences]:
+            """The misses that noise does not explain, those that it drowns, and the noise."""
+            every = left = _misses(found, cases)
+            noise: Differences = []
+            for noise in self._trials(model(), feeds, expected, cases) if every and self.allows_noise else ():
+                left = [(n, name) for n, name in left if not found[n][name].is_within(noise[n][name])]
+                if not left:  # More trials could only widen the allowance.
+                    break
+            drowned = {
+                (n, name)
+                for n, name in (every if noise else ())
+                if overwhelms(noise[n][name], expected[n][name], self.tolerance_of(name))
+            }
+            return left, drowned, noise
+
+        amplifies = bool(_misses(found, ordinary))
+        left, drowned, noise = beyond_noise(ordinary)
+        telling = [miss for miss in left if miss not in drowned]
+        for number in (n for n in range(len(found)) if n not in ordinary):
+            hard, hard_drowned, _ = ([], set(), []) if telling else beyond_noise([number])
+            hard = [miss for miss in hard if miss not in hard_drowned]
+            if hard and not meets_declared_difference(self.reference, model(), feeds[number]):
+                telling = hard
+            else:  # What is excused in a hard case says nothing of the artifact's error.
+                found[number] = {name: each for name, each in found[number].items() if each.passes}
+
+        outcome = Outcome(
+            errors=tuple({name: difference.error for name, difference in case.items()} for case in found),
+            excess=max((difference.excess for case in found for difference in case.values()), default=0.0),
+        )
+        if not (telling or left):
+            # Rounding on another host may differ from ours as much as ours does from the original's.
+            for seen, allowed in zip(found, noise, strict=False):
+                allowed.update({name: worst([each, seen[name]]) for name, each in allowed.items()})
+            return replace(outcome, amplifies=amplifies, comparable=not drowned, noise=noise)
+        number, name = (telling or left)[0]
         label = self.reference.answers[number].case.label
         fault = f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
-        return Outcome(errors, fault, comparable=bool(telling), case=number, excess=excess)
+        return replace(outcome, fault=fault, comparable=bool(telling), case=number, noise=noise)
 
-    def _differences(
+    def _trials(
         self,
-        run: Callable[[Feeds], Tensors],
+        model: onnx.ModelProto,
         feeds: Sequence[Feeds],
         expected: Sequence[Tensors],
-        runs: int = 1,
-    ) -> Differences:
-        strict = replace(self.tolerance, precision="fp32")
+        cases: Sequence[int],
+    ) -> Iterator[Differences]:
+        """After each run of the original with other last bits, the noise so far in these cases."""
+        own = {n: dict.fromkeys(expected[n], Difference()) for n in cases}
+        for trial in range(_NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS):
+            perturbed = variants.perturbed(model, self.graph, trial)
+            run = self.reference.variant_runner(self.reference.directory, perturbed).run
+            for n in cases:
+                own[n] = worst_of_runs([self._differences(n, run(feeds[n]), expected[n]), own[n]])
+            yield [
+                {
+                    name: pooled(each, [case[name] for case in own.values()])
+                    for name, each in own.get(n, {}).items()
+                }
+                for n in range(len(feeds))
+            ]
 
-        def differences(actual: Tensors, wanted: Tensors) -> dict[str, Difference]:
-            return {
-                name: compare(actual[name], tensor, self.tolerance if name in self.narrowed else strict)
-                for name, tensor in wanted.items()
-            }
+    def _differences(self, case: int, actual: Tensors, expected: Tensors) -> dict[str, Difference]:
+        """A lower precision's tolerance was chosen for ordinary values, so the hard cases leave it out."""
+        skipped = self.narrowed if self.reference.answers[case].case.is_hard else frozenset()
+        return {
+            name: compare(actual[name], tensor, self.tolerance_of(name))
+            for name, tensor in expected.items()
+            if name not in skipped
+        }
 
-        return [
-            worst_of_runs([differences(run(given), wanted) for _ in range(runs)])
-            for given, wanted in zip(feeds, expected, strict=True)
-        ]
+
+def require_usable_gpu(failure: Failure) -> None:
+    """No node is to blame for a GPU that cannot be used."""
+    if cause := failure.message.partition(_GPU_UNUSABLE)[2]:
+        raise CompileError(f"The GPU cannot be used: {cause}", code="gpu_unusable")
+
+
+def _misses(found: Differences, cases: Collection[int]) -> list[Miss]:
+    return [(number, name) for number in cases for name, each in found[number].items() if not each.passes]
 
 
 def _outcome(result: Outcome | Failure) -> Outcome:
     if isinstance(result, Failure):
-        if cause := result.message.partition(_GPU_UNUSABLE)[2]:  # No node is to blame for that.
-            raise CompileError(f"The GPU cannot be used: {cause}", code="gpu_unusable")
+        require_usable_gpu(result)
         return Outcome(fault=f"running it failed: {result.message}", code="run_failed", excess=math.inf)
     return result

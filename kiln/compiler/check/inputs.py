@@ -2,6 +2,8 @@
 
 Ids stay within their table, masks end in zeros, lengths match the sequence, and what goes under a root or
 into a divisor is positive. If the original rejects those, plainer styles follow.
+
+The hard styles hold what a random draw never meets: ties and equal operands, or constant and masked rows.
 """
 
 import math
@@ -21,8 +23,9 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim
 
 Feeds: TypeAlias = Mapping[str, Any]
-Style: TypeAlias = Literal["natural", "gentle", "zeros"]
+Style: TypeAlias = Literal["natural", "gentle", "zeros", "ties", "constant"]
 STYLES: tuple[Style, ...] = ("natural", "gentle", "zeros")
+HARD_STYLES: tuple[Style, ...] = ("ties", "constant")
 
 _PASSES_VALUES_ON = frozenset({
     "Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split",
@@ -33,6 +36,9 @@ _NEEDS_POSITIVE = frozenset({
     ("DequantizeLinear", 1), ("Div", 1), ("Log", 0), ("Mod", 1), ("Pow", 0), ("Pow", 1),
     ("QuantizeLinear", 1), ("Reciprocal", 0), ("ReduceLogSum", 0), ("Sqrt", 0),
 })  # fmt: skip
+# Halves are ties for rounding. Tenths are inexact, so a sum or a product of them shows how it was rounded.
+_TIES = (0, 0, 0.1, 0.2, 0.3, -0.3, 0.5, -0.5, 1, 1, -1, 1.5, 2.5, -2.5)
+_CONSTANTS = (3.3, 0, -0.7)
 _WORDS = np.array(["the", "quick", "brown fox", "Jumps", "a", "1"], dtype=object)
 
 
@@ -60,14 +66,17 @@ class InputGenerator:
         sizes = {**self._graph.usual, **sizes}
         shapes = {value: shape_at(value, sizes) for value in self._uses}
         sequence = min((shape[1] for shape in shapes.values() if len(shape) > 1), default=1)
+        has_real_lengths = style == "natural" or style in HARD_STYLES
         feeds: dict[str, Any] = {}
         for value, use in self._uses.items():
+            if style == "ties":  # Inputs of one shape and use get the same values.
+                random = np.random.default_rng(seed)
             if value.dtype is None:
                 feeds[value.name] = _container(self._declared[value.name], style, random)
-            elif use.steps and style == "natural":
+            elif use.steps and has_real_lengths:
                 steps = min(dims.evaluate(size, sizes) for size in use.steps)
                 feeds[value.name] = _lengths(shapes[value], steps, random).astype(value.dtype)
-            elif use.is_length and style == "natural" and "int" in value.dtype:
+            elif use.is_length and has_real_lengths and "int" in value.dtype:
                 feeds[value.name] = np.full(shapes[value], sequence).astype(value.dtype)
             else:
                 limit = min((dims.evaluate(size, sizes) for size in use.tables), default=None)
@@ -99,13 +108,29 @@ def _array(
         values = random.integers(0, 2, shape)
     elif use.is_positive:
         values = random.uniform(0.1, 0.9, shape) if is_float else random.integers(1, 5, shape)
+    elif is_float and style == "ties":
+        values = random.choice(np.array(_TIES, np.float32), shape)
     elif is_float:
         values = random.standard_normal(shape, np.float32)
     elif dtype in ("int8", "uint8"):
         values = random.integers(0, 256, shape)
     else:
         values = random.integers(0 if dtype.startswith("u") else -8, 9, shape)
-    return np.asarray(values).astype(dtype)
+    values = np.asarray(values).astype(dtype)
+    return _with_constant_rows(values, use, limit) if style == "constant" and values.size else values
+
+
+def _with_constant_rows(values: np.ndarray, use: _Use, limit: int | None) -> np.ndarray:
+    """Runs of equal rows, so that an image has flat regions too. A mask hides its first row whole."""
+    rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
+    if use.is_mask or values.dtype == bool:
+        rows[0] = 0
+    elif values.dtype.kind == "f" and not use.is_positive and limit is None:
+        for run, constant in zip(np.array_split(rows, len(_CONSTANTS)), _CONSTANTS, strict=True):
+            run[...] = constant
+    else:
+        rows[:] = rows[:, :1]
+    return rows.reshape(values.shape)
 
 
 def _mask(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:

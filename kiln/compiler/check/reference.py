@@ -1,5 +1,6 @@
 """The original's answers to the cases that prove something, and the sessions that compare with them."""
 
+import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler.check import variants
 from kiln.compiler.check.cases import Case, candidates
 from kiln.compiler.check.compare import arrays_in
+from kiln.compiler.check.inputs import HARD_STYLES
 from kiln.compiler.check.runner import Runner, saturates
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition import unchanged, write_model
@@ -27,6 +29,7 @@ RUN_SECONDS = 300.0
 # A kernel has hung once it takes this long, plus so many times the original's time.
 PATIENCE_SECONDS = 60.0
 PATIENCE_FACTOR = 100
+HARD_CASE_SECONDS = 30  # On zeros, a loop in the original may never end.
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Reference:
     rival: Path  # what the artifact is timed against
     threads: int
     is_random: bool
-    answers: tuple[Answer, ...]  # the usual shape first
+    answers: tuple[Answer, ...]  # the usual shape first, and the hard cases last
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
     on_gpu: bool = False  # whether the artifacts that are compared with it run on one
 
@@ -90,7 +93,14 @@ class Reference:
 
 
 def run_reference(
-    graph: Graph, upload: Path, directory: Path, options: Options, samples: Sequence[Case], threads: int
+    graph: Graph,
+    upload: Path,
+    directory: Path,
+    options: Options,
+    samples: Sequence[Case],
+    threads: int,
+    *,
+    generates: bool = True,
 ) -> Reference:
     directory.mkdir()
     write_model(graph, unchanged(graph), directory)
@@ -103,15 +113,26 @@ def run_reference(
     if options.low_precision_io:  # Only the loaded graph has the artifact's types at its edges.
         model = variants.save_in(directory, variants.load(directory))
     runner = Runner(model, threads, is_random=is_random)
-    checks = candidates(graph, options, samples)
-    results = attempt_each(lambda label: _first_accepted(runner, checks[label]), list(checks), RUN_SECONDS)
+    checks = candidates(graph, options, samples) if generates else {s.label: iter([s]) for s in samples}
+
+    def answer(label: str) -> Answer | Failure:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends the disposable process.
+        signal.alarm(HARD_CASE_SECONDS if label in HARD_STYLES else 0)
+        result = _first_accepted(runner, checks[label])
+        signal.alarm(0)
+        return result
+
+    results = attempt_each(answer, list(checks), RUN_SECONDS)
     answers = tuple(result for result in results if isinstance(result, Answer))
-    if not answers:
+    if all(each.case.is_hard for each in answers):
+        answers = ()
         opened = attempt(lambda: bool(runner.session), LOAD_SECONDS)
         if isinstance(opened, Failure):
             raise InvalidModelError(f"ONNX Runtime cannot load the model: {opened.message}")
     failures = {
-        label: result for label, result in zip(checks, results, strict=True) if isinstance(result, Failure)
+        label: result
+        for label, result in zip(checks, results, strict=True)
+        if isinstance(result, Failure) and label not in HARD_STYLES
     }
     if options.verify and not answers and failures and all(map(_lacked_memory, failures.values())):
         raise CompileError(

@@ -25,6 +25,8 @@ _ROUNDING_OPS = frozenset({
     "ReduceSum", "ReduceSumSquare", "Resize", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Sub", "Sum",
     "Tan", "Tanh",
 })  # fmt: skip
+# Their error follows the size of their terms, however much of those cancels.
+_SUMMING_OPS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "ReduceMean", "ReduceSum"})
 # Ops that turn a change in the last bits into a whole step.
 _STEP_OPS = frozenset({
     "ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual",
@@ -119,9 +121,14 @@ def perturbed(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelPro
     result.CopyFrom(model)
     del result.graph.node[:]
     for position, original in enumerate(model.graph.node):
-        node, seed = copy(original), float(position * 16 + trial + 1)
+        node, seed = copy(original), float(position * 32 + trial + 1)
         name = next(iter(node.output), "")
         if name in dtypes:
+            if node.op_type in _SUMMING_OPS:
+                node.input[0] = f"{name} (terms)"
+                result.graph.node.extend(
+                    _perturbation(original.input[0], node.input[0], dtypes[name], seed + 16)
+                )
             node.output[0] = f"{name} (exact)"
             result.graph.node.extend([node, *_perturbation(node.output[0], name, dtypes[name], seed)])
         elif node.op_type in _QUANTIZED_ROUNDING_OPS:

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
-from kiln.compiler.commands.verify import read_report, read_usual_inputs, runnable_manifest
+from kiln.compiler.commands.verify import read_report, runnable_manifest
 from kiln.compiler.measure.kernel_times import step_seconds
 from kiln.compiler.measure.roofs import measure_roofs
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
+from kiln.compiler.output.vectors import read_usual_inputs
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.errors import ArtifactError, VerificationError
 from kiln.gpu import host_gpu

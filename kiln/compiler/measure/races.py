@@ -24,9 +24,18 @@ _MOST_TIMED_SHAPES = 8
 _UNTIMED = ("awkward", "empty")
 
 
+class FailedWhileTimedError(Exception):
+    """Timing runs a build many times, so it can meet a fault that the checks did not."""
+
+    def __init__(self, failure: Failure, partitions: Sequence[Edges] = ()) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+        self.partitions = partitions  # those that failed alone
+
+
 def time_model(
     reference: Reference, directory: Path, stopwatch: Stopwatch, *, against_gpu: bool
-) -> tuple[Timing, ...] | Failure:
+) -> tuple[Timing, ...]:
     """The whole artifact beside the original, at the usual shape first.
 
     `against_gpu` runs the original on ONNX Runtime's CUDA provider, if it has one that works.
@@ -53,7 +62,10 @@ def time_model(
             if not isinstance(timings, Failure):
                 return timings
             log.warning("The race with ONNX Runtime's CUDA provider failed: %s", timings.message)
-        return attempt(partial(race, on_gpu=False), 4 * reference.timeout)
+        timings = attempt(partial(race, on_gpu=False), 4 * reference.timeout)
+    if isinstance(timings, Failure):
+        raise FailedWhileTimedError(timings)
+    return timings
 
 
 def _warmed(reference: Reference, run: Timed) -> Timed:
@@ -67,7 +79,7 @@ def _timed_cases(reference: Reference) -> list[Case]:
     """The first case of each shape."""
     usual, *others = (answer.case for answer in reference.answers)
     by_shape: dict[object, Case] = {}
-    for case in (usual, *(case for case in others if case.label not in _UNTIMED)):
+    for case in (usual, *(case for case in others if case.label not in _UNTIMED and not case.is_hard)):
         by_shape.setdefault(tuple(case.dimensions.items()), case)
     return list(by_shape.values())[:_MOST_TIMED_SHAPES]
 
@@ -82,27 +94,39 @@ def time_partitions(
     case, usual = reference.answers[0].case, reference.on_case(0)
     prepared = cache(lambda: (usual.edge_tensors(partitions)[0], variants.Slicer(directory), usual.slicer()))
 
-    def race(edges: Edges) -> Timing:
-        tensors, built, original = prepared()
-        given = {name: tensors[name] for name in edges.inputs}
-        before = usual.variant_runner(usual.directory, original.cut(edges.outputs, given), optimize=True)
+    def race(edges: Edges) -> Timing | None:
+        try:
+            tensors, built, original = prepared()
+            given = {name: tensors[name] for name in edges.inputs}
+            before = usual.variant_runner(usual.directory, original.cut(edges.outputs, given), optimize=True)
+            rival = before.bound(tensors)
+            rival()
+        except Exception:  # The original's nodes do not run alone, and ORT's errors share no narrower base.
+            return None
         after = usual.variant_runner(directory, built.cut(edges.outputs, given), directory / LIBRARY_FILE)
         budget = _USUAL_SECONDS / len(partitions)
-        return stopwatch.race(before.bound(tensors), _warmed(reference, after.bound(tensors)), case, budget)
+        return stopwatch.race(rival, _warmed(reference, after.bound(tensors)), case, budget)
 
     with stopwatch.alone():
         results = attempt_each(race, partitions, reference.timeout)
-    return [None if isinstance(result, Failure) else result for result in results]
+    failed = {
+        edges: each for edges, each in zip(partitions, results, strict=True) if isinstance(each, Failure)
+    }
+    if failed:
+        raise FailedWhileTimedError(next(iter(failed.values())), list(failed))
+    return [result for result in results if not isinstance(result, Failure)]
 
 
 def time_kernels(
     reference: Reference, directory: Path, stopwatch: Stopwatch
 ) -> Mapping[int, Sequence[float]]:
-    """For each partition, the seconds of its kernel calls in the usual case. Empty if that fails."""
+    """For each partition, the seconds of its kernel calls in the usual case."""
     feeds = reference.answers[0].case.feeds
     with stopwatch.alone():
         times = attempt(
             lambda: step_seconds([directory], feeds, reference.threads, _KERNEL_SECONDS, fewest_runs=2)[0],
             reference.timeout,
         )
-    return {} if isinstance(times, Failure) else times
+    if isinstance(times, Failure):
+        raise FailedWhileTimedError(times)
+    return times

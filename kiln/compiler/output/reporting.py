@@ -19,6 +19,7 @@ from kiln.targets import is_gpu, processor_name
 from kiln.versions import package_version
 
 _CLEAR_LOSS = 0.97
+_HARD_CASE_SKIPPED = "on these values, rounding or a declared difference decides the outputs"
 
 
 class Shares:
@@ -42,8 +43,10 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
     shares = Shares(graph)
     return Report(
         summary=_summary(result, shares.compiled_in(plan)),
-        warnings=(*graph.warnings, *_warnings(reference, result)),
+        warnings=(*_coverage_warnings(graph, reference, result), *_warnings(reference, result)),
         target=result.builder.target,
+        rtol=result.builder.options.rtol,
+        atol=result.builder.options.atol,
         inputs=tuple(map(tensor_record, graph.inputs)),
         outputs=tuple(map(tensor_record, graph.outputs)),
         partitions=tuple(_partitions(result, shares)),
@@ -65,7 +68,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
             if len(kernel.nodes) > 1
         ),
         kernel_counts=_kernel_counts(built),
-        checks=tuple(_checks(reference, result.whole)),
+        checks=tuple(check_records(reference, result.whole)),
         timings=tuple(result.timings),
         environment=environment_record(reference.threads, result.builder.target),
         stages=stages,
@@ -125,7 +128,7 @@ def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
         )
 
 
-def _checks(reference: Reference, outcome: Outcome | None) -> Iterator[report.Check]:
+def check_records(reference: Reference, outcome: Outcome | None) -> Iterator[report.Check]:
     for answer, errors in zip(reference.answers, outcome.errors if outcome else (), strict=False):
         feeds = answer.case.feeds
         yield report.Check(
@@ -134,9 +137,38 @@ def _checks(reference: Reference, outcome: Outcome | None) -> Iterator[report.Ch
             input_shapes={name: feed.shape for name, feed in feeds.items() if isinstance(feed, np.ndarray)},
             max_error=max(errors.values(), default=None),
             output_errors=dict(errors),
+            skipped=_HARD_CASE_SKIPPED if answer.case.is_hard and not errors else None,
         )
     for label, why in reference.skipped.items():
         yield report.Check(label=label, skipped=why)
+
+
+def _coverage_warnings(graph: Graph, reference: Reference, result: Result) -> Iterator[ReportWarning]:
+    """The graph's own warnings say what would be checked. These follow what was."""
+    cases = [answer.case for answer in reference.answers if not answer.case.is_hard]
+    skipped = [label for label in reference.skipped if label != "empty"]  # Few models take an empty input.
+    for warning in graph.warnings:
+        if warning.code == "free_dimension" and cases and "usual" in skipped and not cases[0].is_sample:
+            message = (
+                "Dimensions without a hint stay free. The original rejects the sizes that Kiln guessed, "
+                f"so the usual sizes for timing are {quote(cases[0].dimensions, 400)}. Hint the real ones."
+            )
+            yield ReportWarning(code=warning.code, message=message)
+        else:
+            yield warning
+    if cases and skipped:
+        ran = "; ".join(f"{case.label} {quote(case.dimensions, 200)}" for case in cases)
+        message = (
+            f"Skipped checks: {', '.join(skipped)}. In the first, {reference.skipped[skipped[0]]}. "
+            f"Only these ran: {ran}. Hint the sizes that the model takes, or send samples."
+        )
+        yield ReportWarning(code="checks_skipped", message=message)
+    if cases and (empty := [n.name for n, why in result.plan.reasons.items() if why.code == "needs_samples"]):
+        message = (
+            f"{quote(empty, 300)} met only empty tensors in the checks, so they stay on ONNX Runtime. "
+            "Send samples on which those are not empty."
+        )
+        yield ReportWarning(code="needs_samples", message=message)
 
 
 def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
@@ -145,7 +177,7 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
         why = next(iter(reference.skipped.values()))
         message = f"No generated input could be used for checking: {why}. Send samples of real inputs."
         yield ReportWarning(code="needs_samples", message=message)
-    elif result.whole is None:
+    elif result.verified == "no":
         message = (
             "The artifact was not compared with the original. Check it on the target before relying on it."
         )

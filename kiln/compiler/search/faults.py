@@ -7,11 +7,14 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from kiln.compiler.check import Checker, Outcome
+from kiln.compiler.check.checker import require_usable_gpu
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning
+from kiln.compiler.measure.races import FailedWhileTimedError
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.search.precision import Miss, Selection
 from kiln.compiler.search.repair import Fault, FaultFinder, Finding
+from kiln.compiler.search.result import Result
 from kiln.compiler.support.disposable import Failure
 from kiln.errors import CompileError, VerificationError
 
@@ -22,14 +25,14 @@ def check_build(checker: Checker, plan: Partitioning, built: Built) -> Checked:
     """The outcome for each partition, and for the whole model unless a partition has failed."""
     if plan.groups and not plan.reasons:  # One partition is the whole model, so one check serves for both.
         whole = checker.model(built.directory)
-        if not whole.fault:
+        if not Fault.of(whole):
             return [whole], whole
     parts = checker.partitions(built.directory, built.edges)
-    return parts, None if any(part.fault for part in parts) else checker.model(built.directory)
+    return parts, None if any(map(Fault.of, parts)) else checker.model(built.directory)
 
 
 def has_fault(parts: Sequence[Outcome], whole: Outcome | None) -> bool:
-    return any(part.fault for part in parts) or bool(whole and whole.fault and whole.comparable)
+    return any(map(Fault.of, parts)) or bool(whole and whole.fault and whole.comparable)
 
 
 def after_fault(
@@ -64,6 +67,18 @@ def after_fault(
     return _after_failed_check(repair, plan, *result)
 
 
+def after_failed_timing(result: Result, error: FailedWhileTimedError) -> list[Finding]:
+    """No check shows this fault, so it cannot be traced to a node, and whole partitions go back."""
+    require_usable_gpu(error.failure)
+    groups = dict(zip(result.built.edges, result.plan.groups, strict=True))
+    suspects = [groups[edges] for edges in error.partitions]
+    suspects = (
+        suspects or sorted(groups.values(), key=lambda group: -len(group.nodes))[: (len(groups) + 1) // 2]
+    )
+    nodes = [node for group in suspects for node in group.nodes]
+    return Fault("run_failed", f"running it failed: {error}").blame(nodes, nodes, "While it was timed")
+
+
 def _rebuilt(builder: ArtifactBuilder, checker: Checker | None, plan: Partitioning) -> Checked | Failure:
     if isinstance(built := builder.artifact(plan), Failure):
         return built
@@ -93,7 +108,7 @@ def _outcomes(result: Checked | Failure) -> list[Outcome]:
     if isinstance(result, Failure):
         return [Outcome(fault=f"building it failed: {result.message}", code="build_failed", excess=math.inf)]
     parts, whole = result
-    return [*parts, whole] if whole and whole.comparable else [*parts]
+    return [each for each in (*parts, whole) if each and each.comparable]
 
 
 def _after_failed_build(repair: FaultFinder, plan: Partitioning, failure: Failure) -> list[Finding]:

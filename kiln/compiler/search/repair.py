@@ -25,6 +25,8 @@ log = logging.getLogger("kiln")
 
 SHARE_OF_DEADLINE = 0.25  # After that, whatever fails goes back whole.
 
+NOT_COMPARABLE = "not_comparable"  # It splits a partition as a fault does, but blames no kernel.
+
 _AMONG_OTHERS = "Compiled with its neighbours"
 
 
@@ -50,6 +52,8 @@ class Fault:
     def of(cls, result: Failure | Outcome) -> "Fault | None":
         if isinstance(result, Failure):
             return cls("build_failed", f"building it failed: {result.message}")
+        if not result.comparable:
+            return cls(NOT_COMPARABLE, "rounding decides its outputs, so they cannot be checked", result.case)
         return cls(result.code, result.fault, result.case) if result.fault else None
 
     def blame(self, nodes: Sequence[Node], shown_by: Sequence[Node], subject: str) -> list[Finding]:
@@ -81,7 +85,7 @@ class FaultFinder:
         return blamed or self.exclude_half(sorted(groups, key=lambda group: -len(group.nodes)), fault)
 
     def after_failed_partition(self, group: Group, fault: Fault) -> list[Finding]:
-        if fault.code == "unchecked" or not self.builder.may_use_tensor_cores(group):
+        if fault.code in ("unchecked", NOT_COMPARABLE) or not self.builder.may_use_tensor_cores(group):
             return self.nodes_at_fault(group, fault)
         plain = replace(self, builder=self.builder.without_tensor_cores(group.nodes))
         # Searching with the plain schedule blames only nodes that it cannot save.

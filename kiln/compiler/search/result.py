@@ -29,6 +29,6 @@ class Result:
 
     @property
     def verified(self) -> Literal["model", "partitions", "no"]:
-        if self.whole is None:
-            return "no"
-        return "model" if self.whole.comparable else "partitions"
+        if self.whole and self.whole.comparable:
+            return "model"
+        return "partitions" if self.whole and self.parts else "no"

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kiln.compiler import check
 from kiln.compiler.check import Case, Checker, Tolerance
+from kiln.compiler.check.coverage import never_exercised
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.model import Node
@@ -14,10 +15,10 @@ from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.measure import races
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
-from kiln.compiler.search.faults import Checked, after_fault, check_build, has_fault
+from kiln.compiler.search.faults import Checked, after_failed_timing, after_fault, check_build, has_fault
 from kiln.compiler.search.keeping import quantised_too_slow, too_slow
 from kiln.compiler.search.precision import Selection
-from kiln.compiler.search.repair import FaultFinder, Finding
+from kiln.compiler.search.repair import NOT_COMPARABLE, FaultFinder, Finding
 from kiln.compiler.search.result import Result
 from kiln.compiler.support.disposable import Failure
 from kiln.compiler.support.progress import StageClock
@@ -29,6 +30,11 @@ log = logging.getLogger("kiln")
 _MOST_NODES_NAMED = 10
 _NEEDS_SAMPLES = Reason(
     "needs_samples", "There are no inputs to check it on.", "Send samples of real inputs."
+)
+_ONLY_EMPTY = Reason(
+    "needs_samples",
+    "Its tensors were empty in every check, which proves nothing.",
+    "Send samples on which they are not.",
 )
 
 
@@ -45,6 +51,9 @@ def search(
         excluded = partition.judge(graph, blocked)
         if options.verify and not strict.reference.answers:
             excluded = dict.fromkeys(graph.nodes, _NEEDS_SAMPLES) | excluded
+    if options.verify:
+        with stage("reference"), builder.stopwatch.sharing():
+            excluded = dict.fromkeys(never_exercised(graph, strict.reference), _ONLY_EMPTY) | excluded
     runs = builder.runs_here and bool(strict.reference.answers)
     must_tune = runs and options.tune_seconds > 0
     repair = FaultFinder(builder, strict if options.verify and runs else None)  # in fp32
@@ -75,14 +84,21 @@ def search(
             builder, must_tune = result.builder, False
 
         with stage("time"):
-            result = _timed(result) if runs else result
-            if options.keep == "faster" and (slow := too_slow(result)):
-                shutil.rmtree(result.built.directory)
-                excluded = slow | excluded
-                continue
-            result = _with_kernel_times(result)
+            try:
+                result = _timed(result) if runs else result
+                if options.keep == "faster" and (slow := too_slow(result)):
+                    shutil.rmtree(result.built.directory)
+                    excluded = slow | excluded
+                    continue
+                result = _with_kernel_times(result)
+            except races.FailedWhileTimedError as error:
+                if plan.groups:
+                    shutil.rmtree(result.built.directory)
+                    findings += after_failed_timing(result, error)
+                    continue
+                log.warning("The original could not be timed: %s", error)
         selection.leave_to_onnxruntime(plan)
-        return replace(result, findings=findings)
+        return replace(result, findings=[each for each in findings if each.reason.code != NOT_COMPARABLE])
 
 
 def search_quantised(
@@ -147,9 +163,6 @@ def _timed(result: Result) -> Result:
     reference, built, stopwatch = result.checker.reference, result.built, result.builder.stopwatch
     against_gpu = reference.on_gpu and bool(result.plan.groups)  # With nothing compiled, it is a CPU model.
     timings = races.time_model(reference, built.directory, stopwatch, against_gpu=against_gpu)
-    if isinstance(timings, Failure):
-        log.warning("The artifact could not be timed: %s", timings.message)
-        return result
     if not result.plan.reasons:  # One partition is the whole model.
         return replace(result, timings=timings, partition_timings=timings[:1])
     by_partition = races.time_partitions(reference, built.directory, built.edges, stopwatch)

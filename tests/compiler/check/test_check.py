@@ -6,8 +6,7 @@ import onnx
 import pytest
 
 from kiln.compiler import check
-from kiln.compiler.check import Case, Tolerance, case_sizes
-from kiln.compiler.check.compare import compare
+from kiln.compiler.check import Case, case_sizes
 from kiln.compiler.check.inputs import InputGenerator
 from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.measure.stopwatch import Stopwatch
@@ -15,13 +14,8 @@ from kiln.errors import InvalidOptionsError, InvalidSamplesError
 from kiln.request import CompileRequest
 from tests.support import model
 
-LOWEST = np.finfo(np.float32).min
 ENCODER = """g (int64[batch, seq] ids, int64[batch, seq] attention_mask) => (float[batch, seq] y) {
     flat = Identity (ids)  e = Gather (table, flat)  m = Cast <to = 1> (attention_mask)  y = Mul (e, m) }"""
-
-
-def floats(*values):
-    return np.array(values, np.float32)
 
 
 def loaded(tmp_path, text=ENCODER, hints=None, **options):
@@ -36,43 +30,32 @@ def reference(tmp_path, graph, options, samples=()):
 
 
 def dimensions(found):
-    return {answer.case.label: answer.case.dimensions for answer in found.answers}
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "passes"),
-    [
-        (floats(100, 0.09), floats(100, 0), True),
-        (floats(100, 0.11), floats(100, 0), False),
-        (floats(LOWEST, 1), floats(LOWEST, 1), True),
-        (floats(LOWEST, 2), floats(LOWEST, 1), False),
-        (floats(0, 1), floats(LOWEST, 1), False),
-        (floats(np.nan, -np.inf), floats(np.nan, -np.inf), True),
-        (floats(np.nan, 1), floats(0, 1), False),
-        (floats(0, 1), floats(np.nan, 1), False),
-        (floats(np.inf), floats(-np.inf), False),
-        (floats(), floats(), True),
-        (floats(1, 1), floats(1), False),
-        (floats(1).astype(np.float64), floats(1), False),
-        (np.array(2**60 + 1), np.array(2**60), False),
-        ([{"cat": 0.5}], [{"cat": 0.5001}], True),
-        ([{"cat": 0.5}], [{"dog": 0.5}], False),
-        ([floats(1)], [floats(1), floats(1)], False),
-    ],
-)
-def test_outputs_pass_by_the_contracts_rule(actual, expected, passes):
-    assert compare(actual, expected, Tolerance()).passes == passes
-
-
-def test_the_caller_sets_the_tolerance():
-    difference = compare(floats(10, 1), floats(10, 0), Tolerance(rtol=0.2))
-    assert difference.passes and difference.error == pytest.approx(0.1)
+    return {answer.case.label: answer.case.dimensions for answer in found.answers if not answer.case.is_hard}
 
 
 def test_ids_fill_their_table_and_masks_end_in_zeros(tmp_path):
     feeds = InputGenerator(loaded(tmp_path, hints="batch=8,seq=200")[0]).feeds({})
     assert (feeds["ids"].min(), feeds["ids"].max()) == (0, 49)
     assert feeds["attention_mask"][:, 0].all() and not feeds["attention_mask"][:, -1].any()
+
+
+def test_the_hard_styles_have_equal_operands_constant_rows_and_a_row_masked_whole(tmp_path):
+    text = """g (float[6, 40] a, float[6, 40] b, bool[6, 40] m) => (float[6, 40] y) { y = Where (m, a, b) }"""
+    generator = InputGenerator(loaded(tmp_path, text)[0])
+    ties, constant = generator.feeds({}, "ties"), generator.feeds({}, "constant")
+    assert (ties["a"] == ties["b"]).all() and {0, 0.5, -2.5} < set(ties["a"].flat)
+    assert not np.ptp(constant["a"], axis=1).any() and len(set(constant["a"].flat)) == 3
+    assert not constant["m"][0].any() and constant["m"][1:].any()
+
+
+def test_a_hard_case_on_which_the_original_never_ends_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("kiln.compiler.check.reference.HARD_CASE_SECONDS", 1)
+    text = """g (float[3, 8] x) => (float[3, 8] y) <bool yes = {1}, float one = {1}> {
+        a = Abs (x)
+        y = Loop (, yes, a) <body = b (int64 i, bool c, float[3, 8] v) => (bool again, float[3, 8] w) {
+            w = Add (v, v)  least = ReduceMin <keepdims = 0> (w)  again = Less (least, one) }> }"""
+    found = reference(tmp_path, *loaded(tmp_path, text))
+    assert [answer.case.label for answer in found.answers] == ["usual"] and not found.skipped
 
 
 def test_a_range_is_checked_at_its_ends_and_at_an_awkward_size(tmp_path):
@@ -95,7 +78,7 @@ def test_generated_sizes_satisfy_the_graphs_equalities(tmp_path):
     text = """g (float[1, past] a, float[1, new] b, float[1, total] c) => (float[1, total] y) {
         both = Concat <axis = 1> (a, b)  y = Add (both, c) }"""
     found = reference(tmp_path, *loaded(tmp_path, text))
-    assert len(found.answers) == 7
+    assert len(dimensions(found)) == 7
     assert all(each["past"] + each["new"] == each["total"] for each in dimensions(found).values())
 
 

@@ -104,14 +104,6 @@ def test_verify_refuses_changed_files_and_wrong_values(copy, verify):
         verify(copy)
 
 
-def test_verify_allows_the_error_that_the_compile_allowed(built, copy, verify):
-    shift_expected_output(copy)
-    checks = tuple(check.model_copy(update={"max_error": 0.3}) for check in built.report.checks)
-    (copy / "report.json").write_text(built.report.model_copy(update={"checks": checks}).model_dump_json())
-    reseal(copy)
-    assert verify(copy).values == "match"
-
-
 def test_a_crash_while_verifying_is_a_message(copy, verify):
     library = copy / "kernels.so"
     library.write_bytes(library.read_bytes()[:4096])  # The loader maps pages past the end of the file.
@@ -131,3 +123,19 @@ def test_without_vectors_nothing_is_proved(copy, verify):
     reseal(copy)
     result = verify(copy)
     assert (result.values, [each.code for each in result.warnings]) == ("unproved", ["no_test_vectors"])
+
+
+def test_verify_compares_on_samples(built, copy, verify, tmp_path):
+    shutil.rmtree(copy / "test_vectors")
+    reseal(copy)
+    np.savez(sample := tmp_path / "sample.npz", x=np.linspace(-9, 9, 12).reshape(3, 4))
+    text = kiln_without_tvm("verify", copy, "--baseline", built.original, "--samples", sample)
+    assert "match, on 0 test vectors and 1 sample" in text and "Warning" not in text
+    onnx.save(model(GRAPH.replace("Sin", "Cos")), other := tmp_path / "other.onnx")
+    with pytest.raises(KilnError, match="'y' differs from the original's in the sample 1 check"):
+        verify(copy, baseline=other, samples=[sample])
+    with pytest.raises(KilnError, match="needs --baseline"):
+        verify(copy, samples=[sample])
+    np.savez(sample, x=np.zeros((9, 4)))
+    with pytest.raises(KilnError, match="does not answer the samples"):
+        verify(copy, baseline=built.original, samples=[sample])

@@ -15,6 +15,7 @@ def require_float16_outputs(reference: Reference) -> None:
         (answer, name)
         for answer in reference.answers
         for name, output in answer.outputs.items()
+        if not answer.case.is_hard
         if isinstance(output, np.ndarray) and output.dtype == np.float16 and np.isinf(output).any()
     ]
 

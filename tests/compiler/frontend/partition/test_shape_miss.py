@@ -110,7 +110,7 @@ def test_bounds_apply_where_no_hint_does_and_profiles_choose_the_checks(tmp_path
     artifact = compile_artifact(
         model(text), tmp_path, hints=hints, max_batch_size=2, max_seq_size=8, profiles=profiles
     )
-    assert [check.input_shapes["x"] for check in artifact.report.checks] == [(1, 8, 20), (2, 1, 20)]
+    assert [check.input_shapes["x"] for check in artifact.report.checks[:2]] == [(1, 8, 20), (2, 1, 20)]
     artifact.assert_matches({"x": normal(2, 7, 20), "z": normal(9)})
     for shape, name in (((3, 8, 20), "'b'"), ((2, 9, 20), "'s'"), ((2, 8, 19), "Expected: 20")):
         with pytest.raises(Exception, match=name):

@@ -1,0 +1,192 @@
+"""The test vectors in an artifact: which cases ship, with what allowance, and how they are read back."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import onnx
+from pydantic_core import to_json
+
+from kiln.compiler.check import Checker, Outcome
+from kiln.compiler.check.compare import NOISE_MARGIN, Allowance, Difference, Scales, Tolerance, sample
+from kiln.compiler.check.noise import overwhelms
+from kiln.compiler.check.reference import Answer, Reference
+from kiln.errors import ArtifactError, quote
+from kiln.report import Report
+
+VECTORS_FOLDER = "test_vectors"  # in the layout of ONNX's own test data, which its tools read
+SAMPLED_FOLDER = "sampled_vectors"  # apart, as those tools would take a sample for the whole output
+USUAL_INPUTS_FOLDER = "usual_inputs"  # for kiln profile and kiln verify
+ALLOWANCES_FILE = "allowances.json"
+
+_SMALL_VECTOR_BYTES, _LARGEST_VECTOR_BYTES = 1 << 20, 32 << 20
+_LARGE_INPUT_BYTES = 8 << 20  # beyond the usual shape
+_MOST_WHOLE_VECTORS = 3
+_SAMPLED_VALUES = 1 << 15
+
+
+@dataclass(frozen=True)
+class Vector:
+    folder: PurePosixPath
+    feeds: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray]  # the original's, or a sample of them
+    allowances: Mapping[str, Allowance]
+
+    @property
+    def allowances_json(self) -> bytes:
+        fields = {name: asdict(allowance) for name, allowance in self.allowances.items()}
+        return to_json(fields, inf_nan_mode="strings")
+
+
+def choose_vectors(checker: Checker, outcome: Outcome | None) -> list[Vector]:
+    """A few small cases whole, and a sample of the outputs of the usual and the largest."""
+    answers = checker.reference.answers
+    sizes = _shippable(checker.reference)
+    limit = min(max(min(sizes.values(), default=0), _SMALL_VECTOR_BYTES), _LARGEST_VECTOR_BYTES)
+    whole = [number for number, size in sizes.items() if size <= limit][:_MOST_WHOLE_VECTORS]
+    first = next(iter(sizes), None)
+    fitting = [
+        number
+        for number in sizes
+        if _bytes(answers[number].case.feeds)
+        <= (_LARGEST_VECTOR_BYTES if number == first else _LARGE_INPUT_BYTES)
+    ]
+    wanted = [*fitting[:1], *sorted(fitting, key=sizes.__getitem__)[-1:]]
+    sampled = [number for number in dict.fromkeys(wanted) if number not in whole]
+    noise = outcome.noise if outcome else checker.noise_of_quantising() if sizes else ()
+
+    def vector(folder: str, number: int) -> Vector:
+        answer, known = answers[number], noise[number] if noise else {}
+        outputs = {
+            name: sample(array, _sampled_shape(array.shape)) if number in sampled else array
+            for name, array in answer.outputs.items()
+        }
+        allowances = {
+            name: _allowance(array, outputs[name], checker.tolerance_of(name), known.get(name, Difference()))
+            for name, array in answer.outputs.items()
+        }
+        return Vector(PurePosixPath(folder), answer.case.feeds, outputs, allowances)
+
+    return [
+        *(vector(f"{VECTORS_FOLDER}/test_data_set_{nth}", number) for nth, number in enumerate(whole)),
+        *(vector(f"{SAMPLED_FOLDER}/sampled_{nth}", number) for nth, number in enumerate(sampled)),
+    ]
+
+
+def _shippable(reference: Reference) -> dict[int, float]:
+    """The bytes of each such case. Samples are the caller's data, and random draws do not repeat."""
+
+    def is_evidence(answer: Answer) -> bool:
+        case, outputs = answer.case, answer.outputs.values()
+        return not (case.is_sample or case.is_hard or case.label == "empty") and any(a.size for a in outputs)
+
+    return {
+        number: size
+        for number, answer in enumerate(() if reference.is_random else reference.answers)
+        if (size := _bytes(answer.case.feeds) + _bytes(answer.outputs)) < math.inf and is_evidence(answer)
+    }
+
+
+def _bytes(tensors: Mapping[str, Any]) -> float:
+    return sum(each.nbytes if isinstance(each, np.ndarray) else math.inf for each in tensors.values())
+
+
+def _sampled_shape(shape: tuple[int, ...]) -> list[int]:
+    sizes = list(shape)
+    while math.prod(sizes) > _SAMPLED_VALUES:
+        longest = sizes.index(max(sizes))
+        sizes[longest] = (sizes[longest] + 1) // 2
+    return sizes
+
+
+def _allowance(whole: np.ndarray, kept: np.ndarray, tolerance: Tolerance, noise: Difference) -> Allowance:
+    peak = Scales(whole).peak if kept is not whole and whole.dtype.kind == "f" else 0.0
+    # Misses come in clusters, so a sample may hold more than its share of them.
+    share = min(NOISE_MARGIN * kept.size / max(whole.size, 1), 1)
+    inexact, unequal = math.ceil(share * noise.inexact), math.ceil(share * noise.unequal)
+    noise = replace(noise, inexact=inexact, unequal=unequal, size=kept.size)
+    if overwhelms(noise, kept, tolerance):
+        return Allowance(whole.shape, tolerance, peak, is_comparable=False)
+    return Allowance(whole.shape, tolerance, peak, noise)
+
+
+def usual_inputs(reference: Reference) -> Mapping[str, np.ndarray] | None:
+    """None if they may not ship."""
+    if reference.answers and not (usual := reference.answers[0].case).is_sample:
+        return usual.feeds if _bytes(usual.feeds) <= _LARGEST_VECTOR_BYTES else None
+    return None
+
+
+def write_vectors(vectors: Iterable[Vector], usual: Mapping[str, np.ndarray] | None, directory: Path) -> None:
+    for vector in vectors:
+        _save(vector.feeds, directory / vector.folder, "input")
+        _save(vector.outputs, directory / vector.folder, "output")
+        (directory / vector.folder / ALLOWANCES_FILE).write_bytes(vector.allowances_json)
+    if usual is not None:
+        _save(usual, directory / USUAL_INPUTS_FOLDER, "input")
+
+
+def _save(tensors: Mapping[str, np.ndarray], folder: Path, role: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for position, (name, array) in enumerate(tensors.items()):
+        onnx.save_tensor(onnx.numpy_helper.from_array(array, name), folder / f"{role}_{position}.pb")
+
+
+def _load(paths: Iterable[Path]) -> dict[str, np.ndarray]:
+    return {proto.name: onnx.numpy_helper.to_array(proto) for proto in map(onnx.load_tensor, paths)}
+
+
+def read_usual_inputs(directory: Path) -> dict[str, np.ndarray] | None:
+    return _load(folder.glob("*.pb")) if (folder := directory / USUAL_INPUTS_FOLDER).is_dir() else None
+
+
+def read_vectors(directory: Path, listed: Iterable[str], report: Report) -> list[Vector]:
+    """Only from the files that the manifest lists: no checksum vouches for others."""
+    paths = list(map(PurePosixPath, listed))
+
+    def read(folder: PurePosixPath) -> Vector:
+        feeds, outputs = (
+            _load(directory / path for path in paths if path.parent == folder and path.match(f"{role}_*.pb"))
+            for role in ("input", "output")
+        )
+        if (stored := folder / ALLOWANCES_FILE) not in paths:
+            return Vector(folder, feeds, outputs, _allowances_in_report(report, feeds, outputs))
+        try:
+            fields = json.loads((directory / stored).read_bytes())
+            return Vector(
+                folder, feeds, outputs, {name: Allowance.from_json(fields[name]) for name in outputs}
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise ArtifactError(f"{quote(str(stored))} cannot be read ({error!r}). Upgrade Kiln.") from None
+
+    return [
+        read(folder)
+        for kind in (VECTORS_FOLDER, SAMPLED_FOLDER)
+        for folder in sorted({path.parent for path in paths if path.match(f"{kind}/*/*.pb")})
+    ]
+
+
+def _allowances_in_report(
+    report: Report, feeds: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]
+) -> dict[str, Allowance]:
+    """For an artifact that stores none: the error that the compile found in that output, at that shape."""
+    narrow = report.precision  # With int8, the vectors are those of the quantised model.
+    tolerance = Tolerance(
+        precision=narrow.name if narrow and narrow.nodes and narrow.name != "int8" else "fp32"
+    )
+    shapes = {name: array.shape for name, array in feeds.items()}
+    checks = [check for check in report.checks if check.input_shapes == shapes]
+    amplifies = any(warning.code == "amplifies_rounding" for warning in report.warnings)
+
+    def allowance(name: str, array: np.ndarray) -> Allowance:
+        error = max((check.output_errors.get(name, 0.0) for check in checks), default=0.0)
+        noise = Difference(error, inexact=array.size, size=array.size, excess=math.inf)
+        if report.summary.verified != "model" or overwhelms(noise, array, tolerance):
+            noise = Difference()
+        return Allowance(array.shape, tolerance, noise=noise, is_comparable=not amplifies)
+
+    return {name: allowance(name, array) for name, array in outputs.items()}
