@@ -77,7 +77,7 @@ class Options(BaseModel):
     )
     rtol: Tolerance | None = Field(
         default=None,
-        description="The allowed error, as a share of an output's largest magnitude. "
+        description="The allowed error, as a share of the largest magnitude in a value's channel. "
         "The default follows the output's type and the precision: 1e-3 for fp32.",
     )
     atol: Tolerance | None = Field(
