@@ -11,7 +11,7 @@ import onnx
 
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler.check import variants
-from kiln.compiler.check.compare import Difference, Tolerance, compare, worst, worst_of_runs
+from kiln.compiler.check.compare import Difference, Tolerance, compare, worst_of_runs
 from kiln.compiler.check.declared import meets_declared_difference
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.noise import overwhelms, pooled
@@ -136,47 +136,52 @@ class Checker:
             worst_of_runs([self._differences(number, run(given), wanted) for _ in range(runs)])
             for number, (given, wanted) in enumerate(zip(feeds, expected, strict=True))
         ]
-        model = cache(original)
-
-        def beyond_noise(cases: Sequence[int]) -> tuple[list[Miss], set[Miss], Differences]:
-            """The misses that noise does not explain, those that it drowns, and the noise."""
-            every = left = _misses(found, cases)
-            noise: Differences = []
-            for noise in self._trials(model(), feeds, expected, cases) if every and self.allows_noise else ():
-                left = [(n, name) for n, name in left if not found[n][name].is_within(noise[n][name])]
-                if not left:  # More trials could only widen the allowance.
-                    break
-            drowned = {
-                (n, name)
-                for n, name in (every if noise else ())
-                if overwhelms(noise[n][name], expected[n][name], self.tolerance_of(name))
-            }
-            return left, drowned, noise
-
-        amplifies = bool(_misses(found, ordinary))
-        left, drowned, noise = beyond_noise(ordinary)
+        original = cache(original)
+        misses = left = _misses(found, ordinary)
+        noise: Differences = []
+        for noise in self._trials(original(), feeds, expected, ordinary) if misses else ():
+            left = [(n, name) for n, name in left if not found[n][name].is_within(noise[n][name])]
+            if not left:  # More trials could only widen the allowance.
+                break
+        drowned = [miss for miss in misses if noise and self._drowns(noise, miss, expected)]
         telling = [miss for miss in left if miss not in drowned]
-        for number in (n for n in range(len(found)) if n not in ordinary):
-            hard, hard_drowned, _ = ([], set(), []) if telling else beyond_noise([number])
-            hard = [miss for miss in hard if miss not in hard_drowned]
-            if hard and not meets_declared_difference(self.reference, model(), feeds[number]):
-                telling = hard
-            else:  # What is excused in a hard case says nothing of the artifact's error.
-                found[number] = {name: each for name, each in found[number].items() if each.passes}
+        for number in range(len(ordinary), len(found)):
+            if not telling and (telling := self._hard_misses(number, found, feeds, expected, original)):
+                continue
+            # What is excused in a hard case says nothing of the artifact's error.
+            found[number] = {name: each for name, each in found[number].items() if each.passes}
 
-        outcome = Outcome(
-            errors=tuple({name: difference.error for name, difference in case.items()} for case in found),
-            excess=max((difference.excess for case in found for difference in case.values()), default=0.0),
-        )
-        if not (telling or left):
-            # Rounding on another host may differ from ours as much as ours does from the original's.
-            for seen, allowed in zip(found, noise, strict=False):
-                allowed.update({name: worst([each, seen[name]]) for name, each in allowed.items()})
-            return replace(outcome, amplifies=amplifies, comparable=not drowned, noise=noise)
-        number, name = (telling or left)[0]
-        label = self.reference.answers[number].case.label
-        fault = f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
-        return replace(outcome, fault=fault, comparable=bool(telling), case=number, noise=noise)
+        errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
+        excess = max((difference.excess for case in found for difference in case.values()), default=0.0)
+        if telling or left:
+            number, name = (telling or left)[0]
+            label = self.reference.answers[number].case.label
+            fault = f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
+            return Outcome(errors, fault, comparable=bool(telling), case=number, excess=excess, noise=noise)
+        # The artifact's rounding has passed, so it is one more draw of the noise.
+        noise = [worst_of_runs([case, seen]) for case, seen in zip(noise, found, strict=False)]
+        return Outcome(errors, amplifies=bool(misses), comparable=not drowned, excess=excess, noise=noise)
+
+    def _hard_misses(
+        self,
+        case: int,
+        found: Differences,
+        feeds: Sequence[Feeds],
+        expected: Sequence[Tensors],
+        original: Callable[[], onnx.ModelProto],
+    ) -> list[Miss]:
+        """Those that neither rounding nor a declared difference explains."""
+        left = _misses(found, [case])
+        for noise in self._trials(original(), feeds, expected, [case]) if left else ():
+            left = [(n, name) for n, name in left if not found[n][name].is_within(noise[n][name])]
+            left = [miss for miss in left if not self._drowns(noise, miss, expected)]
+            if not left:
+                break
+        return left if left and not meets_declared_difference(self.reference, original(), feeds[case]) else []
+
+    def _drowns(self, noise: Differences, miss: Miss, expected: Sequence[Tensors]) -> bool:
+        number, name = miss
+        return overwhelms(noise[number][name], expected[number][name], self.tolerance_of(name))
 
     def _trials(
         self,
@@ -187,7 +192,8 @@ class Checker:
     ) -> Iterator[Differences]:
         """After each run of the original with other last bits, the noise so far in these cases."""
         own = {n: dict.fromkeys(expected[n], Difference()) for n in cases}
-        for trial in range(_NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS):
+        trials = _NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS
+        for trial in range(trials if self.allows_noise else 0):
             perturbed = variants.perturbed(model, self.graph, trial)
             run = self.reference.variant_runner(self.reference.directory, perturbed).run
             for n in cases:

@@ -1,6 +1,5 @@
 """Real kernels, each wrong in one small way. The checker must catch every one, and pass the right ones."""
 
-
 import numpy as np
 import pytest
 
