@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-kernels conformance demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-kernels conformance fuzz demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -16,6 +16,10 @@ test-kernels: $(VENV)/.extra-dev
 # Compiles every node case of the onnx package. ARGS is a pattern that picks cases by name.
 conformance: $(VENV)/.extra-dev
 	$(BIN)/python -m tests.conformance $(ARGS)
+
+# 10,000 random graphs beside ONNX Runtime. ARGS takes --graphs, --start and --seeds.
+fuzz: $(VENV)/.extra-dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m examples.demo

@@ -86,7 +86,8 @@ def gelu(x: Expr, *, approximate: str = "none") -> Expr:
 
 @pointwise("Shrink", dtypes=FLOATS)
 def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
-    return select(x < -lambd, x + bias, select(x > lambd, x - bias, 0))
+    single = x.astype("float32")  # ORT works in float32, whatever the type.
+    return select(single < -lambd, single + bias, select(single > lambd, single - bias, 0)).astype(x.dtype)
 
 
 @rule("Clip", since=6, dtypes=NUMBERS)

@@ -48,9 +48,9 @@ def quantize_by_range(b: ProgramBuilder, x: Tensor) -> Quantized:
 
     low, high = extreme("min"), extreme("max")
     scale = b.compute((), lambda _: select(equal(low, high), 1, (high - low) / 255))
-    zero = b.compute(
-        (), lambda _: quantized.saturated(-low / scale[()], const(0, "int32"), "uint8").astype("int32")
-    )
+    steps = -low / scale[()]
+    steps = select(steps < 255, steps, 255)  # As in ORT, also for the NaN that minus infinity leads to.
+    zero = b.compute((), lambda _: quantized.saturated(steps, const(0, "int32"), "uint8").astype("int32"))
     return Quantized(quantized.quantize(b, x, scale, zero, "uint8"), scale, zero)
 
 

@@ -1,0 +1,167 @@
+"""The differences that docs/operators.md declares, each as the elements of a node's results that it covers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.fuzz.rounding import INTERPOLATING, SUMMING, is_exact
+
+
+@dataclass(frozen=True)
+class Declared:
+    heading: str  # of its line in operators.md
+    ops: frozenset
+    covers: object  # from a node, its operands and its results, to a mask for all results or a list of masks
+    instead: object  # draws what those elements may be
+
+
+DECLARED = []
+
+
+def anything(y, rng):
+    if y.dtype.kind == "f":
+        choices = np.array([np.nan, np.inf, -np.inf, 0, 1, -1, 100 * rng.standard_normal()], y.dtype)
+    else:
+        choices = np.array([np.iinfo(y.dtype).min, np.iinfo(y.dtype).max, 0, 1, rng.integers(100)], y.dtype)
+    return rng.choice(choices, y.shape if rng.integers(2) else ())
+
+
+def declared(heading, ops, instead=anything):
+    def register(covers):
+        DECLARED.append(
+            Declared(heading, frozenset(ops.split() if isinstance(ops, str) else ops), covers, instead)
+        )
+        return covers
+
+    return register
+
+
+def differs(a, b):
+    return (a != b) & ~((a != a) & (b != b))
+
+
+def reached(node, operands, results, is_odd):
+    """The elements of each result that an odd element of a floating-point operand has a part in."""
+    odd = [is_odd(x) if x is not None and x.dtype.kind == "f" else np.False_ for x in operands]
+    masks = [np.zeros(result.shape, bool) for result in results]
+    if not any(mask.any() for mask in odd):
+        return masks
+    for other in (np.nan, 0.75, -50):
+        changed = [
+            np.where(m, other, x).astype(x.dtype) if m.any() else x
+            for m, x in zip(odd, operands, strict=True)
+        ]
+        for mask, before, after in zip(masks, results, node.run(changed), strict=True):
+            mask |= differs(before, after) | (after != after)
+    return masks
+
+
+@declared("NaN in ReduceMax, ReduceMin and Hardmax", "ReduceMax ReduceMin Hardmax")
+@declared("NaN in GlobalMaxPool, and in MaxPool without indices", "GlobalMaxPool MaxPool")
+def _extreme_of_nan(node, operands, results):
+    (x, *others) = operands
+    if x.dtype.kind != "f" or len(results) > 1 or not np.isnan(x).any():
+        return False
+    if node.op == "Hardmax":
+        axis = node.attributes["axis"] % x.ndim
+        return np.isnan(x).any(axis if node.opset >= 13 else tuple(range(axis, x.ndim)), keepdims=True)
+    sign = -1 if node.op == "ReduceMin" else 1
+    return node.run([(sign * np.isnan(x)).astype(x.dtype), *others])[0] == sign
+
+
+@declared("Overflow and underflow on the way", SUMMING)
+def _far_from_one(node, operands, results):
+    def is_far(x):
+        limit = 1e150 if x.dtype == np.float64 else 1e17
+        size = abs(x.astype(float))
+        return np.isfinite(x) & ((size > limit) | ((size < 1 / limit) & (size > 0)))
+
+    return reached(node, operands, results, is_far)
+
+
+def _is_not_finite(x):
+    return ~np.isfinite(x)
+
+
+def _not_finite(y, rng):
+    return rng.choice(np.array([np.nan, np.inf, -np.inf], y.dtype)) if y.dtype.kind == "f" else y
+
+
+_NORMALIZATIONS = {op for op in SUMMING if "Normalization" in op}
+
+
+@declared(
+    "NaN or infinity",
+    {
+        *_NORMALIZATIONS,
+        "ReduceLogSumExp",
+        "LogSoftmax",
+        "SoftmaxCrossEntropyLoss",
+        "com.microsoft.DynamicQuantizeMatMul",
+    },
+    instead=_not_finite,
+)
+def _kind_of_non_number(node, operands, results):
+    masks = reached(node, operands, results, _is_not_finite)
+    return [mask & _is_not_finite(y) for mask, y in zip(masks, results, strict=True)]
+
+
+@declared("NaN or infinity", "LogSoftmax SoftmaxCrossEntropyLoss")
+def _double_log_softmax(node, operands, results):
+    x = operands[0]
+    return x.dtype == np.float64 and reached(node, operands, results, lambda x: ~(x < np.inf))
+
+
+@declared("NaN and infinity in LSTM, GRU and RNN", "LSTM GRU RNN")
+def _sequence_with_a_non_number(node, operands, results):
+    odd = np.zeros(operands[0].shape[1], bool)
+    for position, x in enumerate(operands):
+        if x is not None:
+            odd |= _is_not_finite(x).any((0, 2) if position in (0, 5, 6) else None)
+    return odd[:, None]
+
+
+@declared("LRN", "LRN")
+def _after_a_large_channel(node, operands, results):
+    return reached(node, operands, results, lambda x: ~(abs(x) < 100))
+
+
+@declared("Interpolating beside NaN or infinity", INTERPOLATING)
+def _weight_of_zero(node, operands, results):
+    return not is_exact(node) and _is_not_finite(operands[0]).any() and _is_not_finite(results[0])
+
+
+@declared("NaN in dynamic quantisation", "DynamicQuantizeLinear com.microsoft.DynamicQuantizeMatMul")
+def _range_of_nan(node, operands, results):
+    return np.isnan(operands[0]).any()
+
+
+@declared("Normalising a constant row", "MeanVarianceNormalization")
+def _no_variance(node, operands, results):
+    x, axes = operands[0], tuple(node.attributes.get("axes", (0, 2, 3)))
+    return x.size > 0 and x.min(axes, keepdims=True) == x.max(axes, keepdims=True)
+
+
+@declared("Hidden keys in Attention", "Attention", instead=_not_finite)
+def _hidden_non_number(node, operands, results):
+    keys = [x for x in (*operands[:2], *operands[4:5]) if x is not None]
+    is_odd = any(_is_not_finite(x).any() for x in keys)
+    return [is_odd & (y == 0).all(-1, keepdims=True) for y in results]
+
+
+@declared(
+    "Quantised products over an empty axis",
+    """MatMulInteger QLinearMatMul com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat
+    com.microsoft.QGemm""",
+)
+def _empty_depth(node, operands, results):
+    return operands[0].shape[-1] == 0
+
+
+@declared("Casts to an integer that cannot hold the number", "Cast CastLike")
+def _unrepresentable(node, operands, results):
+    (x, *_), (y,) = operands, results
+    if x.dtype.kind != "f" or y.dtype.kind not in "iu":
+        return False
+    whole, info = np.trunc(x.astype(float)), np.iinfo(y.dtype)
+    return ~((whole >= info.min) & (whole < info.max + 1))

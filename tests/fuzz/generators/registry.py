@@ -1,0 +1,15 @@
+"""A generator takes a `Draft`, adds a node of the draft's current rule, and returns the node's result."""
+
+GENERATORS = {}
+
+
+def generates(ops, microsoft=""):
+    """Registers a generator for these ops of the standard, and these of com.microsoft."""
+
+    def register(generator):
+        for name in (*ops.split(), *(f"com.microsoft.{op}" for op in microsoft.split())):
+            assert name not in GENERATORS, name
+            GENERATORS[name] = generator
+        return generator
+
+    return register

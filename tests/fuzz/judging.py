@@ -1,0 +1,156 @@
+"""Runs a built case beside ORT, and decides whether a difference is a fault."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tests.fuzz.cases import Rejected
+from tests.fuzz.declared import DECLARED, differs
+from tests.fuzz.rounding import is_exact, run_shaken
+
+# Of each value's own size. A graph of exact ops gets none.
+TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-7}
+MARGIN = 4  # times the farthest that ORT's own result moved
+TRIALS = 400  # Most differences are spanned by the first few.
+
+EQUAL, REJECTED = "equal", "rejected by ORT"
+UNOPTIMISED, ROUNDING = (
+    "excused: ORT gives it without its optimiser",
+    "excused: ORT's result moves with the last bits",
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    message: str
+    feed: dict | None = None
+
+
+@dataclass
+class Verdict:
+    feeds: Counter = field(default_factory=Counter)
+    fault: Fault | None = None  # of the smallest feed that has one
+
+
+def judge(case, built):
+    comparison, verdict = Comparison(case, built), Verdict()
+    for feed in sorted(case.feeds, key=lambda feed: sum(array.size for array in feed.values())):
+        outcome = comparison.outcome(feed)
+        verdict.feeds["wrong" if isinstance(outcome, Fault) else outcome] += 1
+        if isinstance(outcome, Fault):
+            verdict.fault = verdict.fault or outcome
+    return verdict
+
+
+class Comparison:
+    def __init__(self, case, built):
+        self.case, self.ours, self.theirs = case, built.session(), case.session()
+        self.is_exact = all(map(is_exact, case.nodes))
+
+    @cached_property
+    def unoptimised(self):
+        return self.case.session(optimize=False)
+
+    def outcome(self, feed, trials=TRIALS):
+        """A Fault, or why there is none."""
+        given = self.case.given(feed)
+        try:
+            expected = self.theirs.run(None, given)
+        except Exception:  # ORT's errors share no narrower base.
+            return REJECTED
+        try:
+            actual = self.ours.run(None, given)
+        except Exception as error:
+            return Fault(f"the call fails: {error}", feed)
+        for name, ours, theirs in zip(self.case.outputs, actual, expected, strict=True):
+            if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+                return Fault(f"{name} is {ours.dtype}{ours.shape}, not {theirs.dtype}{theirs.shape}", feed)
+        with np.errstate(all="ignore"):
+            return self._compare(feed, actual, expected, trials)
+
+    def _compare(self, feed, actual, expected, trials):
+        gaps = list(map(self._gap, actual, expected))
+        if not any(gap.any() for gap in gaps):
+            return EQUAL
+        plain = self.unoptimised.run(None, self.case.given(feed))
+        gaps = [
+            np.array(np.minimum(gap, self._gap(a, b))) for gap, a, b in zip(gaps, actual, plain, strict=True)
+        ]
+        if not any(gap.any() for gap in gaps):
+            return UNOPTIMISED
+        headings = set()
+        if not self.is_exact and _within_spread(self.case, feed, gaps, min(trials, 8), None):
+            return ROUNDING
+        if _within_spread(self.case, feed, gaps, trials, headings):
+            return f"excused: {min(headings)}" if headings else ROUNDING
+        name, gap, ours, theirs = next(
+            each for each in zip(self.case.outputs, gaps, actual, expected, strict=True) if each[1].any()
+        )
+        at = tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))
+        count = f"{np.count_nonzero(gap)} of {gap.size} differ"
+        return Fault(f"{name}{list(at)} is {ours[at]!s}, and ORT gives {theirs[at]!s} ({count})", feed)
+
+    def _gap(self, ours, theirs):
+        """How far each value is off, or 0 where that is within the tolerance."""
+        gap = _distance(ours, theirs)
+        if theirs.dtype.kind == "f" and not self.is_exact:
+            allowed = TOLERANCES[theirs.dtype.name] * abs(theirs.astype(float)) + _smallest(theirs.dtype)
+            gap[np.isfinite(gap) & (gap <= allowed)] = 0
+        return gap
+
+
+def _smallest(dtype):
+    """ORT's approximations do not reach the subnormal numbers."""
+    return float(np.finfo(dtype).smallest_subnormal if dtype == np.float16 else 4 * np.finfo(dtype).tiny)
+
+
+def _distance(a, b):
+    gap = np.nan_to_num(abs(a.astype(float) - b.astype(float)), nan=np.inf, posinf=np.inf)
+    return np.where(differs(a, b), np.maximum(gap, a.dtype.kind != "f"), 0.0)
+
+
+def _within_spread(case, feed, gaps, trials, headings):
+    """Clears each gap that ORT's own results span. Given `headings`, declared elements take any value."""
+    rng = np.random.default_rng(case.seed)
+    try:
+        base = _node_by_node(case, feed, lambda node, operands: node.run(operands))
+    except Rejected:
+        return False
+
+    def step(node, operands):
+        results = run_shaken(node, operands, rng)
+        return results if headings is None else _scrambled(node, operands, results, rng, headings)
+
+    for _ in range(trials):
+        try:
+            results = _node_by_node(case, feed, step)
+        except Rejected:
+            continue
+        for gap, before, after in zip(gaps, base, results, strict=True):
+            gap[gap <= MARGIN * _distance(before, after)] = 0
+        if not any(gap.any() for gap in gaps):
+            return True
+    return False
+
+
+def _node_by_node(case, feed, step):
+    values = case.constants | case.given(feed)
+    for node in case.nodes:
+        values.update(zip(filter(None, node.outputs), step(node, node.operands(values)), strict=True))
+    return [values[name] for name in case.outputs]
+
+
+def _scrambled(node, operands, results, rng, headings):
+    for rule in DECLARED:
+        if node.op not in rule.ops:
+            continue
+        masks = rule.covers(node, operands, node.run(operands))
+        masks = masks if isinstance(masks, list) else [masks] * len(results)
+        if any(np.any(mask) for mask in masks):
+            headings.add(rule.heading)
+            results = [
+                np.where(mask, rule.instead(y, rng), y) for mask, y in zip(masks, results, strict=True)
+            ]
+    return results

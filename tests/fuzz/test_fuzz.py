@@ -1,0 +1,55 @@
+"""A quick slice of `make fuzz`, and proof that it can fail."""
+
+from dataclasses import replace
+
+import onnx
+import pytest
+
+from kiln.compiler.frontend.lower import all_rules, registry
+from kiln.compiler.ir.expr import call, select
+from tests.conformance.operators import PAGE
+from tests.fuzz.campaign import fuzz
+from tests.fuzz.declared import DECLARED
+from tests.fuzz.draft import name_of
+from tests.fuzz.drawing import draw_case
+from tests.fuzz.generators import GENERATORS
+from tests.support.seeds import seeds
+
+
+def test_every_rule_has_a_generator():
+    assert set(GENERATORS) == set(map(name_of, all_rules()))
+
+
+def test_every_excuse_has_its_line_in_the_manual():
+    page = PAGE.read_text(encoding="utf-8")
+    assert [rule.heading for rule in DECLARED if f"- **{rule.heading}.**" not in page] == []
+
+
+def test_random_graphs_give_the_answers_of_onnxruntime():
+    findings, chosen = [], seeds(0, len(all_rules()))[::3]
+    tally = fuzz(chosen, findings.append)
+    assert not findings, "\n\n".join(findings)
+    assert tally.graphs["compared"] >= 0.8 * len(chosen), tally.summary()
+
+
+BROKEN = {
+    "Abs": lambda x: select(x < 0, -x, select(x > 0, x, 0)),  # It loses NaN.
+    "Softsign": lambda x: x / (1.0001 + call("abs", x)),
+}
+
+
+@pytest.mark.parametrize("op", BROKEN)
+def test_a_broken_rule_is_caught_and_shrunk_to_its_node(op, monkeypatch):
+    rules = all_rules()
+    position = [rule.op_type for rule in rules].index(op)
+    broken = replace(rules[position], function=lambda b, node: b.map(BROKEN[op], node.tensor(0)))
+    monkeypatch.setitem(registry._rules, ("", op), [broken])
+    cases = (draw_case(position + turn * len(rules)) for turn in range(100))
+    longer = (
+        case.seed for case in cases if len(case.nodes) > 1 and case.nodes[0].inputs[0].dtype == "float32"
+    )
+    findings = []
+    next(seed for seed in longer if fuzz([seed], findings.append).findings)
+    (text,) = findings
+    shrunk = onnx.parser.parse_model(text[text.index("\n<") : text.rindex("}") + 1])
+    assert [node.op_type for node in shrunk.graph.node] == [op]
