@@ -181,3 +181,13 @@ def test_a_comparison_sees_the_exact_zeros_of_convolutions(check):
     mask = np.zeros((1, 64, 24, 24), np.float32)
     mask[..., 5, 6] = mask[..., 18, 13] = 1
     check(graph, {"mask": mask})
+
+
+def test_dynamic_quantisation_of_minus_infinity(check):
+    graph = model("g (float[N] x) => (uint8[N] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }")
+    check(graph, {"x": floats(1, -np.inf, -2)}, {"x": floats(1, np.inf, -2)})
+
+
+def test_shrink_works_in_single_precision(check):
+    graph = model("g (double[N] x) => (double[N] y) { y = Shrink<bias = 0.25, lambd = 1.0>(x) }")
+    check(graph, {"x": np.array([1 + 1e-12, -1.4371478947192264, 1e300])})

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the registry of rules: `python -m tests.conformance.operators`."""
+"""Writes the table of docs/operators.md from the rules: `python -m tests.conformance.operators`."""
 
 from pathlib import Path
 
@@ -12,34 +12,9 @@ _FAMILIES = {"any": DTYPES, "numbers": NUMBERS, "floats": FLOATS, "integers": IN
 # What a rule declines in its body, which the registry cannot tell.
 _OTHER_LIMITS = {"RoiAlign": ["`sampling_ratio` above 0"]}
 
+_HEADING = "## Compiled operators"
 _INTRODUCTION = f"""\
-# Operators
-
-<!-- Generated. To update it, run: python -m tests.conformance.operators -->
-
-Kiln compiles the operators below. Any other node stays on ONNX Runtime (ORT), as does a node with a type,
-attribute or opset that its row does not cover. Operands that set a shape or an axis must be constants or
-follow from the input sizes. `kiln explain` gives the reason for each node of your model that stays on ORT.
-Nodes that only compute sizes or constants, such as Shape, are worked out at compile time and need no row.
-
-`make conformance` compiles each node case of the onnx package that ORT passes, and compares the results.
-With onnx 1.24, 981 of the 1,176 non-expanded cases compile whole, the rest stay on ORT, and none is wrong.
-
-## Where results can differ from ORT's
-
-- **NaN in ReduceMax, ReduceMin and Hardmax.** As in ORT, a NaN counts only when it is the first element.
-  Kiln skips a later NaN. ORT's vector loops may also skip some of the numbers that follow it.
-- **NaN in GlobalMaxPool, and in MaxPool without indices.** Kiln returns NaN. ORT keeps or drops the NaN
-  depending on its position and the size of the window.
-- **Softmax that only matmuls read.** A weight below 1.2e-38 of its row's largest counts as 0.
-- **Fused attention.** Where the graph zeroes the weights of a query whose keys are all hidden, it gets 0
-  even if a value is NaN or infinite. A Cast of the weights to float16 does not round them.
-- **QLinearAveragePool and QLinearSoftmax.** A result that lies on a tie may be one step from ORT's.
-- **Reshape to a computed size of 0.** A 0 copies the input's size. If the size was computed from the input's
-  own sizes, and the copy would not also be 0, the call fails with a message. ORT may return a result.
-- **Concat with a part that is empty on another axis.** The call fails with a message. ORT leaves a gap.
-
-## Compiled operators
+{_HEADING}
 
 Types are those of the first input. "any" is bool and all numbers, "floats" are float16, float32 and float64,
 and integers have 8 to 64 bits. Opsets after {NEWEST_OPSET} stay on ORT.
@@ -48,7 +23,8 @@ and integers have 8 to 64 bits. Opsets after {NEWEST_OPSET} stay on ORT.
 
 def page():
     header = "| Operator | Opsets | Types | Limits |\n| --- | --- | --- | --- |"
-    return "\n".join([_INTRODUCTION, header, *map(_row, all_rules()), ""])
+    prose = PAGE.read_text(encoding="utf-8").partition(_HEADING)[0]
+    return prose + "\n".join([_INTRODUCTION, header, *map(_row, all_rules()), ""])
 
 
 def _row(rule):

@@ -127,6 +127,11 @@ class Case:
         return onnx.printer.to_text(model)
 
 
+def ops(standard, microsoft=""):
+    """The full names of the ops that two strings list."""
+    return frozenset([*standard.split(), *(f"com.microsoft.{op}" for op in microsoft.split())])
+
+
 def _traps(x, y):
     return not y.all() or (x.dtype.kind == "i" and ((x == np.iinfo(x.dtype).min) & (y == -1)).any())
 

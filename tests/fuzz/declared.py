@@ -1,4 +1,4 @@
-"""The differences that docs/operators.md declares, each as the elements of a node's results that it covers."""
+"""The differences that docs/operators.md declares, each as the elements of results that it covers."""
 
 from dataclasses import dataclass
 
@@ -129,6 +129,12 @@ def _after_a_large_channel(node, operands, results):
 @declared("Interpolating beside NaN or infinity", INTERPOLATING)
 def _weight_of_zero(node, operands, results):
     return not is_exact(node) and _is_not_finite(operands[0]).any() and _is_not_finite(results[0])
+
+
+@declared("Interpolating beside NaN or infinity", "RoiAlign")
+def _largest_of_non_numbers(node, operands, results):
+    x, _, images = operands
+    return node.attributes.get("mode") == "max" and _is_not_finite(x).any((2, 3), keepdims=True)[images]
 
 
 @declared("NaN in dynamic quantisation", "DynamicQuantizeLinear com.microsoft.DynamicQuantizeMatMul")

@@ -125,7 +125,7 @@ class Draft:
         return x
 
     def operand(self, shape, dtype, *, constant=None, fill=None):
-        """A tensor of the graph that fits, a constant or a new input. `fill(rng, shape, sizes)` draws its values."""
+        """A tensor that fits, a constant or a new input. `fill(rng, shape, sizes)` draws the values."""
         shape = tuple(shape)
         if any(math.prod(size_at(size, n) for size in shape) > MOST_ELEMENTS for n in range(SIZE_SETS)):
             raise Misfit

@@ -3,17 +3,17 @@
 import random
 from functools import cache
 
+import numpy as np
+
 from kiln.compiler.frontend.lower import all_rules
-from tests.fuzz.cases import Case, Node, Rejected, Tensor
+from tests.fuzz.cases import Case, Node, Rejected, Tensor, ops
 from tests.fuzz.draft import Draft, name_of, schema_of
 from tests.fuzz.generators import GENERATORS, MOTIFS
-
-import numpy as np
 
 OLDEST_OPSET = 7  # ORT promises no older one.
 _TRIES = 40
 # Many of the later nodes are of these ops, which fusion moves into their neighbours.
-_GLUE = "Add Mul Sub Relu Cast Transpose Reshape Slice Concat Where Pad ReduceSum Greater".split()
+_GLUE = ops("Add Mul Sub Relu Cast Transpose Reshape Slice Concat Where Pad ReduceSum Greater")
 
 
 def draw_case(seed):

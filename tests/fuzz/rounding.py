@@ -1,35 +1,37 @@
-"""How far ORT's own result moves when the last bits move, in the ops whose rounding the standard leaves open."""
+"""How far ORT's own result moves when the last bits move, in the ops whose rounding is not fixed."""
 
 import numpy as np
+
+from tests.fuzz.cases import ops
 
 LAST_BITS = 2.0**-21  # four units in the last place of a float32
 
 # Their result is within a few units in its last place.
-_APPROXIMATE = set(
-    """Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Log Pow Reciprocal Sin Sinh Softsign Tan Range""".split()
+_APPROXIMATE = ops(
+    "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Log Pow Range Reciprocal Sin Sinh Softsign Tan"
 )
-# ORT's result is within a few units in the last place of 1, or of the input where that is a factor.
-_NEAR_ONE = set(
-    "Celu Elu Erf GRU HardSigmoid LSTM LogSoftmax RNN ReduceLogSumExp Selu Sigmoid Softplus Tanh".split()
+# ORT's result is within a few units in the last place of 1.
+_NEAR_ONE = ops(
+    """AffineGrid Celu Elu Erf GRU HardSigmoid LSTM LogSoftmax RNN ReduceLogSumExp Selu Sigmoid
+    SoftmaxCrossEntropyLoss Softplus Tanh""",
+    microsoft="FusedConv",
 )
-_NEAR_ONE |= {"SoftmaxCrossEntropyLoss", "com.microsoft.FusedConv", "AffineGrid"}
-_GATED = {"Gelu", "HardSwish", "Mish", "Swish"}
-_GATED |= {f"com.microsoft.{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")}
-# They add or multiply several terms in an order of their own, which moves the result as its inputs' last bits do.
-SUMMING = set(
-    """AffineGrid Attention AveragePool BatchNormalization Conv ConvTranspose Einsum GRU Gemm GlobalAveragePool
-    GlobalLpPool GridSample GroupNormalization InstanceNormalization LRN LSTM LayerNormalization LogSoftmax
-    LpNormalization LpPool MatMul Mean MeanVarianceNormalization NegativeLogLikelihoodLoss QLinearConv
-    QLinearMatMul RMSNormalization RNN ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd
-    ReduceSum ReduceSumSquare Resize RoiAlign RotaryEmbedding SimplifiedLayerNormalization Softmax
-    SoftmaxCrossEntropyLoss Sum Upsample""".split()
-) | {
-    f"com.microsoft.{op}"
-    for op in """Attention DynamicQuantizeMatMul EmbedLayerNormalization FusedConv FusedMatMul
+# They multiply their input by such a result.
+_GATED = ops("Gelu HardSwish Mish Swish", microsoft="BiasGelu FastGelu Gelu QuickGelu")
+# They combine terms in an order of their own, which moves the result as the inputs' last bits do.
+SUMMING = ops(
+    """AffineGrid Attention AveragePool BatchNormalization Conv ConvTranspose Einsum GRU Gemm
+    GlobalAveragePool GlobalLpPool GridSample GroupNormalization InstanceNormalization LRN LSTM
+    LayerNormalization LogSoftmax LpNormalization LpPool MatMul Mean MeanVarianceNormalization
+    NegativeLogLikelihoodLoss QLinearConv QLinearMatMul RMSNormalization RNN ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare Resize RoiAlign RotaryEmbedding
+    SimplifiedLayerNormalization Softmax SoftmaxCrossEntropyLoss Sum Upsample""",
+    microsoft="""Attention DynamicQuantizeMatMul EmbedLayerNormalization FusedConv FusedMatMul
     MatMulIntegerToFloat MultiHeadAttention QGemm QLinearAdd QLinearAveragePool QLinearGlobalAveragePool
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
-    TransposeMatMul""".split()
-}
+    TransposeMatMul""",
+)
+_KEY_MASKS = {"com.microsoft.Attention": 3, "com.microsoft.MultiHeadAttention": 4}  # that input's position
 _RESIZES = ("Resize", "Upsample")
 INTERPOLATING = (*_RESIZES, "GridSample", "RoiAlign")
 
@@ -38,7 +40,7 @@ def is_exact(node):
     """Whether Kiln must give the very bits that ORT gives."""
     if node.op in _RESIZES:
         return node.attributes.get("mode", "nearest") == "nearest"
-    return not any(node.op in ops for ops in (_APPROXIMATE, _NEAR_ONE, _GATED, SUMMING))
+    return not any(node.op in kind for kind in (_APPROXIMATE, _NEAR_ONE, _GATED, SUMMING))
 
 
 def run_shaken(node, operands, rng):
@@ -57,9 +59,16 @@ def run_shaken(node, operands, rng):
         floor = _peak(operands[0])
     elif node.op == "Attention" and results[0].dtype == np.float16:  # ORT rounds the weights to float16.
         floor = _peak(operands[2]) * 2.0**-12 / LAST_BITS
+    elif _may_hide_every_key(node, operands):  # The scores are then rounded beside a penalty of 10,000.
+        floor = _peak(results[0]) * 2.0**-11 / LAST_BITS
     # The errors of a long sum of like terms all lean one way.
     terms = operands[0].size / max(results[0].size, 1)
     return [_shaken(array, rng, floor, max(terms / 32, 1)) for array in results]
+
+
+def _may_hide_every_key(node, operands):
+    masks = operands[_KEY_MASKS[node.op] :][:1] if node.op in _KEY_MASKS else []
+    return any(mask is not None and not (mask if mask.ndim == 1 else mask[:, :1]).all() for mask in masks)
 
 
 def _peak(array):

@@ -32,7 +32,7 @@ def shrink(case, fault, scratch):
 
 
 def _smaller(case):
-    """Each node alone, and the graph without its first node, its last node or some outputs. Smallest first."""
+    """Each node alone, and the graph without its first node, its last node or some outputs."""
     nodes = case.nodes
 
     def part(run):

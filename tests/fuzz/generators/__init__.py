@@ -1,4 +1,4 @@
-"""How to draw a node of each compiled op. For a new op, add its name to a generator that fits, or write one."""
+"""How to draw a node of each compiled op. Add a new op's name to a generator that fits, or write one."""
 
 from tests.fuzz.generators import elementwise, movement, networks, quantized
 from tests.fuzz.generators.motifs import MOTIFS

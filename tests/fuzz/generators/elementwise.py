@@ -7,8 +7,8 @@ from tests.fuzz.generators.registry import generates
 
 @generates(
     """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
-    HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
-    Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""",
+    HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign
+    Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""",
     microsoft="Gelu QuickGelu",
 )
 def unary(g):
@@ -16,8 +16,8 @@ def unary(g):
 
 
 @generates(
-    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Mod Mul
-    Or Sub Xor"""
+    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Mod
+    Mul Or Sub Xor"""
 )
 def binary(g):
     x = g.first()

@@ -1,9 +1,9 @@
 """Ops that move, pick or make elements."""
 
 import numpy as np
+from onnx.numpy_helper import from_array
 
 from kiln.compiler.ir.expr import DTYPES
-from onnx.numpy_helper import from_array
 from tests.fuzz.cases import element_type
 from tests.fuzz.generators.registry import generates
 
