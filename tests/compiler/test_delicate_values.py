@@ -191,3 +191,20 @@ def test_dynamic_quantisation_of_minus_infinity(check):
 def test_shrink_works_in_single_precision(check):
     graph = model("g (double[N] x) => (double[N] y) { y = Shrink<bias = 0.25, lambd = 1.0>(x) }")
     check(graph, {"x": np.array([1 + 1e-12, -1.4371478947192264, 1e300])})
+
+
+@pytest.mark.parametrize("opset", [21, 23])
+def test_quantisation_divides_in_the_precision_of_its_opset(check, opset):
+    wide = "float" if opset >= 23 else "float16"
+    graph = model(f"""g (float16[N] x, {wide}[N] w) => (int8[N] y, int8[N] v) <int8 z = {{0}}> {{
+        y = QuantizeLinear(x, s, z) v = QuantizeLinear(w, s, z) }}""",
+        opset=opset, initializers={"s": np.float16(0.10626)})  # fmt: skip
+    x = 5 * normal(2000)
+    check(graph, {"x": x.astype(np.float16), "w": x if opset >= 23 else x.astype(np.float16)})
+
+
+@on_x86
+def test_sign_and_clip_follow_the_float16_kernels(check):
+    graph = model("""g (float16[N] x) => (float16[N] s, float16[N] c, float16[N] y) {
+        s = Sign(x) c = Clip(x) a = Neg(x) b = Clip(a) y = Neg(b) }""")
+    check(graph, {"x": np.array([np.nan, np.inf, -np.inf, -2], np.float16)})

@@ -23,7 +23,7 @@ def anything(y, rng):
         choices = np.array([np.nan, np.inf, -np.inf, 0, 1, -1, 100 * rng.standard_normal()], y.dtype)
     else:
         choices = np.array([np.iinfo(y.dtype).min, np.iinfo(y.dtype).max, 0, 1, rng.integers(100)], y.dtype)
-    return rng.choice(choices, y.shape if rng.integers(2) else ())
+    return rng.choice(choices, y.shape if rng.integers(2) else (), p=rng.dirichlet([0.2] * len(choices)))
 
 
 def declared(heading, ops, instead=anything):
@@ -142,10 +142,12 @@ def _range_of_nan(node, operands, results):
     return np.isnan(operands[0]).any()
 
 
-@declared("Normalising a constant row", "MeanVarianceNormalization")
+@declared("Normalising a constant row", "InstanceNormalization MeanVarianceNormalization")
 def _no_variance(node, operands, results):
-    x, axes = operands[0], tuple(node.attributes.get("axes", (0, 2, 3)))
-    return x.size > 0 and x.min(axes, keepdims=True) == x.max(axes, keepdims=True)
+    x = operands[0]
+    is_instance = node.op == "InstanceNormalization"
+    axes = tuple(range(2, x.ndim) if is_instance else node.attributes.get("axes", (0, 2, 3)))
+    return x.size > 0 and np.isclose(x.min(axes, keepdims=True), x.max(axes, keepdims=True), 1e-6, 0)
 
 
 @declared("Hidden keys in Attention", "Attention", instead=_not_finite)
@@ -162,6 +164,17 @@ def _hidden_non_number(node, operands, results):
 )
 def _empty_depth(node, operands, results):
     return operands[0].shape[-1] == 0
+
+
+@declared("float16", "Attention")
+def _scores_past_float16(node, operands, results):
+    return operands[0].dtype == np.float16 and reached(node, operands, results, lambda x: abs(x) > 1000)
+
+
+@declared("Fused attention", "Attention", instead=lambda y, _: np.zeros_like(y))
+def _value_of_a_hidden_key(node, operands, results):
+    is_odd = any(_is_not_finite(x).any() for x in (operands[2], *operands[5:6]) if x is not None)
+    return [is_odd & np.isnan(results[0]), *[False] * (len(results) - 1)]
 
 
 @declared("Casts to an integer that cannot hold the number", "Cast CastLike")

@@ -20,15 +20,17 @@ def draw_case(seed):
     """Seeds take turns at the rule of their first node, so a run of them covers every rule."""
     rules, chance = all_rules(), random.Random(seed)
     rule = rules[seed % len(rules)]
-    opsets = [opset for opset in _opsets() if rule in _rules_at(opset)]
+    opsets = [opset for opset in _opsets() if _exists(rule, opset)]
     for attempt in range(_TRIES):
         g = Draft((seed, attempt), chance.choice(opsets))
         if g.attempt(rule, GENERATORS[name_of(rule)]):
             break
     else:
         raise Rejected(f"ORT took no {name_of(rule)} node")
+    later = [each for each in rules if _exists(each, g.opset)]
+    glue = [each for each in later if name_of(each) in _GLUE]
     for _ in range(g.pick(0, 1, 1, 2, 2, 3)):
-        any(_grow(g) for _ in range(_TRIES))
+        any(_grow(g, later, glue) for _ in range(_TRIES))
     read = {name for node in g.nodes for name in node.reads}
     made = [name for node in g.nodes for name in node.outputs if name]
     outputs = tuple(name for name in made if name not in read or g.maybe(0.15))
@@ -36,21 +38,17 @@ def draw_case(seed):
     return Case(seed, tuple(g.nodes), outputs, g.tensors, g.constants, feeds)
 
 
-def _grow(g):
+def _grow(g, rules, glue):
     if g.maybe(0.02):
         return g.attempt(None, g.pick(*MOTIFS))
-    rule = g.pick(*_rules_at(g.opset, glue=g.maybe(0.3)))
+    rule = g.pick(*(glue if g.maybe(0.3) else rules))
     return g.attempt(rule, GENERATORS[name_of(rule)])
 
 
-@cache
-def _rules_at(opset, glue=False):
-    def exists(rule):
-        # ORT has one op of its own in the standard's domain, which no opset has a schema for.
-        is_standard = not rule.domain and schema_of(rule.op_type, rule.opsets[-1])
-        return not is_standard or (opset in rule.opsets and schema_of(rule.op_type, opset))
-
-    return [rule for rule in all_rules() if exists(rule) and (not glue or name_of(rule) in _GLUE)]
+def _exists(rule, opset):
+    # ORT has one op of its own in the standard's domain, which no opset has a schema for.
+    is_standard = not rule.domain and schema_of(rule.op_type, rule.opsets[-1])
+    return not is_standard or (opset in rule.opsets and schema_of(rule.op_type, opset))
 
 
 @cache

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from tests.fuzz.cases import Rejected
-from tests.fuzz.declared import DECLARED, differs
+from tests.fuzz.cases import Node, Rejected
+from tests.fuzz.declared import DECLARED, anything, differs
 from tests.fuzz.rounding import is_exact, run_shaken
 
 # Of each value's own size. A graph of exact ops gets none.
@@ -80,11 +80,11 @@ class Comparison:
         ]
         if not any(gap.any() for gap in gaps):
             return UNOPTIMISED
-        headings = set()
-        if not self.is_exact and _within_spread(self.case, feed, gaps, min(trials, 8), None):
+        used = set()
+        if not self.is_exact and _within_spread(self.case, feed, actual, gaps, min(trials, 8), None):
             return ROUNDING
-        if _within_spread(self.case, feed, gaps, trials, headings):
-            return f"excused: {min(headings)}" if headings else ROUNDING
+        if _within_spread(self.case, feed, actual, gaps, trials, used):
+            return f"excused: {min(rule.heading for rule in used)}" if used else ROUNDING
         name, gap, ours, theirs = next(
             each for each in zip(self.case.outputs, gaps, actual, expected, strict=True) if each[1].any()
         )
@@ -111,25 +111,30 @@ def _distance(a, b):
     return np.where(differs(a, b), np.maximum(gap, a.dtype.kind != "f"), 0.0)
 
 
-def _within_spread(case, feed, gaps, trials, headings):
-    """Clears each gap that ORT's own results span. Given `headings`, declared elements take any value."""
+def _within_spread(case, feed, actual, gaps, trials, used):
+    """Clears each gap that ORT's own results span. Given a set, declared differences count, and are noted."""
     rng = np.random.default_rng(case.seed)
     try:
-        base = _node_by_node(case, feed, lambda node, operands: node.run(operands))
+        base = _node_by_node(case, feed, Node.run)
     except Rejected:
         return False
 
-    def step(node, operands):
-        results = run_shaken(node, operands, rng)
-        return results if headings is None else _scrambled(node, operands, results, rng, headings)
+    def step(node, operands, shakes):
+        results = run_shaken(node, operands, rng) if shakes else node.run(operands)
+        return results if used is None else _scrambled(node, operands, results, rng, used)
 
-    for _ in range(trials):
+    for trial in range(trials):
+        shakes = used is None or trial % 4 > 0
         try:
-            results = _node_by_node(case, feed, step)
+            results = _node_by_node(case, feed, partial(step, shakes=shakes))
         except Rejected:
             continue
-        for gap, before, after in zip(gaps, base, results, strict=True):
-            gap[gap <= MARGIN * _distance(before, after)] = 0
+        for gap, ours, before, after in zip(gaps, actual, base, results, strict=True):
+            if not shakes and all(rule.instead is anything for rule in used):
+                gap[differs(before, after)] = 0  # These depend on an element that may be anything.
+            # A NaN or an infinity against something else needs a trial that gives Kiln's kind of value.
+            is_alike = ~differs(ours, after) | (np.isfinite(ours) & np.isfinite(after))
+            gap[np.where(np.isfinite(gap), gap <= MARGIN * _distance(before, after), is_alike)] = 0
         if not any(gap.any() for gap in gaps):
             return True
     return False
@@ -142,14 +147,14 @@ def _node_by_node(case, feed, step):
     return [values[name] for name in case.outputs]
 
 
-def _scrambled(node, operands, results, rng, headings):
+def _scrambled(node, operands, results, rng, used):
     for rule in DECLARED:
         if node.op not in rule.ops:
             continue
         masks = rule.covers(node, operands, node.run(operands))
         masks = masks if isinstance(masks, list) else [masks] * len(results)
         if any(np.any(mask) for mask in masks):
-            headings.add(rule.heading)
+            used.add(rule)
             results = [
                 np.where(mask, rule.instead(y, rng), y) for mask, y in zip(masks, results, strict=True)
             ]

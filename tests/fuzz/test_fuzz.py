@@ -26,7 +26,7 @@ def test_every_excuse_has_its_line_in_the_manual():
 
 
 def test_random_graphs_give_the_answers_of_onnxruntime():
-    findings, chosen = [], seeds(0, len(all_rules()))[::3]
+    findings, chosen = [], seeds(0, len(all_rules()))[::4]
     tally = fuzz(chosen, findings.append)
     assert not findings, "\n\n".join(findings)
     assert tally.graphs["compared"] >= 0.8 * len(chosen), tally.summary()

@@ -30,6 +30,12 @@ def reads_unrounded(graph: Graph, node: Node, value: Value) -> bool:
     return (in_float32[0] and (in_float32[1] or casts[1])) or (casts[0] and in_float32[1])
 
 
+def runs_in_float16(graph: Graph, node: Node) -> bool:
+    """Whether ORT runs the node in a float16 kernel, some of which differ from their float32 twins."""
+    result = node.outputs[0]
+    return result is not None and result.dtype == "float16" and not _runs_in_float32(graph, node)
+
+
 def _runs_in_float32(graph: Graph, node: Node) -> bool:
     if not _has_kernel(node):
         return True

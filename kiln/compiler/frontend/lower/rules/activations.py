@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from kiln.compiler.frontend.lower.float16 import runs_in_float16
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import NUMBERS, pointwise, rule
 from kiln.compiler.frontend.lower.scalars import at_least, clip, finite_range
@@ -102,6 +103,6 @@ def clip_to_bounds(
             return b.reshape(op.tensor(position), ())[()]
         return extreme.astype(x.dtype) if attribute is None else const(attribute, x.dtype)
 
-    lowest, highest = finite_range(x.dtype)
+    lowest, highest = finite_range("float16" if runs_in_float16(op.graph, op.node) else x.dtype)
     low, high = bound(min, 1, lowest), bound(max, 2, highest)
     return b.map(lambda element: clip(element, low, high), x)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
+from kiln.compiler.frontend.lower.float16 import runs_in_float16
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, NUMBERS, pointwise, rule
-from kiln.compiler.ir.expr import FLOATS, SIGNED, UNSIGNED, Const, Expr, Tensor, call, equal, select
+from kiln.compiler.ir.expr import FLOATS, SIGNED, UNSIGNED, Const, Expr, Tensor, call, const, equal, select
 from kiln.compiler.ir.program_builder import ProgramBuilder
 
 _FUNCTIONS = (
@@ -39,9 +40,15 @@ def reciprocal(x: Expr) -> Expr:
     return 1 / x
 
 
-@pointwise("Sign", dtypes=NUMBERS)
-def sign(x: Expr) -> Expr:
-    return select(x > 0, 1, x if x.dtype in UNSIGNED else select(x < 0, -1, x))
+@rule("Sign", dtypes=NUMBERS)
+def sign(b: ProgramBuilder, op: Operation) -> Tensor:
+    drops_nan = runs_in_float16(op.graph, op.node)
+
+    def element(x: Expr) -> Expr:
+        rest = const(0, x.dtype) if drops_nan else x
+        return select(x > 0, 1, x if x.dtype in UNSIGNED else select(x < 0, -1, rest))
+
+    return b.map(element, op.tensor(0))
 
 
 @pointwise("Mod", dtypes=NUMBERS)

@@ -19,7 +19,18 @@ _QUANTIZE_ATTRIBUTES = {"output_dtype": ANY_VALUE, "saturate": ANY_VALUE, "preci
 @rule("QuantizeLinear", domain=MICROSOFT, dtypes=("float16", "float32"))
 def quantize(b: ProgramBuilder, op: Operation, *, axis: int = 1, block_size: int = 0) -> Tensor:
     x = op.tensor(0)
-    return quantized.quantize(b, x, *parameters(b, op, 1, x.shape, axis, block_size), op.dtype)
+    scale, zero = parameters(b, op, 1, x.shape, axis, block_size)
+    if op.node.opset < 23 or op.value(1).dtype != "float16":
+        return quantized.quantize(b, x, scale, zero, op.dtype)
+
+    def in_float16(value: Expr) -> Expr:
+        return value.astype("float16").astype("float32")
+
+    def element(value: Expr, step: Expr, shift: Expr) -> Expr:
+        """From opset 23, the division has the scale's precision."""
+        return quantized.saturated(in_float16(in_float16(value) / step), shift, op.dtype)
+
+    return b.map(element, x, scale, zero, shape=x.shape)
 
 
 @rule("DequantizeLinear", dtypes=(*_QUANTIZED, "int32"), attributes={"output_dtype": ANY_VALUE})
