@@ -9,7 +9,7 @@ from kiln.compiler.frontend.lower.float16 import FLOAT16_KERNELS
 from kiln.compiler.frontend.lower.registry import all_rules
 from kiln.gpu import host_gpu
 from kiln.targets import resolve_target
-from tests.support import build, model
+from tests.support import build, compile_artifact, model
 from tests.support.emulated_gpu import emulated
 from tests.support.graphs import normal
 
@@ -208,3 +208,13 @@ def test_sign_and_clip_follow_the_float16_kernels(check):
     graph = model("""g (float16[N] x) => (float16[N] s, float16[N] c, float16[N] y) {
         s = Sign(x) c = Clip(x) a = Neg(x) b = Clip(a) y = Neg(b) }""")
     check(graph, {"x": np.array([np.nan, np.inf, -np.inf, -2], np.float16)})
+
+
+def test_what_onnxruntime_does_against_the_standard_is_left_to_it(tmp_path):
+    graph = model("""g (float[2, 3, 1] x) => (float[?, ?, ?] y) <int64[2] s = {9, 7}> {
+        r = Resize<axes = [-2, -1], keep_aspect_ratio_policy = "not_smaller">(x, , , s)
+        c = Celu<alpha = 0.0>(r) y = Min(c, r) }""")
+    artifact = compile_artifact(graph, tmp_path)
+    assert [node.op_type for node in artifact.report.fallback_nodes] == ["Resize", "Celu"]
+    assert not artifact.report.repairs
+    artifact.assert_matches({"x": normal(2, 3, 1)})

@@ -16,6 +16,8 @@ class Declared:
 
 
 DECLARED = []
+# The calls that Kiln refuses although ORT may return something, by their message.
+REFUSALS = {"an empty image cannot be sampled": "Sampling an empty image"}
 
 
 def anything(y, rng):
@@ -175,6 +177,12 @@ def _scores_past_float16(node, operands, results):
 def _value_of_a_hidden_key(node, operands, results):
     is_odd = any(_is_not_finite(x).any() for x in (operands[2], *operands[5:6]) if x is not None)
     return [is_odd & np.isnan(results[0]), *[False] * (len(results) - 1)]
+
+
+@declared("Hidden keys in Attention", "Attention")
+def _mask_of_a_hidden_key(node, operands, results):
+    has_odd_mask = any(x is not None and not (x < np.inf).all() for x in operands[3:4])
+    return [has_odd_mask & np.isnan(y) for y in results]
 
 
 @declared("Casts to an integer that cannot hold the number", "Cast CastLike")

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tests.fuzz.cases import Node, Rejected
-from tests.fuzz.declared import DECLARED, anything, differs
+from tests.fuzz.declared import DECLARED, REFUSALS, anything, differs
 from tests.fuzz.rounding import is_exact, run_shaken
 
 # Of each value's own size. A graph of exact ops gets none.
@@ -63,6 +63,8 @@ class Comparison:
         try:
             actual = self.ours.run(None, given)
         except Exception as error:
+            if heading := next((h for message, h in REFUSALS.items() if message in str(error)), None):
+                return f"excused: {heading}"
             return Fault(f"the call fails: {error}", feed)
         for name, ours, theirs in zip(self.case.outputs, actual, expected, strict=True):
             if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
@@ -148,7 +150,7 @@ def _node_by_node(case, feed, step):
 
 
 def _scrambled(node, operands, results, rng, used):
-    for rule in DECLARED:
+    for rule in rng.permutation(DECLARED):
         if node.op not in rule.ops:
             continue
         masks = rule.covers(node, operands, node.run(operands))

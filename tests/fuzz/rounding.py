@@ -31,6 +31,8 @@ SUMMING = ops(
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
     TransposeMatMul""",
 )
+# Exact but for the sign of a zero.
+_EITHER_ZERO = ops("Clip GlobalMaxPool Max MaxPool Min ReduceMax ReduceMin Relu")
 _KEY_MASKS = {"com.microsoft.Attention": 3, "com.microsoft.MultiHeadAttention": 4}  # that input's position
 _RESIZES = ("Resize", "Upsample")
 INTERPOLATING = (*_RESIZES, "GridSample", "RoiAlign")
@@ -44,8 +46,15 @@ def is_exact(node):
 
 
 def run_shaken(node, operands, rng):
-    if is_exact(node):
+    if is_exact(node) and node.op not in _EITHER_ZERO:
         return node.run(operands)
+    results = node.run(operands) if is_exact(node) else _run_inexact(node, operands, rng)
+    return [
+        np.where((y == 0) & (rng.random(y.shape) < 0.5), -y, y) if y.dtype.kind == "f" else y for y in results
+    ]
+
+
+def _run_inexact(node, operands, rng):
     if node.op in SUMMING:
         count = 1 if node.op in _RESIZES else len(operands)  # Scales set the shape.
         operands = [_shaken(array, rng) for array in operands[:count]] + operands[count:]

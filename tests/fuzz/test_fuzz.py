@@ -9,7 +9,7 @@ from kiln.compiler.frontend.lower import all_rules, registry
 from kiln.compiler.ir.expr import call, select
 from tests.conformance.operators import PAGE
 from tests.fuzz.campaign import fuzz
-from tests.fuzz.declared import DECLARED
+from tests.fuzz.declared import DECLARED, REFUSALS
 from tests.fuzz.draft import name_of
 from tests.fuzz.drawing import draw_case
 from tests.fuzz.generators import GENERATORS
@@ -22,7 +22,8 @@ def test_every_rule_has_a_generator():
 
 def test_every_excuse_has_its_line_in_the_manual():
     page = PAGE.read_text(encoding="utf-8")
-    assert [rule.heading for rule in DECLARED if f"- **{rule.heading}.**" not in page] == []
+    headings = [*(rule.heading for rule in DECLARED), *REFUSALS.values()]
+    assert [heading for heading in headings if f"- **{heading}.**" not in page] == []
 
 
 def test_random_graphs_give_the_answers_of_onnxruntime():

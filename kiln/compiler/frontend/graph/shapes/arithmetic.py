@@ -145,7 +145,8 @@ def _resize(op: NodeView) -> Shapes:
         resized = op.dims_or_unknown(3)
         if (policy := op.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch":
             old = [shape[axis] for axis in axes]
-            scale = common_scale(old, resized, policy)
+            # ORT departs from the standard, and skips an axis that counts from the end.
+            scale = common_scale(old, resized, policy) if min(axes) >= 0 else None
             resized = [None if scale is None else int(float(np.float32(scale * fixed(n))) + 0.5) for n in old]
     else:
         scales = op.attribute("scales") or op.constant(2 if op.has(2) else 1).tolist()

@@ -9,7 +9,7 @@ from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import NUMBERS, pointwise, rule
 from kiln.compiler.frontend.lower.scalars import at_least, clip, finite_range
 from kiln.compiler.ir.expr import FLOATS, SIGNED, Expr, Tensor, call, const, select
-from kiln.compiler.ir.program_builder import ProgramBuilder
+from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported
 
 
 @pointwise("Relu", dtypes=FLOATS + SIGNED)
@@ -44,6 +44,8 @@ def selu(x: Expr, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009
 
 @pointwise("Celu", dtypes=FLOATS)
 def celu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    if alpha == 0:
+        raise Unsupported("an alpha of 0 divides by zero")
     return select(x < 0, alpha * call("expm1", x / alpha), x)
 
 
