@@ -32,7 +32,7 @@ SUMMING = ops(
     TransposeMatMul""",
 )
 # Exact but for the sign of a zero.
-_EITHER_ZERO = ops("Clip GlobalMaxPool Max MaxPool Min ReduceMax ReduceMin Relu")
+_EITHER_ZERO = ops("Clip GlobalMaxPool Max MaxPool Min ReduceMax ReduceMin Relu Where")
 _KEY_MASKS = {"com.microsoft.Attention": 3, "com.microsoft.MultiHeadAttention": 4}  # that input's position
 _RESIZES = ("Resize", "Upsample")
 INTERPOLATING = (*_RESIZES, "GridSample", "RoiAlign")
