@@ -218,3 +218,21 @@ def test_what_onnxruntime_does_against_the_standard_is_left_to_it(tmp_path):
     assert [node.op_type for node in artifact.report.fallback_nodes] == ["Resize", "Celu"]
     assert not artifact.report.repairs
     artifact.assert_matches({"x": normal(2, 3, 1)})
+
+
+def test_a_mean_that_is_subtracted_keeps_a_leading_infinity(check):
+    graph = model("""g (float[N, 2] x) => (float[N, 1] m, float[N, 2] y) {
+        m = ReduceMean<axes = [1]>(x) y = Sub(x, m) }""", opset=17)  # fmt: skip
+    check(graph, {"x": floats([-np.inf, 1], [1, np.inf], [1, 3])})
+
+
+def test_einsum_sums_as_reduce_sum_does(check):
+    graph = model("""g (int32[N, M] a, float[N, K] x, float[N] w) => (int32[N] s, float[N] y) {
+        s = Einsum<equation = "ab->a">(a) y = Einsum<equation = "ab,a->a">(x, w) }""")
+    a = np.array([[2**30] * 3, [1, 2, 3]], np.int32)
+    check(graph, *({"a": a, "x": np.ones((2, k), np.float32), "w": floats(np.inf, 2)} for k in (0, 2)))
+
+
+def test_an_integer_to_the_power_of_one_goes_through_double_precision(check):
+    graph = model("g (int64[N] x) => (int64[N] y) <int64 one = {1}> { y = Pow(x, one) }")
+    check(graph, {"x": np.array([2**53 + 1, -7])})

@@ -96,6 +96,7 @@ _NORMALIZATIONS = {op for op in SUMMING if "Normalization" in op}
     "NaN or infinity",
     {
         *_NORMALIZATIONS,
+        "Einsum",
         "ReduceLogSumExp",
         "LogSoftmax",
         "SoftmaxCrossEntropyLoss",
@@ -183,6 +184,12 @@ def _value_of_a_hidden_key(node, operands, results):
 def _mask_of_a_hidden_key(node, operands, results):
     has_odd_mask = any(x is not None and not (x < np.inf).all() for x in operands[3:4])
     return [has_odd_mask & np.isnan(y) for y in results]
+
+
+@declared("Casts to an integer that cannot hold the number", "Pow")
+def _unrepresentable_power(node, operands, results):
+    power = np.power(*(x.astype(float) for x in operands))
+    return results[0].dtype.kind != "f" and _unrepresentable(node, [power], results)
 
 
 @declared("Casts to an integer that cannot hold the number", "Cast CastLike")

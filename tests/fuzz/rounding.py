@@ -68,6 +68,8 @@ def _run_inexact(node, operands, rng):
         floor = _peak(operands[0])
     elif node.op == "Attention" and results[0].dtype == np.float16:  # ORT rounds the weights to float16.
         floor = _peak(operands[2]) * 2.0**-12 / LAST_BITS
+    elif node.op in ("GRU", "LSTM"):  # A gate's error is multiplied by the state.
+        floor = max([1.0, *(_peak(state) for state in operands[5:7] if state is not None)])
     elif _may_hide_every_key(node, operands):  # The scores are then rounded beside a penalty of 10,000.
         floor = _peak(results[0]) * 2.0**-11 / LAST_BITS
     # The errors of a long sum of like terms all lean one way.
@@ -90,6 +92,8 @@ def _shaken(array, rng, floor=0.0, times=1):
     info = np.finfo(array.dtype)
     # A float16 is rounded from a float32, whose last bits can tip it by one unit.
     share = max(times * LAST_BITS, float(info.eps))
-    reach = abs(array.astype(float)) * share + floor * LAST_BITS
+    reach = (
+        abs(array.astype(float)) * share + floor * LAST_BITS + float(info.smallest_subnormal) * (array != 0)
+    )
     moved = np.clip(array + reach * rng.uniform(-1, 1, array.shape), -info.max, info.max)
     return np.where(np.isfinite(array), moved, array).astype(array.dtype)

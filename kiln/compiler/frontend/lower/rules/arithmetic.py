@@ -61,7 +61,7 @@ def modulo(x: Expr, y: Expr, *, fmod: int = 0) -> Expr:
 
 @pointwise("Pow", since=7, dtypes=NUMBERS)
 def power(x: Expr, exponent: Expr) -> Expr:
-    if isinstance(exponent, Const) and exponent.value in (1, 2, 3):
+    if isinstance(exponent, Const) and exponent.value in ((1, 2, 3) if x.dtype in FLOATS else (2, 3)):
         return x if exponent.value == 1 else x * x if exponent.value == 2 else x * x * x
     # As in C++, any pair of types but two floats is raised in double precision.
     dtype = "float32" if x.dtype == exponent.dtype == "float32" else "float64"

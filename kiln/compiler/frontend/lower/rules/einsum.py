@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import NUMBERS, rule
+from kiln.compiler.frontend.lower.scalars import truncated_into
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import Expr, Tensor
+from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, if_less
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported
 
 
@@ -39,7 +40,12 @@ def einsum(b: ProgramBuilder, op: Operation, *, equation: str) -> Tensor:
     for term in others:
         needed -= Counter(term.labels)
         result = _product(b, result, term, needed)
-    return b.transpose(result.tensor, [result.labels.index(label) for label in wanted])
+    total = b.transpose(result.tensor, [result.labels.index(label) for label in wanted])
+    count = dims.product(size for term in terms for label, size in term.sizes.items() if label in lone)
+    if not others or not lone:
+        return total
+    # A sum of nothing is 0, even where that 0 was multiplied by an infinity.
+    return b.compute(total.shape, lambda i: if_less(0, count, total[i], 0))
 
 
 def _labels(text: str, rank: int) -> tuple[str, ...]:
@@ -58,12 +64,15 @@ def _summed(b: ProgramBuilder, term: _Term, dropped: Collection[str]) -> _Term:
         return term
     summed = tuple(label for label in sizes if label in dropped)
     b.require_shape(term.tensor.shape, [sizes[x] for x in term.labels], "a diagonal needs equal sizes")
+    saturates = bool(summed) and term.tensor.dtype not in FLOATS  # as in ReduceSum
 
     def element(i: Shape, r: Shape) -> Expr:
         positions = dict(zip(kept + summed, i + r, strict=True))
-        return term.tensor[[positions[label] for label in term.labels]]
+        value = term.tensor[[positions[label] for label in term.labels]]
+        return value.astype("float64") if saturates else value
 
-    return _Term(b.reduce("add", [sizes[x] for x in kept], [sizes[x] for x in summed], element), kept)
+    total = b.reduce("add", [sizes[x] for x in kept], [sizes[x] for x in summed], element)
+    return _Term(b.map(lambda x: truncated_into(x, term.tensor.dtype), total) if saturates else total, kept)
 
 
 def _product(b: ProgramBuilder, left: _Term, right: _Term, needed: Collection[str]) -> _Term:

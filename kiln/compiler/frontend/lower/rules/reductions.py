@@ -69,13 +69,12 @@ def _is_subtracted(op: Operation) -> bool:
 def centre_along(b: ProgramBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     """The mean, as a distance from the first element. That of a constant row is then exact, where a
     normalisation would blow its rounding up. Its error is small beside the row's spread, though not always
-    beside
-    itself."""
+    beside itself."""
     count = dims.product(x.shape[axis] for axis in axes)
 
     def first(i: Shape) -> Expr:
         element = x[[0 if axis in axes else position for axis, position in enumerate(i)]]
-        return if_less(0, count, element, 0)
+        return if_less(0, count, select(is_finite(element), element, 0), 0)
 
     distance = mean_along(b, x.shape, axes, lambda i: x[i] - first(i))
     return b.compute(distance.shape, lambda i: first(i) + distance[i])
