@@ -48,6 +48,9 @@ class Comparison:
     def __init__(self, case, built):
         self.case, self.ours, self.theirs = case, built.session(), case.session()
         self.is_exact = all(map(is_exact, case.nodes))
+        # A float64 that was cast from a narrower type has no more bits than that had.
+        has_narrow = any(tensor.dtype in ("float16", "float32") for tensor in case.tensors.values())
+        self.tolerances = TOLERANCES | ({"float64": TOLERANCES["float32"]} if has_narrow else {})
 
     @cached_property
     def unoptimised(self):
@@ -98,7 +101,7 @@ class Comparison:
         """How far each value is off, or 0 where that is within the tolerance."""
         gap = _distance(ours, theirs)
         if theirs.dtype.kind == "f" and not self.is_exact:
-            allowed = TOLERANCES[theirs.dtype.name] * abs(theirs.astype(float)) + _smallest(theirs.dtype)
+            allowed = self.tolerances[theirs.dtype.name] * abs(theirs.astype(float)) + _smallest(theirs.dtype)
             gap[np.isfinite(gap) & (gap <= allowed)] = 0
         return gap
 
