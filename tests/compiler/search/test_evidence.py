@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import assert_compiles, compile_artifact, model
+from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 
 
@@ -71,6 +71,7 @@ def test_skipped_checks_are_a_warning_that_names_what_ran(tmp_path):
 )
 def test_a_hard_case_blames_no_declared_difference_and_no_rounding(tmp_path, body):
     text = f"g (float[2, 3, 37, 41] x) => (float[2, 3, 37, 41] y) <int64[1] last = {{3}}> {{ {body} }}"
-    report = assert_compiles(model(text, initializers={"scale": normal(3)}), tmp_path).report
+    report = compile_artifact(model(text, initializers={"scale": normal(3)}), tmp_path).report
+    assert not report.fallback_nodes
     assert report.summary.verified == "model" and report.summary.max_error < 1e-4 and not report.warnings
     assert [check.label for check in report.checks] == ["usual", "ties", "constant"]
