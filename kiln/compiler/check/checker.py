@@ -140,25 +140,27 @@ class Checker:
         misses = left = _misses(found, ordinary)
         noise: Differences = []
         for noise in self._trials(original(), feeds, expected, ordinary) if misses else ():
-            left = [(n, name) for n, name in left if not found[n][name].is_within(noise[n][name])]
-            if not left:  # More trials could only widen the allowance.
+            if not (
+                left := self._unexplained(left, found, noise, expected)
+            ):  # More trials could only widen the allowance.
                 break
         drowned = [miss for miss in misses if noise and self._drowns(noise, miss, expected)]
-        telling = [miss for miss in left if miss not in drowned]
         for number in range(len(ordinary), len(found)):
-            if not telling and (telling := self._hard_misses(number, found, feeds, expected, original)):
+            if not (left or drowned) and (
+                left := self._hard_misses(number, found, feeds, expected, original)
+            ):
                 continue
             # What is excused in a hard case says nothing of the artifact's error.
             found[number] = {name: each for name, each in found[number].items() if each.passes}
 
         errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
         excess = max((difference.excess for case in found for difference in case.values()), default=0.0)
-        if telling or left:
-            number, name = (telling or left)[0]
+        if left:
+            number, name = left[0]
             label = self.reference.answers[number].case.label
             fault = f"{quote(name)} differs from the original's in the {label} check: {found[number][name]}"
-            return Outcome(errors, fault, comparable=bool(telling), case=number, excess=excess, noise=noise)
-        # The artifact's rounding has passed, so it is one more draw of the noise.
+            return Outcome(errors, fault, case=number, excess=excess)
+        # No fault was shown, so the artifact's rounding is one more draw of the noise.
         noise = [worst_of_runs([case, seen]) for case, seen in zip(noise, found, strict=False)]
         return Outcome(errors, amplifies=bool(misses), comparable=not drowned, excess=excess, noise=noise)
 
@@ -173,11 +175,15 @@ class Checker:
         """Those that neither rounding nor a declared difference explains."""
         left = _misses(found, [case])
         for noise in self._trials(original(), feeds, expected, [case]) if left else ():
-            left = [(n, name) for n, name in left if not found[n][name].is_within(noise[n][name])]
-            left = [miss for miss in left if not self._drowns(noise, miss, expected)]
-            if not left:
+            if not (left := self._unexplained(left, found, noise, expected)):
                 break
         return left if left and not meets_declared_difference(self.reference, original(), feeds[case]) else []
+
+    def _unexplained(
+        self, misses: Sequence[Miss], found: Differences, noise: Differences, expected: Sequence[Tensors]
+    ) -> list[Miss]:
+        beyond = [(n, name) for n, name in misses if not found[n][name].is_within(noise[n][name])]
+        return [miss for miss in beyond if not self._drowns(noise, miss, expected)]
 
     def _drowns(self, noise: Differences, miss: Miss, expected: Sequence[Tensors]) -> bool:
         number, name = miss
