@@ -13,6 +13,7 @@ from pathlib import Path
 import onnxruntime
 
 from benchmarks import generated, rivals
+from benchmarks.chart import speedup_chart
 from benchmarks.footprint import measure_footprint
 from benchmarks.measure import (
     allowed_error,
@@ -38,6 +39,7 @@ class Benchmark:
     threads: int
     passed: bool = True
     ratios: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    charted: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def compile(self, path: Path, hints: Mapping[str, object], name: str) -> Compiled:
         options = {"keep": "all", "threads": self.threads, "cache": False, "tune_seconds": self.settings.tune}
@@ -65,6 +67,8 @@ class Benchmark:
             rival = rivals.openvino_runner(path, feeds, self.threads)
             ratios["vs OpenVINO"] = race(rival, ours, pause=rivals.PAUSE_SECONDS).ratio
             del rival
+        if model.generator is None:
+            self.charted[name] = dict(ratios)
         if self.settings.ranged:
             self.compile(path, model.ranged_hints, f"{name}-ranged")
             ratios["ranged vs fixed"] = race(ours, self.runner(f"{name}-ranged", feeds)).ratio
@@ -103,6 +107,9 @@ class Benchmark:
         ]
         if means:
             print(f"\nGeometric mean of the real fp32 models: {', '.join(means)}")
+        if self.settings.chart and self.charted:
+            title = f"Kiln's speed-up on {self.threads} thread(s), {processor_name()}"
+            self.settings.chart.write_text(speedup_chart(title, self.charted), encoding="utf-8")
         return self.passed
 
 
@@ -153,6 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tune", type=float, default=0, metavar="SECONDS", help="the option tune_seconds")
     add("--ranged", action="store_true", help="also compile for batch 1..8 and sequence 1..512")
     add("--retrained", action="store_true", help="also time a compile with other weights")
+    add("--chart", type=Path, metavar="SVG", help="draw the real models' speed-ups in this file")
     add("--out", type=Path, metavar="DIR", help="keep the unpacked artifacts in DIR/NAME")
     add(
         "--server", metavar="URL", help="use this service, with KILN_API_KEY if set, in place of starting one"
