@@ -1,4 +1,4 @@
-"""Stages for convolution, channels last: an implicit matmul over the window's taps, or a depthwise sum."""
+"""Stages for convolution, channels last: an implicit matmul over the window's taps, or plain sums."""
 
 from __future__ import annotations
 
@@ -78,6 +78,24 @@ def depthwise_stages(op: Conv, buffers: Buffers) -> list[Stage]:
         *stages,
         Stage(output, shape, dims.ravel(index, shape), Total("float32"), Reduction("add", window, product)),
     ]
+
+
+def dot_product_stages(op: Conv, buffers: Buffers) -> list[Stage]:
+    """Each result is a sum of its own over the taps and channels, for constant weights."""
+    filters, channels, *window = op.weights.shape
+    shape, extents = (op.output.shape[0], *op.output.shape[2:], filters), (*window, channels)
+    sample, *place, column = index = index_of(axes_of(shape))
+    *tap, channel = step = index_of(axes_of(extents, "r"))
+    stages, pixel = pixel_reader(op, buffers)
+    weights = op.weights.data
+    assert weights is not None
+    packed = buffers.constant(weights, "channels last", weights.size, lambda: np.moveaxis(weights, 1, -1))
+    weight = Load("float32", packed, (dims.ravel((column, *step), (filters, *extents)),))
+    first = column // (filters // op.groups) * channels
+    term = _where_inside(pixel(sample, _positions(op, place, tap), first + channel), lambda x: x * weight)
+    output, _ = buffers.locate(op.output, (sample, column, *place))
+    total = Reduction("add", extents, term)
+    return [*stages, Stage(output, shape, dims.ravel(index, shape), Total("float32"), total)]
 
 
 def _where_inside(pixel: Expr, use: Callable[[Expr], Expr]) -> Expr:

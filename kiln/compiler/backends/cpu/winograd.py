@@ -81,13 +81,14 @@ def choose_tile_side(op: Conv, product: Product, tuning: Tuning) -> int | None:
     return ranked[tuning.variant.algorithm % len(ranked)]
 
 
+def pick(options: Sequence[Expr], position: Dim) -> Expr:
+    """The position is that of an unrolled axis, so the choice is made at compile time."""
+    rest = pick(options[1:], position - 1) if len(options) > 1 else options[0]
+    return expr.if_less(position, 1, options[0], rest)
+
+
 def _both_ways(transform: Transform, side: int, at: Callable[[int, int], Expr], y: Dim, x: Dim) -> Expr:
-    """Element (y, x) of the transformed tile. Both are unrolled, so the choice is made at compile time."""
-
-    def pick(options: Sequence[Expr], position: Dim) -> Expr:
-        rest = pick(options[1:], position - 1) if len(options) > 1 else options[0]
-        return expr.if_less(position, 1, options[0], rest)
-
+    """Element (y, x) of the transformed tile."""
     columns = [transform([at(row, column) for row in range(side)]) for column in range(side)]
     return pick([pick(transform(row), x) for row in zip(*columns, strict=True)], y)
 

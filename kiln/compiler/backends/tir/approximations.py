@@ -1,4 +1,4 @@
-"""float32 exp, log, erf, tanh and sigmoid as arithmetic that vectorises; libm's are scalar calls.
+"""float32 exp, log, erf, tanh, sine and their kin as arithmetic that vectorises; libm's are scalar calls.
 
 The coefficients are minimax fits. Each function passes NaN on and has libm's limits at the
 infinities. Relative errors, measured against float64: exp and log 3e-7, the others 6e-7.
@@ -24,6 +24,11 @@ _ERF_TOP = (1.12837915, 0.189667596, 0.0526681877, 0.00373838001, 0.000285063105
 _ERF_BOTTOM = (1.0, 0.501421312, 0.11381928, 0.0149143448, 0.00115738467, 3.82700262e-05)
 _TANH_TOP = (1.0, 0.134132466, 0.00353402646, 2.12510385e-05, 1.42692218e-08)
 _TANH_BOTTOM = (1.0, 0.467465693, 0.0260227498, 0.000334886418, 8.14512047e-07)
+_SINE = (-0.166666598, 0.00833307141, -0.000198098691, 2.60618278e-06)
+# The first three have nine bits each, so their products with a whole number up to 2^15 are exact.
+_HALF_PI = (1.5703125, 0.00048351287841796875, 3.1385570764541626e-07, 6.077094383272197e-11)
+# Past these magnitudes the approximation does not hold, and libm is called.
+LARGEST_ARGUMENTS = {"sin": 2.0**15, "cos": 2.0**15}
 
 
 def _bits_as(dtype: str, x: Expr) -> Expr:
@@ -89,9 +94,37 @@ def _saturating(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[fl
     return _within(x * _polynomial(square, top) / _polynomial(square, bottom), 1.0)
 
 
+def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns * pi / 2), from the distance to its nearest zero."""
+    rounded = fma(x, 1 / math.pi, quarter_turns / 2) + _ROUNDER
+    zero = (rounded - _ROUNDER) * 2.0 - float(quarter_turns)
+    for part in _HALF_PI:
+        x = fma(zero, -part, x)
+    square = x * x
+    value = fma(x * square, _polynomial(square, _SINE), x)
+    sign = call("shl", _bits_as("int32", rounded), 31)
+    return _within(_bits_as("float32", call("xor", _bits_as("int32", value), sign)), 1.0)
+
+
+def _log1p(x: Expr) -> Expr:
+    """The quotient undoes the rounding of 1 + x."""
+    rounded = x + 1.0
+    is_plain = equal(rounded, 1.0) | equal(x, math.inf)
+    return select(is_plain, x, _log(rounded) * (x / (rounded - 1.0)))
+
+
+def _expm1(x: Expr) -> Expr:
+    series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 10)])
+    return select(call("abs", x) < 0.75, series, _exp(x) - 1.0)
+
+
 APPROXIMATIONS: Mapping[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "log": _log,
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
     "erf": lambda x: _saturating(x, 4.2, _ERF_TOP, _ERF_BOTTOM),
     "tanh": lambda x: _saturating(x, 9.4, _TANH_TOP, _TANH_BOTTOM),
     "sigmoid": lambda x: 1.0 / (1.0 + _exp(-x)),

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from kiln.compiler.backends.tir import operations
-from kiln.compiler.backends.tir.approximations import APPROXIMATIONS
+from kiln.compiler.backends.tir.approximations import APPROXIMATIONS, LARGEST_ARGUMENTS
 from kiln.compiler.backends.tir.builder import Tir, TirBuilder, int64, run, splat, vector_type
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Axis, Dim
@@ -116,18 +116,39 @@ class Emitter(TirBuilder):
         # The operands come first, so that the depth of an approximation does not add to theirs.
         args = [self.value(arg, lanes) for arg in node.args]
         if self.approximates and dtype == "float32" and node.op in APPROXIMATIONS:
-            return self.value(APPROXIMATIONS[node.op](node.args[0]), lanes)
+            return self._approximate(node, args[0], lanes)
         if node.op == "cast":
             return operations.convert(args[0], dtype, node.dtype, lanes)
         if node.op == "bits":
             return tirx.reinterpret(vector_type(node.dtype, lanes), args[0])
         if not operations.is_scalar_only(node.op, dtype):
             return self.operate(node.op, dtype, args, lanes)
+        return self._scalar_calls(node.op, dtype, args, lanes)
+
+    def _approximate(self, node: Call, argument: Tir, lanes: int) -> Tir:
+        value = self.value(APPROXIMATIONS[node.op](node.args[0]), lanes)
+        if node.op not in LARGEST_ARGUMENTS:
+            return value
+        result = self.local(vector_type(node.dtype, lanes))
+        self.set(result, value)
+        is_large = self.value(expr.call("abs", node.args[0]) > LARGEST_ARGUMENTS[node.op], lanes)
+        has_large = is_large
+        if lanes > 1:
+            has_large = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", is_large)
+
+        def from_libm() -> None:
+            exact = self._scalar_calls(node.op, node.dtype, [argument], lanes)
+            self.set(result, tirx.Select(is_large, exact, value))
+
+        self.emit(tirx.IfThenElse(has_large, self.block(from_libm), None))
+        return self.get(result)
+
+    def _scalar_calls(self, op: str, dtype: str, args: list[Tir], lanes: int) -> Tir:
         if lanes == 1:
-            return self._scalar_call(node.op, dtype, args)
+            return self._scalar_call(op, dtype, args)
         each = ([self.bind(tirx.Shuffle([arg], [lane])) for arg in args] for lane in range(lanes))
         return tirx.Shuffle(
-            [self.bind(self._scalar_call(node.op, dtype, one)) for one in each], list(range(lanes))
+            [self.bind(self._scalar_call(op, dtype, one)) for one in each], list(range(lanes))
         )
 
     def _scalar_call(self, op: str, dtype: str, args: list[Tir]) -> Tir:

@@ -8,6 +8,10 @@ from tests.support import assert_compiles, model
 EXACT = {
     "Exp": (np.exp, 3e-7),
     "Log": (np.log, 3e-7),
+    "Sin": (np.sin, 6e-7),
+    "Cos": (np.cos, 6e-7),
+    "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 6e-7),
+    "Softplus": (lambda x: np.logaddexp(x, 0), 6e-7),
     "Erf": (np.vectorize(math.erf), 6e-7),
     "Tanh": (np.tanh, 6e-7),
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 6e-7),
