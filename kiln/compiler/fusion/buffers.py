@@ -35,6 +35,7 @@ class Buffers:
         self.tuning = tuning
         # Packing waits until the artifact is written, so that only one packed weight is in memory at a time.
         self.constants: dict[Tensor, Callable[[], Array]] = {}
+        self.identities: dict[Tensor, Hashable] = {}  # equal for equal constants, in any program
         self.inlined: dict[Tensor, Compute] = {}
         self._placed: dict[Tensor, tuple[Tensor, Order]] = {}
         self._flat: set[Tensor] = set()
@@ -62,6 +63,7 @@ class Buffers:
         if key not in self._shared:
             self._shared[key] = flat_buffer(size, dtype)
             self.constants[self._shared[key]] = pack
+            self.identities[self._shared[key]] = key
         return self._shared[key]
 
     def locate(self, tensor: Tensor, index: Sequence[Dim]) -> tuple[Tensor, Dim]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,6 +85,7 @@ class Schedule:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     constants: Mapping[Tensor, Callable[[], Array]]
+    identities: Mapping[Tensor, Hashable]  # equal for equal constants, in any schedule
 
     @property
     def calls(self) -> list[Invocation]:

@@ -26,7 +26,7 @@ class ConstantMatrices:
     ) -> Tensor:
         """`form` names `pack`, which takes the array of `shape`."""
         source = buffers.constants[self.buffer]
-        key = self.buffer, self.shape, form
+        key = buffers.identities[self.buffer], self.shape, form
         return buffers.shared_constant(key, size, lambda: pack(source().reshape(self.shape)), dtype)
 
 

@@ -25,4 +25,6 @@ def schedule_groups(
             if block.is_loop
             else [Repetition((call,)) for call in calls]
         )
-    return Schedule(tuple(runs), staged.inputs, staged.outputs, staged.buffers.constants)
+    return Schedule(
+        tuple(runs), staged.inputs, staged.outputs, staged.buffers.constants, staged.buffers.identities
+    )

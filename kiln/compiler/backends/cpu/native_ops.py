@@ -38,13 +38,13 @@ def native_ops(
     for op in ops:
         b.start_node(origins.get(op.output, ""), "")
         if isinstance(op, MatMul | Conv) and not op.zeros:
-            if op.inputs[1].data is None:
+            if (weights := op.inputs[1].data) is None:
                 op = replace(op, precision="float32")
             elif _rounds(op, machine):
                 left = rounded(op.inputs[0])
                 op = replace(op, left=left) if isinstance(op, MatMul) else replace(op, image=left)
             elif isinstance(op, MatMul) and op.precision == "float32":
-                op = replace(op, precision=_lossless_type(op.inputs[1].data))
+                op = replace(op, precision=_lossless_type(weights))
         b.ops.append(op)
     return with_integer_operands(b.ops, {**b.origins, **origins}, _integer_dot(machine))
 
