@@ -17,7 +17,7 @@ test-kernels: $(VENV)/.extra-dev
 conformance: $(VENV)/.extra-dev
 	$(BIN)/python -m tests.conformance $(ARGS)
 
-# 10,000 random graphs beside ONNX Runtime. ARGS takes --graphs, --start and --seeds.
+# 10,000 random graphs beside ONNX Runtime, in about half an hour. ARGS takes --graphs, --start and --seeds.
 fuzz: $(VENV)/.extra-dev
 	$(BIN)/python -m tests.fuzz $(ARGS)
 

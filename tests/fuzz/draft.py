@@ -1,6 +1,7 @@
 """A graph that grows a node at a time. ORT runs each new node, which gives its shapes and proves it valid."""
 
 import math
+import platform
 import random
 from functools import cache
 
@@ -16,6 +17,8 @@ MOST_ELEMENTS = 20_000
 
 # Small, but on both sides of each vector width.
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 16, 17, 33)
+# Kiln rounds float16 where ORT does on x86, which is not where it does on Arm.
+_SKIPPED_TYPES = () if platform.machine() == "x86_64" else ("float16",)
 _FLAG = (0, 1)
 # Any rule that implements an attribute of one of these names gets these values for it.
 _ATTRIBUTES = {
@@ -108,7 +111,7 @@ class Draft:
         return [axis - rank if self.opset >= 11 and self.maybe(0.3) else axis for axis in chosen]
 
     def dtype(self, among=None):
-        among = among or self.rule.dtypes
+        among = [dtype for dtype in among or self.rule.dtypes if dtype not in _SKIPPED_TYPES]
         return "float32" if "float32" in among and self.maybe(0.4) else self.pick(*among)
 
     def first(self, low=0, high=4, *, fixed=(), dtypes=None, shape=None):
@@ -127,6 +130,8 @@ class Draft:
     def operand(self, shape, dtype, *, constant=None, fill=None):
         """A tensor that fits, a constant or a new input. `fill(rng, shape, sizes)` draws the values."""
         shape = tuple(shape)
+        if dtype in _SKIPPED_TYPES:
+            raise Misfit
         if any(math.prod(size_at(size, n) for size in shape) > MOST_ELEMENTS for n in range(SIZE_SETS)):
             raise Misfit
         fitting = [x for x in self.tensors.values() if (x.shape, x.dtype) == (shape, dtype)]
