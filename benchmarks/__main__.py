@@ -1,21 +1,23 @@
-"""Compile zoo models over HTTP with keep "all", and print each artifact beside ONNX Runtime and OpenVINO."""
+"""Compile models over HTTP with keep "all", and print each artifact beside ONNX Runtime and OpenVINO."""
 
 import argparse
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 
 from benchmarks import generated, rivals
 from benchmarks.chart import speedup_chart
 from benchmarks.footprint import measure_footprint
 from benchmarks.measure import (
+    MAX_ERROR,
     allowed_error,
     calls_for_a_sample,
     open_session,
@@ -23,8 +25,9 @@ from benchmarks.measure import (
     relative_error,
     time_pairs,
 )
+from benchmarks.published import PUBLISHED, PublishedModel, spectrogram
 from benchmarks.service import Compiled, ServiceError, compile_over_http, private_service
-from benchmarks.zoo import Feeds, ZooError, ZooModel, add_model_argument, add_sizes_argument
+from benchmarks.zoo import ZOO, Feeds, ZooError, ZooModel, add_model_argument, add_sizes_argument
 from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.errors import KilnError
@@ -38,58 +41,36 @@ class Benchmark:
     folder: Path
     threads: int
     passed: bool = True
-    ratios: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    charted: dict[str, dict[str, float]] = field(default_factory=dict)
+    # By group, model and rival.
+    ratios: defaultdict[str, dict[str, dict[str, float]]] = field(default_factory=lambda: defaultdict(dict))
 
-    def compile(self, path: Path, hints: Mapping[str, object], name: str) -> Compiled:
+    def compile(
+        self, path: Path, hints: Mapping[str, object], name: str, samples: Sequence[Path] = ()
+    ) -> Compiled:
         options = {"keep": "all", "threads": self.threads, "cache": False, "tune_seconds": self.settings.tune}
-        return compile_over_http(self.client, path, hints, options, self.folder / name, self.settings.target)
-
-    def runner(self, name: str, feeds: Feeds) -> Callable[[], list[object]]:
-        session = open_session(
-            self.folder / name / MODEL_FILE, self.threads, self.folder / name / LIBRARY_FILE
+        return compile_over_http(
+            self.client, path, hints, options, self.folder / name, self.settings.target, samples
         )
-        return partial(session.run, None, feeds)
 
-    def row(self, model: ZooModel) -> dict[str, str]:
+    def session(self, name: str) -> onnxruntime.InferenceSession:
+        return open_session(self.folder / name / MODEL_FILE, self.threads, self.folder / name / LIBRARY_FILE)
+
+    def zoo_row(self, model: ZooModel) -> dict[str, str]:
         sizes = model.sizes(self.settings.sizes)
         path, feeds, name = model.build(), model.inputs(**sizes), model.name
         compiled = self.compile(path, sizes, name)
-        ours, theirs = self.runner(name, feeds), partial(open_session(path, self.threads).run, None, feeds)
-        expected = theirs()
-        error = relative_error(ours(), expected)  # type: ignore[arg-type]
-        allowed = allowed_error(model, feeds, expected)
-        self.passed &= error <= allowed
-        race = partial(time_pairs, pairs=self.settings.pairs, calls=calls_for_a_sample(ours))
-        speed = race(theirs, ours)
-        ratios = {"vs ORT": speed.ratio}
-        if rivals.has_openvino():
-            rival = rivals.openvino_runner(path, feeds, self.threads)
-            ratios["vs OpenVINO"] = race(rival, ours, pause=rivals.PAUSE_SECONDS).ratio
-            del rival
-        if model.generator is None:
-            self.charted[name] = dict(ratios)
+        ours, theirs = self.session(name), open_session(path, self.threads)
+        expected = theirs.run(None, feeds)
+        error = relative_error(ours.run(None, feeds), expected)
+        cells = self.result(name, compiled, error, allowed_error(model, feeds, expected))
+        cells |= self.race(name, path, feeds, ours, theirs, "real fp32" * model.counts_in_mean)
         if self.settings.ranged:
             self.compile(path, model.ranged_hints, f"{name}-ranged")
-            ratios["ranged vs fixed"] = race(ours, self.runner(f"{name}-ranged", feeds)).ratio
-        for title, ratio in ratios.items():
-            self.ratios[title] += [ratio] * model.counts_in_mean
-        before = measure_footprint(path, None, feeds, self.threads)
-        after = measure_footprint(
-            self.folder / name / MODEL_FILE, self.folder / name / LIBRARY_FILE, feeds, self.threads
-        )
-        report = compiled.report
-        cells = {
-            "model": name,
-            "partitions, nodes on ORT": f"{len(report.partitions)}, {len(report.fallback_nodes)}",
-            "error": f"{error:.0e}" + ("" if error <= allowed else " WRONG"),
-            "ORT ms": f"{speed.original_ms:.3g}",
-            "Kiln ms": f"{speed.artifact_ms:.3g}",
-            **{title: f"{ratio:.2f}x" for title, ratio in ratios.items()},
-            "load s (ORT)": f"{after.load_seconds:.2f} ({before.load_seconds:.2f})",
-            "peak MB (ORT)": f"{after.peak_megabytes:.0f} ({before.peak_megabytes:.0f})",
-            "compile s": f"{compiled.seconds:.1f}",
-        }
+            fixed, ranged = (
+                partial(each.run, None, feeds) for each in (ours, self.session(f"{name}-ranged"))
+            )
+            speed = time_pairs(fixed, ranged, self.settings.pairs, calls=calls_for_a_sample(fixed))
+            cells["ranged vs fixed"] = f"{speed.ratio:.2f}x"
         if self.settings.retrained:
             generated.save_retrained(path, self.folder / "retrained.onnx")
             again = self.compile(self.folder / "retrained.onnx", sizes, "retrained")
@@ -99,17 +80,87 @@ class Benchmark:
             )
         return cells
 
+    def published_row(self, model: PublishedModel) -> dict[str, str]:
+        path, feeds, name, sample = model.build(), model.inputs(1), model.name, self.folder / "sample.npz"
+        np.savez(sample, allow_pickle=False, **model.inputs(0))
+        compiled = self.compile(path, {}, name, [sample])
+        ours, theirs = self.session(name), open_session(path, self.threads)
+
+        def error_of(session: onnxruntime.InferenceSession, given: Feeds) -> float:
+            results = (each.run(None, given) for each in (session, theirs))
+            return relative_error(
+                *(list(map(spectrogram, r)) if model.compares_spectra else r for r in results)
+            )
+
+        cases, allowed = [feeds, *model.other_inputs()], MAX_ERROR
+        if model.compares_spectra:
+            plain = open_session(path, self.threads, optimize=False)
+            allowed += 2 * max(error_of(plain, given) for given in cases)
+        cells = self.result(name, compiled, max(error_of(ours, given) for given in cases), allowed)
+        return cells | self.race(name, path, feeds, ours, theirs, "published")
+
+    def result(self, name: str, compiled: Compiled, error: float, allowed: float) -> dict[str, str]:
+        self.passed &= error <= allowed
+        report = compiled.report
+        return {
+            "model": name,
+            "partitions, nodes on ORT": f"{len(report.partitions)}, {len(report.fallback_nodes)}",
+            "error": f"{error:.0e}" + ("" if error <= allowed else " WRONG"),
+            "compile s": f"{compiled.seconds:.1f}",
+        }
+
+    def race(
+        self,
+        name: str,
+        path: Path,
+        feeds: Feeds,
+        artifact: onnxruntime.InferenceSession,
+        original: onnxruntime.InferenceSession,
+        group: str,
+    ) -> dict[str, str]:
+        """The model counts in the mean of `group`, if that is not empty."""
+        ours = partial(artifact.run, None, feeds)
+        race = partial(time_pairs, pairs=self.settings.pairs, calls=calls_for_a_sample(ours))
+        speed = race(partial(original.run, None, feeds), ours)
+        ratios, rival_cells = {"vs ORT": speed.ratio}, {}
+        if rivals.has_openvino():
+            rival_cells["vs OpenVINO"] = "it cannot run it"
+            if rival := rivals.openvino_runner(path, feeds, self.threads):
+                ratios["vs OpenVINO"] = race(rival, ours, pause=rivals.PAUSE_SECONDS).ratio
+            del rival
+        if group:
+            self.ratios[group][name] = ratios
+        before = measure_footprint(path, None, feeds, self.threads)
+        after = measure_footprint(
+            self.folder / name / MODEL_FILE, self.folder / name / LIBRARY_FILE, feeds, self.threads
+        )
+        return {
+            "ORT ms": f"{speed.original_ms:.3g}",
+            "Kiln ms": f"{speed.artifact_ms:.3g}",
+            "vs ORT": "",
+            **rival_cells,
+            **{title: f"{ratio:.2f}x" for title, ratio in ratios.items()},
+            "load s (ORT)": f"{after.load_seconds:.2f} ({before.load_seconds:.2f})",
+            "peak MB (ORT)": f"{after.peak_megabytes:.0f} ({before.peak_megabytes:.0f})",
+        }
+
     def run(self) -> bool:
         print(f"\n{processor_name()}, {self.threads} thread(s), ONNX Runtime {onnxruntime.__version__}\n")
-        print_table(map(self.row, self.settings.models))
-        means = [
-            f"{statistics.geometric_mean(each):.2f}x {title}" for title, each in self.ratios.items() if each
-        ]
-        if means:
-            print(f"\nGeometric mean of the real fp32 models: {', '.join(means)}")
-        if self.settings.chart and self.charted:
+        print_table(self.zoo_row(each) for each in self.settings.models if isinstance(each, ZooModel))
+        print()
+        print_table(
+            self.published_row(each) for each in self.settings.models if isinstance(each, PublishedModel)
+        )
+        for group, models in self.ratios.items():
+            by_rival: defaultdict[str, list[float]] = defaultdict(list)
+            for title, ratio in (pair for ratios in models.values() for pair in ratios.items()):
+                by_rival[title].append(ratio)
+            means = (f"{statistics.geometric_mean(each):.2f}x {title}" for title, each in by_rival.items())
+            print(f"\nGeometric mean of the {group} models: {', '.join(means)}")
+        if self.settings.chart and self.ratios:
             title = f"Kiln's speed-up on {self.threads} thread(s), {processor_name()}"
-            self.settings.chart.write_text(speedup_chart(title, self.charted), encoding="utf-8")
+            speedups = {name: ratios for models in self.ratios.values() for name, ratios in models.items()}
+            self.settings.chart.write_text(speedup_chart(title, speedups), encoding="utf-8")
         return self.passed
 
 
@@ -147,7 +198,7 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add_model_argument(parser)
+    add_model_argument(parser, {**ZOO, **PUBLISHED})
     add(
         "--threads",
         type=counts,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # The zoo needs onnx, which the GPU benchmark's host may lack
 WARM_UP_PAIRS = 3
 SHORTEST_SAMPLE_SECONDS = 0.002
 MAX_ERROR = 1e-3
+ERRORS_ONLY = 3
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,13 @@ class Speed:
     ratio: float  # The median over pairs of the original's time over the artifact's.
 
 
-def open_session(model: Path, threads: int, library: Path | None = None) -> onnxruntime.InferenceSession:
+def open_session(
+    model: Path, threads: int, library: Path | None = None, *, optimize: bool = True
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = ERRORS_ONLY
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     # Otherwise the idle session's threads keep spinning, and take a core from the one being timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")

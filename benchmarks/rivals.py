@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.zoo import Feeds
@@ -14,13 +15,23 @@ def has_openvino() -> bool:
     return importlib.util.find_spec("openvino") is not None
 
 
-def openvino_runner(model: Path, feeds: Feeds, threads: int) -> Callable[[], object]:
-    """Like the artifact, it is compiled for the exact shapes."""
+def openvino_runner(model: Path, feeds: Feeds, threads: int) -> Callable[[], object] | None:
+    """It is compiled for the exact shapes where it takes them. None if it cannot run the model at all."""
+    for is_fixed in (True, False):
+        with suppress(RuntimeError):
+            run = _runner(model, feeds, threads, is_fixed=is_fixed)
+            run()
+            return run
+    return None
+
+
+def _runner(model: Path, feeds: Feeds, threads: int, *, is_fixed: bool) -> Callable[[], object]:
     import openvino
 
     core = openvino.Core()
     network = core.read_model(model)
-    network.reshape({name: list(array.shape) for name, array in feeds.items()})
+    if is_fixed:
+        network.reshape({name: list(array.shape) for name, array in feeds.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",

@@ -5,7 +5,6 @@ durations that it predicts, which set the length of its output.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -16,20 +15,10 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
+from benchmarks.published import VOICE, VOICES, spoken_sentence
 from benchmarks.zoo import Feeds
 from kiln.artifact import REPORT_FILE
 from kiln.report import Report
-
-_VOICES, _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-_PHONEMES = "ðə kˈɪln ɪz hˈɑːt ɪnˈʌf tə fˈaɪɚ ðə klˈeɪ."  # noqa: RUF001
-
-
-def spoken_sentence() -> Feeds:
-    """A sentence as Piper feeds it: between a start and an end mark, with a blank after each phoneme."""
-    voice = json.loads(Path(hf_hub_download(_VOICES, f"{_VOICE}.json")).read_bytes())
-    ids = [number for symbol in "_".join(f"^{_PHONEMES}$") for number in voice["phoneme_id_map"][symbol]]
-    scales = [voice["inference"][name] for name in ("noise_scale", "length_scale", "noise_w")]
-    return {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": np.array(scales)}
 
 
 @dataclass(frozen=True)
@@ -50,8 +39,8 @@ class Trial:
 
 TRIALS = {
     "minilm-quantized": Trial("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
-    "piper": Trial(_VOICES, _VOICE),
-    "piper-with-sample": Trial(_VOICES, _VOICE, spoken_sentence),
+    "piper": Trial(VOICES, VOICE),
+    "piper-with-sample": Trial(VOICES, VOICE, spoken_sentence),
 }
 
 

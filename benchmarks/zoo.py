@@ -211,16 +211,16 @@ ZOO = {
 }
 
 
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    """Add `models`: the zoo entries named on the command line, or all of them."""
+def add_model_argument(parser: argparse.ArgumentParser, models: Mapping[str, object] = ZOO) -> None:
+    """Add `models`: those named on the command line, or all of them."""
 
-    def named(name: str) -> ZooModel:
-        if name not in ZOO:
-            raise argparse.ArgumentTypeError(f"no model is called {name!r}; choose from {', '.join(ZOO)}")
-        return ZOO[name]
+    def named(name: str) -> object:
+        if name not in models:
+            raise argparse.ArgumentTypeError(f"no model is called {name!r}; choose from {', '.join(models)}")
+        return models[name]
 
     parser.add_argument(
-        "models", nargs="*", type=named, default=list(ZOO.values()), metavar="NAME", help=", ".join(ZOO)
+        "models", nargs="*", type=named, default=list(models.values()), metavar="NAME", help=", ".join(models)
     )
 
 
