@@ -10,7 +10,7 @@ from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import reads, writes
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Call, Const, Expr, Index, Load, Tensor, When
-from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, axes_of, index_of
+from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, Scatter, axes_of, index_of
 
 DEBUG_FOLDER = "debug"
 
@@ -67,6 +67,11 @@ def _op(op: Op, origin: str = "") -> Iterator[str]:
         over = f" {op.reducer} over {_listed(op.extents)} of" if op.reducer else ""
         yield f"{head} at {_listed(axis.dim for axis in axes_of(op.output.shape))} ={over}{origin}"
         yield from _steps(op.body)
+    elif isinstance(op, Scatter):
+        loops = f"for {_listed(op.shape)}, in order for {_listed(op.steps)}"
+        base = _name(op.base) if op.base else "nothing"
+        yield f"{head} = {base}, then {loops} at {_listed(op.index)}{origin}"
+        yield from _steps(op.value)
     elif isinstance(op, Loop):
         yield f"{head} = {_name(op.initial)}, then for each {ITERATION} below {op.iterations}{origin}"
         yield from (f"    {line}" for inner in op.body for line in _op(inner))

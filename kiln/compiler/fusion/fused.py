@@ -14,7 +14,7 @@ from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Dim, Shape, Symbol
 from kiln.compiler.ir.expr import Expr, Load, Tensor
 from kiln.compiler.ir.program import axes_of, index_of
-from kiln.compiler.ir.stages import AttentionCore, Contraction, Reduction, Stage, work
+from kiln.compiler.ir.stages import AttentionCore, Contraction, InOrder, Reduction, Stage, work
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _merge_axes(stage: Stage, fixed: int) -> Stage:
             stage = replace(merged[0], shape=merged[1])
     for position in range(len(stage.extents) - 1, 0, -1):
         if merged := _merged(stage, stage.extents, position, "r"):
-            assert isinstance(merged[0].core, Reduction)
+            assert isinstance(merged[0].core, Reduction | InOrder)
             stage = replace(merged[0], core=replace(merged[0].core, extents=merged[1]))
     return stage
 

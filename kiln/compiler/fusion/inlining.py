@@ -17,7 +17,7 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import Call, Expr, Tensor
-from kiln.compiler.ir.program import Attention, Compute, MatMul, Op, axes_of, index_of
+from kiln.compiler.ir.program import Attention, Compute, MatMul, Op, Scatter, axes_of, index_of
 from kiln.compiler.ir.stages import operation_count
 
 # Bounds the depth of an expression, and with it recursion and the time that LLVM takes.
@@ -90,6 +90,11 @@ def _reads_of(op: Op, tuning: Tuning) -> Iterable[tuple[Tensor, _Read]]:
     if isinstance(op, Compute):
         count = tuning.expect(op.output.size * dims.product(op.extents))
         return [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(op.body)]
+    if isinstance(op, Scatter):
+        count = tuning.expect(dims.product((*op.shape, *op.steps)))
+        found = [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(*op.exprs)]
+        copied = _Read(op.output, index_of(axes_of(op.output.shape)), tuning.expect(op.output.size))
+        return [*found, (op.base, copied)] if op.base else found
     if isinstance(op, Attention):
         count = tuning.expect(dims.product(op.score_shape))
         masks = [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(op.score)]

@@ -28,15 +28,16 @@ from kiln.compiler.ir.program import (
     MatMul,
     Op,
     Program,
+    Scatter,
     axes_of,
     index_of,
 )
-from kiln.compiler.ir.stages import Reduction, Stage
+from kiln.compiler.ir.stages import InOrder, Reduction, Stage
 
 
 @dataclass(frozen=True)
 class Region:
-    """Stages that may be fused with one another: a loop's body, or what lies between loops.
+    """Stages that may be fused with one another: a loop's body, one half of a scatter, or what lies between.
 
     A window stands for the part of a loop's history that one stage writes in one iteration, and is addressed
     like the whole. Fusion thus sees no dependence between it and the slice that the iteration reads.
@@ -100,6 +101,9 @@ def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Stag
             before, body = stager.loop(op)
             blocks += [Region(stages + before), body]
             stages = []
+        elif isinstance(op, Scatter):
+            blocks += [Region(stages), *stager.scatter(op)]
+            stages = []
         else:
             stages += stager.stages(op, row_major=op.output in outputs)
     blocks.append(Region(stages))
@@ -156,6 +160,20 @@ class _Stager:
         nodes = _origins(op, buffers.inlined, self.origins)
         return [replace(stage, origins=nodes, site=buffers.tuning.site) for stage in made]
 
+    def scatter(self, op: Scatter) -> list[Region]:
+        """The copy of the base and the writes, which fill one buffer and so must not be fused."""
+        regions = []
+        if op.base is None:
+            self.buffers.place(op.output)
+        else:
+            regions.append(Region(self.stages(replace(_copy(op.base), output=op.output), row_major=True)))
+        if 0 not in (*op.shape, *op.steps):
+            output, offset = self.buffers.locate(op.output, op.index)
+            stage = Stage(output, op.shape, offset, op.value, InOrder(op.steps) if op.steps else None)
+            nodes = _origins(op, self.buffers.inlined, self.origins)
+            regions.append(Region([replace(stage.map(self.buffers.flatten), origins=nodes)]))
+        return regions
+
     def loop(self, op: Loop) -> tuple[list[Stage], Region]:
         """The stages that run once before the loop, and its body.
 
@@ -169,7 +187,7 @@ class _Stager:
         places = {copy.output: update.index for copy, update in zip(updates, op.updates, strict=True)}
         body, windows = [], {}
         for inner in self.stored([*op.body, *updates], places):
-            assert not isinstance(inner, Loop)
+            assert not isinstance(inner, Loop | Scatter)
             for stage in self.stages(inner, row_major=True, in_loop=True):
                 if inner.output in places:
                     _, offset = self.buffers.locate(op.output, (ITERATION.dim + 1, *places[inner.output]))

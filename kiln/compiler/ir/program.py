@@ -11,7 +11,7 @@ import numpy as np
 
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim, Shape, Symbol
-from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, const, loads, substitute
+from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, const, index_value, loads, substitute
 
 Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -180,7 +180,33 @@ class Loop:
         return tuple(tensor for tensor in dict.fromkeys(read) if tensor not in own)
 
 
-Op: TypeAlias = Compute | MatMul | Conv | Attention | Loop
+@dataclass(frozen=True)
+class Scatter:
+    """A copy of `base`; then output[index] = value for each i... of `shape`, and each r... of `steps` in
+    order.
+
+    The index may hold lookups. No two i write one element, so they run in parallel, and `value` may read
+    those elements of the output that no other i writes. Without a base, the writes must fill the output.
+    """
+
+    output: Tensor
+    base: Tensor | None
+    shape: Shape
+    steps: Shape
+    index: Shape
+    value: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.value, *map(index_value, self.index)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        read = (self.base, *(load.tensor for load in loads(*self.exprs)))
+        return tuple(tensor for tensor in dict.fromkeys(read) if tensor and tensor is not self.output)
+
+
+Op: TypeAlias = Compute | MatMul | Conv | Attention | Loop | Scatter
 
 
 def live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:

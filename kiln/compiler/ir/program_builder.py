@@ -19,6 +19,7 @@ from kiln.compiler.ir.program import (
     Op,
     Reducer,
     Requirement,
+    Scatter,
     axes_of,
     broadcast_index,
     index_of,
@@ -118,6 +119,26 @@ class ProgramBuilder:
 
         kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
         return self.reduce(reducer, kept, [shape[axis] for axis in axes], term)
+
+    def scatter(
+        self, base: Tensor, shape: Sequence[Dim], write: Callable[[Shape], tuple[Sequence[Dim], Expr]]
+    ) -> Tensor:
+        """`base` with the (index, value) that `write(i)` gives for each i of `shape`. No index may repeat."""
+        index, value = write(index_of(axes_of(shape)))
+        return self.add(Scatter(Tensor(base.shape, base.dtype), base, tuple(shape), (), tuple(index), value))
+
+    def scatter_in_order(
+        self,
+        output: Tensor,
+        base: Tensor | None,
+        shape: Sequence[Dim],
+        steps: Sequence[Dim],
+        write: Callable[[Shape, Shape], tuple[Sequence[Dim], Expr]],
+    ) -> Tensor:
+        """Like `scatter`, with `write(i, r)` for each r of `steps` in turn. It may read the new `output`."""
+        index, value = write(index_of(axes_of(shape)), index_of(axes_of(steps, "r")))
+        steps = () if all(size == 1 for size in steps) else steps
+        return self.add(Scatter(output, base, tuple(shape), tuple(steps), tuple(index), value))
 
     def map(self, function: Callable[..., Expr], *operands: Tensor, shape: Shape | None = None) -> Tensor:
         """Applies `function` element by element. Operands broadcast to `shape`, or to one another."""

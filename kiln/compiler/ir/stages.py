@@ -34,6 +34,23 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class InOrder:
+    """Stores the stage's value at each r... in turn. That and the offset vary with r, and may read the
+    output."""
+
+    family: ClassVar[str] = "scan"
+
+    extents: Shape
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return ()
+
+    def map(self, rewrite: Rewriter) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
 class Contraction:
     """left * right, summed over taps (r0) and depth (r1), in a stage of (outer..., rows, inner..., columns).
 
@@ -106,7 +123,7 @@ class Stage:
     shape: Shape
     offset: Dim
     value: Expr
-    core: Reduction | Contraction | AttentionCore | None = None
+    core: Reduction | InOrder | Contraction | AttentionCore | None = None
     guards: Shape = ()
     unrolled: int = 0  # how many axes before the last are written out, so that their values share work
     origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
@@ -118,7 +135,12 @@ class Stage:
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (self.value, *(self.core.exprs if self.core else ()))
+        return (self.value, *(self.core.exprs if self.core else ()), *self._looked_up_offset)
+
+    @property
+    def _looked_up_offset(self) -> tuple[Expr, ...]:
+        looks_up = any(isinstance(atom, expr.Lookup) for atom in dims.atoms_in(self.offset))
+        return (expr.index_value(self.offset),) if looks_up else ()
 
     @property
     def loads(self) -> list[Load]:
@@ -131,6 +153,8 @@ class Stage:
     @property
     def flops(self) -> Dim:
         """The operations of its sums."""
+        if isinstance(self.core, InOrder):
+            return 0
         if isinstance(self.core, AttentionCore):
             keys, depth = self.extents
             return 2 * dims.product(self.shape[:-1]) * keys * (depth + self.shape[-1])
@@ -155,7 +179,11 @@ class Stage:
             yield from node.indices
 
     def map(self, rewrite: Rewriter) -> Stage:
-        return replace(self, value=rewrite(self.value), core=self.core and self.core.map(rewrite))
+        offset = self.offset
+        for place in map(rewrite, self._looked_up_offset):
+            offset = expr.as_dim(place)
+        core = self.core and self.core.map(rewrite)
+        return replace(self, offset=offset, value=rewrite(self.value), core=core)
 
     def substitute(self, values: Substitution) -> Stage:
         return replace(
@@ -179,6 +207,8 @@ def work(stages: Sequence[Stage]) -> Dim:
         each = dims.product(stage.extents) if stage.core else 0
         if isinstance(stage.core, Reduction):
             each = each * (2 + operation_count(stage.core.body) // shared)
+        elif isinstance(stage.core, InOrder):
+            each = each * (4 + operation_count(*stage.exprs))
         elif isinstance(stage.core, AttentionCore):
             (keys, depth), softmax = stage.extents, operation_count(expr.call("exp", stage.core.score))
             each, total = keys, total + dims.product(stage.shape[:-1]) * keys * (depth + softmax)

@@ -153,6 +153,23 @@ def gather_nd(g):
     return g.node(x, g.indices([*x.shape[:batch], g.size(), depth], limit, wraps=True), batch_dims=batch)
 
 
+@generates("Scatter ScatterElements")
+def scatter_elements(g):
+    x = g.first(1)
+    axis = g.axis(x)
+    shape = _with([g.pick(size, size, 1) for size in x.shape], axis, g.size())
+    indices = g.indices(shape, x.shape[axis], g.pick("int32", "int64"), wraps=True)
+    return g.node(x, indices, g.operand(shape, x.dtype), axis=axis)
+
+
+@generates("ScatterND")
+def scatter_nd(g):
+    x, count = g.first(1), g.size()
+    depth = g.between(1, x.rank)
+    indices = g.indices([count, depth], g.least(x.shape[:depth]), wraps=True)
+    return g.node(x, indices, g.operand([count, *x.shape[depth:]], x.dtype))
+
+
 @generates("ReverseSequence")
 def reverse_sequence(g):
     x, time = g.first(2), g.between(0, 1)

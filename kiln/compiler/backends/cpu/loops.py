@@ -13,12 +13,20 @@ from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Tir
 from kiln.compiler.backends.tir.emitter import lanes_from
-from kiln.compiler.backends.tir.results import Point, accumulate, finish, new_totals, reduce_each_lane
+from kiln.compiler.backends.tir.results import (
+    Point,
+    accumulate,
+    enter_steps,
+    finish,
+    finish_in_order,
+    new_totals,
+    reduce_each_lane,
+)
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Expr
 from kiln.compiler.ir.program import axes_of
-from kiln.compiler.ir.stages import Reduction, Stage, operation_count, reduces_along_memory
+from kiln.compiler.ir.stages import InOrder, Reduction, Stage, operation_count, reduces_along_memory
 
 # Independent running totals, enough to hide the latency of an addition.
 TOTALS_IN_FLIGHT = 4
@@ -64,6 +72,8 @@ def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
     """`spans` bound the leading axes; the others run whole."""
     spans = [*spans, *(Span(0, size) for size in stage.shape[len(spans) :])]
     axes, core = stage.axes, stage.core
+    if isinstance(core, InOrder):
+        return _write_in_order(code, stage, spans)
     assert core is None or isinstance(core, Reduction)
     slides = stage.window > 0 and spans[-2] == Span(0, stage.shape[-2])
     across = core is not None and not slides and reduces_along_memory(core, axes[-1])
@@ -99,6 +109,27 @@ def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
                     finish(code, stage, at, total, width)
 
             sweep(code, spans[-1], reduce, together=_together(core))
+
+
+def _write_in_order(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
+    """Each step writes a whole row if its elements lie side by side. Otherwise each element takes all
+    steps."""
+    last = stage.axes[-1]
+    is_dense = dims.stride_of(stage.offset, last) == 1
+    with ExitStack() as loops:
+        point: Point = {
+            axis: span.start + loops.enter_context(code.loop(span.count))
+            for axis, span in zip(stage.axes[:-1] if is_dense else stage.axes, spans, strict=False)
+        }
+        if not is_dense:
+            return finish_in_order(code, stage, point, 1)
+        point |= enter_steps(code, loops, stage)
+
+        def write(positions: list[Dim], width: int) -> None:
+            for position in positions:
+                finish(code, stage, point | {last: position}, None, width)
+
+        sweep(code, spans[-1], write)
 
 
 def _slide_window(code: CpuEmitter, stage: Stage, core: Reduction, point: Point, channels: Span) -> None:

@@ -62,6 +62,7 @@ def _narrow_buffers(staged: Staged, tuning: Tuning) -> dict[Tensor, Tensor]:
             inexact.add(stage.output)
     fixed = {
         *staged.outputs,
+        *(stage.output for stage in stages if any(load.tensor is stage.output for load in stage.loads)),
         *(each for block in staged.blocks for pair in block.windows.items() for each in pair),
     }
     narrow = {}

@@ -10,13 +10,20 @@ from kiln.compiler.backends.cuda.architecture import WARP
 from kiln.compiler.backends.cuda.emitter import DeviceEmitter
 from kiln.compiler.backends.cuda.vectors import lanes_along, lanes_for
 from kiln.compiler.backends.tir.emitter import lanes_from
-from kiln.compiler.backends.tir.results import Point, accumulate, finish, new_totals, reduce_each_lane
+from kiln.compiler.backends.tir.results import (
+    Point,
+    accumulate,
+    finish,
+    finish_in_order,
+    new_totals,
+    reduce_each_lane,
+)
 from kiln.compiler.fusion.row_groups import row_width
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape
 from kiln.compiler.ir.expr import Expr, Load, Tensor
 from kiln.compiler.ir.program import axes_of, index_of
-from kiln.compiler.ir.stages import Reduction, Stage
+from kiln.compiler.ir.stages import InOrder, Reduction, Stage
 
 # With no more results than this in a row, the lanes share each reduction instead of the results.
 MOST_SHARED_REDUCTIONS = WARP // 4
@@ -103,6 +110,8 @@ def _reduce_across_warp(code: DeviceEmitter, core: Reduction, point: Point, lane
 
 def _result(code: DeviceEmitter, stage: Stage, lanes: int, point: Point) -> None:
     core = stage.core
+    if isinstance(core, InOrder):
+        return finish_in_order(code, stage, point, lanes)
     total = reduce_each_lane(code, core, [point], lanes)[0] if isinstance(core, Reduction) else None
     finish(code, stage, point, total, lanes)
 

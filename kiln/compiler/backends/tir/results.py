@@ -31,6 +31,15 @@ def finish(code: Emitter, stage: Stage, point: Substitution, total: Expr | None,
     code.branch(margin, store)
 
 
+def finish_in_order(code: Emitter, stage: Stage, point: Point, lanes: int) -> None:
+    with ExitStack() as loops:
+        finish(code, stage, point | enter_steps(code, loops, stage), None, lanes)
+
+
+def enter_steps(code: Emitter, loops: ExitStack, stage: Stage) -> Point:
+    return {axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(stage.extents, "r")}
+
+
 def with_total(value: Expr, total: Expr) -> Expr:
     return expr.transform(value, lambda node: total if isinstance(node, Total) else node)
 

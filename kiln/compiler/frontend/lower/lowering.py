@@ -13,7 +13,7 @@ from kiln.compiler.frontend.lower.scalars import piecewise, size_as
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import FLOATS, Tensor, walk
-from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, live_ops
+from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, Scatter, live_ops
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
 
 
@@ -159,6 +159,8 @@ def _inner_sizes(op: Op) -> Iterator[Dim]:
     elif isinstance(op, Loop):
         for inner in op.body:
             yield from (*inner.output.shape, *_inner_sizes(inner))
+    elif isinstance(op, Scatter):
+        yield from (*op.shape, *op.steps, *(index for expr in walk(*op.exprs) for index in expr.indices))
     elif isinstance(op, Compute):
         yield from op.extents
         for expr in walk(op.body):

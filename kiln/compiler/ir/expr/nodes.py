@@ -268,6 +268,12 @@ def index_value(dim: Dim) -> Expr:
     return Index("int64", dim) if isinstance(dim, Term) else const(dim, "int64")
 
 
+def as_dim(value: Expr) -> Dim:
+    """The inverse of `index_value`."""
+    assert isinstance(value, Index | Const)
+    return value.dim if isinstance(value, Index) else int(value.value)
+
+
 def lookup(value: Expr, extent: Dim) -> Dim:
     """Use an integer value as an index. The caller must `require` that an empty axis is never looked into."""
     value = value.astype("int64")

@@ -16,7 +16,7 @@ def gather(b: ProgramBuilder, op: Operation, *, axis: int = 0) -> Tensor:
     x, indices = op.tensors()
     axis = axis_in(axis, x.rank)
     end = axis + indices.rank
-    _require_filled(b, x.shape[axis : axis + 1], indices)
+    require_filled(b, x.shape[axis : axis + 1], indices)
     return b.compute(
         (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]),
         lambda i: fetch(x, (*i[:axis], 0, *i[end:]), {axis: indices[i[axis:end]]}),
@@ -27,7 +27,7 @@ def gather(b: ProgramBuilder, op: Operation, *, axis: int = 0) -> Tensor:
 def gather_elements(b: ProgramBuilder, op: Operation, *, axis: int = 0) -> Tensor:
     x, indices = op.tensors()
     axis = axis_in(axis, x.rank)
-    _require_filled(b, x.shape[axis : axis + 1], indices)
+    require_filled(b, x.shape[axis : axis + 1], indices)
     for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if other != axis:
             b.require_at_most(count, size, "the indices must not be larger than the data on other axes")
@@ -41,7 +41,7 @@ def gather_nd(b: ProgramBuilder, op: Operation, *, batch_dims: int = 0) -> Tenso
     if not isinstance(depth, int):
         raise Unsupported("the length of its index tuples is not fixed")
     b.require_shape(lead[:batch_dims], x.shape[:batch_dims], "the batch axes must be equal")
-    _require_filled(b, x.shape[batch_dims : batch_dims + depth], indices)
+    require_filled(b, x.shape[batch_dims : batch_dims + depth], indices)
 
     def element(i: Shape) -> Expr:
         positions = {batch_dims + n: indices[*i[: len(lead)], n] for n in range(depth)}
@@ -63,14 +63,14 @@ def reverse_sequence(b: ProgramBuilder, op: Operation, *, batch_axis: int = 1, t
     return b.compute(x.shape, element)
 
 
-def _require_filled(b: ProgramBuilder, sizes: Sequence[Dim], indices: Tensor) -> None:
+def require_filled(b: ProgramBuilder, sizes: Sequence[Dim], indices: Tensor) -> None:
     for size in sizes:
         b.require_if_empty(size, indices.size, "an index into an empty axis is out of bounds")
 
 
 def fetch(x: Tensor, index: Shape, positions: Mapping[int, Expr], wraps: bool = True) -> Expr:
     """x[index], but at `positions` on those axes; a negative one counts from the end if `wraps`."""
-    locate = _position if wraps else lookup
+    locate = position_in if wraps else lookup
     found = {axis: locate(value.astype("int64"), x.shape[axis]) for axis, value in positions.items()}
     element = x[[found.get(axis, position) for axis, position in enumerate(index)]]
     for axis, position in found.items():
@@ -80,7 +80,7 @@ def fetch(x: Tensor, index: Shape, positions: Mapping[int, Expr], wraps: bool = 
     return element
 
 
-def _position(value: Expr, size: Dim) -> Dim:
+def position_in(value: Expr, size: Dim) -> Dim:
     if isinstance(value, Const):
         return lookup(index_value(int(value.value) + (size if value.value < 0 else 0)), size)
     return lookup(select(value < 0, value + index_value(size), value), size)
