@@ -56,6 +56,7 @@ def compile_model(
 
         with stage("reference"), stopwatch.sharing():
             checker = _checker(builder, model, given)
+            builder = _builder(checker.graph, request, scratch, stopwatch)
 
         result = None
         if options.precision == "int8":
@@ -84,7 +85,8 @@ def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[check.Case
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:
         precision.require_float16_outputs(reference)
-    reference = replace(reference, on_gpu=is_gpu(builder.target))
+    reference = replace(check.measure_sizes(graph, reference), on_gpu=is_gpu(builder.target))
+    graph = check.with_measured_sizes(graph, reference)
     return Checker(graph, reference, Tolerance(options.rtol, options.atol))
 
 

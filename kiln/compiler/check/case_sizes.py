@@ -1,7 +1,7 @@
 """Choose the input sizes to check at: usual, smallest, largest and awkward."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from kiln.compiler.frontend.graph.model import Graph
@@ -27,15 +27,16 @@ def input_symbols(graph: Graph) -> list[Symbol]:
     return [symbol for symbol, source in graph.symbols.items() if source.value in inputs]
 
 
-def generated_sizes(graph: Graph) -> dict[str, list[Sizes]]:
+def generated_sizes(graph: Graph, sampled: Sequence[Mapping[str, int]] = ()) -> dict[str, list[Sizes]]:
     """For each label, sizes to try in turn until the original accepts one."""
     usual = {symbol: graph.usual[symbol] for symbol in input_symbols(graph)}
     smallest = {symbol: min(max(symbol.low, 1), symbol.high) for symbol in usual}
-    largest = {
-        symbol: symbol.high if symbol.high < dims.LARGEST_SIZE else max(2 * size, _SEVERAL_VECTORS)
-        for symbol, size in usual.items()
-    }
-    awkward = _affordable(graph, _awkward(usual), usual)
+    seen = {symbol: [size, *(each.get(symbol.name, 0) for each in sampled)] for symbol, size in usual.items()}
+    largest = {symbol: _largest(symbol, max(sizes)) for symbol, sizes in seen.items()}
+    # Beside samples, a batch that none of them has is left to the awkward case, if anything else can grow.
+    if sampled and any(max(sizes) > 1 for sizes in seen.values()):
+        largest |= {symbol: 1 for symbol in graph.free.intersection(seen) if max(seen[symbol]) == 1}
+    awkward = _affordable(graph, awkward_sizes(usual), usual)
     wishes: dict[str, list[Sizes]] = {
         "usual": [usual],
         "smallest": _toward(smallest, usual),
@@ -50,6 +51,10 @@ def generated_sizes(graph: Graph) -> dict[str, list[Sizes]]:
         wishes["prefill"] = [{**awkward, **{symbol: symbol.low for symbol in past}}]
         wishes["decode"] = [{**usual, **{symbol: smallest[symbol] for symbol in added}}]
     return {label: [consistent(graph, sizes) for sizes in choices] for label, choices in wishes.items()}
+
+
+def _largest(symbol: Symbol, seen: int) -> int:
+    return symbol.high if symbol.high < dims.LARGEST_SIZE else max(2 * seen, _SEVERAL_VECTORS)
 
 
 def _aborts_onnxruntime(graph: Graph, sizes: Sizes) -> bool:
@@ -95,7 +100,7 @@ def consistent(graph: Graph, wished: Sizes, pinned: Collection[Symbol] = ()) -> 
     return sizes
 
 
-def _awkward(usual: Sizes) -> Sizes:
+def awkward_sizes(usual: Sizes) -> Sizes:
     unused = list(_PRIMES)
     sizes = {}
     for symbol, size in usual.items():

@@ -21,11 +21,21 @@ class Case:
     dimensions: dict[str, int]
     feeds: Feeds
     is_sample: bool = False
+    is_timed: bool = True
 
     @property
     def is_hard(self) -> bool:
         """Such a case can show a fault, but the original need not accept it or be stable on it."""
         return self.label in HARD_STYLES
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to generate a case. Sizes and styles are tried in turn, until the original accepts some."""
+
+    choices: Sequence[Sizes]
+    styles: Sequence[Style]
+    seed: int
 
 
 def by_name(sizes: Sizes) -> dict[str, int]:
@@ -50,32 +60,58 @@ def with_usual_sizes(graph: Graph, options: Options, samples: Sequence[Case]) ->
     return replace(graph, usual=usual, warnings=warnings)
 
 
-def candidates(graph: Graph, options: Options, samples: Sequence[Case]) -> dict[str, Iterator[Case]]:
-    """For each check's label, the inputs to try in turn. The first check is at the usual shape."""
-    generator = InputGenerator(graph)
-
-    def generated(label: str, choices: Sequence[Sizes], seed: int, styles: Sequence[Style]) -> Iterator[Case]:
-        for sizes in choices:
-            _check_size(graph, sizes)
-            for style in styles:
-                yield Case(label, by_name(sizes), generator.feeds(sizes, style, seed))
-
+def recipes(graph: Graph, options: Options, samples: Sequence[Case]) -> dict[str, Recipe]:
+    """For each generated check's label, how to make its inputs. The usual shape comes first."""
     if options.profiles:
         plans = {
             f"profile {n}": [_profile_sizes(graph, sizes)] for n, sizes in enumerate(options.profiles, 1)
         }
     else:
-        plans = generated_sizes(graph)
+        plans = generated_sizes(graph, [sample.dimensions for sample in samples])
     distinct: dict[str, list[Sizes]] = {}
     for label, choices in plans.items():
         if all(choices[0] != earlier[0] for earlier in distinct.values()):
             distinct[label] = choices
-    made = {label: generated(label, distinct[label], seed, STYLES) for seed, label in enumerate(distinct)}
+    made = {label: Recipe(distinct[label], STYLES, seed) for seed, label in enumerate(distinct)}
     # The awkward shape is the cheapest that has several rows.
     modest = [*distinct.get("awkward", ()), *next(iter(distinct.values()))]
-    hard = {str(style): generated(style, modest, 0, [style]) for style in HARD_STYLES}
+    return made | {str(style): Recipe(modest, [style], 0) for style in HARD_STYLES}
+
+
+def candidates(
+    graph: Graph, recipes: Mapping[str, Recipe], samples: Sequence[Case]
+) -> dict[str, Iterator[Case]]:
+    """For each check's label, the inputs to try in turn. The first check is at the usual shape."""
+    generator = InputGenerator(graph)
+
+    def generated(label: str, recipe: Recipe) -> Iterator[Case]:
+        for sizes in recipe.choices:
+            _check_size(graph, sizes)
+            is_timed = _is_worth_timing(graph, label, sizes, samples)
+            for style in recipe.styles:
+                yield Case(
+                    label, by_name(sizes), generator.feeds(sizes, style, recipe.seed), is_timed=is_timed
+                )
+
+    made = {label: generated(label, recipe) for label, recipe in recipes.items()}
+    hard = {label: made.pop(label) for label in HARD_STYLES if label in made}
     given = {sample.label: iter([sample]) for sample in samples}
-    return (made | given if options.profiles else given | made) | hard
+    return (given | made if "usual" in made else made | given) | hard
+
+
+def _is_worth_timing(graph: Graph, label: str, sizes: Sizes, samples: Sequence[Case]) -> bool:
+    """Not at a batch that nobody asked for, nor at free sizes far from those of the samples."""
+    if label in ("awkward", "empty", *HARD_STYLES):
+        return False
+    if label.startswith("profile"):
+        return True
+    for symbol in graph.free.intersection(sizes):
+        seen = [sample.dimensions.get(symbol.name, graph.usual[symbol]) for sample in samples]
+        if sizes[symbol] > 1 == max(seen, default=graph.usual[symbol]):
+            return False
+        if 2 * sizes[symbol] < min(seen, default=0) and label not in ("prefill", "decode"):
+            return False
+    return True
 
 
 def _check_size(graph: Graph, sizes: Sizes) -> None:

@@ -22,6 +22,7 @@ def never_exercised(graph: Graph, reference: Reference) -> list[Node]:
 
 def _always_zero(graph: Graph, reference: Reference) -> set[Symbol]:
     symbols = [symbol for symbol, source in graph.symbols.items() if source.value.producer is not None]
+    symbols = [symbol for symbol in symbols if not reference.sizes.get(symbol)]
 
     def never_above_zero() -> list[int]:
         sources = dict(enumerate(graph.symbols[symbol] for symbol in symbols))

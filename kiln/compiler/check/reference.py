@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,12 +12,14 @@ import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler.check import variants
-from kiln.compiler.check.cases import Case, candidates
+from kiln.compiler.check.cases import Case, candidates, recipes
 from kiln.compiler.check.compare import arrays_in
+from kiln.compiler.check.growth import affordable_recipes
 from kiln.compiler.check.inputs import HARD_STYLES
-from kiln.compiler.check.runner import Runner, saturates
+from kiln.compiler.check.runner import Runner, lacked_memory, saturates
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition import unchanged, write_model
+from kiln.compiler.ir.dims import Symbol
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.errors import CompileError, InvalidModelError, InvalidSamplesError
 from kiln.options import Options
@@ -58,6 +60,7 @@ class Reference:
     answers: tuple[Answer, ...]  # the usual shape first, and the hard cases last
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
     on_gpu: bool = False  # whether the artifacts that are compared with it run on one
+    sizes: Mapping[Symbol, int] = field(default_factory=dict)  # in the usual case, where they were measured
 
     @property
     def timeout(self) -> float:
@@ -113,7 +116,8 @@ def run_reference(
     if options.low_precision_io:  # Only the loaded graph has the artifact's types at its edges.
         model = variants.save_in(directory, variants.load(directory))
     runner = Runner(model, threads, is_random=is_random)
-    checks = candidates(graph, options, samples) if generates else {s.label: iter([s]) for s in samples}
+    generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
+    checks = candidates(graph, generated, samples)
 
     def answer(label: str) -> Answer | Failure:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends the disposable process.
@@ -134,7 +138,12 @@ def run_reference(
         for label, result in zip(checks, results, strict=True)
         if isinstance(result, Failure) and label not in HARD_STYLES
     }
-    if options.verify and not answers and failures and all(map(_lacked_memory, failures.values())):
+    if (
+        options.verify
+        and not answers
+        and failures
+        and all(lacked_memory(f.message) for f in failures.values())
+    ):
         raise CompileError(
             "There is not enough memory to run the original model, so nothing can be checked. Hint smaller "
             "shapes, or use a host with more memory. A worker's limit is KILN_MAX_MEMORY_BYTES.",
@@ -163,12 +172,6 @@ def _first_accepted(runner: Runner, cases: Iterator[Case]) -> Answer | Failure:
             return Answer(case, outputs, time.perf_counter() - started)
         reasons.append("the original answers with nothing but NaN")
     return Failure("error", reasons[0])
-
-
-def _lacked_memory(failure: Failure) -> bool:
-    # ORT has no error type for this, only the words of its arena and of the C++ library.
-    signs = ("Failed to allocate memory", "bad_alloc", "MemoryError")
-    return any(words in failure.message for words in signs)
 
 
 def _only_nan(outputs: Tensors) -> bool:

@@ -78,6 +78,11 @@ def saturates(model: onnx.ModelProto) -> bool:
     return saturates_bytes() and any(node.op_type in _BYTE_PRODUCTS for node in model.graph.node)
 
 
+def lacked_memory(message: str) -> bool:
+    # ORT has no error type for this, only the words of its arena and of the C++ library.
+    return any(words in message for words in ("Failed to allocate memory", "bad_alloc", "MemoryError"))
+
+
 def _taken_by(session: Session, feeds: Feeds) -> Feeds:
     inputs = (*session.get_inputs(), *session.get_overridable_initializers())
     return {value.name: _as_type(feeds[value.name], value.type) for value in inputs if value.name in feeds}

@@ -21,7 +21,6 @@ log = logging.getLogger("kiln")
 _KERNEL_SECONDS = 0.1
 _USUAL_SECONDS, _OTHER_SECONDS = 3.0, 0.7  # for timing one shape
 _MOST_TIMED_SHAPES = 8
-_UNTIMED = ("awkward", "empty")
 
 
 class FailedWhileTimedError(Exception):
@@ -79,7 +78,7 @@ def _timed_cases(reference: Reference) -> list[Case]:
     """The first case of each shape."""
     usual, *others = (answer.case for answer in reference.answers)
     by_shape: dict[object, Case] = {}
-    for case in (usual, *(case for case in others if case.label not in _UNTIMED and not case.is_hard)):
+    for case in (usual, *(case for case in others if case.is_timed)):
         by_shape.setdefault(tuple(case.dimensions.items()), case)
     return list(by_shape.values())[:_MOST_TIMED_SHAPES]
 

@@ -23,6 +23,10 @@ LEAST_SPEEDUP = 1.03
 _FEWEST_PAIRS = 3
 _OVERRUN = 4  # times the budget, for a race that noise leaves undecided
 _SETTLING_PAIRS, _ENOUGH_PAIRS = 9, 41
+_SURE_PAIRS, _SURE_SHARE = (
+    6,
+    1 / 3,
+)  # That share of the budget is spent on the figure, however sure the verdict.
 _PRECISION = 0.01
 _ENOUGH_SECONDS = 0.01  # Runs of microseconds need more pairs than that to outlast a scheduler's hiccup.
 
@@ -91,9 +95,17 @@ HOST_STOPWATCH = Stopwatch()
 def _needs_another_pair(ratios: list[float], spent: float, budget: float, decides: bool) -> bool:
     if len(ratios) < (_FEWEST_PAIRS if decides or min(ratios, default=0) < 1 else 1):
         return True
+    if spent > _SURE_SHARE * budget and _is_sure(ratios):
+        return False
     if spent < budget and (spent < _ENOUGH_SECONDS or not _has_settled(ratios)):
         return True
     return decides and spent < _OVERRUN * budget and _is_undecided(ratios)
+
+
+def _is_sure(ratios: list[float]) -> bool:
+    """Whether every pair agrees on the verdict, in enough pairs to rule out a coin."""
+    wins = sum(ratio >= LEAST_SPEEDUP for ratio in ratios)
+    return len(ratios) >= _SURE_PAIRS and wins in (0, len(ratios))
 
 
 def _is_undecided(ratios: list[float]) -> bool:

@@ -123,6 +123,8 @@ def search_quantised(
         with stage("reference"), stopwatch.sharing():
             folder = model.parent / "reference"
             reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
+            reference = check.measure_sizes(graph, reference)
+            graph = check.with_measured_sizes(graph, reference)
         reference = replace(reference, rival=original.reference.rival, on_gpu=original.reference.on_gpu)
         checker = Checker(graph, reference, Tolerance())
         by_name = {node.name: why for node, why in blocked.items()}
@@ -161,6 +163,8 @@ def _build_and_check(
 
 def _timed(result: Result) -> Result:
     reference, built, stopwatch = result.checker.reference, result.built, result.builder.stopwatch
+    if not result.plan.groups and result.builder.options.precision != "int8":  # It is the original.
+        return result
     against_gpu = reference.on_gpu and bool(result.plan.groups)  # With nothing compiled, it is a CPU model.
     timings = races.time_model(reference, built.directory, stopwatch, against_gpu=against_gpu)
     if not result.plan.reasons:  # One partition is the whole model.

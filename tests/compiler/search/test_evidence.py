@@ -47,7 +47,7 @@ def test_a_crash_while_timing_is_a_fault(tmp_path):
     report = compile_artifact(model(text), tmp_path, timer=timer).report
     [repair] = report.repairs
     assert repair.code == "run_failed" and "While it was timed" in repair.reason
-    assert not report.partitions and report.timings
+    assert not report.partitions and not report.timings
 
 
 def test_skipped_checks_are_a_warning_that_names_what_ran(tmp_path):

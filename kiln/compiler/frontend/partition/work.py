@@ -9,14 +9,20 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Symbol
 
 _MATMULS = frozenset({
-    "DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits",
-    "QLinearMatMul",
+    "DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulBnb4", "MatMulInteger", "MatMulIntegerToFloat",
+    "MatMulNBits", "QLinearMatMul",
 })  # fmt: skip
 _BYTE_PRODUCTS = frozenset({
     "ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm", "QLinearConv",
     "QLinearMatMul",
 })  # fmt: skip
 _CONV_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
+# The shapes of their tensors say nothing of their work.
+_OPAQUE_OPS = frozenset({
+    "Attention", "DeformConv", "If", "Loop", "SVMClassifier", "SVMRegressor", "Scan", "SequenceMap",
+    "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor",
+})  # fmt: skip
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
 def shape_at(value: Value | None, sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
@@ -37,6 +43,16 @@ def has_byte_products(graph: Graph) -> bool:
         or (node.op_type in ("Conv", "Gemm", "MatMul") and all(map(is_dequantized, node.inputs[:2])))
         for node in graph.nodes
     )
+
+
+def has_known_work(node: Node) -> bool:
+    """Whether `arithmetic` is about right. If not, it is a lower bound."""
+    if is_folded(node):
+        return True
+    if any(value.dtype and value.shape is None for value in (*reads(node), *writes(node))):
+        return False
+    is_counted = node.op_type in (*_MATMULS, *_CONV_WEIGHTS, "QGemm")
+    return is_counted or (node.domain in _STANDARD_DOMAINS and node.op_type not in _OPAQUE_OPS)
 
 
 def arithmetic(node: Node, sizes: Mapping[Symbol, int]) -> int:
