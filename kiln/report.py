@@ -40,7 +40,9 @@ class Node(Record):
     name: str
     op_type: str
     position: int | None = None
-    """Its index in the uploaded graph, as `blocklist_nodes` takes it."""
+    """Its index in the uploaded graph, as `blocklist_nodes` takes it. In a body, that of its owner."""
+    body: str | None = None
+    """The body of an If, Loop or Scan that it lies in: that node's name, a slash and the attribute."""
 
 
 class FallbackNode(Node):
@@ -172,6 +174,8 @@ class Check(Record):
     """One comparison with the original."""
 
     label: str = "usual"
+    bodies: tuple[str, ...] = ()
+    """Those of If, Loop and Scan nodes that these inputs entered."""
     dimensions: dict[str, int] = Field(default_factory=dict)
     input_shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     max_error: float | None = None

@@ -26,7 +26,7 @@ def load(model, folder, hints=None, **options):
 
 
 def values(graph):
-    return {value.name: value for node in graph.nodes for value in node.outputs if value}
+    return {value.name: value for node in graph.outer_nodes for value in node.outputs if value}
 
 
 def fresh_symbols(graph):

@@ -56,7 +56,23 @@ class Checker:
     allows_noise: bool = True
 
     def partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
-        """Check each of the partitions that are built in `directory`."""
+        """Check each of the partitions that are built in `directory`, on the cases that reach it."""
+        outcomes: dict[Edges, Outcome] = {}
+        for body in dict.fromkeys(edges.body for edges in partitions):
+            inside, cases = (
+                [edges for edges in partitions if edges.body == body],
+                self.reference.cases_within(body),
+            )
+            if not cases:  # Only where a single case is tried again.
+                outcomes |= dict.fromkeys(inside, Outcome())
+                continue
+            found = replace(self, reference=self.reference.within(body))._partitions(directory, inside)
+            outcomes |= {
+                edges: replace(each, case=cases[each.case]) for edges, each in zip(inside, found, strict=True)
+            }
+        return [outcomes[edges] for edges in partitions]
+
+    def _partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
         reference, every = self.reference, tuple(partitions)
         built = cache(lambda: variants.Slicer(directory))
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kiln.compiler.check.case_sizes import input_symbols
 from kiln.compiler.check.reference import Reference
-from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.graph.model import Body, Graph
 from kiln.compiler.ir.dims import Symbol
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.errors import quote
@@ -18,17 +18,25 @@ def measure_sizes(graph: Graph, reference: Reference) -> Reference:
         return reference
     case = reference.answers[0].case
     sizes = {symbol: case.dimensions.get(symbol.name, graph.usual[symbol]) for symbol in input_symbols(graph)}
-    inner = {symbol: source for symbol, source in graph.symbols.items() if source.value.producer is not None}
+    for body in (None, *graph.bodies):
+        sizes |= _sizes_in(graph, body, reference.within(body.name if body else ""))
+    return replace(reference, sizes=sizes)
+
+
+def _sizes_in(graph: Graph, body: Body | None, reference: Reference) -> dict[Symbol, int]:
+    """Of the tensors that start a size in one scope, in the first case that enters it."""
+    nodes, given = (body.nodes, body.inputs) if body else (graph.outer_nodes, ())
+    own = {*given, *(value for node in nodes for value in node.outputs)}
+    inner = {symbol: source for symbol, source in graph.symbols.items() if source.value in own}
 
     def measure() -> dict[Symbol, int]:
         names = list(dict.fromkeys(source.value.name for source in inner.values()))
-        found = reference.variant_runner(reference.directory, reference.slicer().cut(names, {})).run(
-            case.feeds
-        )
+        runner = reference.variant_runner(reference.directory, reference.slicer().cut(names, {}))
+        found = runner.run(reference.answers[0].case.feeds)
         return {symbol: found[source.value.name].shape[source.axis] for symbol, source in inner.items()}
 
-    measured = attempt(measure, reference.timeout) if inner else {}
-    return replace(reference, sizes=sizes if isinstance(measured, Failure) else sizes | measured)
+    measured = attempt(measure, reference.timeout) if inner and reference.answers else {}
+    return {} if isinstance(measured, Failure) else measured
 
 
 def with_measured_sizes(graph: Graph, reference: Reference) -> Graph:

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,8 +13,10 @@ import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler.check import variants
-from kiln.compiler.check.cases import Case, candidates, recipes
+from kiln.compiler.check.body_cases import with_bodies_entered
+from kiln.compiler.check.cases import Case, Recipe, by_name, candidates, recipes
 from kiln.compiler.check.compare import arrays_in
+from kiln.compiler.check.entries import Tracer
 from kiln.compiler.check.growth import affordable_recipes
 from kiln.compiler.check.inputs import HARD_STYLES
 from kiln.compiler.check.runner import Runner, lacked_memory, saturates
@@ -40,6 +43,7 @@ class Edges:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    body: str = ""  # the one that it lies in
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Answer:
     case: Case
     outputs: Tensors
     seconds: float  # loading included, where this was the first run
+    entries: Mapping[str, Tensors] = field(default_factory=dict)  # for each body that ran, the loops' inputs
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,22 @@ class Reference:
 
     def on_case(self, number: int) -> "Reference":
         return replace(self, answers=(self.answers[number],))
+
+    def cases_within(self, body: str) -> list[int]:
+        return [number for number, answer in enumerate(self.answers) if not body or body in answer.entries]
+
+    def within(self, body: str) -> "Reference":
+        """Only the cases that enter the body, each with feeds from which the body's tensors follow."""
+        answers = (self.answers[number] for number in self.cases_within(body))
+        fed = (
+            replace(each, case=replace(each.case, feeds={**each.case.feeds, **each.entries.get(body, {})}))
+            for each in answers
+        )
+        return replace(self, answers=tuple(fed))
+
+    def tracer(self) -> Tracer:
+        slicer = cache(self.slicer)
+        return Tracer(lambda names: self.variant_runner(self.directory, slicer().cut(names, {})))
 
     def slicer(self) -> variants.Slicer:
         return variants.Slicer(self.directory)
@@ -128,6 +149,10 @@ def run_reference(
 
     results = attempt_each(answer, list(checks), RUN_SECONDS)
     answers = tuple(result for result in results if isinstance(result, Answer))
+    if graph.bodies and generates:
+        tracer = Reference(directory, rival, threads, is_random, (), {}).tracer()
+        wishes = _wishes(generated, answers)
+        answers = tuple(with_bodies_entered(graph, answers, wishes, tracer, partial(_first_accepted, runner)))
     if all(each.case.is_hard for each in answers):
         answers = ()
         opened = attempt(lambda: bool(runner.session), LOAD_SECONDS)
@@ -155,8 +180,19 @@ def run_reference(
                 f"{sample.label.capitalize()} proves nothing: {failures[sample.label].message}. "
                 "Send inputs that the original answers."
             )
-    skipped = {label: failure.message for label, failure in failures.items()}
+    answered = {answer.case.label for answer in answers}
+    skipped = {label: failure.message for label, failure in failures.items() if label not in answered}
     return Reference(directory, rival, threads, is_random, answers, skipped)
+
+
+def _wishes(generated: Mapping[str, Recipe], answers: Sequence[Answer]) -> list[Case]:
+    """What each body should be checked on: the cases so far, and the sizes of those that were rejected."""
+    samples = [answer.case for answer in answers if answer.case.is_sample and "usual" in generated]
+    wishes = {
+        label: Case(label, by_name(each.choices[0]), {}, is_timed=False) for label, each in generated.items()
+    }
+    wishes |= {answer.case.label: answer.case for answer in answers if not answer.case.is_sample}
+    return [case for case in (*samples[:1], *wishes.values()) if case.label != "empty"]
 
 
 def _first_accepted(runner: Runner, cases: Iterator[Case]) -> Answer | Failure:
@@ -171,7 +207,7 @@ def _first_accepted(runner: Runner, cases: Iterator[Case]) -> Answer | Failure:
         if not _only_nan(outputs):
             return Answer(case, outputs, time.perf_counter() - started)
         reasons.append("the original answers with nothing but NaN")
-    return Failure("error", reasons[0])
+    return Failure("error", reasons[0] if reasons else "there are no such inputs")
 
 
 def _only_nan(outputs: Tensors) -> bool:

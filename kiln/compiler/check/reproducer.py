@@ -9,8 +9,8 @@ from onnx.external_data_helper import load_external_data_for_model
 
 from kiln.compiler.check.checker import Checker
 from kiln.compiler.check.reference import Edges
-from kiln.compiler.frontend.graph.model import Node, Value
-from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
+from kiln.compiler.frontend.graph.model import Node, Value, at_any_depth
+from kiln.compiler.frontend.partition.dataflow import is_folded, ort_reads, reads, writes
 from kiln.compiler.support.disposable import Failure, attempt
 
 MODEL_NAME, INPUTS_NAME = "model.onnx", "inputs.npz"
@@ -18,15 +18,16 @@ MODEL_NAME, INPUTS_NAME = "model.onnx", "inputs.npz"
 
 def write_reproducer(checker: Checker, nodes: Sequence[Node], case: int, directory: Path) -> Failure | None:
     """Write a model of these nodes, and the inputs of that case as `samples` takes them."""
-    reference, inside = checker.reference, set(nodes)
-    read_outside = {value for node in checker.graph.nodes if node not in inside for value in reads(node)}
+    nodes = [node for node in nodes if node.scope is nodes[-1].scope]  # Of a whole model, the outer ones.
+    reference, inside, body = checker.reference, set(at_any_depth(nodes)), nodes[-1].scope
+    read_outside = {value for node in checker.graph.nodes if node not in inside for value in ort_reads(node)}
     read_outside.update(checker.graph.outputs)
     inputs = _inputs(nodes)
     outputs = [value for node in nodes for value in writes(node) if value in read_outside]
     edges = Edges(tuple(value.name for value in inputs), tuple(value.name for value in outputs))
 
     def write() -> None:
-        [tensors] = reference.on_case(case).edge_tensors([edges])
+        [tensors] = reference.on_case(case).within(body.name if body else "").edge_tensors([edges])
         given = {name: tensors[name] for name in edges.inputs}
         model = reference.slicer().cut(edges.outputs, given)
         values = {value.name: value for value in (*inputs, *outputs)}

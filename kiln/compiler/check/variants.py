@@ -2,8 +2,9 @@
 
 import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 from kiln.artifact import MODEL_FILE
 from kiln.compiler.frontend.graph.folding import RANDOM_OPS
 from kiln.compiler.frontend.graph.model import Graph
-from kiln.compiler.frontend.graph.protos import all_nodes, names_read
+from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, outer_names_read
 from kiln.compiler.frontend.partition.dataflow import writes
 from kiln.compiler.frontend.partition.fallback import expose_partitions
 
@@ -64,9 +65,14 @@ class Slicer:
         self._model = load(directory)
         graph = self._model.graph
         expose_partitions(graph)
-        self._makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
+        # Names are unique across bodies, so a slice of a body is cut as if the body stood in its owner's
+        # place.
+        self._nodes = list(all_nodes(graph.node))
+        bodies = [body for node in self._nodes for body in bodies_of(node)]
+        self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output if name}
+        self._initializers = {each.name: each for scope in (graph, *bodies) for each in scope.initializer}
         self._inputs = {value.name: value for value in graph.input}
+        self._inputs |= {value.name: _of_any_shape(value) for body in bodies for value in body.input}
 
     def cut(self, outputs: Sequence[str], given: Mapping[str, np.ndarray]) -> onnx.ModelProto:
         """What computes `outputs` from tensors like those `given`, and from the model's inputs if need be."""
@@ -89,8 +95,8 @@ class Slicer:
                 )
             elif name in self._makers:
                 kept.add(self._makers[name])
-                node = source.graph.node[self._makers[name]]
-                names = [name for name in dict.fromkeys(names_read(node)) if name not in seen]
+                node = self._nodes[self._makers[name]]
+                names = [name for name in outer_names_read(node) if name not in seen]
                 pending += names
                 seen.update(names)
             else:
@@ -98,10 +104,18 @@ class Slicer:
                     graph.initializer.append(self._initializers[name])
                 if name in self._inputs and (name not in self._initializers or source.ir_version >= 4):
                     graph.input.append(self._inputs[name])
-        graph.node.extend(source.graph.node[index] for index in sorted(kept))
+        graph.node.extend(self._nodes[index] for index in sorted(kept))
         for node in graph.node:
             node.output[:] = [f"{name} (replaced)" if name in given else name for name in node.output]
         return model
+
+
+def _of_any_shape(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    """ORT holds a model's inputs to their declared shapes, as it does not a body's."""
+    value = copy(value)
+    if value.type.HasField("tensor_type"):
+        value.type.tensor_type.ClearField("shape")
+    return value
 
 
 def has_steps(model: onnx.ModelProto) -> bool:
@@ -119,26 +133,29 @@ def perturbed(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelPro
     }
     result = onnx.ModelProto()
     result.CopyFrom(model)
-    del result.graph.node[:]
-    for position, original in enumerate(model.graph.node):
-        node, seed = copy(original), float(position * 32 + trial + 1)
+    _perturb(result.graph, dtypes, count(trial + 1, 32))
+    return result
+
+
+def _perturb(scope: onnx.GraphProto, dtypes: Mapping[str, str], seeds: Iterator[int]) -> None:
+    originals = list(map(copy, scope.node))
+    del scope.node[:]
+    for original in originals:
+        node, seed = copy(original), float(next(seeds))
+        for body in bodies_of(node):
+            _perturb(body, dtypes, seeds)
         name = next(iter(node.output), "")
         if name in dtypes:
             if node.op_type in _SUMMING_OPS:
                 node.input[0] = f"{name} (terms)"
-                result.graph.node.extend(
-                    _perturbation(original.input[0], node.input[0], dtypes[name], seed + 16)
-                )
+                scope.node.extend(_perturbation(original.input[0], node.input[0], dtypes[name], seed + 16))
             node.output[0] = f"{name} (exact)"
-            result.graph.node.extend([node, *_perturbation(node.output[0], name, dtypes[name], seed)])
+            scope.node.extend([node, *_perturbation(node.output[0], name, dtypes[name], seed)])
         elif node.op_type in _QUANTIZED_ROUNDING_OPS:
             node.input[1] = f"{name} (scale)"
-            result.graph.node.extend(
-                [*_perturbation(original.input[1], node.input[1], "float32", seed), node]
-            )
+            scope.node.extend([*_perturbation(original.input[1], node.input[1], "float32", seed), node])
         else:
-            result.graph.node.append(node)
-    return result
+            scope.node.append(node)
 
 
 def _perturbation(source: str, name: str, dtype: str, seed: float) -> list[onnx.NodeProto]:

@@ -64,7 +64,8 @@ def profile_artifact(
     op_types = {node.name: node.op_type for partition in report.partitions for node in partition.nodes}
     calls: dict[str, list[tuple[KernelCall, float]]] = {}
     for number, partition in enumerate(report.partitions):
-        for call, seconds in zip(partition.calls, times[number], strict=True):
+        # A partition in a branch that these inputs do not take has no times.
+        for call, seconds in zip(partition.calls, times[number], strict=True) if number in times else ():
             calls.setdefault(call.kernel, []).append((call, seconds))
 
     def summed(timed: list[tuple[KernelCall, float]]) -> KernelProfile:

@@ -31,7 +31,7 @@ def _graph(graph: Graph) -> Iterator[str]:
 
 def _plan(plan: Partitioning) -> Iterator[str]:
     numbers = count()
-    for step in plan.steps:
+    for step in plan.all_steps:
         if isinstance(step, Node):
             yield f"{_node(step)} stays on ONNX Runtime: {plan.reasons[step].message}"
         else:

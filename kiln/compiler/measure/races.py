@@ -8,7 +8,7 @@ from pathlib import Path
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler.check import variants
 from kiln.compiler.check.cases import Case
-from kiln.compiler.check.reference import Edges, Reference
+from kiln.compiler.check.reference import Edges, Reference, Tensors
 from kiln.compiler.check.runner import Runner
 from kiln.compiler.frontend.graph.runtime import has_cuda_provider
 from kiln.compiler.measure.kernel_times import step_seconds
@@ -75,11 +75,11 @@ def _warmed(reference: Reference, run: Timed) -> Timed:
 
 
 def _timed_cases(reference: Reference) -> list[Case]:
-    """The first case of each shape."""
-    usual, *others = (answer.case for answer in reference.answers)
+    """The first case of each shape and each choice of branches."""
+    usual, *others = reference.answers
     by_shape: dict[object, Case] = {}
-    for case in (usual, *(case for case in others if case.is_timed)):
-        by_shape.setdefault(tuple(case.dimensions.items()), case)
+    for answer in (usual, *(each for each in others if each.case.is_timed)):
+        by_shape.setdefault((*answer.case.dimensions.items(), *answer.entries), answer.case)
     return list(by_shape.values())[:_MOST_TIMED_SHAPES]
 
 
@@ -90,12 +90,18 @@ def time_partitions(
 
     Those run on the CPU for any target, as that is where they would run if the partition were given back.
     """
-    case, usual = reference.answers[0].case, reference.on_case(0)
-    prepared = cache(lambda: (usual.edge_tensors(partitions)[0], variants.Slicer(directory), usual.slicer()))
+    slicers = cache(lambda: (variants.Slicer(directory), reference.slicer()))
+
+    @cache
+    def prepared(body: str) -> tuple[Reference, Tensors]:
+        """In a body, the usual case is the first that enters it."""
+        usual = reference.within(body).on_case(0)
+        return usual, usual.edge_tensors([edges for edges in partitions if edges.body == body])[0]
 
     def race(edges: Edges) -> Timing | None:
         try:
-            tensors, built, original = prepared()
+            (usual, tensors), (built, original) = prepared(edges.body), slicers()
+            case = usual.answers[0].case
             given = {name: tensors[name] for name in edges.inputs}
             before = usual.variant_runner(usual.directory, original.cut(edges.outputs, given), optimize=True)
             rival = before.bound(tensors)

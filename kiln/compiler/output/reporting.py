@@ -10,6 +10,7 @@ from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning, arithmetic
 from kiln.compiler.frontend.partition.dataflow import reads, writes
+from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.search.building import Built
 from kiln.compiler.search.result import Result
 from kiln.errors import quote
@@ -97,7 +98,7 @@ def _kernel_counts(built: Built) -> report.KernelCounts:
 def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
     graph, built = result.builder.graph, result.built
     values = {value.name: value for node in graph.nodes for value in writes(node)}
-    values |= {value.name: value for value in graph.inputs}
+    values |= {value.name: value for scope in (graph, *graph.bodies) for value in scope.inputs}
     measurements = zip_longest(result.plan.groups, result.parts, result.partition_timings)
     for number, (group, outcome, timing) in enumerate(measurements):
         if group is None:
@@ -133,6 +134,7 @@ def check_records(reference: Reference, outcome: Outcome | None) -> Iterator[rep
         feeds = answer.case.feeds
         yield report.Check(
             label=answer.case.label,
+            bodies=tuple(answer.entries),
             dimensions=answer.case.dimensions,
             input_shapes={name: feed.shape for name, feed in feeds.items() if isinstance(feed, np.ndarray)},
             max_error=max(errors.values(), default=None),
@@ -190,6 +192,10 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
             f"Compiling {quote(repaired, 300)} failed, so they stay on ONNX Runtime. The report says how."
         )
         yield ReportWarning(code="repaired", message=message)
+    if missed := [n.scope.name for n, why in plan.reasons.items() if n.scope and why == NOT_ENTERED]:
+        names = quote(list(dict.fromkeys(missed)), 300)
+        message = f"No check entered {names}, so those stay on ONNX Runtime. {NOT_ENTERED.remedy}"
+        yield ReportWarning(code=NOT_ENTERED.code, message=message)
     if slow := next((why for why in plan.reasons.values() if why.code == "not_faster"), None):
         yield ReportWarning(code="not_faster", message=f"{slow.message} {slow.remedy}")
     elif plan.is_original and reference.answers:
@@ -238,7 +244,12 @@ def environment_record(threads: int, target: str) -> report.Environment:
 
 
 def node_record(node: Node) -> report.Node:
-    return report.Node(name=node.name, op_type=node.op_type, position=node.origin)
+    return report.Node(
+        name=node.name,
+        op_type=node.op_type,
+        position=node.origin,
+        body=node.scope.name if node.scope else None,
+    )
 
 
 def tensor_record(value: Value) -> report.Tensor:

@@ -139,7 +139,8 @@ class ArtifactBuilder:
                 lower.lower_nodes(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
             ]
             outputs = [group.outputs for group in groups]
-            if whole and (guard := guard_program(self.graph, programs)):
+            always_run = [program for program, group in zip(programs, groups, strict=True) if not group.body]
+            if whole and (guard := guard_program(self.graph, always_run)):
                 programs.append(guard)
                 outputs.append(tuple(Value(name, t.dtype, t.shape) for name, t in guard.outputs.items()))
             if whole and debug_dir:
@@ -158,7 +159,10 @@ class ArtifactBuilder:
             programs, ops = programs[: len(groups)], library.ops[: len(groups)]  # A guard is no partition.
             return Built(
                 directory,
-                tuple(Edges(tuple(program.inputs), tuple(program.outputs)) for program in programs),
+                tuple(
+                    Edges(tuple(program.inputs), tuple(program.outputs), group.body)
+                    for program, group in zip(programs, groups, strict=True)
+                ),
                 tuple(op.kernels for op in ops),
             )
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from kiln.compiler import check
 from kiln.compiler.check import Case, Checker, Tolerance
-from kiln.compiler.check.coverage import never_exercised
+from kiln.compiler.check.coverage import never_entered, never_exercised
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning, Reason
+from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.measure import races
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
@@ -54,6 +55,8 @@ def search(
     if options.verify:
         with stage("reference"), builder.stopwatch.sharing():
             excluded = dict.fromkeys(never_exercised(graph, strict.reference), _ONLY_EMPTY) | excluded
+        if strict.reference.answers:
+            excluded |= dict.fromkeys(never_entered(graph, strict.reference), NOT_ENTERED) | dict(blocked)
     runs = builder.runs_here and bool(strict.reference.answers)
     must_tune = runs and options.tune_seconds > 0
     repair = FaultFinder(builder, strict if options.verify and runs else None)  # in fp32

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from kiln.compiler.frontend.graph.functions import inline_functions
-from kiln.compiler.frontend.graph.scopes import captured, unique_name
+from kiln.compiler.frontend.graph.scopes import captured, defined, subgraphs, unique_name
 from kiln.errors import InvalidOptionsError, did_you_mean, quote
 
 _ORIGIN = "kiln.origin"  # The inliner copies a call's metadata to the nodes that replace it.
@@ -22,11 +22,12 @@ def flatten(model: ir.Model, outputs: Sequence[str]) -> dict[ir.Node, int]:
     if outputs:
         _choose_outputs(graph, outputs)
     graph.sort()
-    _prune(model)
+    prune(model)
     origins = {node: int(node.metadata_props[_ORIGIN]) for node in graph}
     for node in graph.all_nodes():
         node.metadata_props.pop(_ORIGIN, None)
     _name_nodes(origins)
+    _name_bodies(graph)
     return origins
 
 
@@ -44,7 +45,7 @@ def _choose_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     graph.outputs.extend(by_name[name] for name in dict.fromkeys(names))
 
 
-def _prune(model: ir.Model) -> None:
+def prune(model: ir.Model) -> None:
     """Inputs stay even if nothing reads them, so that the caller's feeds keep working."""
     graph = model.graph
     live: set[ir.Value | None] = set(graph.outputs)
@@ -68,3 +69,25 @@ def _name_nodes(origins: dict[ir.Node, int]) -> None:
     # The caller's names are reserved before any is made up.
     for node in sorted(origins, key=lambda node: not node.name):
         node.name = unique_name(node.name or f"{node.op_type}_{origins[node]}", taken)
+
+
+def _name_bodies(graph: ir.Graph) -> None:
+    """Branches may repeat each other's names. Kiln tells tensors, nodes and bodies apart by name alone."""
+    values = {str(value.name) for value in defined(graph)}
+    nodes = {str(node.name) for node in graph}
+    bodies: set[str] = set()
+    pending = list(graph)
+    for owner in pending:
+        for body in subgraphs(owner):
+            attribute = next((name for name, each in owner.attributes.items() if each.value is body), "body")
+            body.name = unique_name(f"{owner.name}/{attribute}", bodies)
+            own = [value for value in dict.fromkeys(defined(body)) if value.name]
+            repeated = [value for value in own if value.name in values]
+            values.update(str(value.name) for value in own)
+            for value in repeated:
+                value.name = unique_name(f"{body.name}/{value.name}", values)
+            for position, node in enumerate(body):
+                is_new = node.name and node.name not in nodes
+                wanted = node.name if is_new else f"{body.name}/{node.name or f'{node.op_type}_{position}'}"
+                node.name = unique_name(str(wanted), nodes)
+            pending += body

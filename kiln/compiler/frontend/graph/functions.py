@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from kiln.compiler.frontend.graph.scopes import subgraphs, unique_name
+from kiln.compiler.frontend.graph.scopes import defined, subgraphs, unique_name
 
 
 def inline_functions(model: ir.Model) -> None:
@@ -21,7 +21,7 @@ def inline_functions(model: ir.Model) -> None:
     model.opset_imports.update(versions)
     taken = {str(node.name) for node in model.graph.all_nodes()}
     for graph in (model.graph, *model.graph.subgraphs()):
-        taken.update(str(value.name) for value in _defined(graph))
+        taken.update(str(value.name) for value in defined(graph))
     pending = list(model.graph.all_nodes())
     while pending:
         call = pending.pop()
@@ -43,7 +43,7 @@ def _inline(call: ir.Node, function: ir.Function, taken: set[str]) -> list[ir.No
             result = identity.outputs[0]
         results[result] = output
     for graph in (body, *body.subgraphs()):
-        for value in _defined(graph):
+        for value in defined(graph):
             if value.name:
                 value.name = unique_name(value.name, taken)
     created = list(body.all_nodes())
@@ -60,10 +60,6 @@ def _inline(call: ir.Node, function: ir.Function, taken: set[str]) -> list[ir.No
     assert call.graph is not None
     ir.convenience.replace_nodes_and_values(call.graph, call, [call], nodes, [*results.values()], [*results])
     return created
-
-
-def _defined(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
 
 
 def _bind_attributes(node: ir.Node, call: ir.Node, function: ir.Function) -> None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import onnx_ir as ir
 
+from kiln.compiler.frontend.graph.bodies import infer_bodies
 from kiln.compiler.frontend.graph.folding import Folder, literal
 from kiln.compiler.frontend.graph.maps import declared_type
-from kiln.compiler.frontend.graph.model import Node, SymbolSource, Value
+from kiln.compiler.frontend.graph.model import Body, Node, SymbolSource, Value
 from kiln.compiler.frontend.graph.node_view import (
     Array,
     Contradiction,
@@ -40,6 +41,7 @@ class Inference:
         self.symbols: dict[Symbol, SymbolSource] = {}
         self.facts = Facts()
         self.contradictions: list[str] = []
+        self.scope: Body | None = None
         self._opsets: Mapping[str, int] = {
             "" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()
         }
@@ -59,6 +61,21 @@ class Inference:
                 self._symbol_names.add(symbol.name)
         return value
 
+    def add_body_input(self, source: ir.Value, dtype: str | None, shape: PartialShape) -> Value:
+        value = self.add_input(source, None)
+        value.dtype = dtype or value.dtype
+        if shape is not None and value.dtype is not None:
+            value.shape = tuple(
+                self._fresh(value, n) if size is None else size for n, size in enumerate(shape)
+            )
+        return value
+
+    def forget(self, symbols: Iterable[Symbol]) -> None:
+        """Before the body that they come from is inferred again."""
+        for symbol in symbols:
+            del self.symbols[symbol]
+            self._symbol_names.discard(symbol.name)
+
     def add_initializer(self, source: ir.Value) -> None:
         assert source.const_value is not None
         value = self.values[source] = Value(str(source.name))
@@ -77,7 +94,9 @@ class Inference:
             captured=tuple(self.values[value] for value in captured(source)),
             origin=origin,
             source=source,
+            scope=self.scope,
         )
+        node.bodies.extend(infer_bodies(self, node))
         outputs = [value for value in node.outputs if value is not None]
         for value in outputs:
             value.producer = node
@@ -160,7 +179,8 @@ def _set_constant(value: Value, array: Array) -> None:
 
 
 def _weight_bytes(graph: ir.Graph) -> int:
-    tensors = [value.const_value for value in graph.initializers.values()]
-    for node in graph:
+    scopes = (graph, *graph.subgraphs())
+    tensors = [value.const_value for scope in scopes for value in scope.initializers.values()]
+    for node in graph.all_nodes():
         tensors += [each.value for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]
     return sum(each.nbytes for each in tensors if each is not None and each.dtype != ir.DataType.STRING)

@@ -22,11 +22,13 @@ def declare_shapes(
 ) -> None:
     """Fill in the sizes of inputs and outputs, and forget those of inner tensors, which may be stale."""
     edges = {*graph.inputs, *graph.outputs}
+    # ORT shapes the results of a Scan, and of a Loop that never runs, by what the body declares.
+    inner_edges = {value for body in graph.subgraphs() for value in (*body.inputs, *body.outputs)}
     for source, value in values.items():
-        if source in edges:
+        if source in edges or source in inner_edges:
             if source.type is None and value.dtype is not None:
                 source.type = ir.TensorType(ir.DataType(ELEMENT_TYPES[value.dtype]))
-            if not keep_edges:
+            if source in edges and not keep_edges:
                 source.shape = _edge_shape(source.shape, value, named, given)
         elif source.producer() is not None:
             source.shape = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -45,6 +45,36 @@ class Node:
     captured: tuple[Value, ...]  # what its If, Loop or Scan bodies read from outside
     origin: int  # the position, in the uploaded graph, of the node that it is or was inlined from
     source: ir.Node = field(repr=False)
+    scope: Body | None = field(default=None, repr=False)  # None in the model's own graph
+    bodies: list[Body] = field(default_factory=list, repr=False)  # for an If, its then branch first
+
+
+@dataclass(eq=False)
+class Body:
+    """A subgraph of an If, Loop or Scan. No name is used in two bodies."""
+
+    name: str
+    attribute: str
+    owner: Node = field(repr=False)
+    source: ir.Graph = field(repr=False)
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    nodes: tuple[Node, ...] = field(default=(), repr=False)  # without those of the bodies inside it
+    symbols: frozenset[Symbol] = frozenset()  # the sizes that mean nothing outside it
+    equalities: tuple[tuple[Dim, Dim], ...] = ()  # what holds in the runs that enter it
+
+    @property
+    def path(self) -> list[Body]:
+        """The bodies around it, from the outermost, and then itself."""
+        return [*(self.owner.scope.path if self.owner.scope else ()), self]
+
+
+def at_any_depth(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node after those in its bodies."""
+    for node in nodes:
+        for body in node.bodies:
+            yield from at_any_depth(body.nodes)
+        yield node
 
 
 @dataclass(frozen=True)
@@ -73,7 +103,7 @@ class Lineage:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    nodes: tuple[Node, ...]  # in topological order, nodes with known outputs included
+    nodes: tuple[Node, ...]  # in the order of `at_any_depth`, nodes with known outputs included
     inputs: tuple[Value, ...]  # overridable initializers included
     outputs: tuple[Value, ...]
     symbols: Mapping[Symbol, SymbolSource]
@@ -91,10 +121,22 @@ class Graph:
     warnings: tuple[ReportWarning, ...] = ()
 
     @cached_property
+    def outer_nodes(self) -> tuple[Node, ...]:
+        """Those that are in no body."""
+        return tuple(node for node in self.nodes if node.scope is None)
+
+    @cached_property
+    def bodies(self) -> tuple[Body, ...]:
+        """The outermost first."""
+        found = (body for node in self.nodes for body in node.bodies)
+        return tuple(sorted(found, key=lambda body: len(body.path)))
+
+    @cached_property
     def readers(self) -> Mapping[Value, list[Node]]:
         """Empty for a value that no node reads."""
         found: defaultdict[Value, list[Node]] = defaultdict(list)
         for node in self.nodes:
-            for value in dict.fromkeys(filter(None, (*node.inputs, *node.captured))):
+            results = (value for body in node.bodies for value in body.outputs)
+            for value in dict.fromkeys(filter(None, (*node.inputs, *node.captured, *results))):
                 found[value].append(node)
         return found

@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from kiln.compiler.frontend.graph.decided_branches import decided_branches, inline_branches
 from kiln.compiler.frontend.graph.flattening import flatten
 from kiln.compiler.frontend.graph.float16_edges import with_float16_edges
 from kiln.compiler.frontend.graph.inference import Inference
 from kiln.compiler.frontend.graph.input_shapes import bind_inputs, describe_inputs
 from kiln.compiler.frontend.graph.interface import declare_shapes
-from kiln.compiler.frontend.graph.model import Graph, Lineage, UploadedNode, Value
+from kiln.compiler.frontend.graph.model import Graph, Lineage, Node, UploadedNode, Value, at_any_depth
 from kiln.compiler.frontend.graph.reading import read_model
-from kiln.compiler.frontend.graph.usual import usual_sizes
+from kiln.compiler.frontend.graph.usual import Equality, usual_sizes
 from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols
 from kiln.errors import InvalidHintsError, LimitExceededError, quote
 from kiln.hints import ShapeHints
@@ -47,13 +48,19 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
     fed = [value for value in source.graph.inputs if has_defaults or not value.is_initializer()]
     bound = bind_inputs(fed, hints, options)
 
-    inference = Inference(source, fold_constants="fold_constants" not in options.disable_passes)
-    inputs = tuple(inference.add_input(value, bound.shapes[str(value.name)]) for value in fed)
-    given = set(inference.symbols)
-    for initializer in source.graph.initializers.values():
-        if initializer not in inference.values:
-            inference.add_initializer(initializer)
-    nodes = tuple(inference.add_node(node, origin) for node, origin in origins.items())
+    falls_back = options.on_shape_miss == "fallback"
+    while True:
+        inference = Inference(source, fold_constants="fold_constants" not in options.disable_passes)
+        inputs = tuple(inference.add_input(value, bound.shapes[str(value.name)]) for value in fed)
+        given = set(inference.symbols)
+        for initializer in source.graph.initializers.values():
+            if initializer not in inference.values:
+                inference.add_initializer(initializer)
+        nodes = tuple(at_any_depth(inference.add_node(node, origin) for node, origin in origins.items()))
+        # The hints may have decided a condition, and a fallback runs outside them.
+        if falls_back or "fold_constants" in options.disable_passes or not (taken := decided_branches(nodes)):
+            break
+        origins = inline_branches(source, taken, origins)
     if inference.contradictions and (hints or options.max_batch_size or options.max_seq_size):
         raise InvalidHintsError(
             f"The model cannot run on the hinted shapes: {inference.contradictions[0]}. "
@@ -62,10 +69,10 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
 
     equalities = tuple(pair for pair in inference.facts.equalities if given.issuperset(symbols(pair)))
     preferred = _default_sizes(fed, inference.values) | dict(bound.preferred)
-    usual = usual_sizes(inference.symbols, preferred, equalities)
+    likely = [pair for pair in _first_body_equalities(nodes) if given.issuperset(symbols(pair))]
+    usual = usual_sizes(inference.symbols, preferred, (*equalities, *likely))
     # Only sizes that the model or the caller chose can be past the limit; a guess of Kiln's cannot.
     _check_tensor_sizes(inference.values.values(), {s: preferred.get(s, max(s.low, 1)) for s in given})
-    falls_back = options.on_shape_miss == "fallback"
     declare_shapes(source.graph, inference.values, bound.named, given, keep_edges=falls_back)
     overridable = frozenset(str(value.name) for value in fed if value.is_initializer())
     free = {
@@ -87,6 +94,15 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
         declared=declared,
         warnings=tuple(_warnings(inputs, overridable, free)),
     )
+
+
+def _first_body_equalities(nodes: Iterable[Node]) -> Iterator[Equality]:
+    """Kiln's own usual sizes suit the loops and the then branches."""
+    for node in nodes:
+        if node.bodies and all(body is body.owner.bodies[0] for body in node.bodies[0].path):
+            condition = node.inputs[0] if node.op_type == "If" else None
+            if condition is None or not condition.is_known:  # Else the sizes choose the branch.
+                yield from node.bodies[0].equalities
 
 
 def _type_outputs(source: ir.Model, model: Path, hints: ShapeHints, options: Options) -> None:

@@ -25,3 +25,11 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
     for inner in all_nodes([node]):
         yield from inner.input
         yield from (value.name for body in bodies_of(inner) for value in body.output)
+
+
+def outer_names_read(node: onnx.NodeProto) -> list[str]:
+    """What the node and its bodies read from the graphs around it."""
+    bodies = [body for inner in all_nodes([node]) for body in bodies_of(inner)]
+    own = {value.name for body in bodies for value in (*body.input, *body.initializer)}
+    own.update(name for body in bodies for inner in body.node for name in inner.output)
+    return [name for name in dict.fromkeys(names_read(node)) if name not in own]

@@ -15,20 +15,24 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def defined(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+
+
 def captured(node: ir.Node) -> list[ir.Value]:
     """What the node's bodies, at any depth, read from the graph around it."""
     read: dict[ir.Value | None, None] = {}
-    defined: set[ir.Value] = set()
+    inner_values: set[ir.Value] = set()
     pending = list(subgraphs(node))
     while pending:
         body = pending.pop()
-        defined.update(body.inputs, body.initializers.values())
+        inner_values.update(body.inputs, body.initializers.values())
         read.update(dict.fromkeys(body.outputs))
         for inner in body:
-            defined.update(inner.outputs)
+            inner_values.update(inner.outputs)
             read.update(dict.fromkeys(inner.inputs))
             pending.extend(subgraphs(inner))
-    return [value for value in read if value is not None and value not in defined]
+    return [value for value in read if value is not None and value not in inner_values]
 
 
 def unique_name(wanted: str, taken: set[str]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 
 from kiln.compiler.frontend.graph.model import SymbolSource
 from kiln.compiler.ir.dims import Dim, Symbol, as_atom, evaluate, substitute, symbols
@@ -29,12 +29,22 @@ def usual_sizes(
         symbol: min(max(_guess(symbol, source, settled), symbol.low), symbol.high)
         for symbol, source in sources.items()
     } | settled
-    movable = set(sizes) - set(settled)
+    return _fitted(sizes, equalities, set(sizes) - set(settled), nearest=False)
+
+
+def fitted_sizes(wished: Mapping[Symbol, int], equalities: Sequence[Equality]) -> dict[Symbol, int]:
+    """The wished sizes, each moved to the nearest that the operators accept."""
+    return _fitted(dict(wished), equalities, set(wished), nearest=True)
+
+
+def _fitted(
+    sizes: dict[Symbol, int], equalities: Sequence[Equality], movable: set[Symbol], *, nearest: bool
+) -> dict[Symbol, int]:
     unmet = (pair for pair in equalities if not _holds(pair, sizes))
     for pair in islice(unmet, _MOST_SEARCHES):
         related = [other for other in equalities if not set(symbols(pair)).isdisjoint(symbols(other))]
         met = [other for other in related if _holds(other, sizes)]
-        sizes |= _solve(pair, met, sizes, movable)
+        sizes |= _solve(pair, met, sizes, movable, nearest)
     return sizes
 
 
@@ -77,7 +87,7 @@ def _guess(symbol: Symbol, source: SymbolSource, settled: Mapping[Symbol, int]) 
 
 
 def _solve(
-    pair: Equality, keep: Sequence[Equality], sizes: Mapping[Symbol, int], movable: set[Symbol]
+    pair: Equality, keep: Sequence[Equality], sizes: Mapping[Symbol, int], movable: set[Symbol], nearest: bool
 ) -> dict[Symbol, int]:
     """Move the sizes that are alike together, as an image's sides are, or else one alone."""
     involved = [symbol for symbol in symbols(pair) if symbol in movable]
@@ -85,7 +95,10 @@ def _solve(
     alone = [[symbol] for symbol in involved if symbol.dim in pair]
     alike = [[other for other in involved if sizes[other] == size] for size in {sizes[s] for s in involved}]
     for group in (*alone, *alike, *([symbol] for symbol in involved)):
-        for size in chain(sides, range(_LARGEST_SEARCHED, 0, -1)):
+        choices = [*sides, *range(_LARGEST_SEARCHED, 0, -1)]
+        for size in (
+            sorted(choices, key=lambda size: abs(size - sizes[group[0]])) if nearest and group else choices
+        ):
             if all(max(symbol.low, 1) <= size <= symbol.high for symbol in group):
                 moved = dict.fromkeys(group, size)
                 trial = {**sizes, **moved}

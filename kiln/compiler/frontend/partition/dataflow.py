@@ -11,6 +11,13 @@ def reads(node: Node) -> list[Value]:
     return [value for value in (*node.inputs, *node.captured) if value is not None]
 
 
+def ort_reads(node: Node) -> list[Value]:
+    """What a node on ONNX Runtime reads itself. The steps in its bodies read for themselves."""
+    if not node.bodies:
+        return reads(node)
+    return [*filter(None, node.inputs), *(value for body in node.bodies for value in body.outputs)]
+
+
 def writes(node: Node) -> list[Value]:
     return [value for value in node.outputs if value is not None]
 

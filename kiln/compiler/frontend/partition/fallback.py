@@ -19,6 +19,7 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Symbol
 
 _NO_AXIS = -1
+_WITHIN_HINTS = "within_hints"  # The names of the model's own bodies hold a slash.
 _PARTITION_DOMAIN = "ai.kiln."
 
 
@@ -61,7 +62,7 @@ def with_fallback(graph: Graph, compiled: Contents, original: Contents, prefix: 
     results = [value for value in wanted if value.name not in outside]
     if not results:
         return original
-    within = _branch("within_hints", compiled.nodes, results)
+    within = _branch(_WITHIN_HINTS, compiled.nodes, results)
     typed = set(_names(results))
     within.value_info.extend(info for info in compiled.value_info if info.name not in typed)
     branches = {"then_branch": _branch("original", original.nodes, results), "else_branch": within}
@@ -82,11 +83,15 @@ def with_fallback(graph: Graph, compiled: Contents, original: Contents, prefix: 
 def expose_partitions(graph: onnx.GraphProto) -> None:
     """For checking in parts, replace a written model's nodes by those of its compiled branch, if any."""
     for branch in [attribute.g for node in graph.node for attribute in node.attribute]:
-        if any(node.domain.startswith(_PARTITION_DOMAIN) for node in all_nodes(branch.node)):
+        if branch.name == _WITHIN_HINTS and _holds_partition(branch.node):
             inside = onnx.GraphProto(node=branch.node, initializer=branch.initializer)
             del graph.node[:]
             graph.MergeFrom(inside)
             return
+
+
+def _holds_partition(nodes: Iterable[onnx.NodeProto]) -> bool:
+    return any(node.domain.startswith(_PARTITION_DOMAIN) for node in all_nodes(nodes))
 
 
 def _names(values: Iterable[Value]) -> list[str]:
@@ -139,7 +144,7 @@ def _container_makers(graph: Graph) -> list[Node]:
     """The nodes behind the outputs that are no tensors. They follow the If, which cannot return a map."""
     wanted = set(graph.outputs)
     found = []
-    for node in reversed(graph.nodes):
+    for node in reversed(graph.outer_nodes):
         if any(value in wanted and value.dtype is None for value in writes(node)):
             found.append(node)
             wanted.update(reads(node))
@@ -151,7 +156,7 @@ def _branch(name: str, nodes: Sequence[onnx.NodeProto], results: Sequence[Value]
     live = []
     for node in reversed(nodes):
         # Each partition stays, as it is checked and reported.
-        if node.domain.startswith(_PARTITION_DOMAIN) or not wanted.isdisjoint(node.output):
+        if _holds_partition([node]) or not wanted.isdisjoint(node.output):
             live.append(node)
             wanted.update(names_read(node))
     outputs = [

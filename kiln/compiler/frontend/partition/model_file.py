@@ -68,6 +68,8 @@ def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
 
     bodies = [body for node in all_nodes(model.graph.node) for body in bodies_of(node)]
     restore_map_types(declarations([model.graph, *bodies]))
+    if any(body.initializer for body in bodies):
+        model.ir_version = max(model.ir_version, 4)  # Before it, a branch could hold no initializer.
 
     payloads = _nested_payloads(graph.source, model)
     payloads += _add_initializers(model.graph, contents.initializers)
@@ -75,7 +77,7 @@ def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
         if node.name in contents.branch_initializers:
             branch = next(attribute.g for attribute in node.attribute if attribute.name == "else_branch")
             payloads += _add_initializers(branch, contents.branch_initializers[node.name])
-            model.ir_version = max(model.ir_version, 4)  # Before it, a branch could hold no initializer.
+            model.ir_version = max(model.ir_version, 4)
     for name, blob in contents.blobs.items():
         proto = model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[blob.nbytes])
         payloads.append((proto, blob))

@@ -2,14 +2,15 @@
 
 A node's level counts how often the paths to it leave compiled code. Two compiled nodes on such a path
 can never share a partition, so one partition for each level is the least possible, and one sweep finds it.
+Each body of an If, Loop or Scan that runs on ONNX Runtime is grouped in the same way, by itself.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kiln.compiler.frontend.graph.model import Graph, Node, Value
-from kiln.compiler.frontend.partition.dataflow import compiled_reads, is_folded, reads, writes
-from kiln.compiler.frontend.partition.verdicts import Reason
+from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
+from kiln.compiler.frontend.partition.dataflow import compiled_reads, is_folded, ort_reads, reads, writes
+from kiln.compiler.frontend.partition.verdicts import CONTROL_FLOW, NOT_ENTERED, Reason
 from kiln.options import Options
 
 # ONNX Runtime does these without a copy, or in one pass that a kernel of ours would not beat.
@@ -19,6 +20,8 @@ _CHEAP_OPS = frozenset(
 
 _KEEP_ALL = 'Set keep to "all".'
 _SIZES_FOR_ORT = Reason("size_arithmetic", "It only computes sizes for what runs on ONNX Runtime.")
+_ONLY_SCALARS = Reason("only_scalars", "Its partition would only compute a condition or a count.", _KEEP_ALL)
+_KEPT_AS_THEY_ARE = ("blocklisted", NOT_ENTERED.code)
 _FOLDED_BY_ORT = Reason("nothing_compiled", "It would vanish into a partition, but there is none.")
 
 
@@ -28,6 +31,11 @@ class Group:
 
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+
+    @property
+    def body(self) -> str:
+        """The name of the body that it lies in, or nothing."""
+        return scope.name if (scope := self.nodes[0].scope) else ""
 
     def part(self, start: int, stop: int) -> "Group":
         """A run of these nodes as a partition of its own."""
@@ -39,11 +47,16 @@ class Group:
 @dataclass(frozen=True)
 class Partitioning:
     steps: tuple[Node | Group, ...]  # what the artifact runs, in order; the other nodes have vanished
-    reasons: Mapping[Node, Reason]  # for each step that is a node
+    reasons: Mapping[Node, Reason]  # for each step that is a node, at any depth
+    bodies: Mapping[Body, tuple[Node | Group, ...]] = field(default_factory=dict)  # the steps of each
+
+    @property
+    def all_steps(self) -> tuple[Node | Group, ...]:
+        return (*self.steps, *(step for steps in self.bodies.values() for step in steps))
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return tuple(step for step in self.steps if isinstance(step, Group))
+        return tuple(step for step in self.all_steps if isinstance(step, Group))
 
     @property
     def is_original(self) -> bool:
@@ -56,11 +69,14 @@ def plan_partitions(graph: Graph, options: Options, refused: Mapping[Node, Reaso
     if options.keep == "faster":
         reasons |= _cheap_producers(graph, reasons)
     while True:
+        for node in graph.nodes:  # A loop is compiled with all that is in it, or not at all.
+            if node.scope and node in reasons:
+                reasons.setdefault(node.scope.owner, CONTROL_FLOW)
         plan = _plan(graph, reasons)
         dropped = {
             node: reason
             for group in plan.groups
-            if (reason := _not_worthwhile(group, options, alone=len(plan.steps) == 1))
+            if (reason := _not_worthwhile(group, options, alone=plan.steps == (group,)))
             for node in group.nodes
         }
         if not dropped:
@@ -69,16 +85,34 @@ def plan_partitions(graph: Graph, options: Options, refused: Mapping[Node, Reaso
         reasons |= dropped
     if plan.is_original:
         reasons |= plan.reasons
-        return Partitioning(graph.nodes, {node: reasons.get(node, _FOLDED_BY_ORT) for node in graph.nodes})
+        reasons = {node: reasons.get(node, _FOLDED_BY_ORT) for node in graph.nodes}
+        return Partitioning(graph.outer_nodes, reasons, {body: body.nodes for body in graph.bodies})
     return plan
 
 
 def _plan(graph: Graph, refused: Mapping[Node, Reason]) -> Partitioning:
     needs, reasons = _live_nodes(graph, refused)
-    levels = _levels(graph, needs, reasons)
+    for node in filter(needs.__contains__, graph.nodes):
+        if node.scope:  # What a body reads must be there before its owner runs.
+            needs[node.scope.owner] += needs[node]
+    bodies = {
+        body: _steps(body.nodes, body.outputs, needs, reasons)
+        for body in graph.bodies
+        if body.owner in reasons
+    }
+    return Partitioning(_steps(graph.outer_nodes, graph.outputs, needs, reasons), reasons, bodies)
+
+
+def _steps(
+    nodes: Sequence[Node],
+    outputs: Iterable[Value],
+    needs: Mapping[Node, list[Value]],
+    reasons: Container[Node],
+) -> tuple[Node | Group, ...]:
+    levels = _levels({node: needs[node] for node in nodes if node in needs}, reasons)
     on_ort: dict[int, list[Node]] = {}
     compiled: dict[int, list[Node]] = {}
-    exported = set(graph.outputs)
+    exported = set(outputs)
     for node, level in levels.items():
         (on_ort if node in reasons else compiled).setdefault(level, []).append(node)
         exported.update(v for v in needs[node] if v.producer and levels.get(v.producer, level) < level)
@@ -87,15 +121,15 @@ def _plan(graph: Graph, refused: Mapping[Node, Reason]) -> Partitioning:
         steps += on_ort.get(level, ())
         if level in compiled:
             steps.append(_group(compiled[level], exported))
-    return Partitioning(tuple(steps), reasons)
+    return tuple(steps)
 
 
-def _levels(graph: Graph, needs: Mapping[Node, list[Value]], on_ort: Container[Node]) -> dict[Node, int]:
+def _levels(needs: Mapping[Node, list[Value]], on_ort: Container[Node]) -> dict[Node, int]:
     """The earliest level for each node, in topological order. But a DequantizeLinear waits for its readers,
     whose partition then has the integers to multiply."""
     levels: dict[Node, int] = {}
     makers = {node: [v.producer for v in needs[node] if v.producer and v.producer in needs] for node in needs}
-    for node in filter(needs.__contains__, graph.nodes):
+    for node in needs:
         after = (levels[maker] + (node in on_ort and maker not in on_ort) for maker in makers[node])
         levels[node] = max(after, default=0)
     latest: dict[Node, int] = {}
@@ -121,13 +155,15 @@ def _live_nodes(
     wanted = set(graph.outputs)
     original_sizes: set[Value] = set()  # Size arithmetic on ORT is kept whole, back to its Shape nodes.
     for node in reversed(graph.nodes):
+        if node.scope and node.scope.owner not in reasons:
+            continue
         reason = refused.get(node)
         is_wanted = any(value in wanted and value.constant is None for value in writes(node))
-        if not is_wanted and not (reason and reason.code == "blocklisted"):
+        if not is_wanted and not (reason and reason.code in _KEPT_AS_THEY_ARE):
             continue
         if reason is None and is_folded(node) and not original_sizes.isdisjoint(writes(node)):
             reason = _SIZES_FOR_ORT
-        needs[node] = reads(node) if reason else compiled_reads(graph, node)
+        needs[node] = ort_reads(node) if reason else compiled_reads(graph, node)
         wanted.update(needs[node])
         if reason:
             reasons[node] = reason
@@ -147,10 +183,17 @@ def _not_worthwhile(group: Group, options: Options, *, alone: bool) -> Reason | 
     count = sum(not _is_cheap(node) for node in group.nodes)
     if count == 0 and options.keep == "faster":
         return Reason("only_reshapes", "Its partition would only reshape or cast.", _KEEP_ALL)
+    if options.keep == "faster" and not alone and all(map(_is_scalar, group.nodes)):
+        return _ONLY_SCALARS
     if max(count, 1) < options.min_ops:
         message = f"Its partition would have {count} compute nodes, and min_ops is {options.min_ops}."
         return Reason("min_ops", message, f"Lower min_ops to {max(count, 1)}.")
     return None
+
+
+def _is_scalar(node: Node) -> bool:
+    values = (*reads(node), *writes(node))
+    return is_folded(node) or (not node.bodies and all(value.shape in ((), (1,)) for value in values))
 
 
 def _is_cheap(node: Node) -> bool:
@@ -165,7 +208,7 @@ def _cheap_producers(graph: Graph, refused: Mapping[Node, Reason]) -> dict[Node,
             after_kernel.update(writes(node))
     reason = Reason("cheap_producer", "It is cheap, and its consumers run on ONNX Runtime.", _KEEP_ALL)
     found: dict[Node, Reason] = {}
-    read_elsewhere = set(graph.outputs)
+    read_elsewhere = {*graph.outputs, *(value for body in graph.bodies for value in body.outputs)}
     for node in reversed(graph.nodes):
         if node in refused or is_folded(node):
             continue

@@ -7,8 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from kiln.compiler.frontend.graph.model import Graph, Node, Value
-from kiln.compiler.frontend.partition.dataflow import reads, writes
+from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
+from kiln.compiler.frontend.graph.protos import outer_names_read
+from kiln.compiler.frontend.graph.scopes import defined
+from kiln.compiler.frontend.partition.bodies import body_graph, with_bodies
+from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.fallback import with_fallback
 from kiln.compiler.frontend.partition.model_file import Contents, Streamed
 from kiln.compiler.frontend.partition.partitioning import Group, Partitioning
@@ -60,16 +63,37 @@ def contract(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> C
 def _spliced(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> Contents:
     call_nodes, blobs = _call_nodes(graph, calls)
     call_node = dict(zip(plan.groups, call_nodes, strict=True))
-    nodes = [call_node[step] if isinstance(step, Group) else _original(step) for step in plan.steps]
+    written = {group: call.outputs for group, call in zip(plan.groups, calls, strict=True)}
     initializers = _initializers(graph, plan.reasons)
-    _check_order(graph, plan, nodes, {*initializers, *blobs})
-    graph_outputs = set(graph.outputs)
-    edges = [_value_info(value) for call in calls for value in call.outputs if value not in graph_outputs]
-    return Contents(tuple(nodes), initializers, blobs, tuple(edges))
+
+    def edges(steps: Iterable[Node | Group]) -> list[Value]:
+        return [value for step in steps if isinstance(step, Group) for value in written[step]]
+
+    def step_node(step: Node | Group) -> onnx.NodeProto:
+        if isinstance(step, Group):
+            return call_node[step]
+        if not step.bodies:
+            return ir.serde.serialize_node(step.source)
+        return with_bodies(step, list(map(inside, step.bodies)))
+
+    def inside(body: Body) -> onnx.GraphProto:
+        # Constants lie in the outermost graph, but a body can only return one of its own.
+        own = {value.name for value in defined(body.source)}.intersection(each.name for each in body.outputs)
+        constants = [_named(initializers.pop(name), name) for name in sorted(own) if name in initializers]
+        steps = plan.bodies[body]
+        return body_graph(body, list(map(step_node, steps)), list(map(_value_info, edges(steps))), constants)
+
+    nodes = list(map(step_node, plan.steps))
+    outer = {*initializers, *blobs, *(value.name for value in graph.inputs)}
+    _check_order(nodes, [value.name for value in graph.outputs], outer)
+    inner = [_value_info(value) for value in edges(plan.steps) if value not in graph.outputs]
+    return Contents(tuple(nodes), initializers, blobs, tuple(inner))
 
 
-def _original(node: Node) -> onnx.NodeProto:
-    return ir.serde.serialize_node(node.source)
+def _named(tensor: ir.TensorProtocol, name: str) -> onnx.TensorProto:
+    proto = ir.serde.serialize_tensor(tensor)
+    proto.name = name
+    return proto
 
 
 def _call_nodes(
@@ -103,8 +127,8 @@ def _names_in(scope: ir.Graph) -> Iterable[str]:
 
 def _initializers(graph: Graph, on_ort: Mapping[Node, object]) -> dict[str, ir.TensorProtocol]:
     """The defaults of inputs, and each constant that is read outside partitions and that no node makes."""
-    stored = graph.source.graph.initializers
-    read = [*graph.inputs, *graph.outputs, *(value for node in on_ort for value in reads(node))]
+    stored = {name: value for scope in graph.source.graphs() for name, value in scope.initializers.items()}
+    read = [*graph.inputs, *graph.outputs, *(value for node in on_ort for value in ort_reads(node))]
     made = {value for node in on_ort for value in writes(node)}
     tensors: dict[str, ir.TensorProtocol] = {}
     for value in dict.fromkeys(read):
@@ -128,17 +152,16 @@ def _value_info(value: Value) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(value.name, element, shape)
 
 
-def _check_order(graph: Graph, plan: Partitioning, nodes: Sequence[onnx.NodeProto], stored: set[str]) -> None:
+def _check_order(nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], given: set[str]) -> None:
     """Prove that there is no cycle, from the names in the finished nodes and not from the grouping."""
-    defined = {"", *stored, *(value.name for value in graph.inputs)}
+    made = {"", *given}
 
     def require(names: Iterable[str]) -> None:
         for name in names:
-            if name not in defined:
+            if name not in made:
                 raise CompileError(f"Partitioning left {quote(name)} to be read before it is made.")
 
-    for step, node in zip(plan.steps, nodes, strict=True):
-        require(node.input)
-        require(value.name for value in (step.captured if isinstance(step, Node) else ()))
-        defined.update(node.output)
-    require(value.name for value in graph.outputs)
+    for node in nodes:
+        require(outer_names_read(node))
+        made.update(node.output)
+    require(outputs)

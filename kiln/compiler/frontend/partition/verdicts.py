@@ -23,9 +23,17 @@ class Reason:
     remedy: str | None = None
 
 
+CONTROL_FLOW = Reason("control_flow", "ONNX Runtime runs its bodies, which may hold partitions.")
+NOT_ENTERED = Reason(
+    "not_entered",
+    "No check entered its body, so compiled code there could not be compared with the original.",
+    "Send a sample that takes this branch or runs this loop.",
+)
+
+
 def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
     """The reason for every node that cannot be compiled, those in `blocked` included."""
-    reasons = dict(blocked)
+    reasons = {node: CONTROL_FLOW for node in graph.nodes if node.bodies} | dict(blocked)
     for source in graph.symbols.values():
         if (node := source.value.producer) is not None:
             message = f"The size of {quote(source.value.name)} is only known once the node has run."
@@ -59,9 +67,11 @@ def blocklisted(graph: Graph, options: Options) -> dict[Node, Reason]:
     """The nodes that the caller keeps on ONNX Runtime. An entry that names nothing is an error."""
     by_type = of_op_types(graph, options.blocklist_ops, "blocklist_ops")
     by_name = named_nodes(graph, options.blocklist_nodes, "blocklist_nodes")
-    reasons = {}
-    for node in graph.nodes:
-        if node in by_type:
+    reasons: dict[Node, Reason] = {}
+    for node in reversed(graph.nodes):
+        if node.scope and node.scope.owner in reasons:
+            reasons[node] = reasons[node.scope.owner]
+        elif node in by_type:
             remedy = f"Remove {quote(by_type[node])} from blocklist_ops."
             reasons[node] = Reason("blocklisted", "Its op type is in blocklist_ops.", remedy)
         elif node in by_name:

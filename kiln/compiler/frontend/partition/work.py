@@ -56,7 +56,7 @@ def has_known_work(node: Node) -> bool:
 
 
 def arithmetic(node: Node, sizes: Mapping[Symbol, int]) -> int:
-    if is_folded(node):
+    if is_folded(node) or node.bodies:  # The nodes in a body count for themselves.
         return 0
 
     def operand(position: int) -> tuple[int, ...]:

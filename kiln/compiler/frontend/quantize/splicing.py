@@ -22,7 +22,7 @@ def write_spliced(
     graph: Graph, pieces: Mapping[Node, Piece], denied: Collection[Node], directory: Path
 ) -> Lineage:
     splice = _Splice(unused_prefix(graph), {node.name for node in graph.nodes})
-    for node in graph.nodes:
+    for node in graph.outer_nodes:
         if node in pieces:
             splice.add_piece(node, pieces[node])
         else:

@@ -32,7 +32,7 @@ def choose(
     if precision == "fp32":
         return selection
     for node in graph.nodes:
-        if node in denied or not _works_in_float32(node):
+        if node in denied or node.bodies or not _works_in_float32(node):
             continue
         gains = _gains_in_int8(node, is_static) if precision == "int8" else _gains_as_floats(node, precision)
         if not gains and node not in allowed:
@@ -84,6 +84,8 @@ def weights_of(node: Node) -> np.ndarray | None:
 def _why_not_int8(node: Node, is_static: bool) -> str | None:
     if weights_of(node) is None:
         return "Only a MatMul, Gemm, Conv or Gather with constant weights can be quantised."
+    if node.scope:
+        return "Nodes in the body of an If, Loop or Scan are not quantised."
     if node.opset < _DYNAMIC_OPSET and (node.op_type == "Gather" or not is_static):
         return f"Quantising it needs opset {_DYNAMIC_OPSET}, and the model has {node.opset}."
     return None

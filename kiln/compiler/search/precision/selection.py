@@ -10,7 +10,7 @@ from typing import TypeAlias
 from kiln.compiler.check import Checker, Outcome, Tolerance
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning, Reason
-from kiln.compiler.frontend.partition.dataflow import reads, writes
+from kiln.compiler.frontend.partition.dataflow import ort_reads, reads, writes
 from kiln.compiler.search.precision.demotion import Demotion, Suspects
 from kiln.errors import VerificationError, quote
 from kiln.options import Options
@@ -73,7 +73,7 @@ class Selection:
         narrow = set(nodes)
         behind: set[Value] = set()
         for node in self.graph.nodes:
-            if not behind.isdisjoint(reads(node)) or node in narrow:
+            if not behind.isdisjoint((*reads(node), *ort_reads(node))) or node in narrow:
                 behind.update(value for value in writes(node) if not value.is_known)
         return replace(checker, tolerance=self.tolerance, narrowed=frozenset(value.name for value in behind))
 

@@ -1,0 +1,174 @@
+"""Infer the insides of If, Loop and Scan. Sizes flow in from the graph around a body, and out again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from kiln.compiler.frontend.graph.model import Body, Node, Value
+from kiln.compiler.frontend.graph.node_view import Facts, NodeView, PartialShape
+from kiln.compiler.frontend.graph.shapes import shape_rule
+from kiln.compiler.ir.dims import Dim, at_most, maximum, symbols
+
+if TYPE_CHECKING:
+    from kiln.compiler.frontend.graph.inference import Inference
+
+BRANCHES = ("then_branch", "else_branch")
+
+_FIRST_SCAN_WITHOUT_BATCH = 9
+_MOST_PASSES = 4  # over a Loop's body, as loops within loops multiply them
+
+
+def infer_bodies(inference: Inference, node: Node) -> list[Body]:
+    """Empty for any other op. Its subgraphs, if it has some, are left as they are."""
+    if node.domain:
+        return []
+    if node.op_type == "If":
+        return [_branch(inference, node, attribute) for attribute in BRANCHES]
+    if node.op_type == "Loop" and len(_formals(node, "body")) == len(node.inputs) >= 2:
+        return [_loop_body(inference, node)]
+    is_scan = node.op_type == "Scan" and node.opset >= _FIRST_SCAN_WITHOUT_BATCH
+    if is_scan and len(_formals(node, "body")) == len(node.inputs):
+        return [_scan_body(inference, node)]
+    return []
+
+
+def taken_branch(node: Node) -> Body | None:
+    """For an If whose condition is a constant."""
+    condition = node.inputs[0] if node.op_type == "If" and node.bodies else None
+    if condition is None or condition.constant is None or condition.constant.size != 1:
+        return None
+    return node.bodies[0 if condition.constant.item() else 1]
+
+
+def state_count(node: Node) -> int:
+    """How many values a Loop or a Scan carries, apart from a Loop's condition."""
+    return len(node.inputs) - (2 if node.op_type == "Loop" else int(node.attributes["num_scan_inputs"]))
+
+
+def scan_setting(node: Node, attribute: str, nth: int) -> int:
+    """An axis or a direction of a Scan's nth sequence."""
+    return int(node.attributes[attribute][nth]) if attribute in node.attributes else 0
+
+
+def trip_count(node: Node) -> Dim | None:
+    """How often a Scan or a Loop runs its body, if the input sizes settle that."""
+    if node.op_type == "Scan":
+        first = node.inputs[state_count(node)]
+        return first.shape[scan_setting(node, "scan_input_axes", 0)] if first and first.shape else None
+    [body], (limit, starts) = node.bodies, node.inputs[:2]
+    goes_on = body.outputs[0]
+    while goes_on.producer and goes_on.producer.op_type == "Identity" and goes_on.producer.inputs[0]:
+        goes_on = goes_on.producer.inputs[0]
+    # Against the standard, ONNX Runtime heeds the body's condition even where the Loop is given none.
+    if not (starts is None or _only(starts) == 1) or not (goes_on is body.inputs[1] or _only(goes_on) == 1):
+        return None
+    count = None if limit is None else _only(limit)
+    return None if count is None else maximum(count, 0)
+
+
+def _only(value: Value) -> Dim | None:
+    if value.constant is not None and value.constant.size == 1:
+        return int(value.constant.item())
+    return value.sizes.item() if value.sizes is not None and value.sizes.size == 1 else None
+
+
+def _formals(node: Node, attribute: str) -> list[ir.Value]:
+    graph = node.source.attributes[attribute].as_graph()
+    return [value for value in graph.inputs if not value.is_initializer()]
+
+
+def _branch(inference: Inference, node: Node, attribute: str) -> Body:
+    body = _infer(inference, node, attribute, [])
+    if node.inputs[0] and node.inputs[0].sizes is not None and (flag := _only(node.inputs[0])) is not None:
+        body.equalities = ((flag, int(attribute == BRANCHES[0])), *body.equalities)
+    return body
+
+
+def _scan_body(inference: Inference, node: Node) -> Body:
+    given: list[tuple[str | None, PartialShape]] = []
+    for position, value in enumerate(filter(None, node.inputs)):
+        shape, nth = value.shape, position - state_count(node)
+        if shape and nth >= 0:
+            axis = scan_setting(node, "scan_input_axes", nth) % len(shape)
+            shape = (*shape[:axis], *shape[axis + 1 :])
+        given.append((value.dtype, shape))
+    return _infer(inference, node, "body", given)
+
+
+def _loop_body(inference: Inference, node: Node) -> Body:
+    """Suppose that the carried values keep their shapes, and give up each size that an iteration changes."""
+    # ONNX Runtime gives the counter and the condition one axis if the body declares any.
+    counter, condition = ([1] if value.shape else [] for value in _formals(node, "body")[:2])
+    carried = [value or Value("") for value in node.inputs[2:]]
+    dtypes = ["int64", "bool", *(value.dtype for value in carried)]
+    shapes: list[PartialShape] = [condition, *(value.shape for value in carried)]
+    passes = 0
+    while True:
+        body = _infer(inference, node, "body", list(zip(dtypes, [counter, *shapes], strict=True)))
+        kept = [_common(shape, value.shape) for shape, value in zip(shapes, body.outputs, strict=False)]
+        if kept == [None if shape is None else list(shape) for shape in shapes]:
+            return body
+        inference.forget(body.symbols)
+        passes += 1
+        shapes = kept if passes < _MOST_PASSES else [None] * len(kept)
+
+
+def _common(a: PartialShape, b: PartialShape) -> list[Dim | None] | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return [size if size == other else None for size, other in zip(a, b, strict=True)]
+
+
+def _infer(
+    inference: Inference, owner: Node, attribute: str, given: Sequence[tuple[str | None, PartialShape]]
+) -> Body:
+    source = owner.source.attributes[attribute].as_graph()
+    body = Body(str(source.name), attribute, owner, source)
+    # A body need not run, so what it demands of sizes, or cannot do with them, says nothing outside it.
+    outside = inference.scope, inference.facts, inference.contradictions
+    inference.scope, inference.facts, inference.contradictions = body, Facts(sizes={*outside[1].sizes}), []
+    known = set(inference.symbols)
+    body.inputs = tuple(
+        inference.add_body_input(formal, dtype, shape)
+        for formal, (dtype, shape) in zip(_formals(owner, attribute), given, strict=True)
+    )
+    for initializer in source.initializers.values():
+        inference.add_initializer(initializer)
+    body.nodes = tuple(inference.add_node(node, owner.origin) for node in source)
+    body.outputs = tuple(inference.values[value] for value in source.outputs)
+    body.symbols = frozenset(inference.symbols) - known
+    body.equalities = tuple(inference.facts.equalities)
+    inference.scope, inference.facts, inference.contradictions = outside
+    return body
+
+
+def _from_outside(body: Body, value: Value) -> list[Dim | None] | None:
+    if value.shape is None:
+        return None
+    return [size if body.symbols.isdisjoint(symbols([size])) else None for size in value.shape]
+
+
+@shape_rule("If")
+def _if_shapes(op: NodeView) -> list[PartialShape]:
+    first, second = [taken] * 2 if (taken := taken_branch(op.node)) else op.node.bodies
+    pairs = zip(first.outputs, second.outputs, strict=True)
+    return [_common(_from_outside(first, a), _from_outside(second, b)) for a, b in pairs]
+
+
+@shape_rule("Loop Scan")
+def _loop_shapes(op: NodeView) -> list[PartialShape]:
+    if not op.node.bodies:
+        return []
+    node, [body] = op.node, op.node.bodies
+    states, trips, is_loop = state_count(node), trip_count(node), node.op_type == "Loop"
+    shapes: list[PartialShape] = [_from_outside(body, each) for each in body.inputs[2 * is_loop :][:states]]
+    for nth, value in enumerate(body.outputs[is_loop + states :]):
+        if (shape := _from_outside(body, value)) is not None:
+            if is_loop and (trips is None or not at_most(1, trips)):
+                shape = [None] * len(shape)  # With no iteration, ONNX Runtime makes up these sizes.
+            shape.insert(scan_setting(node, "scan_output_axes", nth) % (len(shape) + 1), trips)
+        shapes.append(shape)
+    return shapes
