@@ -29,7 +29,8 @@ HIGH, LOW = {"x": normal(2, 36), "rate": np.array(16000)}, {"x": normal(3, 18), 
 # The state grows, the trip count is an input, and only the fifth iteration takes the then branch.
 NESTED = """g (float[1, 4] x, int64 trips) => (float[m, 4] y) <bool go = {1}, int64 four = {4}> {
     more = Add (trips, four)  most = Add (more, four)
-    [loop] y = Loop (most, go, x) <body = l (int64 i, bool on, float[a, 4] rows) => (bool still, float[b, 4] next) {
+    [loop] y = Loop (most, go, x) <body = l (int64 i, bool on, float[a, 4] rows)
+            => (bool still, float[b, 4] next) {
         still = Identity (on)  is_fifth = Equal (i, four)  mean = ReduceMean <axes = [0]> (rows)
         [choice] row = If (is_fifth) <
             then_branch = t () => (float[1, 4] p) { e = Exp (mean)  [faulty] p = Tanh (e) },

@@ -150,7 +150,7 @@ def test_a_rank_that_a_loop_changes_is_not_trusted(tmp_path):
             still = Identity (on)  next = Unsqueeze <axes = [0]> (carried) }>
         y = Neg (d) }"""
     feeds = [{"x": normal(3), "trips": np.array(trips)} for trips in (0, 2)]
-    assert_leaves(compile_artifact(model(text, opset=12), tmp_path), "Loop Neg", *feeds)
+    assert_leaves(compile_artifact(model(text, opset=12), tmp_path), "Loop Unsqueeze Neg", *feeds)
 
 
 @pytest.mark.parametrize("on_shape_miss", ["error", "fallback"])

@@ -121,7 +121,7 @@ def test_inlining_binds_attributes_and_reaches_into_branches(tmp_path):
                }}
                {FUNCTION} leak <alpha> (p) => (q) {{ q = LeakyRelu<alpha: float = @alpha>(p) }}"""
     graph = load(text, tmp_path)
-    assert [node.op_type for node in graph.nodes] == ["Neg", "If", "Neg", "If"]
+    assert [node.op_type for node in graph.outer_nodes] == ["Neg", "If", "Neg", "If"]
     assert not graph.source.functions
     real = run_everything(graph, {"c": np.array(True), "x": np.float32([8, -8])})
     assert (real["y"].tolist(), real["z"].tolist()) == ([-4, 8], [4, -2])
