@@ -148,7 +148,7 @@ def test_a_branch_gives_its_rank_and_captures_what_it_reads(tmp_path):
     )
     assert {value.name for value in graph.outer_nodes[1].captured} == {"r", "x"}
     assert graph.outputs[0].dtype == "float32"
-    assert len(fresh_symbols(graph)) == 2
+    assert len(fresh_symbols(graph)) == 1
 
 
 def test_sizes_do_not_survive_a_sequence(tmp_path):
