@@ -1,7 +1,9 @@
 """The types of options' values, and the other spellings that each accepts."""
 
+import json
+import math
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -11,6 +13,7 @@ from pydantic import (
 
 from kiln.hints import CONTROL_CHARACTER, MAX_SIZE
 
+_HIGHEST_RANK = 8
 _PRECISION_SPELLINGS = {
     "fp32": ("f32", "float32", "float", "single"),
     "tf32": ("tfloat32", "tensorfloat32"),
@@ -61,6 +64,35 @@ def _node(value: object) -> str | int:
     raise ValueError('each item is a node\'s name, its position from 0, or a range such as "0-50"')
 
 
+def as_assignments(value: object) -> object:
+    """Read ["sr=16000", "flag=true"] as a mapping. An item may also be a JSON object."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return value
+    found: dict[str, object] = {}
+    for item in items:
+        name, _, text = item.rpartition("=")
+        try:
+            found |= (
+                json.loads(item)
+                if item.lstrip().startswith("{")
+                else {name.strip(): json.loads(text.lower())}
+            )
+        except (ValueError, RecursionError):
+            found[""] = None
+    if "" in found:
+        raise ValueError('it takes inputs with their values, as in {"sr": 16000} or sr=16000')
+    return found
+
+
+def _numbers(value: object, depth: int = 0) -> object:
+    if isinstance(value, list | tuple) and depth < _HIGHEST_RANK:
+        return [_numbers(item, depth + 1) for item in value]
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError("each value is a number, true or false, or nested lists of them")
+
+
 Number = BeforeValidator(_not_boolean)
 Name = Annotated[str, Field(min_length=1), AfterValidator(printable)]
 NodeRef = Annotated[str | int, BeforeValidator(_node)]
@@ -68,4 +100,9 @@ Size = Annotated[int, Field(ge=0, le=MAX_SIZE), Number]
 Count = Annotated[int, Field(ge=1, le=MAX_SIZE), Number]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
 Profile = Annotated[dict[Name, Size], AfterValidator(lambda sizes: dict(sorted(sizes.items())))]
+Constants = Annotated[
+    dict[Name, Annotated[Any, AfterValidator(_numbers)]],
+    BeforeValidator(as_assignments),
+    AfterValidator(lambda values: dict(sorted(values.items()))),
+]
 Words = Annotated[tuple[Name, ...], BeforeValidator(_comma_separated)]

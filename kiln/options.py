@@ -16,6 +16,7 @@ from pydantic import (
 
 from kiln.errors import InvalidOptionsError, did_you_mean, quote
 from kiln.option_types import (
+    Constants,
     Count,
     Name,
     NodeRef,
@@ -112,6 +113,11 @@ class Options(BaseModel):
     )
     outputs: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = Field(
         default=(), description="The tensors to output, inner ones included. The rest of the graph is pruned."
+    )
+    constants: Constants = Field(
+        default={},
+        description='Inputs to pin, with their values, such as {"sr": 16000}. The artifact no longer takes '
+        "them, and what depends on them is folded, the choice of a branch included.",
     )
     disable_passes: Words = Field(default=(), description="Compiler passes to switch off.")
     debug: bool = Field(default=False, description="Add the graph or IR after each stage to the artifact.")

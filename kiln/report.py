@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 
 class Record(BaseModel):
@@ -217,6 +217,8 @@ class Report(Record):
     """The artifact's, with the hinted sizes filled in."""
     outputs: tuple[Tensor, ...] = ()
     """Likewise."""
+    constants: dict[str, JsonValue] = Field(default_factory=dict)
+    """The original's inputs that the option of that name pinned, with their values."""
     partitions: tuple[Partition, ...] = ()
     """What was compiled."""
     fallback_nodes: tuple[FallbackNode, ...] = ()

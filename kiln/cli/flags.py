@@ -59,7 +59,7 @@ def _flag(name: str, schema: Mapping[str, Any]) -> inspect.Parameter:
     if kind["type"] == "boolean":
         option = typer.Option(f"--{dashed}/--no-{dashed}", help=text, show_default="on" if default else False)
         annotation: Any = Annotated[bool | None, option]
-    elif kind["type"] == "array":
+    elif kind["type"] in ("array", "object"):
         option = typer.Option(f"--{dashed}", metavar="ITEM", help=f"{text} May be repeated.")
         annotation = Annotated[list[str] | None, option]
     else:

@@ -8,13 +8,15 @@ import pytest
 
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.profile import profile_artifact
+from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.frontend.lower import registry
 from kiln.compiler.measure import races
+from kiln.errors import InvalidOptionsError, InvalidSamplesError
 from kiln.report import Timing
 from kiln.request import CompileRequest
-from tests.support import compile_artifact, model
+from tests.support import assert_equal_values, compile_artifact, model
 from tests.support.graphs import normal
 
 # Each rate takes its own length, and both branches use the same names.
@@ -133,3 +135,45 @@ def test_a_condition_that_the_hints_decide_leaves_one_partition(tmp_path):
     free = compile_artifact(model(text), tmp_path)
     assert len(compiled(free.report)) == 3
     free.assert_matches({"x": normal(1, 4)}, {"x": normal(3, 4)})
+
+
+def test_weights_that_branches_share_are_stored_once(tmp_path):
+    text = """g (float[n, 128] x, bool flag) => (float[n, 128] y) {
+        y = If (flag) <then_branch = t () => (float[n, 128] p) { a = MatMul (x, w)  p = Tanh (a) },
+                       else_branch = e () => (float[n, 128] q) { b = Mul (x, gain)  q = MatMul (b, w) }> }"""
+    weights = {"w": normal(128, 128), "gain": normal(128)}
+    artifact = compile_artifact(model(text, initializers=weights), tmp_path, hints="n=3")
+    assert len(artifact.report.partitions) == 2
+    stored = sum(path.stat().st_size for path in artifact.dir.glob("model.onnx*"))
+    assert stored < 1.2 * weights["w"].nbytes
+    artifact.assert_matches(*({"x": normal(3, 128), "flag": np.array(flag)} for flag in (True, False)))
+
+
+def test_a_pinned_input_goes_and_takes_the_other_branch_with_it(tmp_path):
+    np.savez(tmp_path / "sample.npz", **LOW)
+    proto, samples = model(RATES, initializers=RATE_WEIGHTS), [tmp_path / "sample.npz"]
+    artifact = compile_artifact(proto, tmp_path, samples=samples, constants="rate=8000", require_full=True)
+    assert [each.name for each in artifact.session().get_inputs()] == ["x"]
+    assert artifact.report.constants == {"rate": 8000} and artifact.report.timings
+    assert_equal_values(artifact.run({"x": LOW["x"]})[0], open_session(artifact.original).run(None, LOW)[0])
+    verified = verify_artifact(artifact.dir, baseline=artifact.original, samples=samples, threads=1)
+    assert verified.values == "match" and not verified.warnings
+    with pytest.raises(InvalidSamplesError, match="pins it to 16000"):
+        compile_artifact(proto, tmp_path, samples=samples, constants={"rate": 16000})
+
+
+@pytest.mark.parametrize(
+    ("constants", "message"),
+    [
+        ({"rates": 1}, "Did you mean 'rate'"),
+        ({"rate": 0.5}, "does not fit its type, int64"),
+        ({"rate": 2**70}, "does not fit its type"),
+        ({"rate": [1, 2]}, r"of shape \[2\]"),
+        ({"x": [[1], [1, 2]]}, "rows differ"),
+        ({"rate": "high"}, "each value is a number"),
+        ("rate", "sr=16000"),
+    ],
+)
+def test_a_constant_that_does_not_fit_is_refused(tmp_path, constants, message):
+    with pytest.raises(InvalidOptionsError, match=message):
+        loaded(model(RATES, initializers=RATE_WEIGHTS), tmp_path, constants=constants)

@@ -57,7 +57,7 @@ class _Grower:
     def __init__(self, graph: Graph, model: Path) -> None:
         self._graph = graph
         self._generator = InputGenerator(graph)
-        self._runner = Runner(model, threads=1)
+        self._runner = Runner(model, threads=1, pinned=graph.constants)
         self._runner.session  # noqa: B018  Loaded once, for every fork.
 
     def fit(self, recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:

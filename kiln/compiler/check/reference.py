@@ -66,6 +66,7 @@ class Reference:
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
     on_gpu: bool = False  # whether the artifacts that are compared with it run on one
     sizes: Mapping[Symbol, int] = field(default_factory=dict)  # in the usual case, where they were measured
+    pinned: Tensors = field(default_factory=dict)  # the inputs that only the rival takes
 
     @property
     def timeout(self) -> float:
@@ -136,7 +137,7 @@ def run_reference(
     rival = model
     if options.low_precision_io:  # Only the loaded graph has the artifact's types at its edges.
         model = variants.save_in(directory, variants.load(directory))
-    runner = Runner(model, threads, is_random=is_random)
+    runner = Runner(model, threads, is_random=is_random, pinned=graph.constants)
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
     checks = candidates(graph, generated, samples)
 
@@ -182,7 +183,7 @@ def run_reference(
             )
     answered = {answer.case.label for answer in answers}
     skipped = {label: failure.message for label, failure in failures.items() if label not in answered}
-    return Reference(directory, rival, threads, is_random, answers, skipped)
+    return Reference(directory, rival, threads, is_random, answers, skipped, pinned=graph.constants)
 
 
 def _wishes(generated: Mapping[str, Recipe], answers: Sequence[Answer]) -> list[Case]:

@@ -1,8 +1,8 @@
 """A session for checking. It may start threads or load kernels, so use it only in a disposable process."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Runner:
     optimize: bool = True
     is_random: bool = False
     times_on_gpu: bool = False  # with ONNX Runtime's CUDA provider; values always come from its CPU provider
+    pinned: Mapping[str, Any] = field(default_factory=dict)  # for the inputs that only the original has
 
     @cached_property
     def session(self) -> Session:
@@ -45,11 +46,11 @@ class Runner:
         # A seeded op's draws move on with each run, so only a new session repeats them.
         session = self._open() if self.is_random else self.session
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, _taken_by(session, feeds)), strict=True))
+        return dict(zip(names, session.run(names, _taken_by(session, {**self.pinned, **feeds})), strict=True))
 
     def bound(self, feeds: Feeds) -> Callable[[], object]:
         """One bare run, to be timed."""
-        return partial(self._as_deployed.run, None, _taken_by(self._as_deployed, feeds))
+        return partial(self._as_deployed.run, None, _taken_by(self._as_deployed, {**self.pinned, **feeds}))
 
     def _open(self, *, exact: bool = True, on_gpu: bool = False) -> Session:
         return open_session(
@@ -90,5 +91,10 @@ def _taken_by(session: Session, feeds: Feeds) -> Feeds:
 
 def _as_type(feed: Any, declared: str) -> Any:
     """The original of an artifact with low_precision_io takes the same inputs in float32."""
+    if declared.startswith("tensor(") and isinstance(
+        feed, int | float | list
+    ):  # pinned, and read from a report
+        element = onnx.TensorProto.DataType.Value(declared.removeprefix("tensor(").removesuffix(")").upper())
+        return np.array(feed, onnx.helper.tensor_dtype_to_np_dtype(element))
     is_narrower = isinstance(feed, np.ndarray) and feed.dtype == np.float16 and declared == "tensor(float)"
     return feed.astype(np.float32) if is_narrower else feed

@@ -30,6 +30,12 @@ def read_samples(graph: Graph, paths: Sequence[Path]) -> list[Case]:
 def _sample(graph: Graph, label: str, path: Path) -> Case:
     title = f"{label.capitalize()} ({quote(path.name)})"
     arrays = _load(title, path)
+    for name, pinned in graph.constants.items():
+        if name in arrays and not _is_same(arrays.pop(name), pinned):
+            raise InvalidSamplesError(
+                f"{title} gives {quote(name)} another value than the option constants, which pins it to "
+                f"{quote(pinned.tolist())}. Send a sample with that value, or without this input."
+            )
     inputs = {value.name: value for value in graph.inputs}
     expected = f"The inputs are {quote(list(inputs), 400)}. {_HOW_TO_SAVE}"
     for name in arrays:
@@ -44,6 +50,12 @@ def _sample(graph: Graph, label: str, path: Path) -> Case:
         _bind_sizes(title, inputs[name], array.shape, sizes)
     feeds = {name: _converted(title, inputs[name], array) for name, array in arrays.items()}
     return Case(label, by_name(sizes), feeds, is_sample=True)
+
+
+def _is_same(array: np.ndarray, pinned: np.ndarray) -> bool:
+    if array.dtype.kind == pinned.dtype.kind == "f":
+        array = array.astype(pinned.dtype)
+    return array.dtype.kind in "biuf" and np.array_equal(array.ravel(), pinned.ravel())
 
 
 def _load(title: str, path: Path) -> dict[str, np.ndarray]:

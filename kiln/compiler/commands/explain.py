@@ -43,10 +43,10 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
         partitions=tuple(
             report.Partition(
                 name=f"partition_{number}",
-                nodes=tuple(map(node_record, group.nodes)),
+                nodes=tuple(map(node_record, group.all_nodes)),
                 inputs=tuple(map(tensor_record, _data_read(group))),
                 outputs=tuple(map(tensor_record, group.outputs)),
-                compiled_share=shares.of(group.nodes),
+                compiled_share=shares.of(group.all_nodes),
             )
             for number, group in enumerate(plan.groups)
         ),

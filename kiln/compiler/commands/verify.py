@@ -76,7 +76,7 @@ def verify_artifact(
     report = read_report(directory)
     vectors = read_vectors(directory, manifest.files, report)
     compiled = Runner(directory / artifact.MODEL_FILE, threads, directory / artifact.LIBRARY_FILE)
-    original = None if baseline is None else Runner(baseline, threads)
+    original = None if baseline is None else Runner(baseline, threads, pinned=report.constants)
 
     found = _replay(compiled, vectors, on_gpu=is_gpu(target))
     if isinstance(found, Failure):

@@ -18,7 +18,7 @@ def check_samples(
 ) -> tuple[Reference, Outcome]:
     names = [tensor.name for tensor in report.outputs]
     precision = report.precision.name if report.precision and report.precision.nodes else "fp32"
-    options: dict[str, object] = {}
+    options: dict[str, object] = {"constants": report.constants}
     if report.precision and report.precision.low_precision_io:
         options |= {"precision": report.precision.name, "low_precision_io": True}
     request = CompileRequest.parse(None, None, options)

@@ -17,7 +17,7 @@ from kiln.compiler.link import relax_module, toolchain
 from kiln.compiler.link.backends import backend_for
 from kiln.compiler.link.emit_c import op_type, plans_source
 from kiln.compiler.link.plan import Plan, make_plan
-from kiln.compiler.link.weights import Weights
+from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.errors import quote
 from kiln.targets import is_gpu
@@ -85,9 +85,9 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
     tuning = settings.tuning
     backend = backend_for(settings.target)
     schedules = [backend.schedule(each, settings.of_program(n).tuning) for n, each in enumerate(programs)]
-    plans = [
-        make_plan(program, schedule, tuning) for program, schedule in zip(programs, schedules, strict=True)
-    ]
+    # On a GPU, each node uploads its whole initializer.
+    layouts = lay_out_weights(schedules, may_share=not is_gpu(settings.target))
+    plans = [make_plan(*each, tuning) for each in zip(programs, schedules, layouts, strict=True)]
     named = [(_name(call.kernel), call.kernel) for schedule in schedules for call in schedule.calls]
     names = {id(kernel): name for name, kernel in named}
     objects = backend.objects(dict(named), settings.target)

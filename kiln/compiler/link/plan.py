@@ -14,7 +14,7 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape, Symbol
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import Program, Requirement
-from kiln.compiler.link.weights import Weights, lay_out_weights
+from kiln.compiler.link.weights import Layout, Weights
 
 
 class Space(enum.Enum):
@@ -74,9 +74,9 @@ class Plan:
     weights: Weights
 
 
-def make_plan(program: Program, schedule: Schedule, tuning: Tuning) -> Plan:
+def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuning) -> Plan:
     used = dict.fromkeys(buffer for call in schedule.calls for buffer in call.buffers)
-    weights, offsets = lay_out_weights({b: schedule.constants[b] for b in used if b in schedule.constants})
+    weights, offsets = layout
     addresses = {buffer: Address(Space.WEIGHTS, offset) for buffer, offset in offsets.items()}
     addresses |= {buffer: Address(Space.INPUT, i) for i, buffer in enumerate(schedule.inputs)}
     addresses |= {buffer: Address(Space.OUTPUT, i) for i, buffer in enumerate(schedule.outputs)}

@@ -42,7 +42,7 @@ def time_model(
     cases = _timed_cases(reference)
 
     def race(on_gpu: bool) -> tuple[Timing, ...]:
-        original = Runner(reference.rival, reference.threads, times_on_gpu=on_gpu)
+        original = Runner(reference.rival, reference.threads, times_on_gpu=on_gpu, pinned=reference.pinned)
         compiled = reference.artifact_runner(directory)
         return tuple(
             stopwatch.race(

@@ -50,6 +50,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
         atol=result.builder.options.atol,
         inputs=tuple(map(tensor_record, graph.inputs)),
         outputs=tuple(map(tensor_record, graph.outputs)),
+        constants={name: array.tolist() for name, array in graph.constants.items()},
         partitions=tuple(_partitions(result, shares)),
         fallback_nodes=fallback_records(graph, plan),
         repairs=tuple(
@@ -106,7 +107,7 @@ def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
         seconds = result.kernel_seconds.get(number, ())
         yield report.Partition(
             name=f"partition_{number}",
-            nodes=tuple(map(node_record, group.nodes)),
+            nodes=tuple(map(node_record, group.all_nodes)),
             kernels=tuple(kernel.name for kernel in built.kernels[number]),
             calls=tuple(
                 report.KernelCall(
@@ -123,7 +124,7 @@ def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
                 tensor_record(values.get(name) or Value(name)) for name in built.edges[number].inputs
             ),
             outputs=tuple(map(tensor_record, group.outputs)),
-            compiled_share=shares.of(group.nodes),
+            compiled_share=shares.of(group.all_nodes),
             max_error=outcome.max_error if outcome else None,
             timing=timing,
         )

@@ -127,9 +127,9 @@ class ArtifactBuilder:
     ) -> Built | Failure:
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
         debug_dir = directory / DEBUG_FOLDER if whole and self.options.debug else None
-        values = {value for group in groups for node in group.nodes for value in node.inputs if value}
+        values = {value for group in groups for node in group.all_nodes for value in node.inputs if value}
         weights = sum(value.constant.nbytes for value in values if value.constant is not None)
-        nodes = sum(len(group.nodes) for group in groups)
+        nodes = sum(len(group.all_nodes) for group in groups)
         seconds = BUILD_SECONDS + SECONDS_PER_NODE * nodes + SECONDS_PER_BYTE * weights
 
         def build() -> Built:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from kiln.compiler.frontend.graph.model import Body, Node, Value
 from kiln.compiler.frontend.graph.node_view import Facts, NodeView, PartialShape
 from kiln.compiler.frontend.graph.shapes import shape_rule
-from kiln.compiler.ir.dims import Dim, at_most, maximum, symbols
+from kiln.compiler.ir.dims import Dim, at_most, maximum, minimum, symbols
 
 if TYPE_CHECKING:
     from kiln.compiler.frontend.graph.inference import Inference
@@ -168,7 +168,20 @@ def _loop_shapes(op: NodeView) -> list[PartialShape]:
     for nth, value in enumerate(body.outputs[is_loop + states :]):
         if (shape := _from_outside(body, value)) is not None:
             if is_loop and (trips is None or not at_most(1, trips)):
-                shape = [None] * len(shape)  # With no iteration, ONNX Runtime makes up these sizes.
+                shape = _unless_idle(shape, body.source.outputs[1 + states + nth].shape, trips)
             shape.insert(scan_setting(node, "scan_output_axes", nth) % (len(shape) + 1), trips)
         shapes.append(shape)
     return shapes
+
+
+def _unless_idle(shape: list[Dim | None], declared: ir.Shape | None, trips: Dim | None) -> list[Dim | None]:
+    """With no iteration, ONNX Runtime takes the sizes that it knows of the body, and 0 for the rest."""
+    if trips is None or declared is None or len(declared) != len(shape):
+        return [None] * len(shape)
+
+    def settled(size: Dim | None, stated: int | ir.SymbolicDim) -> Dim | None:
+        if size is None or isinstance(size, int) or isinstance(stated, int):
+            return size if isinstance(stated, int) and size == stated else None
+        return size * minimum(trips, 1)
+
+    return list(map(settled, shape, declared))

@@ -115,6 +115,7 @@ class Graph:
     overridable: frozenset[str] = frozenset()  # the inputs that have an initializer, and so need no feed
     free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
     fixed: Mapping[str, int] = field(default_factory=dict)  # the named dimensions that a hint gave one size
+    constants: Mapping[str, np.ndarray[Any, Any]] = field(default_factory=dict)  # inputs that were pinned
     falls_back: bool = False  # Outside the hints the original runs, so `source` keeps its declared sizes.
     # The shapes of the inputs and outputs before any hint.
     declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)

@@ -15,6 +15,7 @@ from kiln.compiler.frontend.graph.inference import Inference
 from kiln.compiler.frontend.graph.input_shapes import bind_inputs, describe_inputs
 from kiln.compiler.frontend.graph.interface import declare_shapes
 from kiln.compiler.frontend.graph.model import Graph, Lineage, Node, UploadedNode, Value, at_any_depth
+from kiln.compiler.frontend.graph.pinning import pin_inputs
 from kiln.compiler.frontend.graph.reading import read_model
 from kiln.compiler.frontend.graph.usual import Equality, usual_sizes
 from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols
@@ -33,6 +34,7 @@ _FIRST_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as 
 def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineage | None = None) -> Graph:
     source = read_model(model)
     uploaded = tuple(UploadedNode(node.name or "", node.op_type) for node in source.graph)
+    constants = lineage.parent.constants if lineage else pin_inputs(source.graph, options.constants)
     origins = flatten(source, options.outputs)
     if options.low_precision_io:
         _type_outputs(source, model, hints, options)
@@ -90,6 +92,7 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
         overridable=overridable,
         free=frozenset(free),
         fixed={name: size for name, size in bound.named.items() if isinstance(size, int)},
+        constants=constants,
         falls_back=falls_back,
         declared=declared,
         warnings=tuple(_warnings(inputs, overridable, free)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
 from kiln.compiler.frontend.lower.float16 import reads_unrounded
 from kiln.compiler.frontend.lower.narrowing import Narrowing
 from kiln.compiler.frontend.lower.operation import Operation, type_of
@@ -24,9 +24,9 @@ def lower_nodes(
 
     `narrow` gives "float16" or "bfloat16" for the nodes that may work in that type.
     """
-    lowering = _Lowering(graph)
+    lowering = _Lowering(graph, narrow or {})
     for node in nodes:
-        lowering.add(node, narrow.get(node) if narrow else None)
+        lowering.add(node)
     return lowering.finish(outputs)
 
 
@@ -40,8 +40,8 @@ def refusal(graph: Graph, node: Node) -> str | None:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, narrow: Mapping[Node, str]) -> None:
+        self.graph, self.narrow = graph, narrow
         self.builder = ProgramBuilder()
         self.narrowing = Narrowing(self.builder)
         self.tensors: dict[Value, Tensor] = {}
@@ -49,7 +49,7 @@ class _Lowering:
         self.unrounded: dict[Value, Tensor] = {}  # the same, as they were computed
         self.outside: dict[str, Tensor] = {}
 
-    def add(self, node: Node, narrow: str | None) -> None:
+    def add(self, node: Node) -> None:
         wanted = {position: value for position, value in enumerate(node.outputs) if value is not None}
         if all(value.is_known for value in wanted.values()):
             return
@@ -58,8 +58,9 @@ class _Lowering:
         for value in wanted.values():
             self._check_sizes(value)
         first = len(self.builder.ops)
-        results = rule.apply(self.builder, Operation(node, self._reader(node, rule.widens), self.graph))
-        results = self.narrowing.apply(node, first, results, narrow)
+        operation = Operation(node, self._reader(node, rule.widens), self.graph, self._lower_body)
+        results = rule.apply(self.builder, operation)
+        results = self.narrowing.apply(node, first, results, self.narrow.get(node))
         for position, value in wanted.items():
             if position >= len(results):
                 raise Unsupported(f"{rule.op_type}'s output {position} is not implemented")
@@ -84,6 +85,13 @@ class _Lowering:
         self._add_symbol_sources(inputs, sizes)
         origins = {op.output: self.builder.origins[op.output] for op in ops}
         return Program(inputs, results, ops, requirements, origins)
+
+    def _lower_body(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self.tensors.update(zip(body.inputs, inputs, strict=True))
+        for node in body.nodes:
+            self.add(node)
+        self.builder.start_node(body.owner.name, body.owner.op_type)
+        return list(map(self._read, body.outputs))
 
     def _check_sizes(self, output: Value) -> None:
         shape, _ = type_of(output)

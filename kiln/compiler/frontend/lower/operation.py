@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import DTYPES, Tensor
 from kiln.compiler.ir.program_builder import Unsupported
@@ -43,6 +43,7 @@ class Operation:
     node: Node
     read: Callable[[Value], Tensor]
     graph: Graph
+    lower_body: Callable[[Body, Sequence[Tensor]], list[Tensor]]  # from its inputs to its outputs
 
     @property
     def shape(self) -> Shape:

@@ -8,7 +8,7 @@ Each body of an If, Loop or Scan that runs on ONNX Runtime is grouped in the sam
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
+from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value, at_any_depth
 from kiln.compiler.frontend.partition.dataflow import compiled_reads, is_folded, ort_reads, reads, writes
 from kiln.compiler.frontend.partition.verdicts import CONTROL_FLOW, NOT_ENTERED, Reason
 from kiln.options import Options
@@ -31,6 +31,11 @@ class Group:
 
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+
+    @property
+    def all_nodes(self) -> tuple[Node, ...]:
+        """With those inside its loops."""
+        return tuple(at_any_depth(self.nodes))
 
     @property
     def body(self) -> str:
@@ -180,7 +185,7 @@ def _group(nodes: Sequence[Node], exported: set[Value]) -> Group:
 def _not_worthwhile(group: Group, options: Options, *, alone: bool) -> Reason | None:
     if all(map(is_folded, group.nodes)) and not alone:
         return _SIZES_FOR_ORT
-    count = sum(not _is_cheap(node) for node in group.nodes)
+    count = sum(not _is_cheap(node) for node in group.all_nodes)
     if count == 0 and options.keep == "faster":
         return Reason("only_reshapes", "Its partition would only reshape or cast.", _KEEP_ALL)
     if options.keep == "faster" and not alone and all(map(_is_scalar, group.nodes)):
@@ -210,7 +215,7 @@ def _cheap_producers(graph: Graph, refused: Mapping[Node, Reason]) -> dict[Node,
     found: dict[Node, Reason] = {}
     read_elsewhere = {*graph.outputs, *(value for body in graph.bodies for value in body.outputs)}
     for node in reversed(graph.nodes):
-        if node in refused or is_folded(node):
+        if node in refused or is_folded(node) or (node.scope and node.scope.owner not in refused):
             continue
         movable = node.op_type == "DequantizeLinear" or not _any_in(writes(node), after_kernel)
         if movable and not _any_in(writes(node), read_elsewhere):

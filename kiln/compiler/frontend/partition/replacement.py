@@ -101,13 +101,15 @@ def _call_nodes(
 ) -> tuple[list[onnx.NodeProto], dict[str, Streamed]]:
     prefix = unused_prefix(graph)
     nodes, blobs = [], {}
+    stored: dict[int, str] = {}  # Partitions may share their weights.
     for number, call in enumerate(calls):
         name = f"{prefix}{role}_{number}"
-        inputs, outputs = [*call.inputs, f"{name}_weights"], [value.name for value in call.outputs]
+        weights = stored.setdefault(id(call.weights), f"{name}_weights")
+        inputs, outputs = [*call.inputs, weights], [value.name for value in call.outputs]
         node = onnx.helper.make_node(call.op_type, inputs, outputs, name, domain=call.domain)
         node.attribute.extend(onnx.helper.make_attribute(key, text) for key, text in call.attributes.items())
         nodes.append(node)
-        blobs[inputs[-1]] = call.weights
+        blobs[weights] = call.weights
     return nodes, blobs
 
 

@@ -33,9 +33,10 @@ NOT_ENTERED = Reason(
 
 def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
     """The reason for every node that cannot be compiled, those in `blocked` included."""
-    reasons = {node: CONTROL_FLOW for node in graph.nodes if node.bodies} | dict(blocked)
+    reasons = {node: CONTROL_FLOW for node in graph.nodes if node.bodies and node.op_type == "If"}
+    reasons |= blocked
     for source in graph.symbols.values():
-        if (node := source.value.producer) is not None:
+        if (node := source.value.producer) is not None and not node.bodies:
             message = f"The size of {quote(source.value.name)} is only known once the node has run."
             reasons.setdefault(node, Reason("data_dependent_size", message))
     open_nodes = [node for node in graph.nodes if node not in reasons and not is_folded(node)]
@@ -43,6 +44,10 @@ def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
     for node, trial in zip(open_nodes, trials, strict=True):
         if isinstance(trial, Failure):
             reasons[node] = Reason("build_failed", f"Lowering failed: {trial.message}.")
+        elif trial is not None and node.bodies:
+            reasons[node] = Reason(
+                CONTROL_FLOW.code, f"{CONTROL_FLOW.message} It is not compiled whole, as {trial}."
+            )
         elif trial is not None:
             reasons[node] = Reason("unsupported", trial)
     return {**reasons, **_unlockable(graph, reasons)}

@@ -59,7 +59,7 @@ class Selection:
 
     def compiled_in(self, plan: Partitioning) -> list[Node]:
         """The nodes that a narrower float reaches: ONNX Runtime runs the rest as they were uploaded."""
-        compiled = {node for group in plan.groups for node in group.nodes}
+        compiled = {node for group in plan.groups for node in group.all_nodes}
         return [node for node in self.nodes if node in compiled]
 
     def leave_to_onnxruntime(self, plan: Partitioning) -> None:
