@@ -1,8 +1,8 @@
 """The compile report: what was compiled, what was not and why, how it was checked, and how fast it is."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Record(BaseModel):
@@ -217,7 +217,7 @@ class Report(Record):
     """The artifact's, with the hinted sizes filled in."""
     outputs: tuple[Tensor, ...] = ()
     """Likewise."""
-    constants: dict[str, JsonValue] = Field(default_factory=dict)
+    constants: dict[str, Any] = Field(default_factory=dict)
     """The original's inputs that the option of that name pinned, with their values."""
     partitions: tuple[Partition, ...] = ()
     """What was compiled."""

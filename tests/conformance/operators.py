@@ -10,7 +10,11 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
 _FAMILIES = {"any": DTYPES, "numbers": NUMBERS, "floats": FLOATS, "integers": INTEGERS, "signed": SIGNED}
 # What a rule declines in its body, which the registry cannot tell.
-_OTHER_LIMITS = {"RoiAlign": ["`sampling_ratio` above 0"]}
+_OTHER_LIMITS = {
+    "Loop": ["see [Control flow](#control-flow)"],
+    "Scan": ["see [Control flow](#control-flow)"],
+    "RoiAlign": ["`sampling_ratio` above 0"],
+}
 
 _HEADING = "## Compiled operators"
 _INTRODUCTION = f"""\

@@ -70,6 +70,12 @@ class ProgramBuilder:
         if not (dims.at_most(0, zero) and dims.at_most(zero, 0)):
             self.requirements[zero] = Requirement(zero, f"{self._op_type}: {message}")
 
+    def require_only_if(self, flag: Dim, first: int) -> None:
+        """Waive the requirements from the `first` on, in the calls in which `flag` is 0 and not 1."""
+        for each in [self.requirements.pop(zero) for zero in list(self.requirements)[first:]]:
+            if (zero := each.zero * flag) != 0:
+                self.requirements[zero] = Requirement(zero, each.message)
+
     def require_at_most(self, a: Dim, b: Dim, message: str) -> None:
         self.require(dims.maximum(a - b, 0), message)
 

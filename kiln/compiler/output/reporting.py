@@ -9,7 +9,7 @@ from kiln import report
 from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning, arithmetic
-from kiln.compiler.frontend.partition.dataflow import reads, writes
+from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.search.building import Built
 from kiln.compiler.search.result import Result
@@ -226,7 +226,7 @@ def fallback_records(graph: Graph, plan: Partitioning) -> tuple[report.FallbackN
             code=why.code,
             reason=why.message,
             remedy=why.remedy,
-            inputs=tuple(dict.fromkeys(value.name for value in reads(node) if value.constant is None)),
+            inputs=tuple(dict.fromkeys(value.name for value in ort_reads(node) if value.constant is None)),
             outputs=tuple(value.name for value in writes(node)),
         )
         for node in graph.nodes

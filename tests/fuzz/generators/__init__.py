@@ -1,7 +1,7 @@
 """How to draw a node of each compiled op. Add a new op's name to a generator that fits, or write one."""
 
-from tests.fuzz.generators import elementwise, movement, networks, quantized
+from tests.fuzz.generators import elementwise, loops, movement, networks, quantized
 from tests.fuzz.generators.motifs import MOTIFS
 from tests.fuzz.generators.registry import GENERATORS
 
-__all__ = ["GENERATORS", "MOTIFS", "elementwise", "movement", "networks", "quantized"]
+__all__ = ["GENERATORS", "MOTIFS", "elementwise", "loops", "movement", "networks", "quantized"]

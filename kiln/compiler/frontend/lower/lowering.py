@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from kiln.compiler.frontend.graph.bodies import trip_count
 from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
 from kiln.compiler.frontend.lower.float16 import reads_unrounded
 from kiln.compiler.frontend.lower.narrowing import Narrowing
@@ -88,8 +89,13 @@ class _Lowering:
 
     def _lower_body(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.tensors.update(zip(body.inputs, inputs, strict=True))
+        varying, runs = set(body.inputs), dims.minimum(trip_count(body.owner) or 0, 1)
         for node in body.nodes:
+            before = len(self.builder.requirements)
             self.add(node)
+            if not varying.isdisjoint((*node.inputs, *node.captured)):  # The others run before the loop.
+                varying.update(value for value in node.outputs if value and not value.is_known)
+                self.builder.require_only_if(runs, before)
         self.builder.start_node(body.owner.name, body.owner.op_type)
         return list(map(self._read, body.outputs))
 

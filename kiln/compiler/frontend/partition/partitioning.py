@@ -5,7 +5,7 @@ can never share a partition, so one partition for each level is the least possib
 Each body of an If, Loop or Scan that runs on ONNX Runtime is grouped in the same way, by itself.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value, at_any_depth
@@ -57,7 +57,15 @@ class Partitioning:
 
     @property
     def all_steps(self) -> tuple[Node | Group, ...]:
-        return (*self.steps, *(step for steps in self.bodies.values() for step in steps))
+        """Those of a body come before its owner."""
+
+        def walk(steps: Iterable[Node | Group]) -> Iterator[Node | Group]:
+            for step in steps:
+                for body in step.bodies if isinstance(step, Node) else ():
+                    yield from walk(self.bodies[body])
+                yield step
+
+        return tuple(walk(self.steps))
 
     @property
     def groups(self) -> tuple[Group, ...]:

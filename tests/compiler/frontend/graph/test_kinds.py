@@ -140,7 +140,7 @@ def test_bodies_capture_compiled_values(tmp_path):
     proto = model(CONTROL_FLOW, opset=17, initializers={"w": normal(3)})
     artifact = compile_artifact(proto, tmp_path, hints="n=1..4", on_shape_miss="fallback")
     feeds = [{"x": normal(n, 3), "flag": np.array(flag)} for n, flag in ((3, True), (2, False), (7, True))]
-    assert_leaves(artifact, "If Loop Scan RandomUniformLike", *feeds)
+    assert_leaves(artifact, "If Loop RandomUniformLike", *feeds)
 
 
 def test_a_rank_that_a_loop_changes_is_not_trusted(tmp_path):

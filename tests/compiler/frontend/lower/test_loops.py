@@ -17,7 +17,8 @@ SCAN = """g (float[b, 24] start, float[b, t, 24] x, float[t, 3] gains)
         shift = Sin (start)  product = MatMul (h, w)  mixed = Sum (product, row, shift)  next = Tanh (mixed)
         more = Add (sum, gain)  out = Softmax (next)  seen = Identity (sum) }> (start, zero, x, gains) }"""
 
-LOOP = """g (float[t, 5] x, float[1, 4, 6, 6] image) => (float[5] last, float[t, 5] every, float[1, 4, 6, 6] y)
+LOOP = """g (float[t, 5] x, float[1, 4, 6, 6] image)
+        => (float[5] last, float[t, 5] every, float[1, 4, 6, 6] y)
         <bool go = {1}, int64 first = {0}, int64 three = {3}, float[5] zero = {0, 0, 0, 0, 0}> {
     sizes = Shape (x)  steps = Gather (sizes, first)
     last, every = Loop (steps, go, zero) <body = l (int64 i, bool on, float[5] sum)
