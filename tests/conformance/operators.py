@@ -13,7 +13,12 @@ _FAMILIES = {"any": DTYPES, "numbers": NUMBERS, "floats": FLOATS, "integers": IN
 _OTHER_LIMITS = {
     "Loop": ["see [Control flow](#control-flow)"],
     "Scan": ["see [Control flow](#control-flow)"],
-    "RoiAlign": ["`sampling_ratio` above 0"],
+    "DFT": ["a fixed length with no prime factor above 2,048", "no one-sided inverse"],
+    "DeformConv": ["two spatial axes"],
+    "Det": ["a fixed size, up to 8 rows"],
+    "STFT": ["a real signal", "frames as in DFT"],
+    "ai.onnx.ml.LinearClassifier": ["integer labels, with coefficients for each"],
+    "com.microsoft.DynamicQuantizeLSTM": ["constant weights"],
 }
 
 _HEADING = "## Compiled operators"

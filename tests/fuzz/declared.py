@@ -124,12 +124,17 @@ def _sequence_with_a_non_number(node, operands, results):
     return odd[:, None]
 
 
+@declared("NaN or infinity", "DFT Det LinearAttention STFT com.microsoft.DynamicQuantizeLSTM")
+def _spread_of_a_non_number(node, operands, results):
+    return any(x is not None and _is_not_finite(x).any() for x in operands)
+
+
 @declared("LRN", "LRN")
 def _after_a_large_channel(node, operands, results):
     return reached(node, operands, results, lambda x: ~(abs(x) < 100))
 
 
-@declared("Interpolating beside NaN or infinity", INTERPOLATING)
+@declared("Interpolating beside NaN or infinity", (*INTERPOLATING, "DeformConv"))
 def _weight_of_zero(node, operands, results):
     return not is_exact(node) and _is_not_finite(operands[0]).any() and _is_not_finite(results[0])
 

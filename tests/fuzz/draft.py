@@ -27,6 +27,7 @@ _ATTRIBUTES = {
     **dict.fromkeys(("detect_negative", "detect_positive", "ceil_mode", "count_include_pad"), _FLAG),
     **dict.fromkeys(("storage_order", "align_corners", "exclude_outside", "interleaved"), _FLAG),
     **dict.fromkeys(("is_causal", "unidirectional", "linear_before_reset", "input_forget"), _FLAG),
+    "antialias": _FLAG,
     **dict.fromkeys(("left_window_size", "right_window_size"), (-1, -1, 0, 2)),
     "epsilon": (1e-12, 1e-5, 0.1),
     "p": (1, 2, 3),

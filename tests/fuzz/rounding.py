@@ -13,8 +13,8 @@ _APPROXIMATE = ops(
 # ORT's result is within a few units in the last place of 1.
 _NEAR_ONE = ops(
     """AffineGrid Celu Elu Erf GRU HardSigmoid LSTM LogSoftmax RNN ReduceLogSumExp Selu Sigmoid
-    SoftmaxCrossEntropyLoss Softplus Tanh""",
-    microsoft="FusedConv",
+    SoftmaxCrossEntropyLoss Softplus Tanh ai.onnx.ml.LinearClassifier""",
+    microsoft="DynamicQuantizeLSTM FusedConv",
 )
 # They multiply their input by such a result.
 _GATED = ops("Gelu HardSwish Mish Swish", microsoft="BiasGelu FastGelu Gelu QuickGelu")
@@ -25,8 +25,11 @@ SUMMING = ops(
     LayerNormalization LogSoftmax LpNormalization LpPool MatMul Mean MeanVarianceNormalization
     NegativeLogLikelihoodLoss QLinearConv QLinearMatMul RMSNormalization RNN ReduceL1 ReduceL2 ReduceLogSum
     ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare Resize RoiAlign RotaryEmbedding
+    CausalConvWithState Col2Im DFT DeformConv Det LinearAttention STFT ai.onnx.ml.LinearClassifier
+    ai.onnx.ml.LinearRegressor ai.onnx.ml.Normalizer
     SimplifiedLayerNormalization Softmax SoftmaxCrossEntropyLoss Sum Upsample""",
-    microsoft="""Attention DynamicQuantizeMatMul EmbedLayerNormalization FusedConv FusedMatMul
+    microsoft="""Attention DynamicQuantizeLSTM DynamicQuantizeMatMul
+    EmbedLayerNormalization FusedConv FusedMatMul
     MatMulIntegerToFloat MultiHeadAttention QGemm QLinearAdd QLinearAveragePool QLinearGlobalAveragePool
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
     TransposeMatMul""",
@@ -64,6 +67,8 @@ def _run_inexact(node, operands, rng):
     results = node.run(operands)
     if "Normalization" in node.op and node.op != "BatchNormalization":
         floor = _peak(results[0])
+    elif node.op in ("DFT", "STFT"):  # ORT's sines, and its chirps for odd lengths, are rounded in float32.
+        floor = 4 * _peak(results[0])
     elif node.op in INTERPOLATING:  # Their weights are rounded on the scale of 1.
         floor = _peak(operands[0])
     elif node.op == "Attention" and results[0].dtype == np.float16:  # ORT rounds the weights to float16.

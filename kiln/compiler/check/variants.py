@@ -24,10 +24,13 @@ _ROUNDING_OPS = frozenset({
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "Log", "LogSoftmax", "MatMul",
     "Mean", "Pow", "RMSNormalization", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceProd",
     "ReduceSum", "ReduceSumSquare", "Resize", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Sub", "Sum",
-    "Tan", "Tanh",
+    "STFT", "DFT", "DeformConv", "Tan", "Tanh",
 })  # fmt: skip
 # Their error follows the size of their terms, however much of those cancels.
-_SUMMING_OPS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "ReduceMean", "ReduceSum"})
+_SUMMING_OPS = frozenset({
+    "Conv", "ConvTranspose", "DFT", "DeformConv", "Einsum", "Gemm", "MatMul", "ReduceMean", "ReduceSum",
+    "STFT",
+})  # fmt: skip
 # Ops that turn a change in the last bits into a whole step.
 _STEP_OPS = frozenset({
     "ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual",

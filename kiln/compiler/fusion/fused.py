@@ -124,9 +124,11 @@ def _merge_axes(stage: Stage, fixed: int) -> Stage:
     for position in range(len(stage.shape) - 1, fixed, -1):
         if merged := _merged(stage, stage.shape, position, "i"):
             stage = replace(merged[0], shape=merged[1])
+    if isinstance(stage.core, InOrder):
+        return stage
     for position in range(len(stage.extents) - 1, 0, -1):
         if merged := _merged(stage, stage.extents, position, "r"):
-            assert isinstance(merged[0].core, Reduction | InOrder)
+            assert isinstance(merged[0].core, Reduction)
             stage = replace(merged[0], core=replace(merged[0].core, extents=merged[1]))
     return stage
 

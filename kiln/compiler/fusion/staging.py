@@ -169,7 +169,9 @@ class _Stager:
             regions.append(Region(self.stages(replace(_copy(op.base), output=op.output), row_major=True)))
         if 0 not in (*op.shape, *op.steps):
             output, offset = self.buffers.locate(op.output, op.index)
-            stage = Stage(output, op.shape, offset, op.value, InOrder(op.steps) if op.steps else None)
+            stage = Stage(
+                output, op.shape, offset, op.value, InOrder(op.steps, op.count) if op.steps else None
+            )
             nodes = _origins(op, self.buffers.inlined, self.origins)
             regions.append(Region([replace(stage.map(self.buffers.flatten), origins=nodes)]))
         return regions

@@ -195,10 +195,11 @@ class Scatter:
     steps: Shape
     index: Shape
     value: Expr
+    count: Expr | None = None  # for each i, how many of the last axis of `steps` are taken, if not all
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.value, *map(index_value, self.index)
+        return self.value, *map(index_value, self.index), *(() if self.count is None else (self.count,))
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -41,13 +41,18 @@ class InOrder:
     family: ClassVar[str] = "scan"
 
     extents: Shape
+    count: Expr | None = None  # as in `Scatter`
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return ()
+        return () if self.count is None else (self.count,)
+
+    def is_uniform_along(self, axis: Axis) -> bool:
+        """Whether neighbours take the same steps, and so can be lanes."""
+        return self.count is None or axis not in self.count.variables
 
     def map(self, rewrite: Rewriter) -> Self:
-        return self
+        return self if self.count is None else replace(self, count=rewrite(self.count))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,27 @@
 """How to draw a node of each compiled op. Add a new op's name to a generator that fits, or write one."""
 
-from tests.fuzz.generators import elementwise, loops, movement, networks, quantized
+from tests.fuzz.generators import (
+    classical,
+    elementwise,
+    loops,
+    movement,
+    networks,
+    patches,
+    quantized,
+    sequences,
+)
 from tests.fuzz.generators.motifs import MOTIFS
 from tests.fuzz.generators.registry import GENERATORS
 
-__all__ = ["GENERATORS", "MOTIFS", "elementwise", "loops", "movement", "networks", "quantized"]
+__all__ = [
+    "GENERATORS",
+    "MOTIFS",
+    "classical",
+    "elementwise",
+    "loops",
+    "movement",
+    "networks",
+    "patches",
+    "quantized",
+    "sequences",
+]

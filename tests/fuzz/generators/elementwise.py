@@ -1,5 +1,7 @@
 """Element-wise ops, reductions and normalisations."""
 
+import numpy as np
+
 from kiln.compiler.ir.expr import DTYPES, FLOATS
 from tests.fuzz.cases import element_type
 from tests.fuzz.generators.registry import generates
@@ -64,6 +66,13 @@ def clip(g):
 @generates("Cast")
 def cast(g):
     return g.node(g.first(), to=element_type(g.dtype(g.pick(DTYPES, FLOATS))))
+
+
+@generates("BitCast")
+def bit_cast(g):
+    x = g.first()
+    alike = [dtype for dtype in g.rule.dtypes if np.dtype(dtype).itemsize == np.dtype(x.dtype).itemsize]
+    return g.node(x, to=element_type(g.pick(*alike)))
 
 
 @generates("CastLike")

@@ -241,6 +241,6 @@ def affine_grid(g):
 @generates("RoiAlign")
 def roi_align(g):
     x, boxes = g.first(4, 4), g.size()
-    height, width, ratio = g.between(1, 3, 3)
+    height, width, ratio = *g.between(1, 3, 2), g.between(0, 3)
     corners, images = g.uniform([boxes, 4], -2, 10, x.dtype), g.indices([boxes], x.shape[0])
     return g.node(x, corners, images, output_height=height, output_width=width, sampling_ratio=ratio)

@@ -73,7 +73,7 @@ def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
     spans = [*spans, *(Span(0, size) for size in stage.shape[len(spans) :])]
     axes, core = stage.axes, stage.core
     if isinstance(core, InOrder):
-        return _write_in_order(code, stage, spans)
+        return _write_in_order(code, stage, core, spans)
     assert core is None or isinstance(core, Reduction)
     slides = stage.window > 0 and spans[-2] == Span(0, stage.shape[-2])
     across = core is not None and not slides and reduces_along_memory(core, axes[-1])
@@ -111,11 +111,11 @@ def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
             sweep(code, spans[-1], reduce, together=_together(core))
 
 
-def _write_in_order(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
+def _write_in_order(code: CpuEmitter, stage: Stage, core: InOrder, spans: Sequence[Span]) -> None:
     """Each step writes a whole row if its elements lie side by side. Otherwise each element takes all
     steps."""
     last = stage.axes[-1]
-    is_dense = dims.stride_of(stage.offset, last) == 1
+    is_dense = dims.stride_of(stage.offset, last) == 1 and core.is_uniform_along(last)
     with ExitStack() as loops:
         point: Point = {
             axis: span.start + loops.enter_context(code.loop(span.count))
@@ -123,7 +123,7 @@ def _write_in_order(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> No
         }
         if not is_dense:
             return finish_in_order(code, stage, point, 1)
-        point |= enter_steps(code, loops, stage)
+        point = enter_steps(code, loops, stage, point)
 
         def write(positions: list[Dim], width: int) -> None:
             for position in positions:

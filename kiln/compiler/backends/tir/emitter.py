@@ -92,11 +92,13 @@ class Emitter(TirBuilder):
             self.emit(tirx.BufferStore(self.arrays[tensor], tirx.Shuffle([value], [lane]), [place]))
 
     def vector_index(self, offset: Dim, lanes: int) -> list[Tir] | None:
+        if lanes == 1:  # even if it looks up a held value, which counts as differing between lanes
+            return [self.integer(offset)]
         stride = dims.stride_of(offset, lane_axis(lanes))
         if stride is None:
             return None
         start = self.integer(dims.substitute(offset, {lane_axis(lanes): 0}))
-        return [start if lanes == 1 else tirx.Ramp(start, self.integer(stride), lanes)]
+        return [tirx.Ramp(start, self.integer(stride), lanes)]
 
     def _compute(self, node: Expr, lanes: int) -> Tir:
         if isinstance(node, When):
@@ -192,7 +194,7 @@ class Emitter(TirBuilder):
         lane = lane_axis(lanes)
         # The same sign, and free of the lane where vectors are aligned to the edge.
         margin = node.margin // lanes
-        step = dims.stride_of(node.margin, lane)
+        step = 0 if lanes == 1 else dims.stride_of(node.margin, lane)
         if step == 0 or lane not in dims.variables(margin):
             self.branch(node.margin if step == 0 else margin, take(node.then), take(node.otherwise))
         elif step is None:

@@ -11,7 +11,7 @@ from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Dim, Substitution
 from kiln.compiler.ir.expr import Call, Expr, Total, When, fma
 from kiln.compiler.ir.program import axes_of, neutral
-from kiln.compiler.ir.stages import Reduction, Stage
+from kiln.compiler.ir.stages import InOrder, Reduction, Stage
 
 Point = dict[Atom, Dim]
 
@@ -33,11 +33,16 @@ def finish(code: Emitter, stage: Stage, point: Substitution, total: Expr | None,
 
 def finish_in_order(code: Emitter, stage: Stage, point: Point, lanes: int) -> None:
     with ExitStack() as loops:
-        finish(code, stage, point | enter_steps(code, loops, stage), None, lanes)
+        finish(code, stage, enter_steps(code, loops, stage, point), None, lanes)
 
 
-def enter_steps(code: Emitter, loops: ExitStack, stage: Stage) -> Point:
-    return {axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(stage.extents, "r")}
+def enter_steps(code: Emitter, loops: ExitStack, stage: Stage, point: Point) -> Point:
+    assert isinstance(stage.core, InOrder)
+    counts = list(stage.extents)
+    if stage.core.count is not None:
+        counts[-1] = expr.lookup(expr.substitute(stage.core.count, point), counts[-1] + 1)
+    steps = zip(axes_of(stage.extents, "r"), counts, strict=True)
+    return point | {axis: loops.enter_context(code.loop(count)) for axis, count in steps}
 
 
 def with_total(value: Expr, total: Expr) -> Expr:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from kiln.compiler.frontend.graph.model import Node, Value
+from kiln.compiler.frontend.graph.model import Body, Node, Value
 from kiln.compiler.ir.dims import Dim, Shape, at_most, stretch
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -33,6 +33,8 @@ class Facts:
 
     equalities: dict[tuple[Dim, Dim], None] = field(default_factory=dict)  # an ordered set
     sizes: set[Dim] = field(default_factory=set)  # the size of some axis, and so never negative
+    # For a mask and a scope, the result of the first NonZero.
+    selections: dict[tuple[Value, Body | None], Value] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

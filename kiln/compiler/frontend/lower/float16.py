@@ -10,8 +10,8 @@ from __future__ import annotations
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 
 _ALWAYS = {
-    "Attention", "Cast", "CastLike", "Compress", "Concat", "ConstantOfShape", "DequantizeLinear", "Dropout",
-    "Expand", "Flatten", "Gather", "GatherBlockQuantized", "GatherElements", "GatherND",
+    "Attention", "BitCast", "Cast", "CastLike", "Compress", "Concat", "ConstantOfShape", "DequantizeLinear",
+    "Dropout", "Expand", "Flatten", "Gather", "GatherBlockQuantized", "GatherElements", "GatherND",
     "GroupQueryAttention", "Identity", "If", "IsNaN", "LayerNormalization", "Loop", "MatMulNBits", "Mod",
     "QuantizeLinear", "RMSNormalization", "Reshape", "ReverseSequence", "RotaryEmbedding", "Round", "Scan",
     "Scatter", "ScatterElements", "ScatterND", "Shape", "Shrink", "Sign", "SimplifiedLayerNormalization",

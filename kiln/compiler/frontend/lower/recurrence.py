@@ -24,7 +24,7 @@ from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, consta
 # With an LSTM's four gates, one row of a block fills the widest register tile.
 BLOCK_WIDTH = 32
 
-_X, _W, _R, _BIAS, _LENGTHS, _FIRST_STATE = range(6)
+_X, INPUT_WEIGHTS, STATE_WEIGHTS, _BIAS, _LENGTHS, _FIRST_STATE = range(6)
 
 
 class Recurrence:
@@ -62,8 +62,10 @@ class Recurrence:
         """
         b, x = self.b, self.op.tensor(_X)
         layout = (self.directions, self.blocks, self.gates, self.width)
-        weights = b.reshape(self.parameter(_W, self.gates, x.shape[2]), (dims.product(layout), x.shape[2]))
-        sums = b.matmul(x, b.transpose(weights, (1, 0)))
+        weights = b.reshape(
+            self.parameter(INPUT_WEIGHTS, self.gates, x.shape[2]), (dims.product(layout), x.shape[2])
+        )
+        sums = self._product(x, b.transpose(weights, (1, 0)))
         if bias is not None:
             sums = b.map(operator.add, sums, b.reshape(self._summed(bias, biased_gates), sums.shape[-1:]))
 
@@ -76,7 +78,7 @@ class Recurrence:
 
     def weights(self, *spans: range) -> list[Tensor]:
         """For each span of gates, the state's weights as [directions, blocks, hidden, gates * width]."""
-        b, whole = self.b, self.parameter(_R, self.gates, self.hidden)
+        b, whole = self.b, self.parameter(STATE_WEIGHTS, self.gates, self.hidden)
 
         def part(span: range) -> Tensor:
             shape = (self.directions, self.blocks, len(span), self.width, self.hidden)
@@ -120,6 +122,9 @@ class Recurrence:
         del b.ops[first:]
         b.add(Loop(self.history, initial, body, tuple(updates)))
         return [self._every_step(), *map(self._last, range(len(updates)))]
+
+    def _product(self, x: Tensor, weights: Tensor) -> Tensor:
+        return self.b.matmul(x, weights)
 
     def _input(self, position: int, shape: Shape) -> Tensor:
         b, x = self.b, self.op.tensor(position)

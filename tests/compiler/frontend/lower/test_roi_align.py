@@ -1,10 +1,6 @@
 import numpy as np
-import onnx
 import pytest
 
-from kiln.compiler.frontend.graph import load_graph
-from kiln.compiler.frontend.lower import refusal
-from kiln.options import Options
 from tests.support import assert_compiles
 from tests.support.graphs import cases, integers, normal
 
@@ -31,6 +27,7 @@ def align(attributes):
 )
 def test_every_mode_at_free_sizes(opset, element, dtype, tmp_path):
     lines = [align("sampling_ratio=2"), align('sampling_ratio=3, mode="max"')]
+    lines.append(align(f'sampling_ratio=0, mode="{"max" if opset == 16 else "avg"}"'))
     if opset >= 16:
         lines.append(align('sampling_ratio=1, coordinate_transformation_mode="output_half_pixel"'))
     calls = [feeds(*sizes, dtype) for sizes in [(2, 7, 9, 5), (1, 1, 4, 4), (3, 12, 5, 0)]]
@@ -45,9 +42,3 @@ def test_a_batch_index_is_checked_where_there_is_one_image(tmp_path):
     artifact = assert_compiles(built, tmp_path, feeds(1, 7, 9, 5))
     with pytest.raises(Exception, match="out of bounds"):
         artifact.run(feeds(1, 7, 9, 5) | {"images": np.full(5, 1)})
-
-
-def test_an_adaptive_number_of_samples_is_declined(tmp_path):
-    onnx.save(cases(INPUTS.format("float"), align("sampling_ratio=0")), tmp_path / "model.onnx")
-    graph = load_graph(tmp_path / "model.onnx", {}, Options())
-    assert "sampling_ratio" in refusal(graph, graph.nodes[-1])

@@ -4,7 +4,7 @@ A rule returns a shape for each output, or for the first few. It gives what ONNX
 whenever the node runs without an error, with None for whatever depends on data.
 """
 
-from kiln.compiler.frontend.graph.shapes import arithmetic, contrib, movement
+from kiln.compiler.frontend.graph.shapes import arithmetic, classical, contrib, movement, signals
 from kiln.compiler.frontend.graph.shapes.registry import shape_rule
 
-__all__ = ["arithmetic", "contrib", "movement", "shape_rule"]
+__all__ = ["arithmetic", "classical", "contrib", "movement", "shape_rule", "signals"]

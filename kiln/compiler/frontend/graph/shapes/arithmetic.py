@@ -11,7 +11,7 @@ import numpy as np
 from kiln.compiler.frontend.graph.geometry import transposed_window, window
 from kiln.compiler.frontend.graph.node_view import Contradiction, NodeView, Undecided, axis_in, fixed
 from kiln.compiler.frontend.graph.shapes.registry import MICROSOFT, Shapes, shape_rule
-from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.dims import Dim, Shape, exact_div, product
 
 
 @shape_rule("Add Sub Mul Div Pow Mod And Or Xor BitwiseAnd BitwiseOr BitwiseXor BitShift PRelu StringConcat")
@@ -79,7 +79,7 @@ def _einsum(op: NodeView) -> Shapes:
     return [[*(sizes[x] for x in before), *(batch if ellipsis else ()), *(sizes[x] for x in after)]]
 
 
-@shape_rule("Conv ConvInteger QLinearConv")
+@shape_rule("Conv ConvInteger DeformConv QLinearConv")
 @shape_rule("FusedConv", MICROSOFT)
 def _conv(op: NodeView) -> Shapes:
     image, weights = _image_and_weights(op)
@@ -110,6 +110,20 @@ def _pool(op: NodeView) -> Shapes:
     image = op.shape()
     shape = image[:2] + window(op.node, image[2:], op.attribute("kernel_shape")).output
     return [shape, shape]
+
+
+@shape_rule("MaxUnpool")
+def _unpool(op: NodeView) -> Shapes:
+    if op.has(2):
+        return [op.dims_or_unknown(2)]
+    image = op.shape()
+    return [image[:2] + transposed_window(op.node, image[2:], op.attribute("kernel_shape")).output]
+
+
+@shape_rule("Col2Im")
+def _columns_to_image(op: NodeView) -> Shapes:
+    batch, rows, _ = op.shape()
+    return [(batch, rows // product(op.dims(2)), *op.dims_or_unknown(1))]
 
 
 @shape_rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2")
@@ -172,7 +186,11 @@ def _scaled(size: Dim, scale: float) -> Dim | None:
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
     ratio = Fraction(scale)
-    return size * ratio.numerator // ratio.denominator if ratio.numerator <= 256 else None
+    if ratio > 0 and ratio.numerator // (ratio.numerator & -ratio.numerator) <= 256:
+        return size * ratio.numerator // ratio.denominator
+    # A multiple of n times a rounded 1 / n rounds to the quotient, unless the scale is too far below.
+    divisor = max(round(1 / ratio), 1)
+    return exact_div(size, divisor) if -(2**-25) <= ratio * divisor - 1 <= 2**-24 else None
 
 
 @shape_rule("Attention")

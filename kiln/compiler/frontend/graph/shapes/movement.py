@@ -11,7 +11,18 @@ from itertools import pairwise
 from kiln.compiler.frontend.graph.geometry import slice_range
 from kiln.compiler.frontend.graph.node_view import Contradiction, NodeView, Undecided, axis_in, fixed
 from kiln.compiler.frontend.graph.shapes.registry import Shapes, shape_rule
-from kiln.compiler.ir.dims import Dim, Shape, at_most, ceil_div, interval, maximum, minimum, product, symbols
+from kiln.compiler.ir.dims import (
+    Dim,
+    Shape,
+    at_most,
+    ceil_div,
+    interval,
+    maximum,
+    minimum,
+    product,
+    substitute,
+    symbols,
+)
 
 
 @shape_rule("Reshape")
@@ -24,7 +35,7 @@ def _reshape(op: NodeView) -> Shapes:
     for axis, size in enumerate(target):
         if size == 0 and not op.attribute("allowzero"):
             target[axis] = None if source is None else source[axis]
-        elif size is not None and size != -1 and not (size in op.facts.sizes or at_most(0, size)):
+        elif size is not None and size != -1 and not (size in op.facts.sizes or _is_never_negative(size)):
             target[axis] = None
         elif size is not None and source is not None and axis < len(source) and not op.attribute("allowzero"):
             target[axis] = _size_or_copy(size, source, axis)
@@ -40,6 +51,12 @@ def _reshape(op: NodeView) -> Shapes:
         target[target.index(-1)] = total // rest
         op.same(total, total // rest * rest)
     return [target]
+
+
+def _is_never_negative(size: Dim) -> bool:
+    """As n * (2 * n - 1) is: 0 where n is, and plainly positive from there on."""
+    factors = (symbol for symbol in symbols([size]) if substitute(size, {symbol: 0}) == 0)
+    return at_most(0, size) or any(at_most(0, substitute(size, {n: n.dim + 1})) for n in factors)
 
 
 def _size_or_copy(entry: Dim, source: Shape, axis: int) -> Dim:
@@ -269,4 +286,13 @@ def _one_hot(op: NodeView) -> Shapes:
 
 @shape_rule("NonZero")
 def _non_zero(op: NodeView) -> Shapes:
-    return [(max(len(op.shape()), 1), None)]  # ORT treats a scalar as a vector.
+    """Exporters repeat the node for each use of a mask, and all of them find as many elements."""
+    mask, result = op.value(0), op.node.outputs[0]
+    assert result is not None
+    while mask.producer and mask.producer.op_type == "Expand":
+        source = NodeView(mask.producer, op.facts).value(0)
+        if source.shape is None or source.shape != mask.shape:
+            break
+        mask = source
+    first = op.facts.selections.setdefault((mask, op.node.scope), result)
+    return [first.shape or (max(len(op.shape()), 1), None)]  # ORT treats a scalar as a vector.

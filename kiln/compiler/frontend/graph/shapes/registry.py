@@ -7,5 +7,6 @@ from kiln.compiler.frontend.graph.node_view import PartialShape, Registry
 Shapes: TypeAlias = list[PartialShape]
 
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 
 shape_rule: Registry[Shapes] = Registry()

@@ -4,11 +4,25 @@ from __future__ import annotations
 
 from functools import partial
 
+import numpy as np
+
 from kiln.compiler.frontend.lower.float16 import runs_in_float16
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, NUMBERS, pointwise, rule
-from kiln.compiler.ir.expr import FLOATS, SIGNED, UNSIGNED, Const, Expr, Tensor, call, const, equal, select
-from kiln.compiler.ir.program_builder import ProgramBuilder
+from kiln.compiler.ir.expr import (
+    FLOATS,
+    SIGNED,
+    UNSIGNED,
+    Call,
+    Const,
+    Expr,
+    Tensor,
+    call,
+    const,
+    equal,
+    select,
+)
+from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported
 
 _FUNCTIONS = (
     "Sqrt Floor Ceil Round Exp Log Erf Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
@@ -86,3 +100,11 @@ def mean(b: ProgramBuilder, op: Operation) -> Tensor:
 @rule("Cast", "CastLike", since=6, attributes=dict.fromkeys(("to", "saturate", "round_mode"), ANY_VALUE))
 def cast(b: ProgramBuilder, op: Operation) -> Tensor:
     return b.cast(op.tensor(0), "float32" if op.dtype == "float16" else op.dtype)  # see `float16.py`
+
+
+@rule("BitCast", since=26, dtypes=NUMBERS, attributes={"to": ANY_VALUE}, widens=False)
+def bit_cast(b: ProgramBuilder, op: Operation) -> Tensor:
+    x = b.cast(op.tensor(0), op.value(0).dtype or op.dtype)
+    if op.dtype == "bool" or np.dtype(op.dtype).itemsize != np.dtype(x.dtype).itemsize:
+        raise Unsupported("it needs two types of numbers of one width")
+    return b.map(lambda element: Call(op.dtype, "bits", (element,)), x)

@@ -39,10 +39,10 @@ def convolve(b: ProgramBuilder, op: Operation, image: Tensor, weights: Tensor, g
     )
 
 
-def with_bias(b: ProgramBuilder, op: Operation, result: Tensor) -> Tensor:
-    if not op.has(2):
+def with_bias(b: ProgramBuilder, op: Operation, result: Tensor, position: int = 2) -> Tensor:
+    if not op.has(position):
         return result
-    bias = op.tensor(2)
+    bias = op.tensor(position)
     return quantized.add_bias(b, result, bias, by_filter(b, bias, result))
 
 

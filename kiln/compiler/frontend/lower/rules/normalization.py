@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kiln.compiler.frontend.lower.operation import Operation, axes_in, axis_in
-from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
+from kiln.compiler.frontend.lower.registry import rule
 from kiln.compiler.frontend.lower.rules.reductions import (
     centre_along,
+    mean_along,
     position_of_extreme,
     reduce_l1,
     reduce_l2,
@@ -143,18 +144,36 @@ def group_normalization(
     "BatchNormalization",
     since=7,
     dtypes=FLOATS,
-    attributes={"training_mode": (0,), "spatial": (1,), "momentum": ANY_VALUE},
+    attributes={"spatial": (1,)},
 )
-def batch_normalization(b: ProgramBuilder, op: Operation, *, epsilon: float = 1e-5) -> Tensor:
+def batch_normalization(
+    b: ProgramBuilder, op: Operation, *, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> list[Tensor]:
     x, *parameters = op.tensors()
     _require_vectors(b, parameters, x.shape[1] if x.rank > 1 else 1)
-    scale, shift = _scale_and_shift(b, [b.cast(parameter, x.dtype) for parameter in parameters], epsilon)
+    parameters, running = [b.cast(parameter, x.dtype) for parameter in parameters], []
+    if training_mode:
+        current = _batch_statistics(b, x)
+        running = [
+            b.map(lambda old, new: old * momentum + new * (1 - momentum), *pair)
+            for pair in zip(parameters[2:], current, strict=True)
+        ]
+        parameters[2:] = current
+    scale, shift = _scale_and_shift(b, parameters, epsilon)
 
     def apply(i: Shape) -> Expr:
         channel = i[1] if x.rank > 1 else 0
         return x[i] * scale[channel] + shift[channel]
 
-    return b.compute(x.shape, apply)
+    return [b.compute(x.shape, apply), *running]
+
+
+def _batch_statistics(b: ProgramBuilder, x: Tensor) -> list[Tensor]:
+    """The mean and the variance of each channel."""
+    axes = [axis for axis in range(x.rank) if axis != 1]
+    mean = mean_along(b, x.shape, axes, x.__getitem__)
+    variance = mean_along(b, x.shape, axes, lambda i: (x[i] - mean[i]) * (x[i] - mean[i]))
+    return [b.reshape(each, (each.size,)) for each in (mean, variance)]
 
 
 def _scale_and_shift(

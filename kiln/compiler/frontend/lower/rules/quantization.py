@@ -46,22 +46,30 @@ def dynamic_quantize(b: ProgramBuilder, op: Operation) -> list[Tensor]:
     return [x.values, x.scale, b.cast(x.zero, "uint8")]
 
 
-def quantize_by_range(b: ProgramBuilder, x: Tensor) -> Quantized:
-    """The range always includes 0, and never a NaN."""
+def quantize_by_range(b: ProgramBuilder, x: Tensor, apart: int = 0) -> Quantized:
+    """The range always includes 0, and never a NaN. Each index of the first `apart` axes has its own."""
+    shape = (*x.shape[:apart], *[1] * (x.rank - apart)) if apart else ()
 
-    def extreme(reducer: Reducer) -> Expr:
+    def extreme(reducer: Reducer) -> Tensor:
         def beyond_zero(value: Expr) -> Expr:
             return select(value < 0 if reducer == "min" else value > 0, value, 0)
 
         # Row by row first: that shares out among threads, and fuses with whatever makes the rows.
         rows = b.reduce(reducer, x.shape[:-1], x.shape[-1:], lambda i, r: beyond_zero(x[*i, *r]))
-        return call(reducer, b.reduce(reducer, (), rows.shape, lambda _, r: rows[r])[()], 0)
+        return b.reduce(reducer, shape, rows.shape[apart:], lambda i, r: rows[*i[:apart], *r])
 
-    low, high = extreme("min"), extreme("max")
-    scale = b.compute((), lambda _: select(equal(low, high), 1, (high - low) / 255))
-    steps = -low / scale[()]
-    steps = select(steps < 255, steps, 255)  # As in ORT, also for the NaN that minus infinity leads to.
-    zero = b.compute((), lambda _: quantized.saturated(steps, const(0, "int32"), "uint8").astype("int32"))
+    def step(low: Expr, high: Expr) -> Expr:
+        low, high = call("min", low, 0), call("max", high, 0)
+        return select(equal(low, high), 1, (high - low) / 255)
+
+    def zero_of(low: Expr, step: Expr) -> Expr:
+        steps = -call("min", low, 0) / step
+        steps = select(steps < 255, steps, 255)  # As in ORT, also for the NaN that minus infinity leads to.
+        return quantized.saturated(steps, const(0, "int32"), "uint8").astype("int32")
+
+    lowest = extreme("min")
+    scale = b.map(step, lowest, extreme("max"))
+    zero = b.map(zero_of, lowest, scale)
     return Quantized(quantized.quantize(b, x, scale, zero, "uint8"), scale, zero)
 
 

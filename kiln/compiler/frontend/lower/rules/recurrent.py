@@ -7,8 +7,9 @@ from functools import partial
 
 from kiln.compiler.frontend.lower import scalars
 from kiln.compiler.frontend.lower.operation import Operation
+from kiln.compiler.frontend.lower.quantized_recurrence import QuantizedRecurrence
 from kiln.compiler.frontend.lower.recurrence import Recurrence
-from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
+from kiln.compiler.frontend.lower.registry import ANY_VALUE, MICROSOFT, rule
 from kiln.compiler.frontend.lower.rules import activations
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import Expr, Tensor, call, if_less
@@ -130,6 +131,7 @@ def gru(
 
 
 @_recurrent_rule("LSTM")
+@_recurrent_rule("DynamicQuantizeLSTM", domain=MICROSOFT, since=1, dtypes=("float32",))
 def lstm(
     b: ProgramBuilder,
     op: Operation,
@@ -139,7 +141,8 @@ def lstm(
     input_forget: int = 0,
 ) -> list[Tensor]:
     admit, emit, forget, fresh = range(4)
-    net = Recurrence(b, op, hidden_size, direction, gates=4, states=2)
+    kind = Recurrence if op.node.op_type == "LSTM" else QuantizedRecurrence
+    net = kind(b, op, hidden_size, direction, gates=4, states=2)
     activate = _Activations(op, net.directions, ["Sigmoid", "Tanh", "Tanh"])
     projected, (weights,) = net.project(net.bias(), 4), net.weights(range(4))
     peepholes = net.parameter(_PEEPHOLES, 3) if op.has(_PEEPHOLES) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,18 @@ from kiln.compiler.frontend.lower.registry import NUMBERS, rule
 from kiln.compiler.frontend.lower.scalars import clip, size_as
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, call, const, if_less, index_value, lookup, select
+from kiln.compiler.ir.expr import (
+    FLOATS,
+    Expr,
+    Tensor,
+    call,
+    const,
+    equal,
+    if_less,
+    index_value,
+    lookup,
+    select,
+)
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, replaced
 
 _TIE = 1e-6  # ORT takes a coordinate this close to a half for one.
@@ -87,7 +99,6 @@ def upsample(
         "mode": ("nearest", "linear", "cubic"),
         "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
         "coordinate_transformation_mode": _TRANSFORMS,
-        "antialias": (0,),
         "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
     },
 )
@@ -98,6 +109,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
     coordinate_transformation_mode: str = "half_pixel",
+    antialias: int = 0,
     axes: Sequence[int] = (),
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
@@ -118,8 +130,12 @@ def resize(
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if crops:
         resized_axes = _with_regions(resized_axes, axes, op.array(1).tolist())
+    if antialias and (crops or mode == "nearest" or x.dtype != "float32"):
+        raise Unsupported("antialiasing is implemented for interpolating whole images of floats")
     for resized in resized_axes:
-        if mode == "nearest":
+        if antialias:
+            x = _antialiased(b, x, resized, cubic_coeff_a if mode == "cubic" else None, bool(exclude_outside))
+        elif mode == "nearest":
             x = _nearest(b, x, resized, nearest_mode)
         elif mode == "linear":
             x = _linear(b, x, resized)
@@ -223,6 +239,41 @@ def _cubic(b: ProgramBuilder, x: Tensor, resized: _ResizedAxis, a: float, exclud
         total = b.map(lambda *terms: reduce(operator.add, terms), *weights.values())
         weights = {offset: b.map(operator.truediv, share, total) for offset, share in weights.items()}
     return _blend(b, x, resized, at, weights)
+
+
+def _antialiased(
+    b: ProgramBuilder, x: Tensor, resized: _ResizedAxis, cubic: float | None, exclude_outside: bool
+) -> Tensor:
+    """Shrinking widens the filter, which is Keys' with the coefficient `cubic`, or else a triangle."""
+    axis, old, new, radius = resized.axis, resized.old, resized.new, 1 if cubic is None else 2
+    if resized.scale is None:
+        reach = dims.ceil_div(radius * old, dims.maximum(new, 1))
+        scale = size_as(new, "float32") / size_as(old, "float32")
+    else:
+        reach, scale = math.ceil(radius / resized.scale), const(resized.scale, "float32")
+    reach = dims.maximum(reach, radius)
+    shape = (new, 2 * reach + 1)
+
+    def tap(i: Shape) -> Expr:
+        return call("floor", resized.coordinate(i[0])) + size_as(i[1] - reach + 1, "float32")
+
+    def weight(i: Shape) -> Expr:
+        d = call("abs", tap(i) - resized.coordinate(i[0])) * call("min", scale, 1)
+        value = (
+            1 - d if cubic is None else select(d < 1, cubic_weight(d, 0, cubic), cubic_weight(d, 2, cubic))
+        )
+        if exclude_outside:
+            value = select((tap(i) < 0) | (tap(i) >= size_as(old, "float32")), 0, value)
+        return select(d < radius, value, 0)
+
+    weights, sources = b.compute(shape, weight), b.compute(shape, lambda i: resized.clamped(tap(i)))
+    shares = b.map(operator.truediv, weights, b.reduce_axes("add", shape, [1], weights.__getitem__))
+
+    def term(i: Shape, r: Shape) -> Expr:
+        share = shares[i[axis], r[0]]
+        return select(equal(share, 0), 0, x[replaced(i, axis, lookup(sources[i[axis], r[0]], old))] * share)
+
+    return b.reduce("add", replaced(x.shape, axis, new), shape[1:], term)
 
 
 def _blend(

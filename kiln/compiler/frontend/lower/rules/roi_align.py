@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import reduce
 from itertools import product
+from typing import TypeAlias
 
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import rule
 from kiln.compiler.frontend.lower.rules.gathering import fetch
 from kiln.compiler.frontend.lower.scalars import at_least, clip, size_as
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import Expr, Tensor, call, lookup, select
-from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported
+from kiln.compiler.ir.expr import Expr, Operand, Tensor, call, if_less, index_value, lookup, select
+from kiln.compiler.ir.program_builder import ProgramBuilder
+
+# In one bin of a box, where their number follows its size. A larger box fails the call.
+MOST_SAMPLES = 1 << 22
 
 
-@dataclass(frozen=True)
-class _Neighbour:
-    """One of the two pixels that a sample blends along an axis, for each box, bin and sample."""
-
-    pixel: Tensor  # -1 where the sample lies off the image, and counts as 0
-    weight: Tensor
+# One of the two pixels that a sample blends along an axis, and its weight. It is -1 off the image.
+Neighbour: TypeAlias = tuple[Expr, Expr]
 
 
 @rule(
@@ -45,8 +45,6 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Tensor:
-    if sampling_ratio <= 0:
-        raise Unsupported("RoiAlign without a sampling_ratio takes a number of samples that depends on data")
     x, boxes, images = op.tensors()
     batch, channels, height, width = x.shape
     count = boxes.shape[0]
@@ -54,50 +52,89 @@ def roi_align(
     b.require_if_empty(batch * height * width, count * channels, "an empty image cannot be sampled")
     half_pixel = op.node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
 
-    def neighbours(side: int, bins: int, size: Dim) -> list[_Neighbour]:
-        def coordinate(i: Shape) -> Expr:
-            start, end = (
-                boxes[i[0], n] * spatial_scale - (0.5 if half_pixel else 0) for n in (side, side + 2)
+    bins, sizes = (output_height, output_width), (height, width)
+
+    def span(box: Dim, axis: int) -> tuple[Expr, Expr]:
+        """Where the box starts, and the size of its bins."""
+        start, end = (boxes[box, n - axis] * spatial_scale - (0.5 if half_pixel else 0) for n in (1, 3))
+        return start, (end - start if half_pixel else at_least(end - start, 1)) / bins[axis]
+
+    def coordinate(box: Dim, axis: int, nth_bin: Dim, nth: Expr, samples: Operand) -> Expr:
+        start, step = span(box, axis)
+        return start + size_as(nth_bin, x.dtype) * step + (nth.astype(x.dtype) + 0.5) * step / samples
+
+    # ORT's "max" takes the largest weighted corner, and does not interpolate.
+    combine = operator.add if mode == "avg" else lambda p, q: call("max", p, q)
+
+    def sample(box: Dim, channel: Dim, rows: list[Neighbour], columns: list[Neighbour]) -> Expr:
+        def term(row: Neighbour, column: Neighbour) -> Expr:
+            top, left = row[0], column[0]
+            index = (0, channel, lookup(call("max", top, 0), height), lookup(call("max", left, 0), width))
+            value = fetch(x, index, {0: images[box]}, wraps=False)
+            return select((top < 0) | (left < 0), 0, row[1] * column[1] * value)
+
+        return reduce(combine, (term(*corner) for corner in product(rows, columns)))
+
+    def with_a_fixed_grid() -> Tensor:
+        def along(axis: int) -> Callable[[Shape], list[Neighbour]]:
+            at = b.compute(
+                (count, bins[axis], sampling_ratio),
+                lambda i: coordinate(i[0], axis, i[1], index_value(i[2]), sampling_ratio),
             )
-            step = (end - start if half_pixel else at_least(end - start, 1)) / bins
-            within = (size_as(i[2], x.dtype) + 0.5) * step / sampling_ratio
-            return start + size_as(i[1], x.dtype) * step + within
 
-        return _neighbours(b, b.compute((count, bins, sampling_ratio), coordinate), size)
+            def stored(side: int, part: int) -> Tensor:
+                return b.map(lambda each: _neighbours(each, sizes[axis])[side][part], at)
 
-    corners = list(product(neighbours(1, output_height, height), neighbours(0, output_width, width)))
+            tables = [(stored(side, 0), stored(side, 1)) for side in range(2)]
+            return lambda i: [(pixel[i], weight[i]) for pixel, weight in tables]
 
-    def term(i: Shape, r: Shape, row: _Neighbour, column: _Neighbour) -> Expr:
-        down, across = (i[0], i[2], r[0]), (i[0], i[3], r[1])
-        top, left = row.pixel[down], column.pixel[across]
-        index = (0, i[1], lookup(call("max", top, 0), height), lookup(call("max", left, 0), width))
-        value = fetch(x, index, {0: images[i[0]]}, wraps=False)
-        return select((top < 0) | (left < 0), 0, row.weight[down] * column.weight[across] * value)
+        rows, columns = along(0), along(1)
+        pooled = b.reduce(
+            "add" if mode == "avg" else "max",
+            (count, channels, *bins),
+            (sampling_ratio, sampling_ratio),
+            lambda i, r: sample(i[0], i[1], rows((i[0], i[2], r[0])), columns((i[0], i[3], r[1]))),
+        )
+        return b.map(lambda total: total / sampling_ratio**2, pooled) if mode == "avg" else pooled
 
-    def sample(i: Shape, r: Shape) -> Expr:
-        # ORT's "max" takes the largest weighted corner, and does not interpolate.
-        combine = operator.add if mode == "avg" else lambda p, q: call("max", p, q)
-        return reduce(combine, (term(i, r, *corner) for corner in corners))
+    def with_a_sample_for_each_pixel() -> Tensor:
+        def grid_along(axis: int) -> Tensor:
+            steps = b.compute((count,), lambda i: call("ceil", span(i[0], axis)[1]))
+            return b.map(lambda n: select(n > 0, call("min", n, MOST_SAMPLES + 1), 0).astype("int64"), steps)
 
-    shape, grid = (count, channels, output_height, output_width), (sampling_ratio, sampling_ratio)
-    if mode == "max":
-        return b.reduce("max", shape, grid, sample)
-    return b.map(lambda total: total / sampling_ratio**2, b.reduce("add", shape, grid, sample))
+        grid, pooled = (grid_along(0), grid_along(1)), Tensor((count, *bins, channels), x.dtype)
+
+        def samples(i: Shape) -> Expr:
+            return grid[0][i[0]] * grid[1][i[0]]
+
+        def write(i: Shape, r: Shape) -> tuple[Shape, Expr]:
+            nth, across = index_value(r[0]), grid[1][i[0]]
+            rows, columns = (
+                _neighbours(
+                    coordinate(i[0], axis, i[1 + axis], place, grid[axis][i[0]].astype(x.dtype)), sizes[axis]
+                )
+                for axis, place in enumerate((nth / across, call("rem", nth, across)))
+            )
+            value = sample(i[0], i[3], rows, columns)
+            return i, if_less(0, r[0], combine(pooled[i], value), value)
+
+        b.scatter_in_order(
+            pooled, b.zeros(pooled.shape, x.dtype), pooled.shape, (MOST_SAMPLES,), write, samples
+        )
+        if mode == "avg":
+            totals = pooled
+            pooled = b.compute(pooled.shape, lambda i: totals[i] / call("max", samples(i), 1).astype(x.dtype))
+        return b.transpose(pooled, (0, 3, 1, 2))
+
+    return with_a_fixed_grid() if sampling_ratio > 0 else with_a_sample_for_each_pixel()
 
 
-def _neighbours(b: ProgramBuilder, coordinates: Tensor, size: Dim) -> list[_Neighbour]:
+def _neighbours(at: Expr, size: Dim) -> list[Neighbour]:
     """A sample up to one pixel off the image moves to its edge."""
-    last = size_as(size - 1, coordinates.dtype)
-
-    def neighbour(offset: int) -> _Neighbour:
-        def pixel(at: Expr) -> Expr:
-            nearest = call("min", call("floor", clip(at, 0, last)) + offset, last)
-            return select((at >= -1) & (at <= last + 1), nearest, -1).astype("int64")
-
-        def weight(at: Expr) -> Expr:
-            fraction = clip(at, 0, last) - call("floor", clip(at, 0, last))
-            return fraction if offset else 1 - fraction
-
-        return _Neighbour(b.map(pixel, coordinates), b.map(weight, coordinates))
-
-    return [neighbour(0), neighbour(1)]
+    last = size_as(size - 1, at.dtype)
+    below = call("floor", clip(at, 0, last))
+    fraction, is_near = clip(at, 0, last) - below, (at >= -1) & (at <= last + 1)
+    return [
+        (select(is_near, call("min", below + side, last), -1).astype("int64"), weight)
+        for side, weight in enumerate((1 - fraction, fraction))
+    ]

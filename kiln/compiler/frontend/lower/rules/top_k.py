@@ -1,0 +1,128 @@
+"""TopK as a knockout tournament: n matches find the winner, and log n more find each of the next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from kiln.compiler.frontend.lower.operation import Operation, axis_in
+from kiln.compiler.frontend.lower.registry import ANY_VALUE, NUMBERS, rule
+from kiln.compiler.frontend.lower.scalars import finite_range
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.expr import (
+    FLOATS,
+    Call,
+    Expr,
+    Tensor,
+    call,
+    equal,
+    if_less,
+    index_value,
+    lookup,
+    select,
+)
+from kiln.compiler.ir.program import Reducer, neutral
+from kiln.compiler.ir.program_builder import ProgramBuilder
+
+# Matches are scalar code, so a long axis is first cut into blocks of whole vectors. Only the best k play.
+BLOCK_STEP = 16
+NOBODY = -1
+
+
+@rule("TopK", dtypes=NUMBERS, attributes={"k": ANY_VALUE, "sorted": (1,)})
+def top_k(b: ProgramBuilder, op: Operation, *, axis: int = -1, largest: int = 1) -> list[Tensor]:
+    x = op.tensor(0)
+    axis = axis_in(axis, x.rank)
+    length, k = x.shape[axis], op.shape[axis]
+    b.require_at_most(k, length, "k must not be larger than the axis")
+    order = [*(each for each in range(x.rank) if each != axis), axis]
+    rows = b.transpose(x, order)
+    reducer: Reducer = "max" if largest else "min"
+    keys = b.map(_sort_key, rows)
+    usual_length, usual_k = (dims.evaluate(size, op.graph.usual) for size in (length, k))
+    block = math.isqrt(usual_length // max(usual_k, 1)) // BLOCK_STEP * BLOCK_STEP
+    positions = _best_by_blocks(b, keys, k, reducer, block) if block else _best(b, keys, k, reducer)
+    back = [order.index(each) for each in range(x.rank)]
+    return [b.transpose(_picked(b, rows, positions), back), b.transpose(positions, back)]
+
+
+def _sort_key(x: Expr) -> Expr:
+    """An integer in the same order. As in ORT, NaN is above infinity, and the two zeros are equal."""
+    if x.dtype not in FLOATS:
+        return x
+    bits = Call(x.dtype.replace("float", "int"), "bits", (x,))
+    highest = finite_range(bits.dtype)[1]
+    return select(call("isnan", x), highest, select(bits < 0, -(bits & highest), bits))
+
+
+def _picked(b: ProgramBuilder, rows: Tensor, positions: Tensor) -> Tensor:
+    return b.compute(positions.shape, lambda i: rows[*i[:-1], lookup(positions[i], rows.shape[-1])])
+
+
+def _best_by_blocks(b: ProgramBuilder, keys: Tensor, k: Dim, reducer: Reducer, block: int) -> Tensor:
+    *lead, length = keys.shape
+    blocks = dims.ceil_div(length, block)
+
+    def key(row: Shape, position: Dim) -> Expr:
+        return if_less(position, length, keys[*row, position], neutral(reducer, keys.dtype))
+
+    peaks = b.reduce(reducer, (*lead, blocks), (block,), lambda i, r: key(i[:-1], i[-1] * block + r[0]))
+    chosen = _best(b, peaks, dims.minimum(k, blocks), reducer)
+    shape = (*lead, chosen.shape[-1] * block)
+    positions = b.compute(
+        shape, lambda i: chosen[*i[:-1], i[-1] // block] * block + index_value(i[-1] % block)
+    )
+    # What lies past the end has the worst key and a later position than any element, so it never wins.
+    finalists = b.compute(shape, lambda i: key(i[:-1], lookup(positions[i], blocks * block)))
+    return _picked(b, positions, _best(b, finalists, k, reducer, positions))
+
+
+def _best(b: ProgramBuilder, keys: Tensor, k: Dim, reducer: Reducer, ranks: Tensor | None = None) -> Tensor:
+    """The positions of each row's best k keys, in order. A tie goes to the lower rank, or position.
+
+    Node n of the tree holds the winner of nodes 2n and 2n + 1. The leaves follow, and then the results.
+    """
+    *lead, length = keys.shape
+    leaves = dims.maximum(length, 2)
+
+    def winner(row: Shape, child: Callable[[int], Expr]) -> Expr:
+        players = [child(0), child(1)]
+        places = [(*row, lookup(call("max", player, 0), length)) for player in players]
+        first, second = (keys[place] for place in places)
+        earlier, later = (ranks[place] for place in places) if ranks else players
+        wins = (first > second if reducer == "max" else first < second) | (
+            equal(first, second) & (earlier < later)
+        )
+        return select((players[1] < 0) | ((players[0] >= 0) & wins), *players)
+
+    tree = Tensor((*lead, 2 * leaves), "int64")
+
+    def play(row: Shape, r: Shape) -> tuple[Shape, Expr]:
+        node = 2 * leaves - 1 - r[0]
+        match = if_less(0, node * length, winner(row, lambda side: tree[*row, 2 * node + side]), NOBODY)
+        leaf = if_less(node - leaves, length, index_value(node - leaves), NOBODY)
+        return (*row, node), if_less(node, leaves, match, leaf)
+
+    b.scatter_in_order(tree, None, lead, (2 * leaves,), play)
+    room = 2 * leaves + k
+    state = Tensor((*lead, room), "int64")
+
+    def replay(row: Shape, r: Shape) -> tuple[Shape, Expr]:
+        """Notes the winner, empties its leaf, and plays the matches above that again."""
+        result, step = 2 * leaves + r[0], r[1]
+        node = call("max", call("shr", state[*row, result] + index_value(leaves), index_value(step - 1)), 1)
+        match = winner(row, lambda side: state[*row, lookup(2 * node + side, room)])
+        target = lookup(if_less(0, step, node, index_value(result)), room)
+        return (*row, target), if_less(1, step, match, if_less(0, step, NOBODY, state[*row, 1]))
+
+    b.scatter_in_order(state, b.lengthen(tree, len(lead), k), lead, (k, 2 + _height(leaves)), replay)
+    return b.compute((*lead, k), lambda i: state[*i[:-1], 2 * leaves + i[-1]])
+
+
+def _height(leaves: Dim) -> Dim:
+    """At least the matches on the way from any leaf to the root. The final may be played twice."""
+    most = dims.interval(leaves)[1].bit_length()
+    if isinstance(leaves, int):
+        return most
+    return sum(4 * dims.minimum(leaves // 2**bits, 1) for bits in range(0, most, 4))
