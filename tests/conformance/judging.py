@@ -20,11 +20,14 @@ COMPILED, LEFT, REPAIRED, WRONG, FAILED = OUTCOMES = (
 # Any other code counts as a repair, so that a new kind of fault cannot pass for a refusal.
 _PLANNED = {
     "cheap_producer",
+    "control_flow",
     "data_dependent_size",
     "min_ops",
     "needs_samples",
+    "not_entered",
     "nothing_compiled",
     "only_reshapes",
+    "only_scalars",
     "size_arithmetic",
     "unknown_shape",
     "unsupported",

@@ -58,7 +58,12 @@ def with_bodies_entered(
             if answer and not isinstance(answer, Failure) and not _repeats(answer, found):
                 found.append(answer)
     first = found[0].case.label if answers and answers[0].case.is_sample else next(iter(wishes)).label
-    return sorted(found, key=lambda answer: (answer.case.is_hard, answer.case.label != first))
+    return sorted(found, key=lambda answer: _rank(answer.case, first))
+
+
+def _rank(case: Case, first: str) -> tuple[bool, ...]:
+    """A body is timed on the first case that enters it, so that should be the most like the usual one."""
+    return case.is_hard, case.label != first, _kind(case) != "usual", case.label == "empty"
 
 
 def _kind(case: Case) -> str:

@@ -193,7 +193,11 @@ class Checker:
         for noise in self._trials(original(), feeds, expected, [case]) if left else ():
             if not (left := self._unexplained(left, found, noise, expected)):
                 break
-        return left if left and not meets_declared_difference(self.reference, original(), feeds[case]) else []
+        return (
+            left
+            if left and not meets_declared_difference(self.reference, original(), feeds[case], case)
+            else []
+        )
 
     def _unexplained(
         self, misses: Sequence[Miss], found: Differences, noise: Differences, expected: Sequence[Tensors]

@@ -7,6 +7,7 @@ import onnx
 
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.reference import Reference
+from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of
 
 _NEARLY_CONSTANT = 1e-2  # a spread, as a share of the magnitude
 
@@ -33,8 +34,22 @@ _DELICATE: dict[str, Callable[[np.ndarray], bool]] = {
 }
 
 
-def meets_declared_difference(reference: Reference, model: onnx.ModelProto, feeds: Feeds) -> bool:
+def meets_declared_difference(reference: Reference, model: onnx.ModelProto, feeds: Feeds, case: int) -> bool:
     """Whether such a value reaches an op of `model`, a part of the original, on these inputs."""
+    answer = reference.answers[case]
+    bodies = (body for node in all_nodes(model.graph.node) for body in bodies_of(node))
+    return _reaches_op(reference, model, feeds) or any(
+        _reaches_op(
+            reference,
+            reference.slicer().cut(list(dict.fromkeys(value.name for value in body.output)), {}),
+            {**answer.case.feeds, **answer.entries[body.name]},
+        )
+        for body in bodies
+        if body.name in answer.entries
+    )
+
+
+def _reaches_op(reference: Reference, model: onnx.ModelProto, feeds: Feeds) -> bool:
     watched = [
         (name, _DELICATE[node.op_type])
         for node in model.graph.node

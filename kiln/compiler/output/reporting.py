@@ -99,7 +99,8 @@ def _kernel_counts(built: Built) -> report.KernelCounts:
 def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
     graph, built = result.builder.graph, result.built
     values = {value.name: value for node in graph.nodes for value in writes(node)}
-    values |= {value.name: value for scope in (graph, *graph.bodies) for value in scope.inputs}
+    values |= {value.name: value for value in graph.inputs}
+    values |= {value.name: value for body in graph.bodies for value in body.inputs}
     measurements = zip_longest(result.plan.groups, result.parts, result.partition_timings)
     for number, (group, outcome, timing) in enumerate(measurements):
         if group is None:

@@ -113,7 +113,7 @@ def _loop_body(inference: Inference, node: Node) -> Body:
             return body
         inference.forget(body.symbols)
         passes += 1
-        shapes = kept if passes < _MOST_PASSES else [None] * len(kept)
+        shapes = [shape if passes < _MOST_PASSES else None for shape in kept]
 
 
 def _common(a: PartialShape, b: PartialShape) -> list[Dim | None] | None:

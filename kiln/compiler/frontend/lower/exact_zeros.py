@@ -26,7 +26,9 @@ def feeding_steps(graph: Graph) -> frozenset[Node]:
         if not watched.isdisjoint(filter(None, node.outputs)):
             found.add(node)
         if _is_step(node) or (node in found and not _blurs(node)):
-            watched.update(node.inputs)
+            watched.update(node.inputs, *(body.outputs for body in node.bodies))
+        if node.scope and not watched.isdisjoint(node.scope.inputs):
+            watched.update(node.scope.owner.inputs)
     return frozenset(found)
 
 

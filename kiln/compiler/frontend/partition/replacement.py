@@ -78,7 +78,9 @@ def _spliced(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> C
 
     def inside(body: Body) -> onnx.GraphProto:
         # Constants lie in the outermost graph, but a body can only return one of its own.
-        own = {value.name for value in defined(body.source)}.intersection(each.name for each in body.outputs)
+        own = {str(value.name) for value in defined(body.source)}.intersection(
+            each.name for each in body.outputs
+        )
         constants = [_named(initializers.pop(name), name) for name in sorted(own) if name in initializers]
         steps = plan.bodies[body]
         return body_graph(body, list(map(step_node, steps)), list(map(_value_info, edges(steps))), constants)

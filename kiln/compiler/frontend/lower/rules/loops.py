@@ -87,7 +87,8 @@ class _History:
         if len(dtypes) != 1 or "float16" in dtypes:
             raise Unsupported("its states and results must have one type, other than float16")
         self.shapes = [shape for shape, _ in types]
-        *self.starts, width = accumulate(map(dims.product, self.shapes), lambda a, size: a + size, initial=0)
+        sizes: list[Dim] = [0, *map(dims.product, self.shapes)]
+        *self.starts, width = accumulate(sizes)
         self.tensor = Tensor((trips + 1, width), dtypes.pop())
         self._varying = {self.tensor}
         self._first = len(b.ops)
