@@ -8,7 +8,6 @@ from pathlib import Path
 from kiln.compiler import check
 from kiln.compiler.check import Checker, Tolerance
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
@@ -47,7 +46,7 @@ def compile_model(
     with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
         scratch = Path(folder)
         with stage("load"):
-            graph = load_graph(model, request.shape_hints, options)
+            graph = check.load_observed_graph(model, request.shape_hints, options, samples)
             blocked = partition.blocklisted(graph, options)
             given = check.read_samples(graph, samples)
             graph = check.with_usual_sizes(graph, options, given)

@@ -60,10 +60,16 @@ class Node:
     def _session(self):
         proto = self.proto
         proto.input[:] = [f"x{n}" if tensor else "" for n, tensor in enumerate(self.inputs)]
-        inputs = [_declared(f"x{n}", tensor.dtype, None) for n, tensor in enumerate(self.inputs) if tensor]
+        inputs = [_declared(f"x{n}", x.dtype, self._shape(x)) for n, x in enumerate(self.inputs) if x]
         outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs if name]
         model = _model(helper.make_graph([proto], "g", inputs, outputs), self.opset)
         return open_session(model.SerializeToString(), optimize=False)
+
+    def _shape(self, tensor):
+        """ORT has no kernel for some ops, and needs their inputs' shapes to expand their definitions."""
+        if self.op not in ("CausalConvWithState", "LinearAttention"):
+            return None
+        return [size if isinstance(size, int) else None for size in tensor.shape]
 
     def __getstate__(self):
         return {name: value for name, value in vars(self).items() if name != "_session"}

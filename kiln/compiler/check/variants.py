@@ -24,7 +24,7 @@ _ROUNDING_OPS = frozenset({
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "Log", "LogSoftmax", "MatMul",
     "Mean", "Pow", "RMSNormalization", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceProd",
     "ReduceSum", "ReduceSumSquare", "Resize", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Sub", "Sum",
-    "STFT", "DFT", "DeformConv", "Tan", "Tanh",
+    "STFT", "DFT", "DeformConv", "Det", "Tan", "Tanh",
 })  # fmt: skip
 # Their error follows the size of their terms, however much of those cancels.
 _SUMMING_OPS = frozenset({

@@ -6,7 +6,6 @@ from pathlib import Path
 from kiln import report
 from kiln.compiler import check
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.model import Value
 from kiln.compiler.frontend.partition.dataflow import reads
 from kiln.compiler.output.precision_section import with_precision
@@ -22,7 +21,7 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
     This forks, so call it from a process without threads.
     """
     options = request.options
-    graph = load_graph(model, request.shape_hints, options)
+    graph = check.load_observed_graph(model, request.shape_hints, options)
     blocked = partition.blocklisted(graph, options)
     graph = check.with_usual_sizes(graph, options, ())
     selection = precision.choose(graph, options, blocked)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from kiln.compiler.frontend.graph.bodies import infer_bodies
 from kiln.compiler.frontend.graph.folding import Folder, literal
 from kiln.compiler.frontend.graph.maps import declared_type
-from kiln.compiler.frontend.graph.model import Body, Node, SymbolSource, Value
+from kiln.compiler.frontend.graph.model import Body, Node, Observed, SymbolSource, Value
 from kiln.compiler.frontend.graph.node_view import (
     Array,
     Contradiction,
@@ -36,7 +36,8 @@ _Result = TypeVar("_Result")
 class Inference:
     """Add the inputs and initializers, then the nodes in order."""
 
-    def __init__(self, model: ir.Model, *, fold_constants: bool) -> None:
+    def __init__(self, model: ir.Model, *, fold_constants: bool, observed: Observed) -> None:
+        self._observed = observed
         self.values: dict[ir.Value, Value] = {}
         self.symbols: dict[Symbol, SymbolSource] = {}
         self.facts = Facts()
@@ -122,6 +123,9 @@ class Inference:
                 continue
             # ORT has checked the declared types, as it has not the declared shapes.
             value.dtype = found.dtype or _declared_dtype(source)
+            if value.name in self._observed and may_be_observed(node):
+                dtype, rank = self._observed[value.name]
+                value.dtype, shape = value.dtype or dtype, [None] * rank if shape is None else shape
             if shape is not None and value.dtype is not None:
                 partial[value] = sizes = [size if _is_usable(size) else None for size in shape]
                 if None not in sizes:
@@ -156,6 +160,16 @@ class Inference:
         symbol = Symbol(unique_name(f"{value.name}_dim{axis}", self._symbol_names))
         self.symbols[symbol] = SymbolSource(value, axis)
         return symbol.dim
+
+
+def may_be_observed(node: Node) -> bool:
+    """Whether a result's rank can be unknown only for want of a rule, and not because calls change it.
+
+    They do where a standard op's own rule gives none, as for a Squeeze without axes, and with a branch.
+    """
+    if node.scope or node.bodies or (not node.domain and shape_rule.find(node)):
+        return False
+    return all(value is None or value.dtype is None or value.shape is not None for value in node.inputs)
 
 
 def _is_usable(size: Dim | None) -> bool:

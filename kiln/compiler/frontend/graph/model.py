@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from kiln.compiler.ir.dims import Dim, Shape, Symbol
 from kiln.report import ReportWarning
+
+Observed: TypeAlias = Mapping[str, tuple[str, int]]  # by name, the type and rank that runs gave a tensor
 
 
 @dataclass(eq=False)
@@ -116,6 +118,7 @@ class Graph:
     free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
     fixed: Mapping[str, int] = field(default_factory=dict)  # the named dimensions that a hint gave one size
     constants: Mapping[str, np.ndarray[Any, Any]] = field(default_factory=dict)  # inputs that were pinned
+    observed: Observed = field(default_factory=dict)
     falls_back: bool = False  # Outside the hints the original runs, so `source` keeps its declared sizes.
     # The shapes of the inputs and outputs before any hint.
     declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)

@@ -14,7 +14,15 @@ from kiln.compiler.frontend.graph.float16_edges import with_float16_edges
 from kiln.compiler.frontend.graph.inference import Inference
 from kiln.compiler.frontend.graph.input_shapes import bind_inputs, describe_inputs
 from kiln.compiler.frontend.graph.interface import declare_shapes
-from kiln.compiler.frontend.graph.model import Graph, Lineage, Node, UploadedNode, Value, at_any_depth
+from kiln.compiler.frontend.graph.model import (
+    Graph,
+    Lineage,
+    Node,
+    Observed,
+    UploadedNode,
+    Value,
+    at_any_depth,
+)
 from kiln.compiler.frontend.graph.pinning import pin_inputs
 from kiln.compiler.frontend.graph.reading import read_model
 from kiln.compiler.frontend.graph.usual import Equality, usual_sizes
@@ -31,7 +39,14 @@ MAX_TENSOR_BYTES = 64 * 2**30
 _FIRST_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
 
 
-def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineage | None = None) -> Graph:
+def load_graph(
+    model: Path,
+    hints: ShapeHints,
+    options: Options,
+    lineage: Lineage | None = None,
+    observed: Observed | None = None,
+) -> Graph:
+    observed = lineage.parent.observed if lineage else observed or {}
     source = read_model(model)
     uploaded = tuple(UploadedNode(node.name or "", node.op_type) for node in source.graph)
     constants = lineage.parent.constants if lineage else pin_inputs(source.graph, options.constants)
@@ -52,7 +67,9 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
 
     falls_back = options.on_shape_miss == "fallback"
     while True:
-        inference = Inference(source, fold_constants="fold_constants" not in options.disable_passes)
+        inference = Inference(
+            source, fold_constants="fold_constants" not in options.disable_passes, observed=observed
+        )
         inputs = tuple(inference.add_input(value, bound.shapes[str(value.name)]) for value in fed)
         given = set(inference.symbols)
         for initializer in source.graph.initializers.values():
@@ -93,6 +110,7 @@ def load_graph(model: Path, hints: ShapeHints, options: Options, lineage: Lineag
         free=frozenset(free),
         fixed={name: size for name, size in bound.named.items() if isinstance(size, int)},
         constants=constants,
+        observed=observed,
         falls_back=falls_back,
         declared=declared,
         warnings=tuple(_warnings(inputs, overridable, free)),

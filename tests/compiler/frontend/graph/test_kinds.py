@@ -107,7 +107,7 @@ def test_a_classifier_pipeline_with_strings_sequences_and_maps(tmp_path):
     proto = model(text.replace("seq(float[])", "seq(float[?])"), opset=17)
     proto.opset_import[1].version = 2
     artifact = compile_artifact(proto, tmp_path)
-    assert_leaves(artifact, "LabelEncoder Scaler LinearClassifier ZipMap SequenceInsert ConcatFromSequence")
+    assert_leaves(artifact, "LabelEncoder LinearClassifier ZipMap SequenceInsert ConcatFromSequence")
     feeds = {"x": normal(3, 2), "colour": np.array([["red"], ["é"], [""]], object), "extra": [normal(4)]}
     label, scores, more, joined = artifact.run(feeds)
     expected = open_session(artifact.original).run(None, feeds)

@@ -105,8 +105,9 @@ def _bilinear(x: Tensor, plane: Shape, at: Sequence[Expr]) -> Expr:
         index, insides, weights = [], [], []
         for coordinate, side, size in zip(at, sides, x.shape[2:], strict=True):
             floor = call("floor", coordinate)
-            insides.append((floor + side >= 0) & (floor + side < size_as(size, x.dtype)))
-            index.append(lookup(select(insides[-1], floor + side, 0), size))
+            pixel = floor + side
+            insides.append((coordinate > -1) & (pixel >= 0) & (pixel < size_as(size, x.dtype)))
+            index.append(lookup(select(insides[-1], pixel, 0), size))
             weights.append(coordinate - floor if side else 1 - (coordinate - floor))
         return select(insides[0] & insides[1], weights[0] * weights[1] * x[*plane, *index], 0)
 
