@@ -25,6 +25,10 @@ class Summary(Record):
     """The same ratio at the worst shape timed."""
     compiled_share: float = 0.0
     """The share of the model's arithmetic inside partitions."""
+    compiled_share_known: bool = True
+    """False if work on ONNX Runtime cannot be counted. `compiled_share` is then `time_share` at most."""
+    time_share: float | None = None
+    """The share of the original's time that the compiled nodes took; null where it could not be profiled."""
 
 
 class ReportWarning(Record):
@@ -56,6 +60,12 @@ class FallbackNode(Node):
     inputs: tuple[str, ...] = ()
     """The tensors that it reads, less the constant ones."""
     outputs: tuple[str, ...] = ()
+    cause: str | None = None
+    """The name of another such node, if this one is left only because that one is."""
+    share: float | None = None
+    """Its share of the model's arithmetic, as far as that can be counted."""
+    milliseconds: float | None = None
+    """Its time in ONNX Runtime's profile of the original, at the usual shape."""
 
 
 class Fp32Node(Node):

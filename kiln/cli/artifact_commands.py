@@ -100,3 +100,10 @@ def _kernel_table(result: "Profile") -> Iterator[str]:
     yield f"{total:.3f} ms in kernels. Over 100% of the memory roof means that the data was in cache."
     if result.gpu:
         yield "The roofs follow from the GPU's clocks. Tensor cores can pass that of FMA."
+    by_type: dict[str, list[float]] = {}
+    for node in result.onnxruntime_nodes:
+        by_type.setdefault(node.op_type, []).append(node.milliseconds or 0)
+    for op_type, times in sorted(by_type.items(), key=lambda pair: -sum(pair[1])):
+        yield f"{'ORT':8} {len(times):5} {sum(times):9.3f} {'':28}  {op_type}"
+    if by_type:
+        yield f"{sum(map(sum, by_type.values())):.3f} ms on ONNX Runtime, as the compile timed the original."

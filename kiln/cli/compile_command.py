@@ -24,9 +24,7 @@ def compile_(
         str | None,
         typer.Option(metavar="URL", envvar="KILN_SERVER", help="Compile on this server, not on this host."),
     ] = None,
-    samples: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="An .npz of real inputs. May be repeated.")
-    ] = None,
+    samples: flags.Samples = None,
     min_speedup: flags.MinSpeedup = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not wait.")] = False,
     as_json: flags.AsJson = False,

@@ -38,6 +38,9 @@ MinSpeedup = Annotated[
     float | None,
     typer.Option(parser=_speedup, metavar="RATIO", help="Exit with 3 unless the speed-up is at least this."),
 ]
+Samples = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="An .npz of real inputs. May be repeated.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole result, or the error, as JSON.")]
 
 

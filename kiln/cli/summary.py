@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE, REPORT_FILE
+from kiln.cli.causes import Cause, by_cause
 from kiln.cli.failures import ResultError
 from kiln.cli.terminal import Row, as_data, say, say_json, say_rows
-from kiln.report import FallbackNode, Node, Report
+from kiln.report import Node, Report
 
 _MOST_NAMES = _MOST_REASONS = 5
 _COMPARED = {"model": "the whole model was compared", "partitions": "only the partitions could be compared"}
@@ -46,28 +47,34 @@ def summary_rows(report: Report) -> Iterator[Row]:
         else:
             yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime ({times}, on {threads})"
     else:
-        yield "Speed-up", "not timed"
+        yield "Speed-up", "not timed" if summary.speedup is None else "none, as nothing was compiled"
     if summary.verified == "no":
         yield "Error", "not checked"
     else:
         yield "Error", f"{summary.max_error or 0:.1e} of the largest output; {_COMPARED[summary.verified]}"
     yield "Compiled", f"{share_compiled(report)}, for {report.target}"
     yield from precision_rows(report)
-    groups = by_reason(report.fallback_nodes)
-    for nodes in groups[:_MOST_REASONS]:
-        yield "On ORT", f"{census(nodes)}: {nodes[0].reason} {nodes[0].remedy or ''}".rstrip()
-    if more := len(groups[_MOST_REASONS:]):
+    causes = by_cause(report.fallback_nodes)
+    for cause in causes[:_MOST_REASONS]:
+        yield "On ORT", f"{cause_line(cause)} {cause.roots[0].remedy or ''}".rstrip()
+    if more := len(causes[_MOST_REASONS:]):
         yield "", f"{REPORT_FILE} has {counted(more, 'more reason')}"
-    said = {node.reason for nodes in groups[:_MOST_REASONS] for node in nodes[:1]}
+    said = {node.reason for cause in causes[:_MOST_REASONS] for node in cause.roots}
     for warning in report.warnings:
         if not (warning.code == "not_faster" and warning.message.startswith(tuple(said))):
             yield "Warning", warning.message
 
 
 def share_compiled(report: Report) -> str:
-    share = f"{report.summary.compiled_share:.1%}"
-    share = "over 99.9%" if share == "100.0%" and report.fallback_nodes else share
-    return f"{share} of the arithmetic, in {counted(len(report.partitions), 'partition')}"
+    def percent(share: float) -> str:
+        return "over 99.9%" if share >= 0.9995 and report.fallback_nodes else f"{share:.1%}"
+
+    summary = report.summary
+    share = percent(summary.compiled_share) if summary.compiled_share_known else "an unknown share"
+    text = f"{share} of the arithmetic"
+    if summary.time_share is not None and report.partitions and report.fallback_nodes:
+        text += f" and {percent(summary.time_share)} of ONNX Runtime's time"
+    return f"{text}, in {counted(len(report.partitions), 'partition')}"
 
 
 def precision_rows(report: Report) -> Iterator[Row]:
@@ -76,12 +83,11 @@ def precision_rows(report: Report) -> Iterator[Row]:
         yield "Precision", f"{counted(len(precision.nodes), 'node')} in {name}"
 
 
-def by_reason(nodes: Sequence[FallbackNode]) -> list[list[FallbackNode]]:
-    """Causes that the caller can lift come first, and then the largest groups."""
-    groups: dict[tuple[str, str | None], list[FallbackNode]] = {}
-    for node in nodes:
-        groups.setdefault((node.reason, node.remedy), []).append(node)
-    return sorted(groups.values(), key=lambda group: (group[0].remedy is None, -len(group)))
+def cause_line(cause: Cause) -> str:
+    first = cause.roots[0]
+    stranded = f", and {counted(len(cause.stranded), 'node')} as a result" if cause.stranded else ""
+    cost = f" ({milliseconds(cause.milliseconds)})" if cause.milliseconds else ""
+    return f"{census(cause.roots)}{stranded}{cost}: {first.reason}"
 
 
 def census(nodes: Sequence[Node]) -> str:

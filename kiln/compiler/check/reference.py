@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.compiler.check import variants
+from kiln.compiler.check import draws, variants
 from kiln.compiler.check.body_cases import with_bodies_entered
 from kiln.compiler.check.cases import Case, Recipe, by_name, candidates, recipes
 from kiln.compiler.check.compare import arrays_in
@@ -65,6 +65,7 @@ class Reference:
     answers: tuple[Answer, ...]  # the usual shape first, and the hard cases last
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
     on_gpu: bool = False  # whether the artifacts that are compared with it run on one
+    reopens: bool = False  # whether it takes a new session to repeat the random draws
     sizes: Mapping[Symbol, int] = field(default_factory=dict)  # in the usual case, where they were measured
     pinned: Tensors = field(default_factory=dict)  # the inputs that only the rival takes
 
@@ -99,16 +100,16 @@ class Reference:
         model = directory / MODEL_FILE
         if self.is_random:
             model = variants.save_in(directory, variants.load(directory))
-        return Runner(model, self.threads, directory / LIBRARY_FILE, is_random=self.is_random)
+        return Runner(model, self.threads, directory / LIBRARY_FILE, reopens=self.reopens)
 
     def variant_runner(
         self, directory: Path, model: onnx.ModelProto, library: Path | None = None, *, optimize: bool = False
     ) -> Runner:
         """For a model that derives from the one in `directory`."""
-        is_random = self.is_random and library is None
+        reopens = self.reopens and library is None
         # The setting that keeps 8-bit products exact works through an optimisation.
         optimize = optimize or (library is None and saturates(model))
-        return Runner(variants.save_in(directory, model), self.threads, library, optimize, is_random)
+        return Runner(variants.save_in(directory, model), self.threads, library, optimize, reopens)
 
     def edge_tensors(self, partitions: Sequence[Edges]) -> list[Tensors]:
         """For each case, its inputs and every tensor at these edges, from one run of the original."""
@@ -129,15 +130,17 @@ def run_reference(
 ) -> Reference:
     directory.mkdir()
     write_model(graph, unchanged(graph), directory)
-    is_random = variants.draws_at_random(graph)
+    is_random = draws.draws_at_random(graph)
     # The uploaded file is the better witness, as it has not been through Kiln at all.
     model = directory / MODEL_FILE if options.outputs else upload
+    reopens = False
     if is_random:
-        model = variants.save_in(directory, variants.load(directory))
+        repeatable = variants.load(directory)
+        model, reopens = variants.save_in(directory, repeatable), draws.needs_new_sessions(repeatable)
     rival = model
     if options.low_precision_io:  # Only the loaded graph has the artifact's types at its edges.
         model = variants.save_in(directory, variants.load(directory))
-    runner = Runner(model, threads, is_random=is_random, pinned=graph.constants)
+    runner = Runner(model, threads, reopens=reopens, pinned=graph.constants)
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
     checks = candidates(graph, generated, samples)
 
@@ -183,7 +186,9 @@ def run_reference(
             )
     answered = {answer.case.label for answer in answers}
     skipped = {label: failure.message for label, failure in failures.items() if label not in answered}
-    return Reference(directory, rival, threads, is_random, answers, skipped, pinned=graph.constants)
+    return Reference(
+        directory, rival, threads, is_random, answers, skipped, reopens=reopens, pinned=graph.constants
+    )
 
 
 def _wishes(generated: Mapping[str, Recipe], answers: Sequence[Answer]) -> list[Case]:

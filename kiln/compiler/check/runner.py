@@ -25,9 +25,10 @@ class Runner:
     threads: int
     library: Path | None = None
     optimize: bool = True
-    is_random: bool = False
+    reopens: bool = False
     times_on_gpu: bool = False  # with ONNX Runtime's CUDA provider; values always come from its CPU provider
     pinned: Mapping[str, Any] = field(default_factory=dict)  # for the inputs that only the original has
+    profile: Path | None = None  # how the name starts of a file with each node's time in the `bound` runs
 
     @cached_property
     def session(self) -> Session:
@@ -44,13 +45,16 @@ class Runner:
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         # A seeded op's draws move on with each run, so only a new session repeats them.
-        session = self._open() if self.is_random else self.session
+        session = self._open() if self.reopens else self.session
         names = [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(names, _taken_by(session, {**self.pinned, **feeds})), strict=True))
 
     def bound(self, feeds: Feeds) -> Callable[[], object]:
         """One bare run, to be timed."""
         return partial(self._as_deployed.run, None, _taken_by(self._as_deployed, {**self.pinned, **feeds}))
+
+    def end_profiling(self) -> Path:
+        return Path(self._as_deployed.end_profiling())
 
     def _open(self, *, exact: bool = True, on_gpu: bool = False) -> Session:
         return open_session(
@@ -60,6 +64,7 @@ class Runner:
             optimize=self.optimize,
             exact=exact,
             on_gpu=on_gpu,
+            profile=self.profile,
         )
 
 

@@ -1,7 +1,6 @@
 """Models derived from a written one for checking. Each lies beside it, and shares its data file."""
 
 import tempfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from itertools import count
@@ -11,7 +10,7 @@ import numpy as np
 import onnx
 
 from kiln.artifact import MODEL_FILE
-from kiln.compiler.frontend.graph.folding import RANDOM_OPS
+from kiln.compiler.check.draws import make_repeatable
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, outer_names_read
 from kiln.compiler.frontend.partition.dataflow import writes
@@ -41,23 +40,10 @@ _QUANTIZED_ROUNDING_OPS = frozenset({"QLinearAveragePool", "QLinearSoftmax"})
 _PERTURBATIONS = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
 
 
-def draws_at_random(graph: Graph) -> bool:
-    return any(_is_random(node.op_type, len(node.inputs)) for node in graph.source.graph.all_nodes())
-
-
-def _is_random(op_type: str, operands: int) -> bool:
-    return op_type in RANDOM_OPS or (op_type == "Dropout" and operands > 2)
-
-
 def load(directory: Path) -> onnx.ModelProto:
-    """The model in `directory`, with each random op seeded by its output's name."""
+    """The model in `directory`, with random ops that repeat."""
     model = onnx.load(directory / MODEL_FILE, format="protobuf", load_external_data=False)
-    for node in all_nodes(model.graph.node):
-        if _is_random(node.op_type, len(node.input)) and all(each.name != "seed" for each in node.attribute):
-            seed = zlib.crc32(node.output[0].encode()) >> 8
-            node.attribute.append(
-                onnx.helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
-            )
+    make_repeatable(model)
     return model
 
 

@@ -1,41 +1,47 @@
-"""Say how a model would be partitioned, and why, without building or running anything."""
+"""Say how a model would be partitioned, and why, without building anything."""
 
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kiln import report
 from kiln.compiler import check
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph.model import Value
+from kiln.compiler.frontend.graph.model import Graph, Value
 from kiln.compiler.frontend.partition.dataflow import reads
+from kiln.compiler.measure.node_times import time_nodes
 from kiln.compiler.output.precision_section import with_precision
-from kiln.compiler.output.reporting import Shares, fallback_records, node_record, tensor_record
+from kiln.compiler.output.reporting import fallback_records, node_record, tensor_record
+from kiln.compiler.output.shares import Shares
 from kiln.compiler.search import precision
+from kiln.options import Options
 from kiln.report import Report, ReportWarning
 from kiln.request import CompileRequest
+from kiln.targets import core_count
 
 
-def explain_model(model: Path, request: CompileRequest) -> Report:
+def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] = ()) -> Report:
     """The report that a compile starts from: checking and timing may yet return nodes to ONNX Runtime.
 
-    This forks, so call it from a process without threads.
+    With `samples` it runs the original on them. This forks, so call it from a process without threads.
     """
     options = request.options
-    graph = check.load_observed_graph(model, request.shape_hints, options)
+    graph = check.load_observed_graph(model, request.shape_hints, options, samples)
     blocked = partition.blocklisted(graph, options)
-    graph = check.with_usual_sizes(graph, options, ())
-    selection = precision.choose(graph, options, blocked)
+    given = check.read_samples(graph, samples)
+    graph = check.with_usual_sizes(graph, options, given)
+    shares = _measured_shares(graph, model, options, given) if given else Shares(graph, {}, {})
+    selection = precision.choose(graph, options, blocked, has_samples=bool(given))
     plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
     if options.precision != "int8":  # Quantised nodes are so on ONNX Runtime too.
         selection.leave_to_onnxruntime(plan)
 
-    shares = Shares(graph)
     warnings = list(graph.warnings)
     if options.require_full and plan.reasons:
         message = "require_full is set and some nodes stay on ONNX Runtime, so a compile would fail."
         warnings.append(ReportWarning(code="not_fully_compiled", message=message))
     foretold = Report(
-        summary=report.Summary(compiled_share=shares.compiled_in(plan)),
+        summary=shares.summary(plan),
         warnings=tuple(warnings),
         inputs=tuple(map(tensor_record, graph.inputs)),
         outputs=tuple(map(tensor_record, graph.outputs)),
@@ -49,9 +55,16 @@ def explain_model(model: Path, request: CompileRequest) -> Report:
             )
             for number, group in enumerate(plan.groups)
         ),
-        fallback_nodes=fallback_records(graph, plan),
+        fallback_nodes=fallback_records(graph, plan, shares),
     )
     return with_precision(foretold, selection)
+
+
+def _measured_shares(graph: Graph, model: Path, options: Options, samples: Sequence[check.Case]) -> Shares:
+    with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
+        folder, threads = Path(scratch, "original"), options.threads or core_count()
+        reference = check.run_reference(graph, model, folder, options, samples, threads, generates=False)
+        return Shares(graph, check.measure_sizes(graph, reference).sizes, time_nodes(graph, reference))
 
 
 def _data_read(group: partition.Group) -> Iterable[Value]:

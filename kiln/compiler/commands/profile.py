@@ -11,7 +11,7 @@ from kiln.compiler.output.vectors import read_usual_inputs
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.errors import ArtifactError, VerificationError
 from kiln.gpu import host_gpu
-from kiln.report import KernelCall, Record
+from kiln.report import FallbackNode, KernelCall, Record
 from kiln.targets import core_count, is_gpu, processor_name
 
 _SECONDS = 2.0
@@ -37,6 +37,9 @@ class Profile(Record):
     peak_gflops: float
     memory_gigabytes_per_second: float
     kernels: tuple[KernelProfile, ...]  # the slowest first
+    onnxruntime_nodes: tuple[
+        FallbackNode, ...
+    ] = ()  # as the compile timed them in the original, slowest first
 
 
 def profile_artifact(
@@ -84,6 +87,7 @@ def profile_artifact(
             share_of_roof=share,
         )
 
+    timed_nodes = (node for node in report.fallback_nodes if node.milliseconds)
     return Profile(
         processor=processor_name(),
         gpu=gpu.name if gpu else None,
@@ -91,4 +95,5 @@ def profile_artifact(
         peak_gflops=peak / 1e9,
         memory_gigabytes_per_second=bandwidth / 1e9,
         kernels=tuple(sorted(map(summed, calls.values()), key=lambda kernel: -kernel.milliseconds)),
+        onnxruntime_nodes=tuple(sorted(timed_nodes, key=lambda node: -(node.milliseconds or 0))),
     )

@@ -1,6 +1,6 @@
 """Assemble the report from the plan and from what checking found."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import zip_longest
 
 import numpy as np
@@ -8,9 +8,11 @@ import numpy as np
 from kiln import report
 from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
-from kiln.compiler.frontend.partition import Partitioning, arithmetic
+from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
+from kiln.compiler.output.causes import root_causes
+from kiln.compiler.output.shares import Shares
 from kiln.compiler.search.building import Built
 from kiln.compiler.search.result import Result
 from kiln.errors import quote
@@ -23,27 +25,11 @@ _CLEAR_LOSS = 0.97
 _HARD_CASE_SKIPPED = "on these values, rounding or a declared difference decides the outputs"
 
 
-class Shares:
-    """Of a model's arithmetic at the usual shape. Where there is none, each node counts the same."""
-
-    def __init__(self, graph: Graph) -> None:
-        work = {node: arithmetic(node, graph.usual) for node in graph.nodes}
-        self._work = work if any(work.values()) else dict.fromkeys(work, 1)
-        self._total = sum(self._work.values()) or 1
-
-    def of(self, nodes: Iterable[Node]) -> float:
-        return sum(self._work[node] for node in nodes) / self._total
-
-    def compiled_in(self, plan: Partitioning) -> float:
-        """Nodes that vanished count as compiled."""
-        return 1 - self.of(plan.reasons)
-
-
 def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
     graph, plan, built, reference = result.builder.graph, result.plan, result.built, result.checker.reference
-    shares = Shares(graph)
+    shares = Shares(graph, reference.sizes, result.node_seconds)
     return Report(
-        summary=_summary(result, shares.compiled_in(plan)),
+        summary=_summary(result, shares),
         warnings=(*_coverage_warnings(graph, reference, result), *_warnings(reference, result)),
         target=result.builder.target,
         rtol=result.builder.options.rtol,
@@ -52,7 +38,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
         outputs=tuple(map(tensor_record, graph.outputs)),
         constants={name: array.tolist() for name, array in graph.constants.items()},
         partitions=tuple(_partitions(result, shares)),
-        fallback_nodes=fallback_records(graph, plan),
+        fallback_nodes=fallback_records(graph, plan, shares),
         repairs=tuple(
             report.Repair(
                 nodes=tuple(map(node_record, finding.nodes)),
@@ -77,16 +63,18 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
     )
 
 
-def _summary(result: Result, share: float) -> report.Summary:
+def _summary(result: Result, shares: Shares) -> report.Summary:
     compared = [result.whole] if result.whole and result.whole.comparable else result.parts
     speedups = [timing.speedup for timing in result.timings]
-    return report.Summary(
-        verified=result.verified,
-        max_error=max((outcome.max_error or 0.0 for outcome in compared), default=None),
-        speedup=next(iter(speedups), None),
-        speedup_min=min(speedups, default=None),
-        compiled_share=share,
-    )
+    if not speedups and result.plan.is_original and result.whole:
+        speedups = [1.0]  # It is not raced against itself.
+    figures = {
+        "verified": result.verified,
+        "max_error": max((outcome.max_error or 0.0 for outcome in compared), default=None),
+        "speedup": next(iter(speedups), None),
+        "speedup_min": min(speedups, default=None),
+    }
+    return shares.summary(result.plan).model_copy(update=figures)
 
 
 def _kernel_counts(built: Built) -> report.KernelCounts:
@@ -220,7 +208,8 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
             yield ReportWarning(code="slower", message=message)
 
 
-def fallback_records(graph: Graph, plan: Partitioning) -> tuple[report.FallbackNode, ...]:
+def fallback_records(graph: Graph, plan: Partitioning, shares: Shares) -> tuple[report.FallbackNode, ...]:
+    causes = root_causes(graph, plan)
     return tuple(
         report.FallbackNode(
             **dict(node_record(node)),
@@ -229,6 +218,9 @@ def fallback_records(graph: Graph, plan: Partitioning) -> tuple[report.FallbackN
             remedy=why.remedy,
             inputs=tuple(dict.fromkeys(value.name for value in ort_reads(node) if value.constant is None)),
             outputs=tuple(value.name for value in writes(node)),
+            cause=causes[node].name if node in causes else None,
+            share=shares.of([node]),
+            milliseconds=shares.milliseconds(node),
         )
         for node in graph.nodes
         if (why := plan.reasons.get(node))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kiln.compiler.check import Checker, Outcome
+from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.search.repair import Finding
@@ -25,6 +26,7 @@ class Result:
     timings: Sequence[Timing] = ()  # the usual shape first
     partition_timings: Sequence[Timing | None] = ()
     kernel_seconds: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by partition
+    node_seconds: Mapping[Node, float] = field(default_factory=dict)  # in the original
     findings: Sequence[Finding] = ()  # the faults of earlier builds
 
     @property

@@ -14,6 +14,7 @@ from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.measure import races
+from kiln.compiler.measure.node_times import time_nodes
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.search.faults import Checked, after_failed_timing, after_fault, check_build, has_fault
@@ -180,6 +181,9 @@ def _with_kernel_times(result: Result) -> Result:
     if not result.timings or not result.plan.groups:
         return result
     seconds = races.time_kernels(result.checker.reference, result.built.directory, result.builder.stopwatch)
+    if result.plan.reasons:
+        with result.builder.stopwatch.alone():
+            result = replace(result, node_seconds=time_nodes(result.builder.graph, result.checker.reference))
     return replace(result, kernel_seconds=seconds)
 
 

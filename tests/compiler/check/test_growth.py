@@ -82,4 +82,4 @@ def test_samples_are_timed_at_and_around_their_sizes(tmp_path):
 
 def test_with_nothing_compiled_nothing_is_timed(tmp_path):
     report = compile_artifact(model(PLAIN), tmp_path, blocklist_ops=["Exp"]).report
-    assert (report.timings, report.summary.speedup, report.summary.verified) == ((), None, "model")
+    assert (report.timings, report.summary.speedup, report.summary.verified) == ((), 1, "model")

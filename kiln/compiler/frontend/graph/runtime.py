@@ -29,6 +29,7 @@ def open_session(
     optimize: bool = True,
     exact: bool = False,
     on_gpu: bool = False,
+    profile: Path | None = None,
 ) -> Session:
     """Load a model on the CPU. With one thread, the session starts none, so the process may still fork.
 
@@ -46,7 +47,10 @@ def open_session(
             # The setting also makes weights unsigned beside signed activations, which no kernel takes.
             if _NO_KERNEL not in str(error):
                 raise
-    return _open(model, _options(library, threads, optimize))
+    options = _options(library, threads, optimize)
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    return _open(model, options)
 
 
 def has_cuda_provider() -> bool:

@@ -6,10 +6,11 @@ import { bar, capped, card, note, table } from "../widgets.js";
 
 const SHOWN = 6;
 
-export function kernelsCard({ partitions }) {
-  const calls = partitions.flatMap(callsWithOps);
-  if (!calls.length) return null;
-  const isTimed = calls.some((call) => call.milliseconds != null);
+export function kernelsCard({ partitions, fallback_nodes }) {
+  const compiled = partitions.flatMap(callsWithOps);
+  if (!compiled.length) return null;
+  const isTimed = compiled.some((call) => call.milliseconds != null);
+  const calls = [...compiled, ...fallback_nodes.filter((node) => isTimed && node.milliseconds).map(asCall)];
   const cost = (call) => (isTimed ? call.milliseconds : call.flops);
   const kernels = [...Map.groupBy(calls, (call) => call.kernel).values()]
     .map((same) => ({ ...same[0], calls: same.length, cost: format.sum(same, cost) }))
@@ -47,6 +48,15 @@ export function kernelsCard({ partitions }) {
     : "The kernels were not timed, so they are ranked by their arithmetic.";
   return card("Slowest kernels", capped(kernels, SHOWN, row, body, table(columns, body)), note(method));
 }
+
+/** Nodes on ONNX Runtime count as one kernel for each op type. */
+const asCall = ({ name, op_type, milliseconds }) => ({
+  kernel: `${op_type} on ONNX Runtime`,
+  family: "ONNX Runtime",
+  nodes: [name],
+  ops: [op_type],
+  milliseconds,
+});
 
 function callsWithOps({ nodes, calls = [] }) {
   const opOf = new Map(nodes.map((node) => [node.name, node.op_type]));

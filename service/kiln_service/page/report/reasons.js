@@ -4,21 +4,37 @@ import { html } from "../dom.js";
 import * as format from "../format.js";
 import { capped, card, facts, nameList, note } from "../widgets.js";
 
-/** The largest group first. */
+const PARTICULARS = /'[^']*'|"[^"]*"|\d+\.\d+x/g; // a tensor's name, or a partition's speed
+const total = (nodes, field) => format.sum(nodes, (node) => node[field] ?? 0);
+
+/** By root cause, the costliest group first. In a group, the roots come before the nodes that they strand. */
 export function byReason(nodes) {
-  const groups = Map.groupBy(nodes, (node) => JSON.stringify([node.code, node.reason, node.remedy]));
-  return [...groups.values()].sort((a, b) => b.length - a.length);
+  const named = new Map(nodes.map((node) => [node.name, node]));
+  const kind = ({ code, reason, remedy }) => JSON.stringify([code, reason.replace(PARTICULARS, ""), remedy]);
+  const rootsFirst = nodes.toSorted((a, b) => named.has(a.cause) - named.has(b.cause));
+  const groups = Map.groupBy(rootsFirst, (node) => kind(named.get(node.cause) ?? node));
+  const more = (field, a, b) => total(b, field) - total(a, field);
+  return [...groups.values()].sort(
+    (a, b) => more("milliseconds", a, b) || more("share", a, b) || b.length - a.length,
+  );
 }
 
 export const nodeLabel = ({ name, position }) => (position == null ? name : `#${position} ${name}`);
 
 function group(nodes) {
   const [{ code, reason, remedy }] = nodes;
+  const roots = nodes.filter((node) => !node.cause);
+  const [stranded, time] = [nodes.length - roots.length, total(nodes, "milliseconds")];
+  const cost = [
+    stranded && `With ${format.plural(stranded, "node")} left as a result.`,
+    time && `${format.milliseconds(time)} in the original.`,
+  ].filter(Boolean);
   return html(
     "li",
     {},
-    html("h3", {}, html("span", {}, format.opTypes(nodes, 6)), html("code", { class: "code" }, code)),
+    html("h3", {}, html("span", {}, format.opTypes(roots, 6)), html("code", { class: "code" }, code)),
     html("p", {}, reason),
+    cost.length > 0 && html("p", { class: "muted" }, cost.join(" ")),
     remedy && html("p", {}, html("strong", {}, "To compile: "), remedy),
     nameList(nodes, 4, nodeLabel),
   );

@@ -26,12 +26,24 @@ function speedTile({ speedup, speedup_min, compiled_share }) {
   return tile("Speed-up", usual, note, (speedup >= 1.03 && "good") || (speedup < 0.97 && "poor"));
 }
 
+function compiledTile({ compiled_share, compiled_share_known = true, time_share }) {
+  const time = time_share == null ? null : format.percent(time_share);
+  if (!compiled_share_known) {
+    return time
+      ? tile("Compiled", time, "of ONNX Runtime's time")
+      : tile("Compiled", "–", "the rest cannot be counted");
+  }
+  const isPartial = time && compiled_share > 0 && compiled_share < 1;
+  const note = isPartial ? `of the arithmetic; ${time} of the time` : "of the model's arithmetic";
+  return tile("Compiled", format.percent(compiled_share), note);
+}
+
 export const summaryTiles = (summary) =>
   html(
     "dl",
     { class: "tiles", "aria-label": "Summary" },
     speedTile(summary),
-    tile("Compiled", format.percent(summary.compiled_share), "of the model's arithmetic"),
+    compiledTile(summary),
     summary.max_error == null
       ? tile("Largest error", "–", "not measured")
       : tile("Largest error", format.error(summary.max_error), "of the output's largest value"),

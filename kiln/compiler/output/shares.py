@@ -1,0 +1,47 @@
+"""How much of a model is compiled: by its arithmetic, and by the original's time."""
+
+from collections.abc import Iterable, Mapping
+
+from kiln import report
+from kiln.compiler.frontend.graph.model import Graph, Node
+from kiln.compiler.frontend.partition import Partitioning, arithmetic
+from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
+from kiln.compiler.frontend.partition.work import has_known_work
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import Symbol
+
+
+class Shares:
+    """Of a model's arithmetic at the usual shape. Where there is none, each node counts the same."""
+
+    def __init__(self, graph: Graph, measured: Mapping[Symbol, int], seconds: Mapping[Node, float]) -> None:
+        sizes = {**graph.usual, **measured}
+        work = {node: arithmetic(node, sizes) for node in graph.nodes}
+        self._work = work if any(work.values()) else dict.fromkeys(work, 1)
+        self._total = sum(self._work.values()) or 1
+        self._guessed = {s for s, source in graph.symbols.items() if source.value.producer} - set(measured)
+        self._seconds = seconds
+
+    def of(self, nodes: Iterable[Node]) -> float:
+        return sum(self._work[node] for node in nodes) / self._total
+
+    def milliseconds(self, node: Node) -> float | None:
+        return 1e3 * self._seconds[node] if self._seconds else None
+
+    def summary(self, plan: Partitioning) -> report.Summary:
+        """Nodes that vanished count as compiled."""
+        if not plan.reasons or not plan.groups:
+            share = 0.0 if plan.reasons else 1.0
+            return report.Summary(compiled_share=share, time_share=share)
+        share, total = 1 - self.of(plan.reasons), sum(self._seconds.values())
+        time_share = max(1 - sum(self._seconds[node] for node in plan.reasons) / total, 0) if total else None
+        is_known = all(map(self._is_counted, plan.reasons))
+        if not is_known and time_share is not None:  # A gate on the share must not pass on unknown work.
+            share = min(share, time_share)
+        return report.Summary(compiled_share=share, compiled_share_known=is_known, time_share=time_share)
+
+    def _is_counted(self, node: Node) -> bool:
+        if node.bodies:  # Their nodes count for themselves, but nothing says how often a loop's run.
+            return node.op_type == "If"
+        sizes = (size for value in (*reads(node), *writes(node)) for size in value.shape or ())
+        return has_known_work(node) and (is_folded(node) or self._guessed.isdisjoint(dims.symbols(sizes)))
