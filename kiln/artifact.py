@@ -69,6 +69,7 @@ class ShapeRange(Record):
     opt: int | None = None
     max: int | None = None
     """Null where the dimension is free."""
+    multiple: int = 1
 
 
 class Manifest(Record):

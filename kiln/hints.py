@@ -25,13 +25,24 @@ class Extent:
     min: int
     opt: int | None
     max: int
+    multiple: int = 1  # Every size is a multiple of this, and the ends move inward to be so.
 
     def __post_init__(self) -> None:
         if not 0 <= self.min <= self.max:
             raise ValueError(f"the range {self.min}..{self.max} is empty; put the smallest size first")
         if self.opt is not None and not self.min <= self.opt <= self.max:
             raise ValueError(f"the usual size {self.opt} is outside {self.min}..{self.max}")
+        if self.multiple < 1:
+            raise ValueError("multiple must be 1 or more")
+        low, high = self.min + -self.min % self.multiple, self.max - self.max % self.multiple
+        if low > high:
+            raise ValueError(f"no size in {self.min}..{self.max} is a multiple of {self.multiple}")
+        if self.opt is not None and self.opt % self.multiple:
+            raise ValueError(f"the usual size {self.opt} is not a multiple of {self.multiple}")
+        object.__setattr__(self, "min", low)
+        object.__setattr__(self, "max", high)
         if self.is_fixed:
+            object.__setattr__(self, "multiple", 1)
             object.__setattr__(self, "opt", self.min)
 
     @classmethod
@@ -43,7 +54,8 @@ class Extent:
         return self.min == self.max
 
     def __str__(self) -> str:
-        return str(self.min) if self.is_fixed else f"{self.min}..{self.max}"
+        steps = f" in multiples of {self.multiple}" if self.multiple > 1 else ""
+        return str(self.min) if self.is_fixed else f"{self.min}..{self.max}{steps}"
 
 
 DimensionHint: TypeAlias = Extent | None  # None leaves the dimension as the model has it.
@@ -113,7 +125,11 @@ def _hint_to_json(hint: Hint) -> object:
         return "?"
     if hint.is_fixed:
         return hint.min
-    return str(hint) if hint.opt is None else {"min": hint.min, "opt": hint.opt, "max": hint.max}
+    if hint.opt is None and hint.multiple == 1:
+        return str(hint)
+    multiple = hint.multiple if hint.multiple > 1 else None
+    fields = {"min": hint.min, "opt": hint.opt, "max": hint.max, "multiple": multiple}
+    return {key: size for key, size in fields.items() if size is not None}
 
 
 def _read_text(text: str) -> Iterable[tuple[object, object]]:
@@ -210,11 +226,13 @@ def _dimension(value: object) -> DimensionHint:
 
 
 def _record(members: Iterable[tuple[object, object]]) -> Extent:
-    keys = ("min", "opt", "max")
+    keys = ("min", "opt", "max", "multiple")
     sizes: dict[object, int] = {}
     for key, value in members:
         if key not in keys:
-            raise ValueError(f"a range has the keys min, opt and max, not {quote(key)}")
+            raise ValueError(
+                f"a range has the keys min, opt and max, and may have multiple, not {quote(key)}"
+            )
         if value in (None, "None", "null"):
             continue
         size = _size(_unquote(value) if isinstance(value, str) else value)
@@ -222,7 +240,8 @@ def _record(members: Iterable[tuple[object, object]]) -> Extent:
             raise ValueError(f"{key} is given twice; keep one")
     if "max" not in sizes:
         raise ValueError('a range needs a max, as in {"min": 1, "opt": 128, "max": 512}')
-    return Extent(sizes.get("min", min(1, *sizes.values())), sizes.get("opt"), sizes["max"])
+    multiple = sizes.pop("multiple", 1)
+    return Extent(sizes.get("min", min(1, *sizes.values())), sizes.get("opt"), sizes["max"], multiple)
 
 
 def _size(value: object) -> int:

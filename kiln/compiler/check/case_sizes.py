@@ -80,7 +80,7 @@ def _growth(graph: Graph, given: Collection[Symbol]) -> tuple[set[Symbol], set[S
 
 def consistent(graph: Graph, wished: Sizes, pinned: Collection[Symbol] = ()) -> Sizes:
     """Change the sizes that are not pinned until those that the graph expects to be equal are."""
-    sizes = dict(wished)
+    sizes = {symbol: symbol.nearest(size) if symbol.step > 1 else size for symbol, size in wished.items()}
     settled = set(pinned)
     equalities = [pair for pair in dict.fromkeys(graph.equalities) if set(dims.symbols(pair)) <= set(sizes)]
     for _ in sizes:
@@ -93,7 +93,7 @@ def consistent(graph: Graph, wished: Sizes, pinned: Collection[Symbol] = ()) -> 
                 step = dims.stride_of(left - right, symbol)
                 if symbol in settled or not isinstance(step, int) or step == 0 or gap % step:
                     continue
-                if symbol.low <= sizes[symbol] - gap // step <= symbol.high:
+                if symbol.allows(sizes[symbol] - gap // step):
                     sizes[symbol] -= gap // step
                     settled.add(symbol)
                     break

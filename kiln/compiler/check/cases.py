@@ -135,10 +135,10 @@ def _profile_sizes(graph: Graph, profile: Mapping[str, int]) -> Sizes:
                 f"A profile names {quote(name)}, which is not a dimension that can vary."
                 f"{did_you_mean(name, symbols)} Those are: {quote(list(symbols), 400)}."
             )
-        if not symbols[name].low <= size <= symbols[name].high:
+        if not (symbol := symbols[name]).allows(size):
             raise InvalidOptionsError(
-                f"A profile sets {quote(name)} to {size}, outside {symbols[name].low}..{symbols[name].high}. "
-                "Change the profile, or widen the shape hints."
+                f"A profile sets {quote(name)} to {size}, outside {symbol.low}..{symbol.high}"
+                f"{symbol.steps_text}. Change the profile, or widen the shape hints."
             )
     sizes = {symbol: profile.get(name, graph.usual[symbol]) for name, symbol in symbols.items()}
     return consistent(graph, sizes, [symbols[name] for name in profile])

@@ -83,9 +83,11 @@ def _bind_sizes(title: str, value: Value, shape: tuple[int, ...], sizes: dict[Sy
     for axis, dim in enumerate(value.shape):
         symbol = dims.as_atom(dim)
         if isinstance(symbol, Symbol):
-            fits = fits and symbol.low <= sizes.setdefault(symbol, shape[axis]) == shape[axis] <= symbol.high
+            fits = (
+                fits and sizes.setdefault(symbol, shape[axis]) == shape[axis] and symbol.allows(shape[axis])
+            )
             high = symbol.high if symbol.high < dims.LARGEST_SIZE else ""
-            spelled.append(f"{symbol.name}={symbol.low}..{high}")
+            spelled.append(f"{symbol.name}={symbol.low}..{high}{symbol.steps_text}")
         else:
             fits = fits and shape[axis] == dim
             spelled.append(str(dim))

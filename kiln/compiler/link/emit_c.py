@@ -82,7 +82,7 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         f'"{op_type}", {threads}',
         _table("Port", (_port(port, size) for port in plan.inputs)),
         _table("Port", (_port(port, size) for port in plan.outputs)),
-        _table("Range", (f"{{{b.symbol.low}, {b.symbol.high}}}" for b in plan.bindings)),
+        _table("Range", (f"{{{b.symbol.low}, {b.symbol.high}, {b.symbol.step}}}" for b in plan.bindings)),
         _table("int", (size(requirement.zero) for requirement in plan.requirements)),
         _table("Slot", (f"{{{_table('int', map(size, slot))}}}" for slot in plan.slots)),
         _table("Operand", operands),

@@ -150,7 +150,9 @@ def _range_requirement(symbol: Symbol) -> Requirement:
     # A plain symbol of the same name, because the algebra takes a symbol's own bounds for granted.
     free = Symbol(symbol.name).dim
     outside = dims.maximum(symbol.low - free, 0) + dims.maximum(free - symbol.high, 0)
-    return Requirement(outside, f"a size is outside the range {symbol.low}..{symbol.high} of the shape hints")
+    remainder = free - symbol.step * dims.floor_div(free, symbol.step)
+    sizes = f"{symbol.low}..{symbol.high}{symbol.steps_text}"
+    return Requirement(outside + remainder, f"a size is outside the range {sizes} of the shape hints")
 
 
 def relax_module(program: Program, schedule: Schedule, name_of: Callable[[Fused], str]) -> Tir:

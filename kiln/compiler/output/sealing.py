@@ -55,6 +55,7 @@ def seal(graph: Graph, report: Report, directory: Path, out_dir: Path) -> None:
                 min=symbol.low,
                 opt=graph.usual[symbol],
                 max=symbol.high if symbol.high < dims.LARGEST_SIZE else None,
+                multiple=symbol.step,
             )
             for symbol in input_symbols(graph)
         },

@@ -36,7 +36,7 @@ def bind_inputs(inputs: Sequence[ir.Value], hints: ShapeHints, options: Options)
     for name in binder.dimension_names():
         bound = options.max_batch_size if name in leading else options.max_seq_size
         extent = binder.extents.get(name) or Extent(0, None, bound or LARGEST_SIZE)
-        symbol = Symbol(name, extent.min, min(extent.max, LARGEST_SIZE))
+        symbol = Symbol(name, extent.min, min(extent.max, LARGEST_SIZE), extent.multiple)
         named[name] = extent.min if extent.is_fixed else symbol.dim
         if extent.opt is not None and not extent.is_fixed:
             preferred[symbol] = extent.opt
@@ -138,7 +138,9 @@ class _Binder:
             raise self._error(f"The size hinted for {quote(name)} is too large; stay below {LARGEST_SIZE:,}.")
         known = self.extents.get(name, extent)
         usual = {known.opt, extent.opt} - {None}
-        if (known.min, known.max) != (extent.min, extent.max) or len(usual) > 1:
+        if (known.min, known.max, known.multiple) != (extent.min, extent.max, extent.multiple) or len(
+            usual
+        ) > 1:
             first, second = (
                 f"{e} (usually {e.opt})" if e.opt and not e.is_fixed else e for e in (known, extent)
             )

@@ -141,7 +141,7 @@ def _default_sizes(fed: Iterable[ir.Value], values: Mapping[ir.Value, Value]) ->
         for value in fed
         if value.const_value is not None
         for dim, size in zip(values[value].shape or (), value.const_value.shape.numpy(), strict=False)
-        if isinstance(symbol := as_atom(dim), Symbol) and symbol.low <= size <= symbol.high
+        if isinstance(symbol := as_atom(dim), Symbol) and symbol.allows(size)
     }
 
 

@@ -26,8 +26,7 @@ def usual_sizes(
     """Start from what such an axis usually is, then move to sizes that the model's operators accept."""
     settled = _demanded(equalities) | dict(given)
     sizes = {
-        symbol: min(max(_guess(symbol, source, settled), symbol.low), symbol.high)
-        for symbol, source in sources.items()
+        symbol: symbol.nearest(_guess(symbol, source, settled)) for symbol, source in sources.items()
     } | settled
     return _fitted(sizes, equalities, set(sizes) - set(settled), nearest=False)
 
@@ -58,7 +57,7 @@ def _demanded(equalities: Iterable[Equality]) -> dict[Symbol, int]:
     for pair in equalities:
         for dim, size in (pair, pair[::-1]):
             symbol = as_atom(dim)
-            if isinstance(symbol, Symbol) and isinstance(size, int) and symbol.low <= size <= symbol.high:
+            if isinstance(symbol, Symbol) and isinstance(size, int) and symbol.allows(size):
                 demanded.setdefault(symbol, size)
     return demanded
 
@@ -99,7 +98,7 @@ def _solve(
         for size in (
             sorted(choices, key=lambda size: abs(size - sizes[group[0]])) if nearest and group else choices
         ):
-            if all(max(symbol.low, 1) <= size <= symbol.high for symbol in group):
+            if size > 0 and all(symbol.allows(size) for symbol in group):
                 moved = dict.fromkeys(group, size)
                 trial = {**sizes, **moved}
                 if _holds(pair, trial) and all(_holds(other, trial) for other in keep):

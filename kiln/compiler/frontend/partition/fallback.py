@@ -31,6 +31,7 @@ class _Bound:
     base: int
     low: int
     high: int
+    step: int = 1  # The difference is a multiple of this.
 
 
 @dataclass
@@ -121,9 +122,9 @@ def _misses(graph: Graph, nodes: _Nodes) -> str | None:
             elif isinstance(symbol, Symbol) and first_seen.setdefault(symbol, position) != position:
                 bounds.append(_Bound(position, first_seen[symbol], 0, 0))
             elif isinstance(symbol, Symbol) and (
-                symbol.low or symbol.high < dims.LARGEST_SIZE or original is None
+                symbol.low or symbol.step > 1 or symbol.high < dims.LARGEST_SIZE or original is None
             ):
-                bounds.append(_Bound(position, 0, symbol.low, symbol.high))
+                bounds.append(_Bound(position, 0, symbol.low, symbol.high, symbol.step))
         start += len(sizes)
     return _any_broken(bounds, nodes.add("Concat", *pieces, axis=0), nodes) if bounds else None
 
@@ -136,7 +137,13 @@ def _any_broken(bounds: Sequence[_Bound], sizes: str, nodes: _Nodes) -> str:
     gap = nodes.add("Sum", measured, nodes.add("Neg", base))
     below = nodes.add("Sum", nodes.add("Neg", gap), nodes.constant([each.low for each in bounds], "float64"))
     above = nodes.add("Sum", gap, nodes.constant([-each.high for each in bounds], "float64"))
-    excess = nodes.add("Cast", nodes.add("Concat", below, above, axis=0), to=onnx.TensorProto.FLOAT)
+    amounts = [below, above]
+    if any(bound.step > 1 for bound in bounds):
+        steps = nodes.constant([bound.step for bound in bounds], "float64")
+        whole = nodes.add("Cast", nodes.add("Div", gap, steps), to=onnx.TensorProto.INT64)
+        rounded = nodes.add("Mul", nodes.add("Cast", whole, to=onnx.TensorProto.DOUBLE), steps)
+        amounts.append(nodes.add("Sum", gap, nodes.add("Neg", rounded)))
+    excess = nodes.add("Cast", nodes.add("Concat", *amounts, axis=0), to=onnx.TensorProto.FLOAT)
     return nodes.add("Cast", nodes.add("ReduceSum", nodes.add("Relu", excess)), to=onnx.TensorProto.BOOL)
 
 

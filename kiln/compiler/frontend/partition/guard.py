@@ -27,7 +27,7 @@ def guard_program(graph: Graph, programs: Sequence[Program]) -> Program | None:
         if not isinstance(symbol := dims.as_atom(size), Symbol):
             return size
         name = f"{symbol.name} in {value.name}" if symbol.name in taken else symbol.name
-        return Symbol(unique_name(name, taken), symbol.low, symbol.high).dim
+        return Symbol(unique_name(name, taken), symbol.low, symbol.high, symbol.step).dim
 
     inputs = {
         value.name: Tensor(tuple(on_its_own(size, value) for size in value.shape or ()), str(value.dtype))
@@ -38,4 +38,4 @@ def guard_program(graph: Graph, programs: Sequence[Program]) -> Program | None:
 
 
 def _has_range(value: Value) -> bool:
-    return any(s.low > 0 or s.high < dims.LARGEST_SIZE for s in dims.symbols(value.shape or ()))
+    return any(s.low > 0 or s.step > 1 or s.high < dims.LARGEST_SIZE for s in dims.symbols(value.shape or ()))

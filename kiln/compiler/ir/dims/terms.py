@@ -71,9 +71,23 @@ class Symbol(Atom):
     name: str
     low: int = 0
     high: int = LARGEST_SIZE
+    step: int = 1  # It is a multiple of this, as `low` is.
 
     def spell(self) -> str:
-        return f"{self.name!r}[{self.low},{self.high}]"
+        return f"{self.name!r}[{self.low},{self.high}{f',{self.step}' if self.step > 1 else ''}]"
+
+    def allows(self, size: int) -> bool:
+        return self.low <= size <= self.high and size % self.step == 0
+
+    def nearest(self, size: int) -> int:
+        """The size that it allows which is closest to this one."""
+        rounded = (size + self.step // 2) // self.step * self.step
+        return min(max(rounded, self.low), self.high - self.high % self.step)
+
+    @property
+    def steps_text(self) -> str:
+        """What a message adds to its range."""
+        return f" in multiples of {self.step}" if self.step > 1 else ""
 
     def __str__(self) -> str:
         return self.name

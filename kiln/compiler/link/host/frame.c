@@ -93,6 +93,11 @@ static Status *check_sizes(Frame *frame) {
                   "%s is %" PRId64 ", outside the range %" PRId64 "..%" PRId64 " that this model was compiled for. "
                   "Compile it with wider shape hints, or with on_shape_miss set to \"fallback\".",
                   symbols[i], sizes[i], range.low, range.high);
+    if (sizes[i] % range.step)
+      return fail(ORT_INVALID_ARGUMENT,
+                  "%s is %" PRId64 ", but this model was compiled for multiples of %" PRId64 ". "
+                  "Pad the input, or compile with on_shape_miss set to \"fallback\".",
+                  symbols[i], sizes[i], range.step);
     snprintf(given + strlen(given), sizeof given - strlen(given), "%s %s = %" PRId64, i ? "," : ", where", symbols[i], sizes[i]);
   }
   const int64_t *shape = frame->shapes;

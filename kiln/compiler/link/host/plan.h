@@ -8,7 +8,7 @@ enum { INDEX_OUT_OF_BOUNDS = 1, DIVISION_BY_ZERO = 2 }; /* flags, in the first i
 /* READ takes axis `right` of input `left`. The first instructions read the symbols, one for each range. */
 typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH } op; int64_t left, right; } Instruction;
 typedef struct { int element_type, bytes, rank; const int *sizes; } Port; /* no bytes if only its shape is read */
-typedef struct { int64_t low, high; } Range;
+typedef struct { int64_t low, high, step; } Range;
 typedef struct { int count; const int *sizes; } Slot;
 typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE, ITERATION } space; int64_t index; } Operand;
 /* `kernel` is a Kernel on the CPU, and the name of one on a GPU, where `tasks` counts blocks of `threads` threads,
