@@ -31,12 +31,12 @@ def op_types(artifact):
     return ["partition" if node.domain.startswith("ai.kiln.") else node.op_type for node in nodes]
 
 
-def test_an_op_without_a_rule_in_the_middle_stays_on_onnx_runtime(tmp_path):
-    text = """g (float[steps, 2, 6, 8] x) => (float[steps, 5] y) {
+def test_a_declined_op_in_the_middle_stays_on_onnx_runtime(tmp_path):
+    text = """g (float[steps, 2, 9, 12] x) => (float[steps, 5] y) {
         a = MatMul (x, before)  b = Tanh (a)
         h = Det (b)
         c = MatMul (h, after)  y = Relu (c) }"""
-    weights = {"before": normal(8, 6), "after": normal(2, 5)}
+    weights = {"before": normal(12, 9), "after": normal(2, 5)}
     artifact = compile_artifact(model(text, initializers=weights), tmp_path)
     assert op_types(artifact) == ["partition", "Det", "partition"]
     [node] = artifact.report.fallback_nodes
@@ -46,7 +46,7 @@ def test_an_op_without_a_rule_in_the_middle_stays_on_onnx_runtime(tmp_path):
     assert artifact.report.summary.verified == "model"
     assert 0 < artifact.report.summary.compiled_share < 1
     assert all(part.max_error < 1e-4 and part.timing for part in artifact.report.partitions)
-    artifact.assert_matches({"x": normal(9, 2, 6, 8)})
+    artifact.assert_matches({"x": normal(9, 2, 9, 12)})
 
 
 def test_the_artifact_is_sealed_with_its_report_and_test_vectors(tmp_path):

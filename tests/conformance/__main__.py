@@ -8,7 +8,7 @@ from collections import Counter
 from tests.conformance.cases import node_cases
 from tests.conformance.judging import COMPILED, FAILED, OUTCOMES, WRONG, judge
 
-LEAST_COMPILED = 800  # of the non-expanded cases
+LEAST_COMPILED = 1050  # of the non-expanded cases
 
 
 def main():

@@ -24,14 +24,11 @@ def lower_all(graph):
 @pytest.mark.parametrize(
     ("inputs", "line", "reason"),
     [
-        ("float[5, 3, 3] x", "Det (x)", "no rule"),
+        ("float[5, 3] x", "Bernoulli (x)", "no rule"),
+        ("float[5, 9, 9] x", "Det (x)", "up to 8 rows"),
         ("string[2] x", "Identity (x)", "string"),
         ("float[6] x, int64[2] shape", "Reshape (x, shape)", "size"),
-        (
-            "float[1, 1, 4, 4] x",
-            'Resize <mode = "linear", antialias = 1> (x, , , [1, 1, 2, 2])',
-            "antialias=1",
-        ),
+        ("float[6] x", "v, i = TopK <sorted = 0> (x, [2])", "sorted=0"),
         ("float[6] x, bool training", "Dropout (x, 0.5, training)", "not a constant"),
     ],
 )

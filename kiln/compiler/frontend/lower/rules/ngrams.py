@@ -59,7 +59,8 @@ def _counts(b: ProgramBuilder, x: Tensor, columns: dict[Gram, int], strides: int
     numbers = {word: number for number, word in enumerate(words)}
     tokens = _position_in(b, words, (rows, 1, length), lambda i: x[i[0], i[2]])
     counts = b.zeros((rows, width + 1), "float32")
-    found, prefixes = tokens, [(word,) for word in words]
+    found = tokens
+    prefixes: list[Gram] = [(word,) for word in words]
     for size in range(1, max(map(len, columns), default=0) + 1):
         if size > 1:
             before = {prefix: number for number, prefix in enumerate(prefixes)}

@@ -66,11 +66,13 @@ def roi_align(
     # ORT's "max" takes the largest weighted corner, and does not interpolate.
     combine = operator.add if mode == "avg" else lambda p, q: call("max", p, q)
 
-    def sample(box: Dim, channel: Dim, rows: list[Neighbour], columns: list[Neighbour]) -> Expr:
+    def sample(
+        image: Tensor, box: Dim, channel: Dim, rows: list[Neighbour], columns: list[Neighbour]
+    ) -> Expr:
         def term(row: Neighbour, column: Neighbour) -> Expr:
             top, left = row[0], column[0]
             index = (0, channel, lookup(call("max", top, 0), height), lookup(call("max", left, 0), width))
-            value = fetch(x, index, {0: images[box]}, wraps=False)
+            value = fetch(image, index, {0: images[box]}, wraps=False)
             return select((top < 0) | (left < 0), 0, row[1] * column[1] * value)
 
         return reduce(combine, (term(*corner) for corner in product(rows, columns)))
@@ -93,7 +95,7 @@ def roi_align(
             "add" if mode == "avg" else "max",
             (count, channels, *bins),
             (sampling_ratio, sampling_ratio),
-            lambda i, r: sample(i[0], i[1], rows((i[0], i[2], r[0])), columns((i[0], i[3], r[1]))),
+            lambda i, r: sample(x, i[0], i[1], rows((i[0], i[2], r[0])), columns((i[0], i[3], r[1]))),
         )
         return b.map(lambda total: total / sampling_ratio**2, pooled) if mode == "avg" else pooled
 
@@ -103,6 +105,11 @@ def roi_align(
             return b.map(lambda n: select(n > 0, call("min", n, MOST_SAMPLES + 1), 0).astype("int64"), steps)
 
         grid, pooled = (grid_along(0), grid_along(1)), Tensor((count, *bins, channels), x.dtype)
+
+        # Channels are the lanes. A transpose would be a view, so this one is written out.
+        pixels = Tensor((batch, height, width, channels), x.dtype)
+        b.scatter_in_order(pixels, None, pixels.shape, (), lambda i, _: (i, x[i[0], i[3], i[1], i[2]]))
+        image = b.transpose(pixels, (0, 3, 1, 2))
 
         def samples(i: Shape) -> Expr:
             return grid[0][i[0]] * grid[1][i[0]]
@@ -115,7 +122,7 @@ def roi_align(
                 )
                 for axis, place in enumerate((nth / across, call("rem", nth, across)))
             )
-            value = sample(i[0], i[3], rows, columns)
+            value = sample(image, i[0], i[3], rows, columns)
             return i, if_less(0, r[0], combine(pooled[i], value), value)
 
         b.scatter_in_order(

@@ -52,8 +52,8 @@ def scatter_nd(b: ProgramBuilder, op: Operation, *, reduction: str = "none") -> 
         target = (*(position_in(indices[*nth, n].astype("int64"), x.shape[n]) for n in range(depth)), *inner)
         return target, _combine(reduction, output[target], updates[*nth, *inner])
 
-    if _are_distinct(indices):
-        return b.scatter_in_order(output, x, updates.shape, (), write)
+    if reduction == "none" and _are_distinct(indices):
+        return b.scatter(x, updates.shape, lambda i: write(i, ()))
     return b.scatter_in_order(output, x, x.shape[depth:], lead, write)
 
 
