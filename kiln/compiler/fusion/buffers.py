@@ -41,6 +41,8 @@ class Buffers:
         self._flat: set[Tensor] = set()
         self._shared: dict[Hashable, Tensor] = {}
         self._expanded: dict[Load, Expr] = {}
+        self.sources: dict[Tensor, Array] = {}  # of the constants that are stored as they are
+        self._readers: dict[Hashable, Callable[[Dim], Expr]] = {}
 
     def place(self, tensor: Tensor, order: Order | None = None) -> Tensor:
         """Give `tensor` a buffer, row-major unless an order is given."""
@@ -49,6 +51,7 @@ class Buffers:
             buffer = flat_buffer(tensor.size, tensor.dtype)
         else:
             buffer = self.constant(data, "plain", data.size, lambda: data, tensor.dtype)
+            self.sources[buffer] = data
         self._flat.add(buffer)
         self._placed[tensor] = buffer, order or tuple(range(tensor.rank))
         return buffer
@@ -65,6 +68,17 @@ class Buffers:
             self.constants[self._shared[key]] = pack
             self.identities[self._shared[key]] = key
         return self._shared[key]
+
+    def offer(self, source: Array, reader: Callable[[Dim], Expr]) -> None:
+        """Notes that `reader` finds the element at each row-major offset of `source` in a packed constant."""
+        if source.flags.c_contiguous:
+            self._readers[array_identity(source.reshape(-1))] = reader
+
+    def offered(self, buffer: Tensor) -> Callable[[Dim], Expr] | None:
+        source = self.sources.get(buffer)
+        if source is None or not source.flags.c_contiguous:
+            return None
+        return self._readers.get(array_identity(source.reshape(-1)))
 
     def locate(self, tensor: Tensor, index: Sequence[Dim]) -> tuple[Tensor, Dim]:
         if tensor not in self._placed and tensor.data is not None:

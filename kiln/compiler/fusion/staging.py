@@ -9,6 +9,7 @@ from typing import TypeAlias
 from kiln.compiler.fusion import layout
 from kiln.compiler.fusion.attention_fusion import with_attention
 from kiln.compiler.fusion.attention_stages import attention_stages
+from kiln.compiler.fusion.block_matmul import block_matmul_stages
 from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.epilogues import fuse_epilogues
 from kiln.compiler.fusion.inlining import choose_inlined
@@ -22,6 +23,7 @@ from kiln.compiler.ir.expr import Tensor, Total
 from kiln.compiler.ir.program import (
     ITERATION,
     Attention,
+    BlockMatMul,
     Compute,
     Conv,
     Loop,
@@ -139,7 +141,7 @@ class _Stager:
         return stored
 
     def stages(
-        self, op: Compute | MatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
+        self, op: Compute | MatMul | BlockMatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
     ) -> list[Stage]:
         buffers = self.buffers
         buffers.tuning = self.tuning.at(_site(op, self.tuning))
@@ -154,6 +156,8 @@ class _Stager:
                 if isinstance(op, MatMul)
                 else attention_stages(op, buffers, order)
             )
+        elif isinstance(op, BlockMatMul):
+            made = block_matmul_stages(op, buffers)
         else:
             buffers.place(op.output, layout.channels_last(op.output.rank))
             made = self.rules.conv_stages(op, buffers)
@@ -218,11 +222,13 @@ def _invariant_and_varying(
     return invariant, varying
 
 
-def _site(op: Compute | MatMul | Conv | Attention, tuning: Tuning) -> str:
+def _site(op: Compute | MatMul | BlockMatMul | Conv | Attention, tuning: Tuning) -> str:
     """Ops with the same site are as fast as each other, whatever model they are in."""
     if isinstance(op, Compute):
         return ""
     shapes = " ".join("x".join(str(tuning.expect(size)) for size in t.shape) for t in (*op.inputs, op.output))
+    if isinstance(op, BlockMatMul):
+        return f"MatMul {op.left[0].dtype} int{op.weights.bits} {shapes}"
     steps = f" {op.strides} {op.dilations}" if isinstance(op, Conv) else ""
     kind = f"{type(op).__name__} {op.inputs[0].dtype} {op.precision}"
     return f"{kind} {shapes}{steps}" + " constant" * (op.inputs[1].data is not None)

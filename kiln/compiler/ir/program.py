@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from kiln.compiler.ir import dims
+from kiln.compiler.ir.block_weights import BlockWeights
 from kiln.compiler.ir.dims import Axis, Dim, Shape, Symbol
 from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, const, index_value, loads, substitute
 
@@ -83,6 +84,20 @@ class MatMul:
     @property
     def inputs(self) -> tuple[Tensor, ...]:
         return self.left, self.right, *self.zeros
+
+
+@dataclass(frozen=True)
+class BlockMatMul:
+    """[..., K] times constant weights. `left` is one float32 tensor, or three: int8 codes, the scale of each
+    block of them, and the sum of each run of them times its scale."""
+
+    output: Tensor
+    left: tuple[Tensor, ...]
+    weights: BlockWeights
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.left
 
 
 @dataclass(frozen=True)
@@ -207,7 +222,7 @@ class Scatter:
         return tuple(tensor for tensor in dict.fromkeys(read) if tensor and tensor is not self.output)
 
 
-Op: TypeAlias = Compute | MatMul | Conv | Attention | Loop | Scatter
+Op: TypeAlias = Compute | MatMul | BlockMatMul | Conv | Attention | Loop | Scatter
 
 
 def live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kiln.compiler.ir import dims
+from kiln.compiler.ir.block_weights import BlockWeights
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Expr, Tensor, const, if_less
 from kiln.compiler.ir.program import (
@@ -55,6 +56,8 @@ class ProgramBuilder:
         self.origins: dict[Tensor, str] = {}
         self.requirements: dict[Dim, Requirement] = {}
         self.dequantized: dict[Tensor, Quantized] = {}  # see `quantized`
+        self.block_weights: dict[Tensor, BlockWeights] = {}  # what a dequantised matrix stands for
+        self.blocked: dict[Hashable, tuple[Tensor, ...]] = {}  # see `block_products`
         self._origin = self._op_type = ""
 
     def start_node(self, name: str, op_type: str) -> None:

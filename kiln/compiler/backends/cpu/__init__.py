@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kiln.compiler.backends.cpu.attention import accepts_attention, attention_kernel
+from kiln.compiler.backends.cpu.block_panels import with_block_panels
 from kiln.compiler.backends.cpu.convolution import conv_stages
 from kiln.compiler.backends.cpu.kernel import cpu_kernel
 from kiln.compiler.backends.cpu.machine import machine_of
 from kiln.compiler.backends.cpu.native_ops import native_ops
 from kiln.compiler.backends.cpu.panels import PanelContraction, with_panels
 from kiln.compiler.backends.cpu.tasks import FEWEST_TILES_IN_A_GROUP
+from kiln.compiler.backends.cpu.tied_weights import with_tied_weights
 from kiln.compiler.fusion.fused import Invocation, Schedule, fuse_group
 from kiln.compiler.fusion.row_groups import StageGroup, group_stages, private_results
 from kiln.compiler.fusion.runs import schedule_groups
@@ -30,9 +32,8 @@ FEWEST_STREAMED_ROWS = 512
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
-    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, accepts_attention)).rewrite(
-        with_panels
-    )
+    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, accepts_attention))
+    staged = staged.rewrite(with_block_panels).rewrite(with_panels).rewrite(with_tied_weights)
     groups = [
         group_stages(block.stages, tuning, _avoids_a_barrier if block.is_loop else _stays_in_cache)
         for block in staged.blocks

@@ -10,6 +10,8 @@ import tvm
 from tvm import ir, tirx
 
 from kiln.compiler.backends.cpu.attention import AttentionKernel
+from kiln.compiler.backends.cpu.block_panels import BlockPanels
+from kiln.compiler.backends.cpu.block_tiles import BlockWriter
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import Span, write_loops
@@ -77,7 +79,8 @@ def _write_stages(
         if isinstance(stage.core, PanelContraction):
             room = widened if kernel.widened_bytes(stage.core) else None
             block = TaskShare(outer, tiles, panels, partial_sums, zeros, room)
-            code.emit(code.block(ContractionWriter(code, stage, split, row_tiles, block).write))
+            writer = BlockWriter if isinstance(stage.core, BlockPanels) else ContractionWriter
+            code.emit(code.block(writer(code, stage, split, row_tiles, block).write))
         else:
             spans = [*(Span(position, 1) for position in outer), rows]
             code.emit(code.block(partial(write_loops, code, stage, spans)))

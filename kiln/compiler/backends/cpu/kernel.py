@@ -47,11 +47,10 @@ class Kernel(Fused):
         return width * np.dtype(tensor.dtype).itemsize
 
     def widened_bytes(self, core: PanelContraction) -> int:
-        """The room for a panel of 16-bit floats that is widened once for all row tiles, or 0 if none is."""
+        """The room for a narrow panel that is widened once for all row tiles, or 0 if none is."""
         split, size = self.split, 4 * dims.product(core.extents) * core.tile.columns
-        is_narrow = core.product.left == "float32" != core.product.right
         is_shared = min(split.block_tiles, split.usual_tiles) >= FEWEST_TILES_TO_SHARE_WIDENING
-        if not (is_narrow and is_shared and isinstance(size, int)):
+        if not (core.is_narrow and is_shared and isinstance(size, int)):
             return 0
         return size if split.depth_block or size <= self.machine.l2_bytes // 4 else 0
 

@@ -7,7 +7,8 @@ from tvm import ir, tirx
 from kiln.compiler.backends.cpu.machine import Machine
 from kiln.compiler.backends.cpu.products import Product
 from kiln.compiler.backends.tir import operations
-from kiln.compiler.backends.tir.builder import Tir, vector_type
+from kiln.compiler.backends.tir.builder import Tir, TirBuilder, vector_type
+from kiln.compiler.ir.dims import Dim
 
 # By the lanes of a vector.
 _MULTIPLY_BYTES = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
@@ -60,3 +61,31 @@ def multiply_add(product: Product, machine: Machine, left: Tir, right: Tir, sums
         left = instruction(f"x86.{_MULTIPLY_BYTES[lanes]}", left, right, result=f"int16x{2 * lanes}")
         right = operations.constant(1, "int16", 2 * lanes)
     return add(instruction(f"x86.{_MULTIPLY_PAIRS[lanes]}", left, right))
+
+
+def add_byte_products(machine: Machine, sums: Tir, codes: Tir, activations: Tir) -> Tir:
+    """Four unsigned codes by four signed bytes in each lane. Without VNNI, the codes are below 16, and a lane
+    is two 16-bit sums until `byte_products_total`."""
+    lanes = machine.lanes
+    if machine.has_byte_dot:
+        return multiply_add(Product("uint8", "int8", 4), machine, codes, activations, sums)
+    halves = f"int16x{2 * lanes}"
+    operands = (tirx.reinterpret(f"int8x{4 * lanes}", each) for each in (codes, activations))
+    pairs = tirx.call_llvm_pure_intrin(halves, f"llvm.x86.{_MULTIPLY_BYTES[lanes]}", *operands)
+    # Saturating, which never happens, keeps LLVM from regrouping the chain and running out of registers.
+    total = tirx.call_llvm_pure_intrin(halves, "llvm.sadd.sat", tirx.reinterpret(halves, sums), pairs)
+    return tirx.reinterpret(f"int32x{lanes}", total)
+
+
+def byte_products_total(machine: Machine, sums: Tir) -> Tir:
+    lanes = machine.lanes
+    if machine.has_byte_dot:
+        return sums
+    halves, ones = tirx.reinterpret(f"int16x{2 * lanes}", sums), operations.constant(1, "int16", 2 * lanes)
+    return tirx.call_llvm_pure_intrin(f"int32x{lanes}", f"llvm.x86.{_MULTIPLY_PAIRS[lanes]}", halves, ones)
+
+
+def prefetch(code: TirBuilder, array: Tir, index: Dim) -> None:
+    """Into L2. The index may lie past the array's end."""
+    address = tirx.address_of(tirx.BufferLoad(array, [code.integer(index)]))
+    code.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1)))

@@ -10,22 +10,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
-
 from kiln.compiler.backends.cpu.machine import Machine, machine_of
-from kiln.compiler.backends.cpu.products import product_for
-from kiln.compiler.fusion.buffers import Array
+from kiln.compiler.backends.cpu.products import FEWEST_WEIGHTS_TO_NARROW, lossless_type, product_for
+from kiln.compiler.fusion.block_matmul import float_activations
 from kiln.compiler.fusion.integer_operands import EVERY_BYTE, IntegerDot, with_integer_operands
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor
-from kiln.compiler.ir.program import Conv, MatMul, Op
+from kiln.compiler.ir.program import BlockMatMul, Conv, MatMul, Op
 from kiln.compiler.ir.program_builder import ProgramBuilder
 
 # Fewer rows wait for the weights to arrive from memory, so rounding them would only add error.
 FEWEST_ROWS_TO_ROUND = 4
-# Fewer stay in cache, where widening them is only more work.
-FEWEST_WEIGHTS_TO_NARROW = 1 << 16
 # Without VNNI, x86 adds two products of bytes in 16 bits, and these weights cannot saturate them.
 UNSATURATING_WEIGHTS = range(-64, 65)
 
@@ -43,22 +39,16 @@ def native_ops(
             elif _rounds(op, machine):
                 left = rounded(op.inputs[0])
                 op = replace(op, left=left) if isinstance(op, MatMul) else replace(op, image=left)
-            elif isinstance(op, MatMul) and op.precision == "float32":
-                op = replace(op, precision=_lossless_type(weights))
+            elif (
+                isinstance(op, MatMul)
+                and op.precision == "float32"
+                and weights.size >= FEWEST_WEIGHTS_TO_NARROW
+            ):
+                op = replace(op, precision=lossless_type(weights, machine))
+        elif isinstance(op, BlockMatMul) and not (machine.is_x86 or machine.has_byte_dot):
+            op = replace(op, left=(float_activations(b, op),))
         b.ops.append(op)
     return with_integer_operands(b.ops, {**b.origins, **origins}, _integer_dot(machine))
-
-
-@np.errstate(over="ignore")
-def _lossless_type(weights: Array) -> str:
-    """The narrowest type that holds these exactly. Many float32 exports are of 16-bit checkpoints."""
-    if weights.size < FEWEST_WEIGHTS_TO_NARROW or weights.dtype != np.float32:
-        return "float32"
-    for dtype in ("bfloat16", "float16"):
-        pieces = np.nditer(weights, ["buffered", "external_loop"], buffersize=FEWEST_WEIGHTS_TO_NARROW)
-        if all(np.array_equal(np.asarray(piece).astype(dtype), piece) for piece in pieces):
-            return dtype
-    return "float32"
 
 
 def _rounds(op: MatMul | Conv, machine: Machine) -> bool:

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from kiln.compiler.backends.cpu.machine import machine_of
-from kiln.compiler.backends.cpu.products import Product, product_for
+from kiln.compiler.backends.cpu.products import Product, lossless_type, product_for
 from kiln.compiler.fusion.buffers import Array, Buffers, fill_stage
 from kiln.compiler.fusion.right_operand import constant_matrices, matrix_axes, matrix_number, right_element
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import Expr, Load, call, substitute
+from kiln.compiler.ir.expr import Expr, Load, Tensor, call, substitute
 from kiln.compiler.ir.program import axes_of, index_of
 from kiln.compiler.ir.stages import Contraction, Stage
 
@@ -23,6 +23,8 @@ from kiln.compiler.ir.stages import Contraction, Stage
 TALLEST_TILE = 8
 # Two FMA pipes with a latency of four cycles: a step with fewer sums in flight takes as long.
 SUMS_IN_FLIGHT = 8
+# Steps of the sum in one iteration of the loop: enough to hide its counter and the prefetch.
+UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,21 @@ class PanelContraction(Contraction):
     def step(self) -> int:
         return self.product.group
 
+    @property
+    def depth_multiple(self) -> int:
+        """The depth is cut into blocks only at multiples of this."""
+        return UNROLL
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the weights have to be widened before they are multiplied."""
+        return self.product.left == "float32" != self.product.right
+
 
 def with_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
     """A contraction's stage, after the one that packs its right operand if that is not constant."""
     core = stage.core
-    if not isinstance(core, Contraction):
+    if not isinstance(core, Contraction) or isinstance(core, PanelContraction):
         return [stage]
     tuning = buffers.tuning.at(stage.site)
     product = product_for(core.left.dtype, machine_of(tuning), core.precision)
@@ -69,6 +81,14 @@ def with_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         pack, size = partial(pack_panels, tile=tile, product=product), weights.shape[0] * tuning.expect(each)
         packed = weights.packed(buffers, (tile.columns, product), size, pack, product.panel_dtype)
         number = weights.number
+        source = buffers.sources.get(weights.buffer)
+        is_matrix = source is not None and source.shape == weights.shape[1:] and product.left == "float32"
+        if (
+            source is not None
+            and is_matrix
+            and product.right in ("float32", lossless_type(source, machine_of(tuning)))
+        ):
+            buffers.offer(source.T, partial(in_panel, packed, extents[1], tile, "float32"))
     else:
         axes = matrix_axes(stage, core)
         shape = (*(axis.extent for axis in axes), dims.product(core.extents), columns)
@@ -130,6 +150,14 @@ def pack_panels(weights: Array, tile: Tile, product: Product) -> Array:
 
 def packed_size(depth: Dim, columns: Dim, tile: Tile) -> Dim:
     return dims.ceil_div(columns, tile.columns) * depth * tile.columns
+
+
+def in_panel(panels: Tensor, height: Dim, tile: Tile, dtype: str, offset: Dim) -> Expr:
+    """The element at `offset` of the [N, height] array whose transpose was packed."""
+    column, row = offset // height, offset % height
+    return panels[(column // tile.columns * height + row) * tile.columns + column % tile.columns].astype(
+        dtype
+    )
 
 
 def pack_right(shape: Shape, tile: Tile, product: Product, value_at: Callable[[Shape], Expr]) -> Stage:

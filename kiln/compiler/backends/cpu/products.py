@@ -10,6 +10,9 @@ import numpy as np
 from kiln.compiler.backends.cpu.machine import Machine
 from kiln.compiler.ir.expr import INTEGERS
 
+# Fewer stay in cache, where widening them is only more work.
+FEWEST_WEIGHTS_TO_NARROW = 1 << 16
+
 
 @dataclass(frozen=True)
 class Product:
@@ -53,3 +56,13 @@ def product_for(left: str, machine: Machine, precision: str = "float32") -> Prod
     if left == "int16":
         return Product(left, left, 2 if machine.is_x86 else 1)
     return Product(left, left, 2) if left == "bfloat16" else Product(left, "int8", 4)
+
+
+@np.errstate(over="ignore")
+def lossless_type(weights: np.ndarray[Any, Any], machine: Machine) -> str:
+    """The narrowest type that holds these floats exactly. Many float32 exports are of 16-bit checkpoints."""
+    for dtype in ("bfloat16", "float16")[: 1 + machine.has_fma]:
+        pieces = np.nditer(weights, ["buffered", "external_loop", "zerosize_ok"], buffersize=1 << 16)
+        if all(np.array_equal(np.asarray(piece).astype(dtype), piece) for piece in pieces):
+            return dtype
+    return "float32"

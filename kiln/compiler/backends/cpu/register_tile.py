@@ -10,16 +10,13 @@ from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
-from kiln.compiler.backends.cpu.multiply import multiply_add
-from kiln.compiler.backends.cpu.panels import SUMS_IN_FLIGHT, Tile
+from kiln.compiler.backends.cpu.multiply import multiply_add, prefetch
+from kiln.compiler.backends.cpu.panels import SUMS_IN_FLIGHT, UNROLL, Tile
 from kiln.compiler.backends.cpu.products import Product
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Tir, int64, run, splat, vector_type
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Expr, Load, When
-
-# Steps of the sum in one iteration of the loop: enough to hide its counter and the prefetch.
-UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -82,11 +79,7 @@ class RegisterTile:
             with code.loop(iterations) as iteration:
                 for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
                     assert ahead is not None
-                    value = tirx.BufferLoad(
-                        ahead.array, [code.integer(ahead.start + iteration * pace + line)]
-                    )
-                    fetch = tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(value), 0, 2, 1)
-                    code.emit(tirx.Evaluate(fetch))
+                    prefetch(code, ahead.array, ahead.start + iteration * pace + line)
                 for k in range(UNROLL):
                     self._step(copies[k % count], rows, panel, iteration * UNROLL + k)
             for copy in copies[1:]:

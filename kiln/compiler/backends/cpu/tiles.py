@@ -10,8 +10,8 @@ from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.loops import Span, sweep, widening
-from kiln.compiler.backends.cpu.panels import PanelContraction, panel_count
-from kiln.compiler.backends.cpu.register_tile import UNROLL, RegisterTile, Stream, stream_from
+from kiln.compiler.backends.cpu.panels import UNROLL, PanelContraction, panel_count
+from kiln.compiler.backends.cpu.register_tile import RegisterTile, Stream, stream_from
 from kiln.compiler.backends.cpu.tasks import Split
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Tir
@@ -70,7 +70,7 @@ class TaskShare:
 
 
 @dataclass(frozen=True)
-class _DepthBlock:
+class DepthBlock:
     """One block of the contracted depth, over one panel."""
 
     point: Point  # every axis but the rows and the columns
@@ -119,7 +119,7 @@ class ContractionWriter:
             next_block = tap_span.count * depth_span.count * width - panels.count * size
             prefetch = weights + size + is_last_panel * (blocks_remain * (next_block + done) - done)
             source = self._weights(weights, tap_span.count * depth_span.count)
-            k_block = _DepthBlock(
+            k_block = DepthBlock(
                 point,
                 within * width,
                 tap_span,
@@ -157,12 +157,12 @@ class ContractionWriter:
             return Span(nth_block * size, dims.minimum(size, whole - nth_block * size))
 
         if taps == 1:
-            size = length + -length % UNROLL
+            size = length + -length % self.core.depth_multiple
             return -(-depth // size), lambda nth_block: (Span(0, 1), piece(nth_block, size, depth))
         size = max(length // depth, 1)
         return -(-taps // size), lambda nth_block: (piece(nth_block, size, taps), Span(0, depth))
 
-    def _tile(self, k_block: _DepthBlock, nth: Dim, partial_sums: Stream) -> None:
+    def _tile(self, k_block: DepthBlock, nth: Dim, partial_sums: Stream) -> None:
         code, rows = self.code, self.rows
         tile = self.block.tiles.start + nth
         top = code.name(rows.start(tile), self.row_axis.extent)
@@ -199,7 +199,7 @@ class ContractionWriter:
         from_memory = code.block(lambda: self._finish_from_memory(k_block, top, height, spilled))
         code.emit(tirx.IfThenElse(code.get(is_spilled), from_memory, None))
 
-    def _sum(self, registers: RegisterTile, k_block: _DepthBlock, rows: Sequence[Dim], nth_tile: Dim) -> None:
+    def _sum(self, registers: RegisterTile, k_block: DepthBlock, rows: Sequence[Dim], nth_tile: Dim) -> None:
         code, width, panels = self.code, self.tile.columns, self.code.arrays[self.core.right.tensor]
         tap_axis, depth_axis = axes_of(self.core.extents, "r")
         # The tiles divide the prefetching of the next depth block's weights, so that none waits for memory.
@@ -216,7 +216,7 @@ class ContractionWriter:
             ahead = Stream(panels, code.name(prefetch, dims.LARGEST_SIZE))
             registers.accumulate(lefts, weights, k_block.depth.count, ahead, pace)
 
-    def _finish_in_registers(self, k_block: _DepthBlock, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
+    def _finish_in_registers(self, k_block: DepthBlock, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
         code, lanes = self.code, self.tile.lanes
         for position, total in enumerate(sums):
             row, vector = divmod(position, self.tile.vectors)
@@ -226,7 +226,7 @@ class ContractionWriter:
             }
             finish(code, self.stage, k_block.point | at, code.hold(code.get(total), self.total, lanes), lanes)
 
-    def _finish_from_memory(self, k_block: _DepthBlock, top: Dim, height: Dim, spilled: Tir) -> None:
+    def _finish_from_memory(self, k_block: DepthBlock, top: Dim, height: Dim, spilled: Tir) -> None:
         code, width, columns = self.code, self.tile.columns, self.column_axis.extent
 
         def over(count: Dim) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES, instruction_for
+from kiln.compiler.fusion.block_matmul import as_gemv, as_matmul
 from kiln.compiler.fusion.buffers import Buffers
 from kiln.compiler.fusion.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
 from kiln.compiler.fusion.integer_operands import EVERY_BYTE, IntegerDot, with_integer_operands
@@ -13,17 +15,27 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.fusion.windows import is_depthwise, reach, with_channel_multiple
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor
-from kiln.compiler.ir.program import Compute, Conv, Op
+from kiln.compiler.ir.program import BlockMatMul, Compute, Conv, Op
 from kiln.compiler.ir.program_builder import ProgramBuilder
 from kiln.compiler.ir.stages import Stage
 
+# Each row reads the packed weights again, which up to here is less than unpacking them once writes and reads.
+MOST_ROWS_OF_A_GEMV = 8
 _INTEGER_DOT = IntegerDot(EVERY_BYTE, ("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
 
 
 def native_ops(
     ops: Sequence[Op], origins: Origins, outputs: Collection[Tensor], tuning: Tuning
 ) -> tuple[list[Op], Origins]:
-    return with_integer_operands(ops, origins, _INTEGER_DOT)
+    b = ProgramBuilder()
+    for op in ops:
+        b.start_node(origins.get(op.output, ""), "")
+        if isinstance(op, BlockMatMul):
+            is_decoding = tuning.expect(dims.product(op.output.shape[:-1])) <= MOST_ROWS_OF_A_GEMV
+            (as_gemv if is_decoding else as_matmul)(b, op)
+            op = replace(b.ops.pop(), output=op.output)
+        b.ops.append(op)
+    return with_integer_operands(b.ops, {**b.origins, **origins}, _INTEGER_DOT)
 
 
 def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:

@@ -17,7 +17,7 @@ import numpy as np
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.ir import expr
 from kiln.compiler.ir.expr import HALVES, Expr, Load, Tensor, array_identity
-from kiln.compiler.ir.program import Attention, Compute, Conv, MatMul, Op, Scatter
+from kiln.compiler.ir.program import Attention, Compute, Conv, Loop, MatMul, Op
 from kiln.compiler.ir.program_builder import ProgramBuilder, constant
 
 
@@ -49,11 +49,11 @@ class Narrowing:
             if dtype not in HALVES:
                 return op
             return replace(op, body=expr.rewrite(op.body, lambda load: self._load(load, dtype)))
-        if isinstance(op, Scatter):
-            return op
         if isinstance(op, Attention):
             return replace(op, precision=dtype)
-        return replace(op, body=tuple(self._narrowed(each, dtype) for each in op.body))
+        if isinstance(op, Loop):
+            return replace(op, body=tuple(self._narrowed(each, dtype) for each in op.body))
+        return op
 
     def _load(self, load: Load, dtype: str) -> Expr:
         """Biases and scales, which have one long axis, are too small to be worth their error."""

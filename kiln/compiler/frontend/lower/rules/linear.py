@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from kiln.compiler.frontend.lower import quantized
+from kiln.compiler.frontend.lower.block_products import block_matmul
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import MICROSOFT, NUMBERS, rule
+from kiln.compiler.frontend.lower.rules.block_quantization import becomes_matmul_n_bits
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import FLOATS, Tensor
 from kiln.compiler.ir.program_builder import ProgramBuilder
@@ -12,7 +14,11 @@ from kiln.compiler.ir.program_builder import ProgramBuilder
 
 @rule("MatMul", dtypes=NUMBERS)
 def matmul(b: ProgramBuilder, op: Operation) -> Tensor:
-    return vector_or_matrix_product(b, op.tensor(0), op.tensor(1), op.shape)
+    left, right = op.tensor(0), op.tensor(1)
+    if weights := b.block_weights.get(right):
+        b.require(left.shape[-1] - right.shape[0], "the contracted sizes must be equal")
+        return block_matmul(b, left, weights, in_bytes=becomes_matmul_n_bits(op, weights))
+    return vector_or_matrix_product(b, left, right, op.shape)
 
 
 @rule("MatMulInteger16", domain=MICROSOFT, dtypes=("int16",))

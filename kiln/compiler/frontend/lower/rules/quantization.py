@@ -5,6 +5,7 @@ from __future__ import annotations
 from kiln.compiler.frontend.lower import quantized
 from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, MICROSOFT, rule
+from kiln.compiler.frontend.lower.rules.block_quantization import NIBBLES, blocked_weights
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import Expr, Tensor, call, const, equal, select
@@ -33,9 +34,13 @@ def quantize(b: ProgramBuilder, op: Operation, *, axis: int = 1, block_size: int
     return b.map(element, x, scale, zero, shape=x.shape)
 
 
-@rule("DequantizeLinear", dtypes=(*_QUANTIZED, "int32"), attributes={"output_dtype": ANY_VALUE})
+@rule("DequantizeLinear", dtypes=(*_QUANTIZED, *NIBBLES, "int32"), attributes={"output_dtype": ANY_VALUE})
 @rule("DequantizeLinear", domain=MICROSOFT, dtypes=(*_QUANTIZED, "int32"))
 def dequantize(b: ProgramBuilder, op: Operation, *, axis: int = 1, block_size: int = 0) -> Tensor:
+    if (weights := blocked_weights(op, axis, block_size)) is not None:
+        matrix = b.compute(op.shape, lambda i: weights.element(*i))
+        b.block_weights[matrix] = weights
+        return matrix
     x = op.tensor(0)
     return quantized.dequantize(b, Quantized(x, *parameters(b, op, 1, x.shape, axis, block_size)))
 
