@@ -126,9 +126,8 @@ def _integer_tile(rows: Dim, columns: Dim, tuning: Tuning) -> Tile:
     """With 32 registers the integer and the float sums both fit. With 16 the float ones wait in L1."""
     machine = machine_of(tuning)
     shapes = [(4, 3), (6, 2)] if machine.registers > 16 else [(4, 2), (3, 3)]
-    shapes.sort(
-        key=lambda shape: -tuning.expect(columns) % (shape[1] * machine.lanes) * 16 > tuning.expect(columns)
-    )
+    count = tuning.expect(columns)
+    shapes.sort(key=lambda shape: 16 * (-count % (shape[1] * machine.lanes)) // count)  # by sixteenths wasted
     height, vectors = shapes[tuning.variant.tile % len(shapes)]
     return Tile(max(min(height, dims.interval(rows)[1]), 1), vectors, machine.lanes)
 

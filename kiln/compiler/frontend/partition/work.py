@@ -13,8 +13,8 @@ _MATMULS = frozenset({
     "MatMulNBits", "QLinearMatMul",
 })  # fmt: skip
 _BYTE_PRODUCTS = frozenset({
-    "ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm", "QLinearConv",
-    "QLinearMatMul",
+    "ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "QGemm",
+    "QLinearConv", "QLinearMatMul",
 })  # fmt: skip
 _CONV_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
 # The shapes of their tensors say nothing of their work.
@@ -41,6 +41,7 @@ def has_byte_products(graph: Graph) -> bool:
     return any(
         node.op_type in _BYTE_PRODUCTS
         or (node.op_type in ("Conv", "Gemm", "MatMul") and all(map(is_dequantized, node.inputs[:2])))
+        or (node.op_type == "DequantizeLinear" and node.attributes.get("block_size"))
         for node in graph.nodes
     )
 
