@@ -144,7 +144,7 @@ class _Stager:
         self, op: Compute | MatMul | BlockMatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
     ) -> list[Stage]:
         buffers = self.buffers
-        buffers.tuning = self.tuning.at(_site(op, self.tuning))
+        buffers.tuning = self.tuning.at(_site(op, self.tuning.packing))
         order = tuple(range(op.output.rank)) if row_major else None
         if isinstance(op, Compute):
             stage = _compute_stage(op, buffers, order, keeps_rows=in_loop)

@@ -30,6 +30,15 @@ class Tuning:
     disabled_passes: frozenset[str] = frozenset()
     variants: Mapping[str, Variant] = field(default_factory=dict)  # by site: an op's kind and sizes
     site: str = ""
+    is_decoding: bool = False  # every call has one new token
+    packed_for: Mapping[Symbol, int] | None = (
+        None  # the usual sizes of another phase, whose weights this shares
+    )
+
+    @property
+    def packing(self) -> Tuning:
+        """For the choices that decide how weights are packed."""
+        return replace(self, usual={**self.usual, **self.packed_for}) if self.packed_for else self
 
     @property
     def variant(self) -> Variant:

@@ -16,6 +16,7 @@ from kiln.compiler.ir.program import Program
 from kiln.compiler.link import relax_module, toolchain
 from kiln.compiler.link.backends import backend_for
 from kiln.compiler.link.emit_c import op_type, plans_source
+from kiln.compiler.link.phases import schedule_phases
 from kiln.compiler.link.plan import Plan, make_plan
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
@@ -84,7 +85,10 @@ class Library:
 def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
     tuning = settings.tuning
     backend = backend_for(settings.target)
-    schedules = [backend.schedule(each, settings.of_program(n).tuning) for n, each in enumerate(programs)]
+    schedules = [
+        schedule_phases(each, settings.of_program(n).tuning, backend.schedule)
+        for n, each in enumerate(programs)
+    ]
     # On a GPU, each node uploads its whole initializer.
     layouts = lay_out_weights(schedules, may_share=not is_gpu(settings.target))
     plans = [make_plan(*each, tuning) for each in zip(programs, schedules, layouts, strict=True)]

@@ -16,11 +16,12 @@ from kiln.compiler.backends.cpu.panels import SUMS_IN_FLIGHT, TALLEST_TILE, Tile
 from kiln.compiler.backends.cpu.products import Product
 from kiln.compiler.backends.cpu.tasks import TASKS_FOR_A_THREAD, Split, even_block
 from kiln.compiler.fusion.fused import Fused
+from kiln.compiler.fusion.key_window import key_window
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape
 from kiln.compiler.ir.expr import Call, Expr, Index, Total
-from kiln.compiler.ir.program import Attention
+from kiln.compiler.ir.program import Attention, axes_of
 from kiln.compiler.ir.stages import AttentionCore, Stage
 
 SHARED_AREAS = 3  # of a kernel's `scratch_offsets`, those that serve all of a task's panels
@@ -34,8 +35,14 @@ QUERIES_IN_A_TASK = 128
 
 
 def accepts_attention(op: Attention, tuning: Tuning) -> bool:
-    """Queries that cannot fill half a vector have few scores, and are faster as separate products."""
-    return 2 * dims.interval(op.output.shape[-2])[1] > machine_of(tuning).lanes
+    """Queries that cannot fill half a vector have few scores, and are faster as separate products,
+    unless those would visit keys that they cannot see."""
+    has_window = key_window(op.score, axes_of(op.score_shape)[-1], op.hidden) is not None
+    return has_window or _fills_vectors(dims.interval(op.output.shape[-2])[1], tuning)
+
+
+def _fills_vectors(queries: int, tuning: Tuning) -> bool:
+    return 2 * queries > machine_of(tuning).lanes
 
 
 def tile_of(vectors: int, machine: Machine) -> Tile:
@@ -125,9 +132,22 @@ class AttentionKernel(Kernel):
         return self.scratch_offsets[SHARED_AREAS] + self.split.block_tiles * self.panel_bytes
 
 
-def attention_kernel(fused: Fused, tuning: Tuning) -> AttentionKernel:
+@dataclass(frozen=True)
+class RowAttentionKernel(Kernel):
+    @property
+    def scratch_offsets(self) -> Shape:
+        """Where one query's scores start, and their end."""
+        return CACHE_LINE, CACHE_LINE + 4 * self.stages[0].extents[0]
+
+
+def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
     (stage,), machine = fused.stages, machine_of(tuning)
     queries = stage.shape[-2]
+    if not _fills_vectors(
+        tuning.expect(queries) if tuning.is_decoding else dims.interval(queries)[1], tuning
+    ):
+        split = Split(stage.shape[:-1], 1, 1)
+        return RowAttentionKernel(fused.stages, fused.parameters, fused.symbols, (), split, machine)
     widest = _panel_vectors(stage, tuning)
     few = max(machine.lanes // 5, 1)  # measured: from here on, idle lanes cost less than summing across them
     if isinstance(queries, int):

@@ -9,7 +9,7 @@ from pathlib import Path
 import tvm
 from tvm import ir, tirx
 
-from kiln.compiler.backends.cpu.attention import AttentionKernel
+from kiln.compiler.backends.cpu.attention import AttentionKernel, RowAttentionKernel
 from kiln.compiler.backends.cpu.block_panels import BlockPanels
 from kiln.compiler.backends.cpu.block_tiles import BlockWriter
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
@@ -18,6 +18,7 @@ from kiln.compiler.backends.cpu.loops import Span, write_loops
 from kiln.compiler.backends.cpu.multiply import with_instructions
 from kiln.compiler.backends.cpu.online_softmax import write_attention
 from kiln.compiler.backends.cpu.panels import PanelContraction
+from kiln.compiler.backends.cpu.row_attention import write_row_attention
 from kiln.compiler.backends.cpu.tiles import ContractionWriter, TaskShare, divide_rows
 from kiln.compiler.backends.tir.builder import Tir, int64
 from kiln.compiler.ir import dims
@@ -44,6 +45,8 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     addresses = [tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets]
     if isinstance(kernel, AttentionKernel):
         write_attention(code, kernel, outer, _nth_block(row_block, split.block_tiles, split.tiles), addresses)
+    elif isinstance(kernel, RowAttentionKernel):
+        write_row_attention(code, kernel, outer, Span(row_block, 1), addresses[0])
     else:
         _write_stages(code, kernel, outer, row_block, panel_block, addresses)
     code.save_faults(scratch)

@@ -100,7 +100,7 @@ def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
         elif slides:
             _slide_window(code, stage, core, point, spans[-1])
         elif across:
-            finish(code, stage, point, _reduce_across_lanes(code, core, point), 1)
+            finish(code, stage, point, reduce_across_lanes(code, core, point), 1)
         else:
 
             def reduce(positions: list[Dim], width: int) -> None:
@@ -168,7 +168,7 @@ def _together(core: Reduction) -> int:
     return TOTALS_IN_FLIGHT if operation_count(core.body) < 12 else 1
 
 
-def _reduce_across_lanes(code: CpuEmitter, core: Reduction, point: Point) -> Expr:
+def reduce_across_lanes(code: CpuEmitter, core: Reduction, point: Point) -> Expr:
     lanes, dtype = code.machine.lanes, core.body.dtype
     *outer, last = axes_of(core.extents, "r")
     totals: dict[int, list[Tir]] = {}

@@ -22,6 +22,7 @@ from kiln.compiler.backends.cpu.panels import Tile
 from kiln.compiler.backends.cpu.products import Product
 from kiln.compiler.backends.cpu.register_tile import RegisterTile, Stream
 from kiln.compiler.backends.cpu.transpose import transposed
+from kiln.compiler.backends.cpu.visible_keys import visible_keys
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.approximations import softmax_exp
 from kiln.compiler.backends.tir.builder import Tir, vector_type
@@ -32,7 +33,7 @@ from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim
 from kiln.compiler.ir.expr import Expr, Total, const, select
 from kiln.compiler.ir.program import axes_of, index_of
-from kiln.compiler.ir.stages import Stage
+from kiln.compiler.ir.stages import AttentionCore, Stage
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,16 @@ def write_attention(
             position = code.name(panels.start + nth, kernel.split.tiles)
             yield _PanelWriter(code, kernel, outer, position, [*scratch[1:SHARED_AREAS], *own])
 
-    keys = kernel.core.extents[0]
+    stage, width = kernel.stage, kernel.panel_width
+    queries = Span(
+        panels.start * width, dims.minimum(panels.count * width, stage.shape[-2] - panels.start * width)
+    )
+    keys = visible_keys(code, stage, dict(zip(stage.axes, outer, strict=False)), queries)
     with each_panel() as panel:
         panel.start()
-    with code.loop(dims.ceil_div(keys, kernel.key_block)) as nth:
-        block = _block(code, nth, kernel.key_block, keys)
+    with code.loop(dims.ceil_div(keys.count, kernel.key_block)) as nth:
+        block = _block(code, nth, kernel.key_block, keys.count)
+        block = Span(keys.start + block.start, block.count)
         values = _block_of_values(code, kernel, outer, block, scratch[0])
         with each_panel() as panel:
             panel.attend(block, values)
@@ -157,6 +163,15 @@ class _PanelWriter:
                 self.sums.write(column, vector, zero)
 
     def attend(self, block: Span, values: Stream) -> None:
+        """Leaves out the end of the block that these queries cannot see, as under a causal mask."""
+        keys = visible_keys(self.code, self.stage, self.point, self.rows)
+        if keys.count == self.key_axis.extent:
+            return self._attend(block, values)
+        count = dims.clamp(keys.start + keys.count - block.start, 0, block.count)
+        seen = Span(block.start, self.code.name(count, self.kernel.key_block + 1))
+        return self.code.branch(seen.count - 1, partial(self._attend, seen, values))
+
+    def _attend(self, block: Span, values: Stream) -> None:
         for term, panel in self.terms.items():
             if self.key_axis in term.variables:
                 self._pack(term, self.key_axis, block, panel)
@@ -315,7 +330,7 @@ class _PanelWriter:
         code, lanes, width, square = self.code, self.lanes, self.column_axis.extent, self._square("float32")
         with code.loop(self.vectors) as vector:
             total = self.totals.read(0, vector)
-            is_zero = self._is_zero(self.peaks.read(0, vector), total)
+            is_zero = is_zero_row(self.core, self.peaks.read(0, vector), total)
             scale = code.hold(code.value(1 / total, lanes), "float32", lanes)
             rows = _block(code, vector, lanes, self.rows.count)
             with code.loop(dims.ceil_div(width, lanes)) as nth:
@@ -338,12 +353,13 @@ class _PanelWriter:
 
                     sweep(code, Span(0, part.count), store)
 
-    def _is_zero(self, peak: Expr, total: Expr) -> Expr:
-        """The total is NaN if any score was NaN or +inf, 0 if all were -inf, and otherwise 1 or more."""
-        is_zero = expr.if_less(0, self.key_axis.extent, const(False, "bool"), const(True, "bool"))
-        if self.core.hidden is not None:
-            is_zero = is_zero | ((peak <= self.core.hidden) & (total >= 0))
-        return is_zero | ~(total > 0) if self.core.zeroes_nan else is_zero
+
+def is_zero_row(core: AttentionCore, peak: Expr, total: Expr) -> Expr:
+    """The total is NaN if any score was NaN or +inf, 0 if all were -inf, and otherwise 1 or more."""
+    is_zero = expr.if_less(0, core.extents[0], const(False, "bool"), const(True, "bool"))
+    if core.hidden is not None:
+        is_zero = is_zero | ((peak <= core.hidden) & (total >= 0))
+    return is_zero | ~(total > 0) if core.zeroes_nan else is_zero
 
 
 def _replaced(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:

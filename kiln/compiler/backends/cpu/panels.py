@@ -112,7 +112,7 @@ def panel_count(stage: Stage) -> Dim:
 def choose_tile(rows: Dim, columns: Dim, product: Product, tuning: Tuning) -> Tile:
     """The tile that fits the registers and takes the fewest cycles, counting what the edges waste."""
     machine = machine_of(tuning)
-    m, n = tuning.expect(rows), tuning.expect(columns)
+    m, n = tuning.packing.expect(rows), tuning.expect(columns)
     if isinstance(rows, dims.Term):
         m = max(m, min(dims.interval(rows)[1], TALLEST_TILE))  # the panels must serve taller calls too
     spare = product.spare_registers(machine)

@@ -112,8 +112,12 @@ class TirBuilder:
         """A plain variable for `value`, which lies below `extent`: it keeps later algebra small."""
         if isinstance(value, int):
             return value
+        return self.index(self.integer(value), extent)
+
+    def index(self, value: Tir, extent: Dim) -> Dim:
+        """An int64 that the kernel has computed, and that lies below `extent`."""
         axis = Axis(f"n{next(self._names)}", extent)
-        self.known[axis] = self.integer(value)
+        self.known[axis] = value
         return axis.dim
 
     def array_at(self, address: Tir, dtype: str) -> Tir:

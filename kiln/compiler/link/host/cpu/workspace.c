@@ -9,6 +9,8 @@ enum { HUGE_PAGE = 2 << 20 };
 
 bool memory_reserve(Memory *memory, size_t size) {
   if (memory->data && size <= memory->size) return true;
+  /* A decoder's sizes grow a little at every call. */
+  if (memory->data && size < memory->size + memory->size / 4) size += size / 4;
   size_t alignment = size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE;
   free(memory->data);
   *memory = (Memory){0};

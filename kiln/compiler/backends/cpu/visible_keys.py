@@ -1,0 +1,31 @@
+"""The run of keys that some queries of an attention can see, worked out in the kernel."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.loops import Span
+from kiln.compiler.backends.tir.builder import int64
+from kiln.compiler.backends.tir.results import Point
+from kiln.compiler.fusion.key_window import key_window
+from kiln.compiler.ir import expr
+from kiln.compiler.ir.program import axes_of
+from kiln.compiler.ir.stages import AttentionCore, Stage
+
+
+def visible_keys(code: CpuEmitter, stage: Stage, outer: Point, queries: Span) -> Span:
+    assert isinstance(stage.core, AttentionCore)
+    key = axes_of(stage.core.extents, "r")[0]
+    window = key_window(stage.core.score, key, stage.core.hidden)
+    if window is None:
+        return Span(0, key.extent)
+    begin, end = code.local("int64"), code.local("int64")
+    code.set(begin, code.integer(key.extent))
+    code.set(end, int64(0))
+    with code.loop(queries.count) as nth:
+        at = outer | {stage.axes[-2]: queries.start + nth}
+        code.set(begin, tirx.Min(code.get(begin), code.value(expr.substitute(window.begin, at), 1)))
+        code.set(end, tirx.Max(code.get(end), code.value(expr.substitute(window.end, at), 1)))
+    count = code.bind(tirx.Max(tirx.Sub(code.get(end), code.get(begin)), int64(0)))
+    return Span(code.index(code.get(begin), key.extent + 1), code.index(count, key.extent + 1))

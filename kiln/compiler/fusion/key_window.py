@@ -1,0 +1,42 @@
+"""Reads from an attention's score which keys a query can see, so that the others need not be visited.
+
+A score that is replaced where `key < end` or `begin <= key` fails gives such a bound. One to which a mask is
+added does not, since a NaN among the hidden keys still counts there.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from kiln.compiler.ir import expr
+from kiln.compiler.ir.dims import Axis
+from kiln.compiler.ir.expr import Call, Const, Expr, Index, Total
+
+
+@dataclass(frozen=True)
+class KeyWindow:
+    """int64 values that may vary with the query. Both lie from 0 to the count of keys."""
+
+    begin: Expr
+    end: Expr
+
+
+def key_window(score: Expr, key: Axis, hidden: float | None) -> KeyWindow | None:
+    """None where a query may see every key."""
+    zero, count = expr.index_value(0), expr.index_value(key.extent)
+    begin, end = zero, count
+
+    def is_fixed(bound: Expr) -> bool:
+        return key not in bound.variables and Total("float32") not in expr.walk(bound)
+
+    while isinstance(score, Call) and score.op == "select":
+        condition, score, otherwise = score.args
+        if not isinstance(otherwise, Const) or otherwise.value > (-math.inf if hidden is None else hidden):
+            break
+        match condition:
+            case Call(op="lt", args=(Index(dim=position), bound)) if position == key.dim and is_fixed(bound):
+                end = expr.call("min", end, expr.call("max", bound, zero))
+            case Call(op="le", args=(bound, Index(dim=position))) if position == key.dim and is_fixed(bound):
+                begin = expr.call("max", begin, expr.call("min", bound, count))
+    return None if (begin, end) == (zero, count) else KeyWindow(begin, end)
