@@ -6,12 +6,12 @@ from kiln.compiler.fusion.buffers import Buffers, Order, fill_stage
 from kiln.compiler.fusion.matmul import runs_along
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Axis, Dim
-from kiln.compiler.ir.expr import Load, Tensor, Total
+from kiln.compiler.ir.expr import Call, Load, Tensor, Total
 from kiln.compiler.ir.program import Attention, axes_of, index_of
 from kiln.compiler.ir.stages import AttentionCore, Stage
 
 
-def attention_stages(op: Attention, buffers: Buffers, order: Order) -> list[Stage]:
+def attention_stages(op: Attention, buffers: Buffers, order: Order, *, reads_halves: bool) -> list[Stage]:
     """The last is the attention. Those before it copy the operands that cannot be read where they are."""
     *batch, queries, width = op.output.shape
     shape = (*(size for size in batch if size != 1), queries, width)
@@ -24,6 +24,9 @@ def attention_stages(op: Attention, buffers: Buffers, order: Order) -> list[Stag
     def matrix(tensor: Tensor, rows: Axis, columns: Axis) -> Load:
         index = (*batch_index, *index_of((rows, columns)))
         element = buffers.flatten(tensor[index])
+        match element:
+            case Call(op="cast", args=(Load(dtype="float16") as half,)) if reads_halves and rows is key_axis:
+                element = half
         is_plain = isinstance(element, Load) and runs_along(element, columns)
         if isinstance(element, Load) and is_plain and dims.stride_of(element.index[0], rows) is not None:
             return element

@@ -89,6 +89,7 @@ class StagingRules:
     conv_stages: Callable[[Conv, Buffers], list[Stage]]  # chooses the algorithm
     # Whether to fuse an attention, which `native_ops` then sees as one op.
     accepts_attention: Callable[[Attention, Tuning], bool] = lambda op, tuning: False
+    attends_to_halves: bool = False  # whether its attention reads float16 keys and values where they are
 
 
 def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Staged:
@@ -154,7 +155,7 @@ class _Stager:
             made = (
                 matmul_stages(op, buffers, order)
                 if isinstance(op, MatMul)
-                else attention_stages(op, buffers, order)
+                else attention_stages(op, buffers, order, reads_halves=self.rules.attends_to_halves)
             )
         elif isinstance(op, BlockMatMul):
             made = block_matmul_stages(op, buffers)

@@ -24,7 +24,7 @@ from kiln.compiler.ir.expr import Call, Expr, Index, Total
 from kiln.compiler.ir.program import Attention, axes_of
 from kiln.compiler.ir.stages import AttentionCore, Stage
 
-SHARED_AREAS = 3  # of a kernel's `scratch_offsets`, those that serve all of a task's panels
+SHARED_AREAS = 4  # of a kernel's `scratch_offsets`, those that serve all of a task's panels
 WIDEST_PANEL = 4  # in vectors
 # Every tile's height divides this, or nearly.
 KEYS_IN_A_STEP = 24
@@ -93,16 +93,20 @@ class AttentionKernel(Kernel):
         return self.split.tile_rows
 
     @property
-    def copies_values(self) -> bool:
-        """The sum walks down the values' rows, which collide in L1 where they lie far apart.
-        Several panels repay a copy."""
-        return self.split.block_tiles > 1
+    def copy_pitches(self) -> tuple[Dim, Dim]:
+        """For a block of keys and one of values: the length of a row in its float32 copy, or 0 if it has
+        none.
 
-    @property
-    def value_pitch(self) -> Dim:
-        """An odd number of cache lines, so that the copied rows spread over every set."""
-        line = CACHE_LINE // 4
-        return (dims.ceil_div(self.stage.shape[-1], line) // 2 * 2 + 1) * line
+        The sum walks down the values' rows, which collide in L1 where they lie far apart, so several panels
+        repay a copy. A row is an odd number of cache lines, so that the rows spread over every set.
+        """
+        line, core = CACHE_LINE // 4, self.core
+        is_copied = core.key.dtype != "float32", core.value.dtype != "float32" or self.split.block_tiles > 1
+        keys, values = (
+            (dims.ceil_div(width, line) // 2 * 2 + 1) * line
+            for width in (core.extents[1], self.stage.shape[-1])
+        )
+        return keys * is_copied[0], values * is_copied[1]
 
     @property
     def terms(self) -> list[Expr]:
@@ -110,15 +114,16 @@ class AttentionKernel(Kernel):
 
     @property
     def scratch_offsets(self) -> Shape:
-        """Where these start: copied values, a square to transpose and the scores; then the first panel's
-        queries, sums, peaks, totals and terms; and their end. Tiles and squares overrun their last rows."""
+        """Where these start: copied keys and values, a square to transpose and the scores; then the first
+        panel's queries, sums, peaks, totals and terms; and their end. Tiles and squares overrun their last
+        rows."""
         lanes, spare = self.machine.lanes, max(self.machine.lanes, TALLEST_TILE)
         heights = (self.key_block + spare, self.core.extents[1] + spare, self.stage.shape[-1] + spare, 1, 1)
         row_bytes = [4 * height for height in heights]
         row_bytes += [np.dtype(packed_dtype(term)).itemsize * (self.key_block + spare) for term in self.terms]
         offsets: list[Dim] = [CACHE_LINE]
-        values = 4 * self.key_block * self.value_pitch * self.copies_values
-        for size in (values, 8 * lanes * lanes, *(each * self.panel_width for each in row_bytes)):
+        copies = (4 * self.key_block * pitch for pitch in self.copy_pitches)
+        for size in (*copies, 8 * lanes * lanes, *(each * self.panel_width for each in row_bytes)):
             offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)
         return tuple(offsets)
 

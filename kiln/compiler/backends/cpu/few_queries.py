@@ -31,7 +31,7 @@ class FewQueries:
     def scores_stage(self) -> Stage:
         core, shape = self.kernel.core, (self.queries.count, self.keys.count)
         (row, key), (step,) = _indices(shape, core.extents[1])
-        term = self._at(core.query * core.key, row, key, step, 0)
+        term = self._at(core.query * core.key.astype("float32"), row, key, step, 0)
         total = Reduction("add", core.extents[1:], term)
         return Stage(self.scores, shape, key * self.kernel.panel_width + row, Total("float32"), total)
 
@@ -39,7 +39,7 @@ class FewQueries:
         width, shape = self.kernel.panel_width, (self.queries.count, self.kernel.stage.shape[-1])
         (row, column), (key,) = _indices(shape, self.keys.count)
         weight = Load("float32", self.scores, (key * width + row,))
-        term = weight * self._at(self.kernel.core.value, row, key, 0, column)
+        term = weight * self._at(self.kernel.core.value.astype("float32"), row, key, 0, column)
         offset = column * width + row
         value = Load("float32", self.sums, (offset,)) + Total("float32")
         return Stage(self.sums, shape, offset, value, Reduction("add", (self.keys.count,), term))

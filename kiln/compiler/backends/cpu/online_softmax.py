@@ -79,7 +79,7 @@ def write_attention(
                 for address in scratch[SHARED_AREAS:]
             ]
             position = code.name(panels.start + nth, kernel.split.tiles)
-            yield _PanelWriter(code, kernel, outer, position, [*scratch[1:SHARED_AREAS], *own])
+            yield _PanelWriter(code, kernel, outer, position, [*scratch[2:SHARED_AREAS], *own])
 
     stage, width = kernel.stage, kernel.panel_width
     queries = Span(
@@ -91,32 +91,33 @@ def write_attention(
     with code.loop(dims.ceil_div(keys.count, kernel.key_block)) as nth:
         block = _block(code, nth, kernel.key_block, keys.count)
         block = Span(keys.start + block.start, block.count)
-        values = _block_of_values(code, kernel, outer, block, scratch[0])
+        operands = [_block_of(code, kernel, side, outer, block, scratch[side]) for side in (0, 1)]
         with each_panel() as panel:
-            panel.attend(block, values)
+            panel.attend(block, operands)
     with each_panel() as panel:
         panel.finish()
 
 
-def _block_of_values(
-    code: CpuEmitter, kernel: AttentionKernel, outer: Sequence[Dim], block: Span, room: Tir
+def _block_of(
+    code: CpuEmitter, kernel: AttentionKernel, side: int, outer: Sequence[Dim], block: Span, room: Tir
 ) -> Stream:
-    """The first column of a block's values: where they are, or in a copy that this writes."""
-    value, width = kernel.core.value, kernel.stage.shape[-1]
-    key_axis, column_axis = axes_of(kernel.core.extents, "r")[0], kernel.stage.axes[-1]
-    stride = dims.stride_of(value.index[0], key_axis)
+    """The first column of a block's keys (side 0) or values: where they are, or in a copy that this
+    writes."""
+    key_axis, depth_axis = axes_of(kernel.core.extents, "r")
+    operand, column_axis = [(kernel.core.key, depth_axis), (kernel.core.value, kernel.stage.axes[-1])][side]
+    stride, pitch = dims.stride_of(operand.index[0], key_axis), kernel.copy_pitches[side]
     assert stride is not None
     first: Point = dict(zip(kernel.stage.axes, outer, strict=False))
     first |= {key_axis: block.start, column_axis: 0}
-    start, stride = (dims.substitute(dim, first) for dim in (value.index[0], stride))
-    if not kernel.copies_values:
-        return Stream(code.arrays[value.tensor], start, stride=stride)
-    copy, shape = flat_buffer(dims.LARGEST_SIZE), (block.count, width)
+    start, stride = (dims.substitute(dim, first) for dim in (operand.index[0], stride))
+    if pitch == 0:
+        return Stream(code.arrays[operand.tensor], start, stride=stride)
+    copy, shape = flat_buffer(dims.LARGEST_SIZE), (block.count, column_axis.extent)
     code.declare(copy, room)
     key, column = index_of(axes_of(shape))
-    element = value.tensor[start + key * stride + column]
-    write_loops(code, Stage(copy, shape, key * kernel.value_pitch + column, element), ())
-    return Stream(code.arrays[copy], stride=kernel.value_pitch)
+    element = operand.tensor[start + key * stride + column].astype("float32")
+    write_loops(code, Stage(copy, shape, key * pitch + column, element), ())
+    return Stream(code.arrays[copy], stride=pitch)
 
 
 def _block(code: CpuEmitter, nth: Dim, size: int, whole: Dim) -> Span:
@@ -162,22 +163,22 @@ class _PanelWriter:
             with self.code.loop(self.column_axis.extent) as column:
                 self.sums.write(column, vector, zero)
 
-    def attend(self, block: Span, values: Stream) -> None:
+    def attend(self, block: Span, operands: Sequence[Stream]) -> None:
         """Leaves out the end of the block that these queries cannot see, as under a causal mask."""
         keys = visible_keys(self.code, self.stage, self.point, self.rows)
         if keys.count == self.key_axis.extent:
-            return self._attend(block, values)
+            return self._attend(block, operands)
         count = dims.clamp(keys.start + keys.count - block.start, 0, block.count)
         seen = Span(block.start, self.code.name(count, self.kernel.key_block + 1))
-        return self.code.branch(seen.count - 1, partial(self._attend, seen, values))
+        return self.code.branch(seen.count - 1, partial(self._attend, seen, operands))
 
-    def _attend(self, block: Span, values: Stream) -> None:
+    def _attend(self, block: Span, operands: Sequence[Stream]) -> None:
         for term, panel in self.terms.items():
             if self.key_axis in term.variables:
                 self._pack(term, self.key_axis, block, panel)
         few, in_tiles = (
             self.kernel.few_queries,
-            partial(self._attend_in_tiles, block, values, self.kernel.widths),
+            partial(self._attend_in_tiles, block, operands, self.kernel.widths),
         )
         self.code.branch(few - self.rows.count if few else -1, partial(self._attend_few, block), in_tiles)
 
@@ -219,11 +220,11 @@ class _PanelWriter:
             self.sums.write(column, 0, self.sums.read(column, 0) * factor)
         write_loops(code, products.sums_stage(), ())
 
-    def _attend_in_tiles(self, block: Span, values: Stream, widths: Sequence[int]) -> None:
+    def _attend_in_tiles(self, block: Span, operands: Sequence[Stream], widths: Sequence[int]) -> None:
         def with_widest() -> None:
             tile = tile_of(widths[0], self.code.machine)
-            self._multiply_keys(block, tile)
-            self._add_values(block, values, tile, self._weigh(block, range(tile.vectors)))
+            self._multiply_keys(block, operands[0], tile)
+            self._add_values(block, operands[1], tile, self._weigh(block, range(tile.vectors)))
 
         if len(widths) == 1:
             with_widest()
@@ -231,7 +232,7 @@ class _PanelWriter:
             self.code.branch(
                 self.vectors - widths[1] - 1,
                 with_widest,
-                partial(self._attend_in_tiles, block, values, widths[1:]),
+                partial(self._attend_in_tiles, block, operands, widths[1:]),
             )
 
     def _in_tiles(self, count: Dim, tallest: int, write: Callable[[Dim, list[Dim]], None]) -> None:
@@ -251,12 +252,12 @@ class _PanelWriter:
                 top, [top, *(code.name(dims.minimum(top + n, count - 1), count) for n in range(1, tallest))]
             )
 
-    def _multiply_keys(self, block: Span, tile: Tile) -> None:
-        code, key = self.code, self.core.key
+    def _multiply_keys(self, block: Span, first: Stream, tile: Tile) -> None:
+        code = self.code
 
         def multiply(top: Dim, rows: list[Dim]) -> None:
-            places = (self.point | {self.key_axis: block.start + row, self.depth_axis: 0} for row in rows)
-            keys = [Stream(code.arrays[key.tensor], dims.substitute(key.index[0], at)) for at in places]
+            assert first.stride is not None
+            keys = [Stream(first.array, first.start + row * first.stride) for row in rows]
             registers = RegisterTile(code, tile, Product(), len(rows))
             registers.clear()
             registers.accumulate(keys, self.queries.stream, self.depth_axis.extent)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from kiln.compiler.backends.cpu.attention import RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
@@ -55,12 +57,14 @@ def write_row_attention(
                 (core.value, 0, column_axis.extent),
             ):
                 (first,) = expr.loads(at(operand, nth + ahead))[:1]
-                for line in range(0, width if isinstance(width, int) else 1, CACHE_LINE // 4):
+                for line in range(
+                    0, width if isinstance(width, int) else 1, CACHE_LINE // np.dtype(operand.dtype).itemsize
+                ):
                     prefetch(code, code.arrays[first.tensor], first.index[0] + line)
             dot = Reduction(
                 "add",
                 core.extents[1:],
-                at(core.query * core.key, nth, *index_of(axes_of(core.extents[1:], "r"))),
+                at(core.query * core.key.astype("float32"), nth, *index_of(axes_of(core.extents[1:], "r"))),
             )
             code.store(scores, nth, code.value(reduce_across_lanes(code, dot, {}), 1), 1)
 
@@ -73,7 +77,11 @@ def write_row_attention(
         write_loops(code, Stage(scores, (keys.count,), each, softmax_exp(scores[each] - shift)), ())
         total = reduce_across_lanes(code, Reduction("add", (keys.count,), scores[term]), {})
         is_zero, scale = _uniform(code, is_zero_row(core, peak, total)), _uniform(code, 1 / total)
-        blend = Reduction("add", (keys.count,), scores[term] * at(core.value, term, column=column_axis.dim))
+        blend = Reduction(
+            "add",
+            (keys.count,),
+            scores[term] * at(core.value.astype("float32"), term, column=column_axis.dim),
+        )
 
         def store(positions: list[Dim], lanes: int) -> None:
             places: list[Point] = [{column_axis: position} for position in positions]
