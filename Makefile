@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-kernels conformance fuzz demo lint test-install test-faults chaos benchmark benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-kernels conformance fuzz demo lint test-install test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -46,7 +46,7 @@ benchmark: $(VENV)/.extra-benchmark
 	$(BIN)/python -m pip install --quiet --no-deps 'openvino>=2026'
 	$(BIN)/python -m benchmarks $(ARGS)
 
-benchmark-precision benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
+benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # Turnaround, cache hits, status polls and a 2 GB upload, on a private service. Needs 3 GB of free disk.
