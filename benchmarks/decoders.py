@@ -170,7 +170,7 @@ def main() -> int:
         results = race(dict(sides), settings.rounds)
         step_bytes = _step_bytes(original, out, settings.prompt + settings.new // 2)
     print(
-        f"\n{processor_name()}, {threads} thread(s): {len(report.partitions)} partition(s), KL {distance:.4f}\n"
+        f"\n{processor_name()}, {threads} threads: {len(report.partitions)} partition(s), KL {distance:.4f}\n"
     )
     print_table(_row(name, rates, results["Kiln"]) for name, rates in results.items())
     read = step_bytes * statistics.median(decode for _, decode in results["Kiln"])

@@ -71,6 +71,7 @@ class Repetition:
 
     calls: tuple[Invocation, ...]
     iterations: Dim = 1
+    copies: tuple[Tensor, Tensor] | None = None  # as in `Region`
 
     @property
     def buffers(self) -> tuple[Tensor, ...]:

@@ -20,10 +20,11 @@ def schedule_groups(
             replace(call, buffers=tuple(block.windows.get(buffer, buffer) for buffer in call.buffers))
             for call in map(call_of, members)
         ]
+        copies = block.copies if block.copies and block.copies[1] in staged.outputs else None
         runs += (
             [Repetition(tuple(calls), block.iterations)]
             if block.is_loop
-            else [Repetition((call,)) for call in calls]
+            else [Repetition((call,), copies=copies) for call in calls]
         )
     return Schedule(
         tuple(runs), staged.inputs, staged.outputs, staged.buffers.constants, staged.buffers.identities

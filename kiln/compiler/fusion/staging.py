@@ -48,6 +48,7 @@ class Region:
     stages: Sequence[Stage]
     iterations: Dim = 1
     windows: Mapping[Tensor, Tensor] = field(default_factory=dict)  # to the history's buffer
+    copies: tuple[Tensor, Tensor] | None = None  # an input into an output; skipped where they are one buffer
 
     @property
     def is_loop(self) -> bool:
@@ -97,6 +98,7 @@ def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Stag
     stager = _Stager(replace(tuning, usual={**tuning.usual, ITERATION: 0}), program.origins, rules)
     buffers = stager.buffers
     inputs = tuple(buffers.place(tensor) for tensor in program.inputs.values())
+    stager.inputs = dict(zip(program.inputs.values(), inputs, strict=True))
     blocks: list[Region] = []
     stages: list[Stage] = []
     for op in stager.stored(ops, outputs):
@@ -126,6 +128,7 @@ class _Stager:
     def __init__(self, tuning: Tuning, origins: Origins, rules: StagingRules) -> None:
         self.tuning, self.origins, self.rules = tuning, origins, rules
         self.buffers = Buffers(tuning)
+        self.inputs: dict[Tensor, Tensor] = {}  # the program's, to their buffers
         self.views: dict[Tensor, list[Shape]] = {}
 
     def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
@@ -171,7 +174,9 @@ class _Stager:
         if op.base is None:
             self.buffers.place(op.output)
         else:
-            regions.append(Region(self.stages(replace(_copy(op.base), output=op.output), row_major=True)))
+            copy = self.stages(replace(_copy(op.base), output=op.output), row_major=True)
+            cache = self.inputs.get(op.cache) if op.cache else None
+            regions.append(Region(copy, copies=cache and (cache, copy[-1].output)))
         if 0 not in (*op.shape, *op.steps):
             output, offset = self.buffers.locate(op.output, op.index)
             stage = Stage(

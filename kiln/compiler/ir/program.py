@@ -211,6 +211,7 @@ class Scatter:
     index: Shape
     value: Expr
     count: Expr | None = None  # for each i, how many of the last axis of `steps` are taken, if not all
+    cache: Tensor | None = None  # an input; the base is not copied where that is the output's buffer too
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

@@ -130,11 +130,17 @@ class ProgramBuilder:
         return self.reduce(reducer, kept, [shape[axis] for axis in axes], term)
 
     def scatter(
-        self, base: Tensor, shape: Sequence[Dim], write: Callable[[Shape], tuple[Sequence[Dim], Expr]]
+        self,
+        base: Tensor,
+        shape: Sequence[Dim],
+        write: Callable[[Shape], tuple[Sequence[Dim], Expr]],
+        cache: Tensor | None = None,
     ) -> Tensor:
         """`base` with the (index, value) that `write(i)` gives for each i of `shape`. No index may repeat."""
         index, value = write(index_of(axes_of(shape)))
-        return self.add(Scatter(Tensor(base.shape, base.dtype), base, tuple(shape), (), tuple(index), value))
+        return self.add(
+            Scatter(Tensor(base.shape, base.dtype), base, tuple(shape), (), tuple(index), value, cache)
+        )
 
     def scatter_in_order(
         self,

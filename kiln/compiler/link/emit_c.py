@@ -87,7 +87,13 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         _table("Slot", (f"{{{_table('int', map(size, slot))}}}" for slot in plan.slots)),
         _table("Operand", operands),
         _table("Step", steps),
-        _table("Run", (f"{{{run.steps}, {size(run.iterations)}}}" for run in plan.runs)),
+        _table(
+            "Run",
+            (
+                f"{{{run.steps}, {size(run.iterations)}, {run.copies[0]}, {run.copies[1]}}}"
+                for run in plan.runs
+            ),
+        ),
     ]
     return "\n  {" + ",\n   ".join([*fields, _table("Instruction", size.instructions)]) + "}"
 

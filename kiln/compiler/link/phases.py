@@ -61,7 +61,11 @@ def _either(is_first: Dim, first: Schedule, second: Schedule) -> Schedule:
 
     def guarded(run: Repetition, guard: Dim) -> Repetition:
         calls = (replace(call, buffers=tuple(same.get(b, b) for b in call.buffers)) for call in run.calls)
-        return replace(run, calls=tuple(calls), iterations=run.iterations * guard)
+        copies = run.copies and (
+            same.get(run.copies[0], run.copies[0]),
+            same.get(run.copies[1], run.copies[1]),
+        )
+        return replace(run, calls=tuple(calls), copies=copies, iterations=run.iterations * guard)
 
     runs = [guarded(run, is_first) for run in first.runs] + [
         guarded(run, 1 - is_first) for run in second.runs

@@ -60,6 +60,10 @@ class Repeat:
 
     steps: int
     iterations: Dim
+    copies: tuple[int, int] = (
+        -1,
+        -1,
+    )  # an input and an output, for which it is skipped if they are one buffer
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,16 @@ def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuni
         requirements=program.requirements,
         slots=slots,
         steps=tuple(Step(call.kernel, tuple(addresses[b] for b in call.buffers)) for call in schedule.calls),
-        runs=tuple(Repeat(len(run.calls), run.iterations) for run in schedule.runs),
+        runs=tuple(_repeat(run, addresses) for run in schedule.runs),
         weights=weights,
     )
+
+
+def _repeat(run: Repetition, addresses: dict[Tensor, Address]) -> Repeat:
+    if run.copies is None:
+        return Repeat(len(run.calls), run.iterations)
+    source, target = (addresses[buffer].index for buffer in run.copies)
+    return Repeat(len(run.calls), run.iterations, (source, target))
 
 
 def _bindings(inputs: Sequence[Port]) -> tuple[Binding, ...]:

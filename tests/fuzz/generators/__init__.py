@@ -2,6 +2,7 @@
 
 from tests.fuzz.generators import (
     classical,
+    decoders,
     elementwise,
     loops,
     movement,
@@ -17,6 +18,7 @@ __all__ = [
     "GENERATORS",
     "MOTIFS",
     "classical",
+    "decoders",
     "elementwise",
     "loops",
     "movement",

@@ -15,7 +15,8 @@ typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE, ITERATION } space; i
  * and `scratch` is a block's dynamic shared memory, a constant. `threads` is a count, and not a size's number. */
 typedef struct { void *kernel; int first_operand, operand_count, tasks, work, scratch, threads; } Step;
 /* The next `step_count` steps run in order, `iterations` times over. Outside a loop that is one step, once. */
-typedef struct { int step_count, iterations; } Run;
+/* Where `input` is not -1, the run copies it into `output`, which a caller may have bound to the same memory. */
+typedef struct { int step_count, iterations, input, output; } Run;
 
 typedef struct {
   const char *op_type;

@@ -7,7 +7,7 @@ from kiln.compiler.frontend.graph.node_view import NodeView, Undecided, axis_in
 from kiln.compiler.frontend.graph.shapes.arithmetic import matrix_product
 from kiln.compiler.frontend.graph.shapes.movement import concatenated
 from kiln.compiler.frontend.graph.shapes.registry import MICROSOFT, Shapes, shape_rule
-from kiln.compiler.ir.dims import Dim, Shape
+from kiln.compiler.ir.dims import Dim, Shape, maximum
 
 
 @shape_rule("Gelu FastGelu BiasGelu QuickGelu BiasSoftmax BiasAdd GroupNorm RotaryEmbedding Trilu", MICROSOFT)
@@ -102,5 +102,11 @@ def _group_query_attention(op: NodeView) -> Shapes:
     batch, length, width = op.shape()
     heads, kv_heads = op.attribute("num_heads"), op.attribute("kv_num_heads")
     head_width = width // (heads if op.has(1) else heads + 2 * kv_heads)
-    cache = (batch, kv_heads, None, None)
+    past = op.shape(3) if op.has(3) else None
+    for position in (3, 4) if past else ():
+        op.same(op.shape(position)[3], head_width)
+    (total,) = op.dims(6) if op.value(6).is_known else [None]
+    # A past that is longer than the total is a buffer with room, and the present is as long.
+    room = None if total is None else maximum(total, past[2] if past else 0)
+    cache = (batch, kv_heads, room, head_width)
     return [(batch, length, heads * head_width), cache, cache]

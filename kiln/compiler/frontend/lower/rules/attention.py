@@ -51,7 +51,7 @@ def attention(
         masked, weights = capped, softmax_along(b, capped, [3])
     else:
         masked = b.compute(heads.shape, lambda i: _unless_unused(op, i, capped[i] + bias(i), hidden))
-        weights = _softmax_or_zeros(b, masked, hidden)
+        weights = softmax_or_zeros(b, masked, hidden)
     y = heads.blend(weights)
     stages = (scores, capped, masked, weights)
     return [merge_heads(b, y) if len(op.shape) == 3 else y, key, value, stages[qk_matmul_output_mode]]
@@ -111,7 +111,7 @@ def _mask(heads: Heads, op: Operation, hidden: Expr) -> Callable[[Shape], Expr]:
     return read
 
 
-def _softmax_or_zeros(b: ProgramBuilder, x: Tensor, hidden: Expr) -> Tensor:
+def softmax_or_zeros(b: ProgramBuilder, x: Tensor, hidden: Expr) -> Tensor:
     """A query whose keys are all hidden attends to nothing."""
     peak = b.reduce_axes("max", x.shape, [3], x.__getitem__)
     shift = b.map(lambda largest: select(largest <= hidden, 0, largest), peak)

@@ -97,6 +97,7 @@ static void work(Frame *frame, int thread, bool alone) {
   const Step *steps = plan->steps;
   for (const Run *run = plan->runs; run < plan->runs + plan->run_count; steps += run++->step_count) {
     if (frame->sizes[run->iterations] <= 0) continue;
+    if (run->input >= 0 && frame->inputs[run->input] == frame->outputs[run->output]) continue;
     bool is_shared = false;
     for (int s = 0; s < run->step_count; s++) is_shared |= !alone && step_is_parallel(frame, &steps[s]);
     if (is_shared || thread == 0)

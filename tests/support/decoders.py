@@ -1,0 +1,58 @@
+"""Attention over a cache, and calls that bind one buffer to both past and present."""
+
+import numpy as np
+import onnxruntime
+
+from tests.support import model
+from tests.support.graphs import normal
+
+HEADS, KV_HEADS, WIDTH = 4, 2, 32
+
+
+def grouped_attention(attributes="", *, dtype="float", packed=True, rotated=0):
+    """As GenAI's builder spells it: the mask only gives lengths."""
+    floats = {"float": np.float32, "float16": np.float16}[dtype]
+    angles = np.arange(512)[:, None] * 0.9 ** np.arange(rotated // 2)
+    weights = {"cos": np.cos(angles).astype(floats), "sin": np.sin(angles).astype(floats)} if rotated else {}
+    sizes = [HEADS * WIDTH, KV_HEADS * WIDTH, KV_HEADS * WIDTH]
+    weights |= {"w": (normal(16, sum(sizes)) / 4).astype(floats), "parts": np.array(sizes)}
+    cache = f"{dtype}[batch, {KV_HEADS}, past, width]"
+    return model(
+        f"""g ({dtype}[batch, new, 16] x, int64[batch, total] mask, {cache} past_key, {cache} past_value)
+        => ({dtype}[batch, new, {sizes[0]}] y, {dtype}[?, ?, ?, ?] key, {dtype}[?, ?, ?, ?] value)
+        <int64[1] axis = {{1}}, int64 one = {{1}}> {{
+        lengths = ReduceSum<keepdims = 0>(mask, axis) last = Sub(lengths, one) last32 = Cast<to = 6>(last)
+        shape = Shape(mask) length = Gather(shape, one) length32 = Cast<to = 6>(length)
+        qkv = MatMul(x, w) {"" if packed else "q, k, v = Split<axis = 2>(qkv, parts)"}
+        y, key, value = com.microsoft.GroupQueryAttention
+            <num_heads = {HEADS}, kv_num_heads = {KV_HEADS}, do_rotary = {int(rotated > 0)}{attributes}>
+            ({"qkv, , " if packed else "q, k, v"}, past_key, past_value,
+            last32, length32{", cos, sin" * bool(rotated)}) }}""",
+        initializers=weights,
+    )
+
+
+def step(new, lengths, room, dtype=np.float32):
+    """Feeds in which the sequences have these lengths after the call. The cache's unused slots hold NaN."""
+    lengths, total = np.array(lengths)[:, None], max(lengths)
+    is_used = (np.arange(room) < (lengths - new) * (total > new))[:, None, :, None]
+    caches = (np.where(is_used, normal(len(lengths), KV_HEADS, room, WIDTH, seed=n), np.nan) for n in (1, 2))
+    feeds = {"x": normal(len(lengths), new, 16), "past_key": next(caches), "past_value": next(caches)}
+    return {name: x.astype(dtype) for name, x in feeds.items()} | {
+        "mask": (np.arange(total) < lengths).astype(np.int64)
+    }
+
+
+def run_in_place(session, feeds, pairs):
+    """`pairs` maps outputs to the inputs whose buffers they share."""
+    binding = session.io_binding()
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(np.array(x)) for name, x in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        if output.name in pairs:
+            binding.bind_ortvalue_output(output.name, values[pairs[output.name]])
+        else:
+            binding.bind_output(output.name)
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
