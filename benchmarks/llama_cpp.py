@@ -57,7 +57,7 @@ def tokens_per_second(model: Path, prompt: int, new: int, threads: int) -> tuple
     """For the prompt, and for the new tokens after it. Each follows llama-bench's own warm-up."""
 
     def rate(*sizes: str) -> float:
-        command = (program("llama-bench"), "-m", model, "-t", str(threads), "-r", "1", "-o", "json", *sizes)
-        return float(json.loads(_run(*command))[0]["avg_ts"])
+        options = ("-t", str(threads), "-r", "1", "-o", "json", *sizes)
+        return float(json.loads(_run(program("llama-bench"), "-m", model, *options))[0]["avg_ts"])
 
     return rate("-p", str(prompt), "-n", "0"), rate("-p", "0", "-n", str(new), "-d", str(prompt))

@@ -158,7 +158,7 @@ def _no_variance(node, operands, results):
     return x.size > 0 and np.isclose(x.min(axes, keepdims=True), x.max(axes, keepdims=True), 1e-6, 0)
 
 
-@declared("Hidden keys in Attention", "Attention", instead=_not_finite)
+@declared("Hidden keys in Attention", "Attention com.microsoft.GroupQueryAttention", instead=_not_finite)
 def _hidden_non_number(node, operands, results):
     keys = [x for x in (*operands[:2], *operands[4:5]) if x is not None]
     is_odd = any(_is_not_finite(x).any() for x in keys)

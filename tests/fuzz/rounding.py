@@ -32,7 +32,7 @@ SUMMING = ops(
     EmbedLayerNormalization FusedConv FusedMatMul
     MatMulIntegerToFloat MultiHeadAttention QGemm QLinearAdd QLinearAveragePool QLinearGlobalAveragePool
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
-    TransposeMatMul""",
+    TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding""",
 )
 # Exact but for the sign of a zero.
 _EITHER_ZERO = ops("Clip GlobalMaxPool Max MaxPool Min ReduceMax ReduceMin Relu Where")

@@ -176,7 +176,7 @@ class _Stager:
         else:
             copy = self.stages(replace(_copy(op.base), output=op.output), row_major=True)
             cache = self.inputs.get(op.cache) if op.cache else None
-            regions.append(Region(copy, copies=cache and (cache, copy[-1].output)))
+            regions.append(Region(copy, copies=(cache, copy[-1].output) if cache else None))
         if 0 not in (*op.shape, *op.steps):
             output, offset = self.buffers.locate(op.output, op.index)
             stage = Stage(

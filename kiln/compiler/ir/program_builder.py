@@ -139,7 +139,7 @@ class ProgramBuilder:
         """`base` with the (index, value) that `write(i)` gives for each i of `shape`. No index may repeat."""
         index, value = write(index_of(axes_of(shape)))
         return self.add(
-            Scatter(Tensor(base.shape, base.dtype), base, tuple(shape), (), tuple(index), value, cache)
+            Scatter(Tensor(base.shape, base.dtype), base, tuple(shape), (), tuple(index), value, cache=cache)
         )
 
     def scatter_in_order(

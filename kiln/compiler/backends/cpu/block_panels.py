@@ -85,7 +85,7 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         return [stage]
     weights, tuning, columns = core.weights, buffers.tuning.at(stage.site), stage.shape[-1]
     step = BYTES_IN_A_STEP if core.row_factors else 1
-    tile = _integer_tile(*stage.shape, tuning) if step > 1 else choose_tile(*stage.shape, Product(), tuning)
+    tile = _integer_tile(stage.shape[0], columns, tuning) if step > 1 else choose_tile(stage.shape[0], columns, Product(), tuning)
 
     def in_panels(source: Tensor, height: Dim, dtype: str, rows: partial[Array]) -> Load:
         data, size = source.data, tuning.expect(packed_size(height, columns, tile))
@@ -138,7 +138,7 @@ def _words(codes: Array, *, interleaves: bool) -> Array:
     if interleaves:
         for mask, shift in ((0x0000FF00, 8), (0x00F000F0, 4)):  # a perfect shuffle of the nibbles
             swapped = (words ^ words >> shift) & mask
-            words = words ^ swapped ^ swapped << shift
+            words = (words ^ swapped ^ swapped << shift).view(np.uint32)
     return words.view(np.int32)
 
 

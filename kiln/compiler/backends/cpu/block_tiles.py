@@ -20,6 +20,7 @@ from kiln.compiler.backends.cpu.tiles import ContractionWriter, DepthBlock
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Tir, splat, vector_type
 from kiln.compiler.backends.tir.emitter import lanes_from
+from kiln.compiler.backends.tir.results import Point
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Expr, Load, fma
@@ -53,7 +54,7 @@ class BlockWriter(ContractionWriter):
         code, core, tile, panel = self.code, self.core, self.tile, k_block.weights
         depth_axis = axes_of(core.extents, "r")[1]
         product = Product("int8", "int8", core.step) if core.is_integer else Product()
-        places = [{self.row_axis: row, depth_axis: k_block.depth.start} for row in rows]
+        places: list[Point] = [{self.row_axis: row, depth_axis: k_block.depth.start} for row in rows]
         lefts = [
             stream_from(code, expr.substitute(core.left, at), product, self.block.zeros) for at in places
         ]
