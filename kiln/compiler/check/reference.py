@@ -107,8 +107,9 @@ class Reference:
     ) -> Runner:
         """For a model that derives from the one in `directory`."""
         reopens = self.reopens and library is None
-        # The setting that keeps 8-bit products exact works through an optimisation.
-        optimize = optimize or (library is None and saturates(model))
+        # The setting that keeps 8-bit products exact works through an optimisation, as do int8 activations
+        # for blocked weights.
+        optimize = optimize or (library is None and (saturates(model) or has_blocked_weights(model)))
         return Runner(variants.save_in(directory, model), self.threads, library, optimize, reopens)
 
     def edge_tensors(self, partitions: Sequence[Edges]) -> list[Tensors]:

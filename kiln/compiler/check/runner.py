@@ -89,6 +89,14 @@ def lacked_memory(message: str) -> bool:
     return any(words in message for words in ("Failed to allocate memory", "bad_alloc", "MemoryError"))
 
 
+def has_blocked_weights(model: onnx.ModelProto) -> bool:
+    """Whether ONNX Runtime may fuse a DequantizeLinear into a MatMulNBits, which rounds its activations."""
+    attributes = (
+        each for node in model.graph.node if node.op_type == "DequantizeLinear" for each in node.attribute
+    )
+    return any(each.name == "block_size" and each.i > 0 for each in attributes)
+
+
 def _taken_by(session: Session, feeds: Feeds) -> Feeds:
     inputs = (*session.get_inputs(), *session.get_overridable_initializers())
     return {value.name: _as_type(feeds[value.name], value.type) for value in inputs if value.name in feeds}

@@ -23,17 +23,20 @@ _ROUNDING_OPS = frozenset({
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "Log", "LogSoftmax", "MatMul",
     "Mean", "Pow", "RMSNormalization", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean", "ReduceProd",
     "ReduceSum", "ReduceSumSquare", "Resize", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Sub", "Sum",
-    "STFT", "DFT", "DeformConv", "Det", "Tan", "Tanh",
+    "STFT", "DFT", "DeformConv", "Det", "Tan", "Tanh", "GroupQueryAttention", "MatMulNBits",
+    "MultiHeadAttention", "RotaryEmbedding", "SimplifiedLayerNormalization", "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
 })  # fmt: skip
 # Their error follows the size of their terms, however much of those cancels.
 _SUMMING_OPS = frozenset({
     "Conv", "ConvTranspose", "DFT", "DeformConv", "Einsum", "Gemm", "MatMul", "ReduceMean", "ReduceSum",
-    "STFT",
+    "STFT", "Attention", "GroupQueryAttention", "MatMulNBits", "MultiHeadAttention",
 })  # fmt: skip
 # Ops that turn a change in the last bits into a whole step.
 _STEP_OPS = frozenset({
     "ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual",
     "Hardmax", "Less", "LessOrEqual", "NonMaxSuppression", "QuantizeLinear", "Round", "Sign", "TopK",
+    "MatMulNBits",
 })  # fmt: skip
 # Ops that do both between integers. Their input's scale is the only way to reach their last bits.
 _QUANTIZED_ROUNDING_OPS = frozenset({"QLinearAveragePool", "QLinearSoftmax"})

@@ -85,7 +85,11 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         return [stage]
     weights, tuning, columns = core.weights, buffers.tuning.at(stage.site), stage.shape[-1]
     step = BYTES_IN_A_STEP if core.row_factors else 1
-    tile = _integer_tile(stage.shape[0], columns, tuning) if step > 1 else choose_tile(stage.shape[0], columns, Product(), tuning)
+    tile = (
+        _integer_tile(stage.shape[0], columns, tuning)
+        if step > 1
+        else choose_tile(stage.shape[0], columns, Product(), tuning)
+    )
 
     def in_panels(source: Tensor, height: Dim, dtype: str, rows: partial[Array]) -> Load:
         data, size = source.data, tuning.expect(packed_size(height, columns, tile))
