@@ -129,6 +129,12 @@ def _spread_of_a_non_number(node, operands, results):
     return any(x is not None and _is_not_finite(x).any() for x in operands)
 
 
+@declared("Real bins of a Fourier transform", "DFT STFT", instead=lambda y, _: np.zeros_like(y))
+def _noise_in_place_of_zero(node, operands, results):
+    sizes = abs(results[0].astype(float))
+    return sizes < 2.0**-19 * np.max(sizes, initial=0, where=np.isfinite(sizes))
+
+
 @declared("LRN", "LRN")
 def _after_a_large_channel(node, operands, results):
     return reached(node, operands, results, lambda x: ~(abs(x) < 100))
