@@ -19,7 +19,7 @@ from kiln.compiler.check.compare import arrays_in
 from kiln.compiler.check.entries import Tracer
 from kiln.compiler.check.growth import affordable_recipes
 from kiln.compiler.check.inputs import HARD_STYLES
-from kiln.compiler.check.runner import Runner, lacked_memory, saturates
+from kiln.compiler.check.runner import Runner, has_blocked_weights, lacked_memory, saturates
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition import unchanged, write_model
 from kiln.compiler.ir.dims import Symbol
