@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,7 +12,7 @@ import onnx
 
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler.check import variants
-from kiln.compiler.check.compare import Difference, Tolerance, compare, worst_of_runs
+from kiln.compiler.check.compare import Difference, Tolerance, arrays_in, compare, worst_of_runs
 from kiln.compiler.check.declared import meets_declared_difference
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.noise import overwhelms, pooled
@@ -155,10 +156,13 @@ class Checker:
         original = cache(original)
         misses = left = _misses(found, ordinary)
         noise: Differences = []
-        for noise in self._trials(original(), feeds, expected, ordinary) if misses else ():
-            if not (
-                left := self._unexplained(left, found, noise, expected)
-            ):  # More trials could only widen the allowance.
+
+        def is_missed(case: int) -> bool:
+            return any(number == case for number, _ in left)
+
+        for noise in self._trials(original(), feeds, expected, ordinary, is_missed) if misses else ():
+            left = self._unexplained(left, found, noise, expected)
+            if not left:  # More trials could only widen the allowance.
                 break
         drowned = [miss for miss in misses if noise and self._drowns(noise, miss, expected)]
         for number in range(len(ordinary), len(found)):
@@ -215,22 +219,38 @@ class Checker:
         feeds: Sequence[Feeds],
         expected: Sequence[Tensors],
         cases: Sequence[int],
+        is_missed: Callable[[int], bool] = lambda case: True,
     ) -> Iterator[Differences]:
-        """After each run of the original with other last bits, the noise so far in these cases."""
-        own = {n: dict.fromkeys(expected[n], Difference()) for n in cases}
+        """After each run of the original with other last bits, the noise so far in these cases.
+
+        The cheap cases go first. A costly one runs only while their noise leaves it with a miss.
+        """
+        costly = [n for n in cases if self.reference.answers[n].is_costly]
+        cheap = [n for n in cases if n not in costly]
+        own: dict[int, dict[str, Difference]] = {}
         trials = _NOISE_TRIALS_WITH_STEPS if variants.has_steps(model) else _NOISE_TRIALS
         for trial in range(trials if self.allows_noise else 0):
             perturbed = variants.perturbed(model, self.graph, trial)
             run = self.reference.variant_runner(self.reference.directory, perturbed).run
-            for n in cases:
-                own[n] = worst_of_runs([self._differences(n, run(feeds[n]), expected[n]), own[n]])
-            yield [
-                {
-                    name: pooled(each, [case[name] for case in own.values()])
-                    for name, each in own.get(n, {}).items()
-                }
-                for n in range(len(feeds))
-            ]
+            for batch in chain([cheap] if cheap else [], ([n] for n in costly if is_missed(n))):
+                for n in batch:
+                    found = self._differences(n, run(feeds[n]), expected[n])
+                    own[n] = worst_of_runs([found, own.get(n, found)])
+                yield [self._pooled(n, own, expected[n]) if n in cases else {} for n in range(len(feeds))]
+
+    def _pooled(
+        self, case: int, own: Mapping[int, Mapping[str, Difference]], expected: Tensors
+    ) -> dict[str, Difference]:
+        """A case that has not run borrows the noise of the others, but never so much that it drowns."""
+        if case in own:
+            return {name: pooled(each, [o[name] for o in own.values()]) for name, each in own[case].items()}
+        borrowed = dict.fromkeys(expected, Difference())
+        for name, tensor in expected.items():
+            unrun = Difference(size=sum(array.size for array in arrays_in(tensor)))
+            noise = pooled(unrun, [other[name] for other in own.values()])
+            if not overwhelms(noise, tensor, self.tolerance_of(name)):
+                borrowed[name] = noise
+        return borrowed
 
     def _differences(self, case: int, actual: Tensors, expected: Tensors) -> dict[str, Difference]:
         """A lower precision's tolerance was chosen for ordinary values, so the hard cases leave it out."""

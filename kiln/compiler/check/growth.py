@@ -31,7 +31,7 @@ class Budget:
 FULL_BUDGET = Budget(1.0, 256 << 20)  # for the usual and the largest shape
 SMALL_BUDGET = Budget(0.25, 128 << 20)
 
-_FIRST_SIZE = 8
+_FIRST_SIZE = 4
 _CAP = 4  # times the budget, at which a run is stopped
 _GROWING_SECONDS = 600.0
 

@@ -49,6 +49,7 @@ class _Use:
     is_mask: bool = False
     is_length: bool = False
     is_positive: bool = False
+    is_speed: bool = False  # A low one multiplies the length of what is made.
 
 
 def required_inputs(graph: Graph) -> list[Value]:
@@ -106,6 +107,8 @@ def _array(
         values = _mask(shape, random)
     elif dtype == "bool":
         values = random.integers(0, 2, shape)
+    elif use.is_speed and is_float:
+        values = random.uniform(0.9, 1.3, shape)
     elif use.is_positive:
         values = random.uniform(0.1, 0.9, shape) if is_float else random.integers(1, 5, shape)
     elif is_float and style == "ties":
@@ -191,6 +194,7 @@ def _use(value: Value, readers: list[tuple[Node, int]]) -> _Use:
         is_mask="mask" in words or becomes_flag,
         is_length=bool(words & {"len", "lens", "length", "lengths"}),
         is_positive=bool(roles & _NEEDS_POSITIVE or words & {"scale", "scales", "speed", "temperature"}),
+        is_speed="speed" in words,
     )
 
 

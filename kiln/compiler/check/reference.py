@@ -34,6 +34,7 @@ RUN_SECONDS = 300.0
 # A kernel has hung once it takes this long, plus so many times the original's time.
 PATIENCE_SECONDS = 60.0
 PATIENCE_FACTOR = 100
+COSTLY_SECONDS = 0.75  # of processor time, for one run
 HARD_CASE_SECONDS = 30  # On zeros, a loop in the original may never end.
 
 
@@ -54,6 +55,7 @@ class Answer:
     outputs: Tensors
     seconds: float  # loading included, where this was the first run
     entries: Mapping[str, Tensors] = field(default_factory=dict)  # for each body that ran, the loops' inputs
+    is_costly: bool = False  # too slow to run in every noise trial
 
 
 @dataclass(frozen=True)
@@ -207,12 +209,15 @@ def _first_accepted(runner: Runner, cases: Iterator[Case]) -> Answer | Failure:
     for case in cases:
         started = time.perf_counter()
         try:
+            runner.session  # noqa: B018  Loading is no part of a case's cost.
+            loaded = time.process_time()
             outputs = runner.run(case.feeds)
         except Exception as error:  # ORT's errors share no narrower base.
             reasons.append(f"the original rejects these inputs ({' '.join(str(error).split())[:400]})")
             continue
         if not _only_nan(outputs):
-            return Answer(case, outputs, time.perf_counter() - started)
+            is_costly = time.process_time() - loaded > COSTLY_SECONDS
+            return Answer(case, outputs, time.perf_counter() - started, is_costly=is_costly)
         reasons.append("the original answers with nothing but NaN")
     return Failure("error", reasons[0] if reasons else "there are no such inputs")
 
