@@ -17,7 +17,7 @@ from kiln.compiler.check import Checker, Outcome, write_reproducer
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.frontend.partition import Group, Reason
-from kiln.compiler.search.building import ArtifactBuilder
+from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.support.disposable import Failure
 from kiln.errors import quote
 
@@ -106,13 +106,13 @@ class FaultFinder:
         middle = count // 2
         blamed: list[Finding] = []
         for half in (group.part(0, middle), group.part(middle, count)):
-            if (found := self._probe(half)) and found.code != "unchecked":
+            if (found := self._probe(half, fault)) and found.code != "unchecked":
                 blamed += self.nodes_at_fault(half, found)
         if blamed:
             return blamed
         # Both halves work, so the fault needs nodes of each, as a bad fusion does. Close in on the cut.
         centre = group.part(count // 4, count - count // 4)
-        if count >= 4 and (found := self._probe(centre)):
+        if count >= 4 and (found := self._probe(centre, fault)):
             return self.nodes_at_fault(centre, found)
         return fault.blame([group.nodes[middle]], group.nodes, _AMONG_OTHERS)
 
@@ -126,14 +126,25 @@ class FaultFinder:
         nodes = [node for group in half for node in group.nodes]
         return fault.blame(nodes, self.builder.graph.nodes, "In the whole model")
 
-    def _probe(self, group: Group) -> Fault | None:
+    def _probe(self, group: Group, sought: Fault | None = None) -> Fault | None:
         built = self.builder.alone([group])
         if isinstance(built, Failure):
             return Fault.of(built)
         with self.builder.stopwatch.sharing():
-            outcome = self.checker.partitions(built.directory, built.edges)[0] if self.checker else Outcome()
+            outcome = _checked(self.checker, built, sought) if self.checker else Outcome()
         shutil.rmtree(built.directory)
         return Fault.of(outcome)
+
+
+def _checked(checker: Checker, built: Built, sought: Fault | None) -> Outcome:
+    """In the search for wrong values, the costly cases are left out but for the one that showed them."""
+    answers = checker.reference.answers
+    cases = list(range(len(answers)))
+    if sought and sought.code == "wrong_values":
+        cases = [n for n in cases if n == sought.case or not answers[n].is_costly]
+    reference = replace(checker.reference, answers=tuple(answers[n] for n in cases))
+    [outcome] = replace(checker, reference=reference).partitions(built.directory, built.edges)
+    return replace(outcome, case=cases[outcome.case])
 
 
 def with_reproducers(checker: Checker, findings: Sequence[Finding], artifact: Path) -> list[Finding]:

@@ -55,7 +55,8 @@ def kiln_without_tvm(*arguments):
 def test_explain_foretells_the_compile(built):
     foretold = explain_model(built.original, CompileRequest.parse(HINTS, None, OPTIONS))
     assert [node.op_type for node in foretold.fallback_nodes] == ["Sin"]
-    assert foretold.fallback_nodes == built.report.fallback_nodes
+    untimed = [node.model_copy(update={"milliseconds": None}) for node in built.report.fallback_nodes]
+    assert list(foretold.fallback_nodes) == untimed
     assert foretold.summary.compiled_share == pytest.approx(built.report.summary.compiled_share)
     for ours, real in zip(foretold.partitions, built.report.partitions, strict=True):
         assert (ours.nodes, set(ours.inputs), ours.outputs) == (real.nodes, set(real.inputs), real.outputs)
