@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from kiln.compiler.check.case_sizes import input_symbols
+from kiln.compiler.check.case_sizes import Sizes, input_symbols
 from kiln.compiler.check.cases import Case, by_name
 from kiln.compiler.check.entries import Tracer
 from kiln.compiler.check.inputs import HARD_STYLES, STYLES, Feeds, InputGenerator
@@ -18,6 +18,7 @@ from kiln.compiler.ir.dims import symbols
 
 _MOST_THRESHOLDS = 6
 _MOST_VARIATIONS = 48
+_LONGEST_GUESS = 520
 _FILLED = 16  # For a size that the case left at 0, as it does for inputs that its own branch ignores.
 
 
@@ -41,12 +42,16 @@ class Steering:
         if like.label != "prefill":
             sizes = {symbol: size or min(_FILLED, symbol.high) for symbol, size in sizes.items()}
         demands = [*graph.equalities, *(pair for each in body.path for pair in each.equalities)]
-        sizes = fitted_sizes(sizes, [pair for pair in demands if set(symbols(pair)) <= set(sizes)])
-        if like.feeds and by_name(sizes) == like.dimensions:
+        demands = [pair for pair in demands if set(symbols(pair)) <= set(sizes)]
+        if like.feeds and by_name(fitted_sizes(sizes, demands)) == like.dimensions:
             yield replace(like, label=f"varied {like.label}") if like.is_sample else like
         label = "usual" if like.is_sample else like.label
-        for style in [style for style in HARD_STYLES if style == label] or STYLES:
-            yield Case(label, by_name(sizes), self._generator.feeds(sizes, style), is_timed=like.is_timed)
+        for wished in [sizes] if label == "smallest" else _lengthened(sizes):
+            fitted = fitted_sizes(wished, demands)
+            for style in [style for style in HARD_STYLES if style == label] or STYLES:
+                yield Case(
+                    label, by_name(fitted), self._generator.feeds(fitted, style), is_timed=like.is_timed
+                )
 
     def _steered(self, body: Body, feeds: Feeds) -> Feeds | None:
         for each in body.path:
@@ -56,6 +61,14 @@ class Steering:
                 return None
             feeds = found
         return feeds
+
+
+def _lengthened(sizes: Sizes) -> Iterator[Sizes]:
+    """No equality tells that a body needs a longer input, as its convolutions may."""
+    yield sizes
+    if longest := max(sizes, key=sizes.__getitem__, default=None):
+        longer = (factor * sizes[longest] + 1 for factor in (2, 4))
+        yield from ({**sizes, longest: size} for size in longer if size <= min(longest.high, _LONGEST_GUESS))
 
 
 def _variations(body: Body, feeds: Feeds) -> Iterator[Feeds]:

@@ -92,6 +92,8 @@ def _solve(
     involved = [symbol for symbol in symbols(pair) if symbol in movable]
     sides = [evaluate(side, sizes) for side in pair]
     alone = [[symbol] for symbol in involved if symbol.dim in pair]
+    if len(alone) == 2 and 1 in sides and not nearest:  # A batch stays 1.
+        alone.sort(key=lambda group: sizes[group[0]] == 1)
     alike = [[other for other in involved if sizes[other] == size] for size in {sizes[s] for s in involved}]
     for group in (*alone, *alike, *([symbol] for symbol in involved)):
         choices = [*sides, *range(_LARGEST_SEARCHED, 0, -1)]
