@@ -57,7 +57,9 @@ def with_bodies_entered(
         for answer in attempt_each(steered, lacking, _CASE_SECONDS):
             if answer and not isinstance(answer, Failure) and not _repeats(answer, found):
                 found.append(answer)
-    first = found[0].case.label if answers and answers[0].case.is_sample else next(iter(wishes)).label
+    first = next(
+        (case.label for case in (*(each.case for each in answers[:1] if each.case.is_sample), *wishes)), ""
+    )
     return sorted(found, key=lambda answer: _rank(answer.case, first))
 
 

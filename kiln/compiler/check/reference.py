@@ -158,7 +158,10 @@ def run_reference(
     answers = tuple(result for result in results if isinstance(result, Answer))
     if graph.bodies and generates:
         tracer = Reference(directory, rival, threads, is_random, (), {}).tracer()
-        wishes = _wishes(generated, answers)
+        ended = (isinstance(each, Answer) or each.kind == "error" for each in results)
+        fatal = {label for label, has_ended in zip(checks, ended, strict=True) if not has_ended}
+        # What hung or crashed the original would do so again.
+        wishes = [wish for wish in _wishes(generated, answers) if wish.label not in fatal]
         answers = tuple(with_bodies_entered(graph, answers, wishes, tracer, partial(_first_accepted, runner)))
     if all(each.case.is_hard for each in answers):
         answers = ()
