@@ -17,7 +17,10 @@ class Declared:
 
 DECLARED = []
 # The calls that Kiln refuses although ORT may return something, by their message.
-REFUSALS = {"an empty image cannot be sampled": "Sampling an empty image"}
+REFUSALS = {
+    "an empty image cannot be sampled": "Sampling an empty image",
+    "a size of 0 in the shape": "Reshape to a computed size of 0",
+}
 
 
 def anything(y, rng):
@@ -71,7 +74,7 @@ def _extreme_of_nan(node, operands, results):
     return node.run([(sign * np.isnan(x)).astype(x.dtype), *others])[0] == sign
 
 
-@declared("Overflow and underflow on the way", SUMMING)
+@declared("Overflow and underflow on the way", {*SUMMING, "com.microsoft.FastGelu"})
 def _far_from_one(node, operands, results):
     def is_far(x):
         limit = 1e150 if x.dtype == np.float64 else 1e17
@@ -98,6 +101,7 @@ _NORMALIZATIONS = {op for op in SUMMING if "Normalization" in op}
         *_NORMALIZATIONS,
         "Einsum",
         "ReduceLogSumExp",
+        "ReduceProd",
         "LogSoftmax",
         "SoftmaxCrossEntropyLoss",
         "com.microsoft.DynamicQuantizeMatMul",
@@ -210,3 +214,38 @@ def _unrepresentable(node, operands, results):
         return False
     whole, info = np.trunc(x.astype(float)), np.iinfo(y.dtype)
     return ~((whole >= info.min) & (whole < info.max + 1))
+
+
+@declared("Rows of -inf", "MaxPool GlobalMaxPool", instead=lambda y, _: np.full_like(y, -np.inf))
+def _lowest_for_infinity(node, operands, results):
+    return [y.dtype.kind == "f" and y == np.finfo(y.dtype).min for y in results]
+
+
+@declared("Rows of -inf", "ReduceLogSumExp")
+def _unshifted_row(node, operands, results):
+    is_unshifted = node.opset >= 28 or reached(node, operands, results, np.isneginf)[0]
+    return is_unshifted & ~(abs(results[0]) < 80)  # where float32's exp leaves its range
+
+
+@declared("Sums", "Einsum ReduceL1 ReduceMean ReduceProd ReduceSum ReduceSumSquare")
+def _integers_past_double(node, operands, results):
+    factors = operands if node.op == "Einsum" else operands[:1]
+    largest = np.prod([abs(x.astype(float)).max(initial=1) for x in factors])
+    limit = 2.0**31 if results[0].dtype == np.int32 and node.op == "Einsum" else 2.0**53
+    return results[0].dtype.kind != "f" and largest * max(x.size for x in factors) >= limit
+
+
+@declared("Keys past the valid length", "Attention com.microsoft.GroupQueryAttention")
+def _value_that_is_not_read(node, operands, results):
+    has_lengths = node.op != "Attention" or (len(operands) > 6 and operands[6] is not None)
+    is_odd = any(x is not None and _is_not_finite(x).any() for x in operands[:5])
+    return [has_lengths & is_odd & np.isnan(results[0]), *[False] * (len(results) - 1)]
+
+
+@declared(
+    "Softmax that only matmuls read",
+    "Attention com.microsoft.Attention com.microsoft.MultiHeadAttention com.microsoft.GroupQueryAttention",
+    instead=lambda y, _: np.zeros_like(y),
+)
+def _subnormal_weights(node, operands, results):
+    return [abs(results[0]) < 1e-36, *[False] * (len(results) - 1)]

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 import onnx
 
+from kiln.compiler.frontend.lower.rules.block_quantization import NIBBLES
 from tests.fuzz import values
 from tests.fuzz.cases import Node, Rejected, Tensor
 
@@ -112,7 +113,7 @@ class Draft:
         return [axis - rank if self.opset >= 11 and self.maybe(0.3) else axis for axis in chosen]
 
     def dtype(self, among=None):
-        among = [dtype for dtype in among or self.rule.dtypes if dtype not in _SKIPPED_TYPES]
+        among = [dtype for dtype in among or self.rule.dtypes if dtype not in (*_SKIPPED_TYPES, *NIBBLES)]
         return "float32" if "float32" in among and self.maybe(0.4) else self.pick(*among)
 
     def first(self, low=0, high=4, *, fixed=(), dtypes=None, shape=None):

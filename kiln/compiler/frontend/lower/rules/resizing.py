@@ -64,7 +64,12 @@ class _ResizedAxis:
             case "pytorch_half_pixel":
                 return if_less(1, self.new, centred, 0)
             case "half_pixel_symmetric":
-                return old / 2 * (1 - new / (scale * old)) + centred
+                offset = (old / 2 * (1 - new / (scale * old))).astype(
+                    "float64"
+                )  # ORT ends this one in double
+                return (offset + (at.astype("float64") + 0.5) / scale.astype("float64") - 0.5).astype(
+                    "float32"
+                )
             case "tf_half_pixel_for_nn":
                 return (at + 0.5) / scale
             case "tf_crop_and_resize":
