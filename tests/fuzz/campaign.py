@@ -36,7 +36,7 @@ def fuzz(seeds, report=lambda _: None, shrinks=True):
     tally = Tally()
     for start in range(0, len(seeds), BATCH):
         with tempfile.TemporaryDirectory() as scratch:
-            cases = _draw_all(seeds[start : start + BATCH], tally)
+            cases = _draw_all(seeds[start : start + BATCH], tally, report)
             for case, verdict in zip(cases, try_all(cases, scratch), strict=True):
                 if isinstance(verdict, LeftOnOrt):
                     tally.graphs["left on ORT"] += 1
@@ -53,12 +53,14 @@ def fuzz(seeds, report=lambda _: None, shrinks=True):
     return tally
 
 
-def _draw_all(seeds, tally):
+def _draw_all(seeds, tally, report):
     cases = []
-    for case in attempt_each(_draw, seeds, SECONDS):
+    for seed, case in zip(seeds, attempt_each(_draw, seeds, SECONDS), strict=True):
         if isinstance(case, Failure) and case.kind == "error":
-            raise RuntimeError(f"A generator is broken:\n{case.trace}")
-        if case is None or isinstance(case, Failure):  # Some graphs crash ORT.
+            tally.graphs["not drawn"] += 1
+            tally.findings.append((seed, case))
+            report(f"seed {seed}: a generator is broken: {case.trace[-400:]}")
+        elif case is None or isinstance(case, Failure):  # Some graphs crash ORT.
             tally.graphs[REJECTED] += 1
         else:
             cases.append(case)

@@ -180,7 +180,7 @@ class Draft:
         return self.operand(shape, dtype, fill=fill, constant=constant)
 
     def constant(self, value, dtype=None):
-        array = np.array(value, dtype)
+        array = np.array(value) if dtype is None else np.array(value).astype(dtype)
         tensor = self._new("c", array.dtype.name, array.shape)
         for holder in (self.constants, *self.feeds):
             holder[tensor.name] = array

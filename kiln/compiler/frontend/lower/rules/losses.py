@@ -6,6 +6,7 @@ from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import rule
 from kiln.compiler.frontend.lower.rules.gathering import fetch
 from kiln.compiler.frontend.lower.rules.normalization import log_softmax_along
+from kiln.compiler.frontend.lower.scalars import at_least
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, const, equal, select
 from kiln.compiler.ir.program_builder import ProgramBuilder
@@ -56,4 +57,7 @@ def _loss(
     total = b.reduce("add", (), labels.shape, lambda _, r: loss(r))
     if reduction == "sum":
         return total
-    return b.map(lambda x, y: x / y, total, b.reduce("add", (), labels.shape, lambda _, r: weight(r)))
+    count = b.reduce("add", (), labels.shape, lambda _, r: weight(r))
+    if weights is None and ignore_index is None:  # ORT takes a plain mean, which is 0 for no labels.
+        count = b.map(lambda labelled: at_least(labelled, 1), count)
+    return b.map(lambda x, y: x / y, total, count)

@@ -44,7 +44,11 @@ def reduction(op_type: str, dtypes: Sequence[str] = NUMBERS) -> Callable[[Reduct
             if not axes and not noop_with_empty_axes:
                 axes = range(x.rank)
             along = sorted(set(axes_in(axes, x.rank)))
-            if x.dtype in INTEGERS and along and op_type not in ("ReduceMax", "ReduceMin"):
+            if (
+                x.dtype in INTEGERS
+                and (along or not noop_with_empty_axes)
+                and op_type not in ("ReduceMax", "ReduceMin")
+            ):
                 # ORT adds and multiplies integers in double precision, and saturates the result.
                 result = function(b, b.cast(x, "float64"), along)
                 result = b.map(functools.partial(truncated_into, dtype=x.dtype), result)
