@@ -129,6 +129,19 @@ class Timing(Record):
     """ONNX Runtime's execution provider that ran the original."""
 
 
+class Throughput(Record):
+    """A decoder's speed in one phase."""
+
+    phase: Literal["prefill", "decode"]
+    tokens: int
+    """The new tokens in the call that was timed, over its whole batch."""
+    length: int
+    """That of the sequence after the call."""
+    original_tokens_per_second: float
+    compiled_tokens_per_second: float
+    speedup: float
+
+
 class KernelCall(Record):
     """One step of a partition."""
 
@@ -141,7 +154,9 @@ class KernelCall(Record):
     bytes: int = 0
     """What it reads and writes there."""
     milliseconds: float | None = None
-    """Its time there; null where the target could not run."""
+    """Its time there; null where the target could not run, or the call is idle."""
+    idle: bool = False
+    """Whether it is skipped at the usual shape, as a decoder's other phase is."""
 
 
 class KernelCounts(Record):
@@ -244,6 +259,8 @@ class Report(Record):
     """The whole model's comparisons with the original."""
     timings: tuple[Timing, ...] = ()
     """The whole model, before and after. The usual shape comes first."""
+    throughput: tuple[Throughput, ...] = ()
+    """For a model with a cache of keys and values, its tokens a second in each phase."""
     environment: Environment | None = None
     """Null where nothing was built."""
     stages: tuple[StageTime, ...] = ()

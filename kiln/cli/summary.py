@@ -48,6 +48,12 @@ def summary_rows(report: Report) -> Iterator[Row]:
             yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime ({times}, on {threads})"
     else:
         yield "Speed-up", "not timed" if summary.speedup is None else "none, as nothing was compiled"
+    for each in report.throughput:
+        rates = f"{each.original_tokens_per_second:,.0f} before, {each.compiled_tokens_per_second:,.0f} after"
+        yield (
+            each.phase.capitalize(),
+            f"{each.speedup:.2f}x (tokens a second: {rates}, at length {each.length:,})",
+        )
     if summary.verified == "no":
         yield "Error", "not checked"
     else:

@@ -56,3 +56,37 @@ def run_in_place(session, feeds, pairs):
             binding.bind_output(output.name)
     session.run_with_iobinding(binding)
     return binding.copy_outputs_to_cpu()
+
+
+def quantised_decoder(layers, hidden=64, vocabulary=96):
+    """In int4 with int8 activations, as GenAI's builder writes it. It has two heads, and one of keys."""
+    random, width = np.random.default_rng(0), hidden // 2
+    angles = (np.arange(2048)[:, None] * 0.7 ** np.arange(width // 2)).astype(np.float32)
+    weights = {"cos": np.cos(angles), "sin": np.sin(angles), "gain": np.ones(hidden, np.float32)}
+    weights["table"] = normal(vocabulary, hidden)
+
+    def product(name, x, k, n):
+        weights[f"{name}_codes"] = random.integers(0, 256, (n, k // 32, 16), np.uint8)
+        weights[f"{name}_scales"] = (random.choice([-0.2, 0.2], (n, k // 32)) / k**0.5).astype(np.float32)
+        settings = f"K = {k}, N = {n}, bits = 4, block_size = 32, accuracy_level = 4"
+        return f"{name} = com.microsoft.MatMulNBits <{settings}> ({x}, {name}_codes, {name}_scales)"
+
+    body = "".join(
+        f"""n{n} = SimplifiedLayerNormalization (x{n}, gain) {product(f"qkv{n}", f"n{n}", hidden, 2 * hidden)}
+        a{n}, key{n}, value{n} = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+            (qkv{n}, , , past_key{n}, past_value{n}, last32, length32, cos, sin)
+        {product(f"down{n}", f"a{n}", hidden, hidden)} x{n + 1} = Add (x{n}, down{n}) """
+        for n in range(layers)
+    )
+    caches = [f"{kind}{n}" for n in range(layers) for kind in ("key", "value")]
+    pasts = ", ".join(f"float[batch, 1, past, {width}] past_{name}" for name in caches)
+    presents = ", ".join(f"float[?, ?, ?, ?] {name}" for name in caches)
+    return model(
+        f"""g (int64[batch, new] ids, int64[batch, total] mask, {pasts})
+        => (float[batch, new, {vocabulary}] head, {presents}) <int64[1] axis = {{1}}, int64 one = {{1}}> {{
+        lengths = ReduceSum<keepdims = 0>(mask, axis) last = Sub(lengths, one) last32 = Cast<to = 6>(last)
+        shape = Shape(mask) length = Gather(shape, one) length32 = Cast<to = 6>(length)
+        x0 = Gather (table, ids) {body} {product("head", f"x{layers}", hidden, vocabulary)} }}""",
+        initializers=weights,
+    )

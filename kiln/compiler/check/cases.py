@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kiln.compiler.check.case_sizes import Sizes, consistent, generated_sizes, input_symbols
+from kiln.compiler.check.decoder_sizes import PHASES, decoder_sizes, related
+from kiln.compiler.check.decoders import InPlace, find_decoder
 from kiln.compiler.check.inputs import HARD_STYLES, STYLES, Feeds, InputGenerator, Style, required_inputs
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition.work import shape_at
+from kiln.compiler.ir import dims
 from kiln.errors import InvalidOptionsError, LimitExceededError, did_you_mean, quote
 from kiln.options import Options
 from kiln.report import ReportWarning
@@ -68,6 +71,8 @@ def recipes(graph: Graph, options: Options, samples: Sequence[Case]) -> dict[str
         }
     else:
         plans = generated_sizes(graph, [sample.dimensions for sample in samples])
+        if decoder := find_decoder(graph):
+            plans = decoder_sizes(graph, decoder, plans, has_samples=bool(samples))
     distinct: dict[str, list[Sizes]] = {}
     for label, choices in plans.items():
         if all(choices[0] != earlier[0] for earlier in distinct.values()):
@@ -82,16 +87,20 @@ def candidates(
     graph: Graph, recipes: Mapping[str, Recipe], samples: Sequence[Case]
 ) -> dict[str, Iterator[Case]]:
     """For each check's label, the inputs to try in turn. The first check is at the usual shape."""
-    generator = InputGenerator(graph)
+    generator, decoder = InputGenerator(graph), find_decoder(graph)
 
     def generated(label: str, recipe: Recipe) -> Iterator[Case]:
         for sizes in recipe.choices:
             _check_size(graph, sizes)
             is_timed = _is_worth_timing(graph, label, sizes, samples)
+            if decoder and (label in PHASES or label in ("smallest", "largest")):
+                is_timed = label in PHASES or (is_timed and decoder.layout == "growing")
             for style in recipe.styles:
-                yield Case(
-                    label, by_name(sizes), generator.feeds(sizes, style, recipe.seed), is_timed=is_timed
-                )
+                feeds = generator.feeds(sizes, style, recipe.seed)
+                if decoder and decoder.layout != "growing" and label == "decode":
+                    fits = decoder.longest(sizes) <= dims.evaluate(decoder.rooms[0], sizes)
+                    feeds = InPlace(feeds, decoder.caches) if fits else feeds
+                yield Case(label, by_name(sizes), feeds, is_timed=is_timed)
 
     made = {label: generated(label, recipe) for label, recipe in recipes.items()}
     hard = {label: made.pop(label) for label in HARD_STYLES if label in made}
@@ -141,4 +150,5 @@ def _profile_sizes(graph: Graph, profile: Mapping[str, int]) -> Sizes:
                 f"{symbol.steps_text}. Change the profile, or widen the shape hints."
             )
     sizes = {symbol: profile.get(name, graph.usual[symbol]) for name, symbol in symbols.items()}
-    return consistent(graph, sizes, [symbols[name] for name in profile])
+    pinned, decoder = [symbols[name] for name in profile], find_decoder(graph)
+    return related(graph, decoder, sizes, pinned) if decoder else consistent(graph, sizes, pinned)

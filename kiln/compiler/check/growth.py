@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from kiln.compiler.check.case_sizes import Sizes, awkward_sizes, consistent
 from kiln.compiler.check.cases import Recipe
+from kiln.compiler.check.decoders import find_decoder
 from kiln.compiler.check.inputs import HARD_STYLES, InputGenerator
 from kiln.compiler.check.runner import Runner, lacked_memory
 from kiln.compiler.frontend.graph.model import Graph
@@ -49,6 +50,8 @@ def affordable_recipes(graph: Graph, model: Path, recipes: Mapping[str, Recipe])
     """The recipes, at smaller sizes where need be. Only a size that Kiln guessed goes below its usual one."""
     if "usual" not in recipes or not recipes["usual"].choices[0] or not hides_cost(graph):
         return recipes
+    if (decoder := find_decoder(graph)) and decoder.layout != "growing":
+        return recipes  # Its lengths cannot grow apart, and were chosen by the cost of its products.
     fitted = attempt(lambda: _Grower(graph, model).fit(recipes), _GROWING_SECONDS)
     return recipes if isinstance(fitted, Failure) else fitted  # The reference run will say what is wrong.
 

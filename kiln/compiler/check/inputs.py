@@ -16,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kiln.compiler.check.case_sizes import Sizes
+from kiln.compiler.check.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition.dataflow import writes
 from kiln.compiler.frontend.partition.work import shape_at
@@ -60,6 +61,7 @@ class InputGenerator:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._uses = _find_uses(graph)
+        self._decoder = find_decoder(graph)
         self._declared = {value.name: value for value in graph.source.graph.inputs}
 
     def feeds(self, sizes: Sizes, style: Style = "natural", seed: int = 0) -> Feeds:
@@ -82,6 +84,8 @@ class InputGenerator:
             else:
                 limit = min((dims.evaluate(size, sizes) for size in use.tables), default=None)
                 feeds[value.name] = _array(shapes[value], value.dtype, use, limit, style, random)
+        if decoder := self._decoder:
+            return decoder.with_lengths(feeds, sizes, decoder.padded_lengths(sizes, decoder.longest(sizes)))
         return feeds
 
 
@@ -209,6 +213,8 @@ def _indexed_sizes(node: Node, position: int) -> tuple[Dim, ...]:
         return ()
     if node.op_type in ("Gather", "GatherElements", "Scatter", "ScatterElements"):
         return (table.shape[node.attributes.get("axis", 0)],)
+    if node.op_type == "GatherBlockQuantized":
+        return (table.shape[node.attributes.get("gather_axis", 0)],)
     if node.op_type in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
         return table.shape[1:2]
     return table.shape if node.op_type in ("GatherND", "ScatterND") else ()

@@ -16,7 +16,9 @@ from kiln.compiler.check import draws, variants
 from kiln.compiler.check.body_cases import with_bodies_entered
 from kiln.compiler.check.cases import Case, Recipe, by_name, candidates, recipes
 from kiln.compiler.check.compare import arrays_in
+from kiln.compiler.check.decoders import find_decoder
 from kiln.compiler.check.entries import Tracer
+from kiln.compiler.check.generation import generation
 from kiln.compiler.check.growth import affordable_recipes
 from kiln.compiler.check.inputs import HARD_STYLES
 from kiln.compiler.check.runner import Runner, has_blocked_weights, lacked_memory, saturates
@@ -154,8 +156,11 @@ def run_reference(
         signal.alarm(0)
         return result
 
-    results = attempt_each(answer, list(checks), RUN_SECONDS)
-    answers = tuple(result for result in results if isinstance(result, Answer))
+    results = dict(zip(checks, attempt_each(answer, list(checks), RUN_SECONDS), strict=True))
+    if generates:
+        results |= _generation(graph, runner)
+    accepted = (result for result in results.values() if isinstance(result, Answer))
+    answers = tuple(sorted(accepted, key=lambda answer: answer.case.is_hard))
     if graph.bodies and generates:
         tracer = Reference(directory, rival, threads, is_random, (), {}).tracer()
         ended = (isinstance(each, Answer) or each.kind == "error" for each in results)
@@ -170,7 +175,7 @@ def run_reference(
             raise InvalidModelError(f"ONNX Runtime cannot load the model: {opened.message}")
     failures = {
         label: result
-        for label, result in zip(checks, results, strict=True)
+        for label, result in results.items()
         if isinstance(result, Failure) and label not in HARD_STYLES
     }
     if (
@@ -195,6 +200,14 @@ def run_reference(
     return Reference(
         directory, rival, threads, is_random, answers, skipped, reopens=reopens, pinned=graph.constants
     )
+
+
+def _generation(graph: Graph, runner: Runner) -> Mapping[str, Answer | Failure]:
+    decoder = find_decoder(graph)
+    if decoder is None or not decoder.caches:
+        return {}
+    results = attempt(lambda: generation(graph, decoder, partial(_first_accepted, runner)), RUN_SECONDS)
+    return {"padded prompt": results} if isinstance(results, Failure) else results
 
 
 def _wishes(generated: Mapping[str, Recipe], answers: Sequence[Answer]) -> list[Case]:

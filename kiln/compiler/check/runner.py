@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 
+from kiln.compiler.check.decoders import InPlace
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.frontend.graph.runtime import Session, open_session, saturates_bytes
 
@@ -47,11 +49,19 @@ class Runner:
         # A seeded op's draws move on with each run, so only a new session repeats them.
         session = self._open() if self.reopens else self.session
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, _taken_by(session, {**self.pinned, **feeds})), strict=True))
+        taken = _taken_by(session, {**self.pinned, **feeds})
+        if isinstance(feeds, InPlace):
+            session.run_with_iobinding(binding := _bound_in_place(session, taken, feeds.caches))
+            return dict(zip(names, map(np.array, binding.copy_outputs_to_cpu()), strict=True))
+        return dict(zip(names, session.run(names, taken), strict=True))
 
     def bound(self, feeds: Feeds) -> Callable[[], object]:
         """One bare run, to be timed."""
-        return partial(self._as_deployed.run, None, _taken_by(self._as_deployed, {**self.pinned, **feeds}))
+        session = self._as_deployed
+        taken = _taken_by(session, {**self.pinned, **feeds})
+        if isinstance(feeds, InPlace):
+            return partial(session.run_with_iobinding, _bound_in_place(session, taken, feeds.caches))
+        return partial(session.run, None, taken)
 
     def end_profiling(self) -> Path:
         return Path(self._as_deployed.end_profiling())
@@ -95,6 +105,22 @@ def has_blocked_weights(model: onnx.ModelProto) -> bool:
         each for node in model.graph.node if node.op_type == "DequantizeLinear" for each in node.attribute
     )
     return any(each.name == "block_size" and each.i > 0 for each in attributes)
+
+
+def _bound_in_place(session: Session, feeds: Feeds, caches: Mapping[str, str]) -> Any:
+    binding = session.io_binding()
+    # Copies, as the call overwrites them. The binding holds no reference to what it points at.
+    binding.buffers = {
+        name: onnxruntime.OrtValue.ortvalue_from_numpy(np.array(x)) for name, x in feeds.items()
+    }
+    for name, buffer in binding.buffers.items():
+        binding.bind_ortvalue_input(name, buffer)
+    for output in session.get_outputs():
+        if caches.get(output.name) in feeds:
+            binding.bind_ortvalue_output(output.name, binding.buffers[caches[output.name]])
+        else:
+            binding.bind_output(output.name)
+    return binding
 
 
 def _taken_by(session: Session, feeds: Feeds) -> Feeds:

@@ -41,6 +41,8 @@ _STEP_OPS = frozenset({
 # Ops that do both between integers. Their input's scale is the only way to reach their last bits.
 _QUANTIZED_ROUNDING_OPS = frozenset({"QLinearAveragePool", "QLinearSoftmax"})
 _PERTURBATIONS = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
+# A row of K activations that changes by this much over K has about two of its int8 codes flip.
+_FLIPPING_PERTURBATION = 0.1
 
 
 def load(directory: Path) -> onnx.ModelProto:
@@ -131,6 +133,7 @@ def perturbed(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelPro
 
 def _perturb(scope: onnx.GraphProto, dtypes: Mapping[str, str], seeds: Iterator[int]) -> None:
     originals = list(map(copy, scope.node))
+    computed = {name for node in originals for name in node.output}
     del scope.node[:]
     for original in originals:
         node, seed = copy(original), float(next(seeds))
@@ -140,7 +143,10 @@ def _perturb(scope: onnx.GraphProto, dtypes: Mapping[str, str], seeds: Iterator[
         if name in dtypes:
             if node.op_type in _SUMMING_OPS:
                 node.input[0] = f"{name} (terms)"
-                scope.node.extend(_perturbation(original.input[0], node.input[0], dtypes[name], seed + 16))
+                least = _flipping(node) if original.input[0] in computed else 0.0
+                scope.node.extend(
+                    _perturbation(original.input[0], node.input[0], dtypes[name], seed + 16, least)
+                )
             node.output[0] = f"{name} (exact)"
             scope.node.extend([node, *_perturbation(node.output[0], name, dtypes[name], seed)])
         elif node.op_type in _QUANTIZED_ROUNDING_OPS:
@@ -150,10 +156,23 @@ def _perturb(scope: onnx.GraphProto, dtypes: Mapping[str, str], seeds: Iterator[
             scope.node.append(node)
 
 
-def _perturbation(source: str, name: str, dtype: str, seed: float) -> list[onnx.NodeProto]:
+def _flipping(node: onnx.NodeProto) -> float:
+    """Last bits flip a code in one row of a hundred, and all of that row's results then move.
+
+    A few trials would miss what the artifact may meet, so each of them flips codes in every row.
+    """
+    settings = {each.name: each.i for each in node.attribute}
+    rounds = node.op_type == "MatMulNBits" and settings.get("accuracy_level") == 4
+    return _FLIPPING_PERTURBATION / max(settings["K"], 256) if rounds else 0.0
+
+
+def _perturbation(
+    source: str, name: str, dtype: str, seed: float, least: float = 0.0
+) -> list[onnx.NodeProto]:
     """Nodes that make `name`: each element of `source`, times a random factor close to 1."""
     make_node, draw, factor = onnx.helper.make_node, f"{name} (draw)", f"{name} (factor)"
-    low, high = 1 - _PERTURBATIONS[dtype], 1 + _PERTURBATIONS[dtype]
+    change = max(_PERTURBATIONS[dtype], least)
+    low, high = 1 - change, 1 + change
     return [
         make_node("RandomUniformLike", [source], [draw], dtype=1, low=low, high=high, seed=seed),
         make_node("Cast", [draw], [factor], to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))),

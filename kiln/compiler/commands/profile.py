@@ -69,7 +69,8 @@ def profile_artifact(
     for number, partition in enumerate(report.partitions):
         # A partition in a branch that these inputs do not take has no times.
         for call, seconds in zip(partition.calls, times[number], strict=True) if number in times else ():
-            calls.setdefault(call.kernel, []).append((call, seconds))
+            if not call.idle:
+                calls.setdefault(call.kernel, []).append((call, seconds))
 
     def summed(timed: list[tuple[KernelCall, float]]) -> KernelProfile:
         call, seconds = timed[0][0], max(sum(each for _, each in timed), 1e-9)

@@ -64,6 +64,7 @@ class KernelInfo:
     traffic: int  # the bytes that it must read and write there
     reused: bool  # it came from the cache of an earlier compile
     tuned: bool  # a measured search chose its schedule
+    is_idle: bool = False  # it does not run at the usual sizes
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
                 call.kernel.traffic(tuning),
                 objects[name].stat().st_mtime < settings.started,
                 tuning.at(call.site).variant != Variant(),
+                evaluate(iterations, settings.usual) == 0,
             )
             for call, name, iterations in calls
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler.check import variants
 from kiln.compiler.check.cases import Case
+from kiln.compiler.check.decoder_sizes import PHASES
 from kiln.compiler.check.reference import Edges, Reference, Tensors
 from kiln.compiler.check.runner import Runner
 from kiln.compiler.frontend.graph.runtime import has_cuda_provider
@@ -78,6 +79,7 @@ def _timed_cases(reference: Reference) -> list[Case]:
     """The first case of each shape and each choice of branches."""
     usual, *others = reference.answers
     by_shape: dict[object, Case] = {}
+    others.sort(key=lambda each: each.case.label not in PHASES)
     for answer in (usual, *(each for each in others if each.case.is_timed)):
         by_shape.setdefault((*answer.case.dimensions.items(), *answer.entries), answer.case)
     return list(by_shape.values())[:_MOST_TIMED_SHAPES]

@@ -11,6 +11,7 @@ from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
+from kiln.compiler.measure.throughput import throughput
 from kiln.compiler.output.causes import root_causes
 from kiln.compiler.output.shares import Shares
 from kiln.compiler.search.building import Built
@@ -58,6 +59,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
         kernel_counts=_kernel_counts(built),
         checks=tuple(check_records(reference, result.whole)),
         timings=tuple(result.timings),
+        throughput=throughput(graph, result.timings),
         environment=environment_record(reference.threads, result.builder.target),
         stages=stages,
     )
@@ -104,8 +106,9 @@ def _partitions(result: Result, shares: Shares) -> Iterator[report.Partition]:
                     family=kernel.family,
                     nodes=kernel.nodes,
                     flops=kernel.flops,
-                    bytes=kernel.traffic,
-                    milliseconds=1e3 * seconds[nth] if seconds else None,
+                    bytes=0 if kernel.is_idle else kernel.traffic,
+                    milliseconds=1e3 * seconds[nth] if seconds and not kernel.is_idle else None,
+                    idle=kernel.is_idle,
                 )
                 for nth, kernel in enumerate(built.kernels[number])
             ),

@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.check.compare import NOISE_MARGIN, Allowance, Difference, Scales, Tolerance, sample
+from kiln.compiler.check.decoders import InPlace, find_decoder
 from kiln.compiler.check.noise import overwhelms
 from kiln.compiler.check.reference import Answer, Reference
 from kiln.errors import ArtifactError, quote
@@ -26,7 +27,8 @@ ALLOWANCES_FILE = "allowances.json"
 _SMALL_VECTOR_BYTES, _LARGEST_VECTOR_BYTES = 1 << 20, 32 << 20
 _LARGE_INPUT_BYTES = 8 << 20  # beyond the usual shape
 _MOST_WHOLE_VECTORS = 3
-_SAMPLED_VALUES = 1 << 15
+_SAMPLED_VALUES, _FEWEST_SAMPLED_VALUES = 1 << 15, 1 << 10  # of an output
+_MOST_FULL_SAMPLES = 4  # More outputs than this, as a decoder has, share their values.
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,12 @@ def choose_vectors(checker: Checker, outcome: Outcome | None) -> list[Vector]:
     limit = min(max(min(sizes.values(), default=0), _SMALL_VECTOR_BYTES), _LARGEST_VECTOR_BYTES)
     whole = [number for number, size in sizes.items() if size <= limit][:_MOST_WHOLE_VECTORS]
     first = next(iter(sizes), None)
+    # A decoder's large inputs are only a longer cache.
+    large = _SMALL_VECTOR_BYTES if find_decoder(checker.graph) else _LARGE_INPUT_BYTES
     fitting = [
         number
         for number in sizes
-        if _bytes(answers[number].case.feeds)
-        <= (_LARGEST_VECTOR_BYTES if number == first else _LARGE_INPUT_BYTES)
+        if _bytes(answers[number].case.feeds) <= (_LARGEST_VECTOR_BYTES if number == first else large)
     ]
     wanted = [*fitting[:1], *sorted(fitting, key=sizes.__getitem__)[-1:]]
     sampled = [number for number in dict.fromkeys(wanted) if number not in whole]
@@ -61,8 +64,10 @@ def choose_vectors(checker: Checker, outcome: Outcome | None) -> list[Vector]:
 
     def vector(folder: str, number: int) -> Vector:
         answer, known = answers[number], noise[number] if noise else {}
+        share = min(_MOST_FULL_SAMPLES / len(answer.outputs), 1)
+        most = max(int(share * _SAMPLED_VALUES), _FEWEST_SAMPLED_VALUES)
         outputs = {
-            name: sample(array, _sampled_shape(array.shape)) if number in sampled else array
+            name: sample(array, _sampled_shape(array.shape, most)) if number in sampled else array
             for name, array in answer.outputs.items()
         }
         allowances = {
@@ -82,6 +87,8 @@ def _shippable(reference: Reference) -> dict[int, float]:
 
     def is_evidence(answer: Answer) -> bool:
         case, outputs = answer.case, answer.outputs.values()
+        if isinstance(case.feeds, InPlace):  # A plain call leaves other values in a cache's unused slots.
+            return False
         return not (case.is_sample or case.is_hard or case.label == "empty") and any(a.size for a in outputs)
 
     return {
@@ -95,9 +102,9 @@ def _bytes(tensors: Mapping[str, Any]) -> float:
     return sum(each.nbytes if isinstance(each, np.ndarray) else math.inf for each in tensors.values())
 
 
-def _sampled_shape(shape: tuple[int, ...]) -> list[int]:
+def _sampled_shape(shape: tuple[int, ...], most: int) -> list[int]:
     sizes = list(shape)
-    while math.prod(sizes) > _SAMPLED_VALUES:
+    while math.prod(sizes) > most:
         longest = sizes.index(max(sizes))
         sizes[longest] = (sizes[longest] + 1) // 2
     return sizes

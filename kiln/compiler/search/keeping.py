@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from statistics import geometric_mean
 
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.graph.runtime import CUDA_PROVIDER
 from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.measure import races
 from kiln.compiler.measure.stopwatch import LEAST_SPEEDUP
+from kiln.compiler.measure.throughput import throughput
 from kiln.compiler.search.result import Result
 from kiln.report import Timing
 from kiln.targets import is_gpu
@@ -27,9 +29,13 @@ def too_slow(result: Result) -> dict[Node, Reason]:
         if timing and _loses(timing):
             message = f"Compiled, its partition ran at {timing.speedup:.2f}x ONNX Runtime's speed."
             slow |= dict.fromkeys(plan.groups[number].nodes, _not_faster(message))
-    if slow or (timings and timings[0].speedup >= LEAST_SPEEDUP):
-        return slow
+    speedups = [timing.speedup for timing in timings[:1]]
     measured = f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed"
+    if len(phases := throughput(result.builder.graph, timings)) > 1:  # A decoder is used for both.
+        speedups = [phase.speedup for phase in phases]
+        measured = f"prefilled at {speedups[0]:.2f}x ONNX Runtime's speed and decoded at {speedups[1]:.2f}x"
+    if slow or (speedups and geometric_mean(speedups) >= LEAST_SPEEDUP):
+        return slow
     reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
     return dict.fromkeys(result.builder.graph.nodes, reason) | dict(plan.reasons)
 
