@@ -88,5 +88,6 @@ def quantised_decoder(layers, hidden=64, vocabulary=96):
         lengths = ReduceSum<keepdims = 0>(mask, axis) last = Sub(lengths, one) last32 = Cast<to = 6>(last)
         shape = Shape(mask) length = Gather(shape, one) length32 = Cast<to = 6>(length)
         x0 = Gather (table, ids) {body} {product("head", f"x{layers}", hidden, vocabulary)} }}""",
+        opset=22,
         initializers=weights,
     )

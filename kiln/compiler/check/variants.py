@@ -43,6 +43,7 @@ _QUANTIZED_ROUNDING_OPS = frozenset({"QLinearAveragePool", "QLinearSoftmax"})
 _PERTURBATIONS = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
 # A row of K activations that changes by this much over K has about two of its int8 codes flip.
 _FLIPPING_PERTURBATION = 0.1
+_LAST_WITH_DRAWS = 21  # ORT has no RandomUniformLike for later opsets, so tables of draws stand in.
 
 
 def load(directory: Path) -> onnx.ModelProto:
@@ -128,6 +129,8 @@ def perturbed(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelPro
     result = onnx.ModelProto()
     result.CopyFrom(model)
     _perturb(result.graph, dtypes, count(trial + 1, 32))
+    if any(each.domain in ("", "ai.onnx") and each.version > _LAST_WITH_DRAWS for each in model.opset_import):
+        make_repeatable(result)
     return result
 
 
@@ -170,7 +173,7 @@ def _perturbation(
     source: str, name: str, dtype: str, seed: float, least: float = 0.0
 ) -> list[onnx.NodeProto]:
     """Nodes that make `name`: each element of `source`, times a random factor close to 1."""
-    make_node, draw, factor = onnx.helper.make_node, f"{name} (draw)", f"{name} (factor)"
+    make_node, draw, factor = onnx.helper.make_node, f"{name} (draw {seed})", f"{name} (factor)"
     change = max(_PERTURBATIONS[dtype], least)
     low, high = 1 - change, 1 + change
     return [
