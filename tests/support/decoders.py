@@ -58,7 +58,7 @@ def run_in_place(session, feeds, pairs):
     return binding.copy_outputs_to_cpu()
 
 
-def quantised_decoder(layers, hidden=64, vocabulary=96):
+def quantised_decoder(layers, hidden=64, vocabulary=96, opset=20):
     """In int4 with int8 activations, as GenAI's builder writes it. It has two heads, and one of keys."""
     random, width = np.random.default_rng(0), hidden // 2
     angles = (np.arange(2048)[:, None] * 0.7 ** np.arange(width // 2)).astype(np.float32)
@@ -88,6 +88,6 @@ def quantised_decoder(layers, hidden=64, vocabulary=96):
         lengths = ReduceSum<keepdims = 0>(mask, axis) last = Sub(lengths, one) last32 = Cast<to = 6>(last)
         shape = Shape(mask) length = Gather(shape, one) length32 = Cast<to = 6>(length)
         x0 = Gather (table, ids) {body} {product("head", f"x{layers}", hidden, vocabulary)} }}""",
-        opset=22,
+        opset=opset,
         initializers=weights,
     )

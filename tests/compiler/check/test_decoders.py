@@ -95,16 +95,18 @@ def outcome_of(checker, folder, stand_in):
     return checker.outputs_of(lambda: Runner(folder / "stand_in.onnx", 1).run)
 
 
-def changed(name, change):
-    result = quantised_decoder(layers=4)
+def changed(name, change, **settings):
+    result = quantised_decoder(layers=4, **settings)
     tensor = next(each for each in result.graph.initializer if each.name == name)
     tensor.CopyFrom(onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), name))
     return result
 
 
-def test_flipped_activation_codes_are_excused(deep, tmp_path):
+@pytest.mark.parametrize("opset", [20, 22])  # The noise is drawn in another way from 22 on.
+def test_flipped_activation_codes_are_excused(tmp_path, opset):
+    deep = checker_of(quantised_decoder(layers=4, opset=opset), tmp_path)
     jitter = (1 + 2e-5 * np.random.default_rng(0).standard_normal(64)).astype(np.float32)
-    stand_in = changed("gain", lambda gain: gain * jitter)
+    stand_in = changed("gain", lambda gain: gain * jitter, opset=opset)
     assert outcome_of(replace(deep, allows_noise=False), tmp_path, stand_in).fault
     outcome = outcome_of(deep, tmp_path, stand_in)
     assert (outcome.fault, outcome.amplifies, outcome.comparable) == (None, True, True)
