@@ -19,6 +19,7 @@ _NARROW_RTOL = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2}
 
 # A few trials sample the noise; they do not find its worst, and still less where that falls.
 NOISE_MARGIN, _LOCAL_NOISE_MARGIN = 4, 16
+_FEWEST_FOR_TYPICAL = 1024
 
 # A channel shows the size of its terms only if it has this many values, and none was clipped to zero.
 # Any other value may be what cancellation left of terms as large as the peak, and may err by a share of that.
@@ -59,6 +60,7 @@ class Difference:
     misfit: str | None = None  # set where the two cannot be compared element by element
     size: int = 0
     excess: float = 0.0  # the worst error, as a multiple of what is allowed in its place
+    typical: float = 0.0  # as `error`, but the root of the mean square
 
     @property
     def passes(self) -> bool:
@@ -69,6 +71,10 @@ class Difference:
         is_as_small = (
             self.error <= NOISE_MARGIN * noise.error and self.excess <= _LOCAL_NOISE_MARGIN * noise.excess
         )
+        # Where noise moves most values, its largest error is far out in the tail, and its typical one is
+        # firm.
+        if noise.typical and 2 * noise.inexact > noise.size >= _FEWEST_FOR_TYPICAL:
+            is_as_small = is_as_small and self.typical <= NOISE_MARGIN * noise.typical
         return self.passes or (
             self.misfit is None
             and self.unequal <= NOISE_MARGIN * noise.unequal
@@ -144,6 +150,7 @@ def worst(differences: Sequence[Difference]) -> Difference:
         next((each.misfit for each in differences if each.misfit), None),
         max((each.size for each in differences), default=0),
         max((each.excess for each in differences), default=0.0),
+        max((each.typical for each in differences), default=0.0),
     )
 
 
@@ -184,7 +191,7 @@ def _compare_arrays(
         return Difference(unequal=unequal, size=expected.size, excess=differing / (flips + 0.5))
     actual, expected = (np.atleast_1d(array.squeeze()) for array in (actual, expected))
     scales, (rtol, atol) = Scales(expected, least_peak), tolerance.of(expected.dtype)
-    largest, excess, inexact, unequal = 0.0, 0.0, 0, 0
+    largest, excess, squares, inexact, unequal = 0.0, 0.0, 0.0, 0, 0
     for index in _blocks(expected.shape):
         a, b = _widened(actual[index]), _widened(expected[index])
         with np.errstate(all="ignore"):
@@ -194,12 +201,14 @@ def _compare_arrays(
                 unequal += int(np.count_nonzero(~np.isclose(a[special], b[special], rtol, 0, equal_nan=True)))
                 errors[special] = magnitudes[special] = 0
             largest = max(largest, float(errors.max()))
+            squares += float(np.square(errors / scales.largest).sum()) if scales.largest else 0.0
             errors /= scales.allowed(index, magnitudes, rtol) + max(atol, float(np.finfo(b.dtype).tiny))
         excess = max(excess, float(errors.max()))
         inexact += int(np.count_nonzero(errors > 1))
     # An all-zero reference has no magnitude to take a share of.
     error = largest / scales.largest if scales.largest else math.inf if inexact else largest
-    return Difference(error, inexact, unequal, size=expected.size, excess=math.inf if unequal else excess)
+    excess, typical = math.inf if unequal else excess, min(math.sqrt(squares / expected.size), 1.0)
+    return Difference(error, inexact, unequal, size=expected.size, excess=excess, typical=typical)
 
 
 class Scales:

@@ -65,7 +65,7 @@ def decoder_sizes(
     def is_guess(dim: Dim | None) -> bool:
         return not has_samples and dim is not None and dims.as_atom(dim) in graph.free
 
-    prompt = new if new > 1 and not is_guess(decoder.new) else _affordable_prompt(graph, decoder, batch)
+    prompt = new if new > 1 and not is_guess(decoder.new) else affordable_prompt(graph, decoder, batch)
     context = room if room > 1 else prompt
     if decoder.layout == "growing":
         plans = {label: [related(graph, decoder, each) for each in generic[label]] for label in generic}
@@ -87,7 +87,7 @@ def decoder_sizes(
     }
 
 
-def _affordable_prompt(graph: Graph, decoder: Decoder, batch: int) -> int:
+def affordable_prompt(graph: Graph, decoder: Decoder, batch: int) -> int:
     prompt = _PROMPT
     while prompt > _SHORTEST_PROMPT:
         sizes = {**graph.usual, **call_sizes(graph, decoder, batch, prompt, 0)}

@@ -4,14 +4,18 @@ Each step takes the original's cache. The artifact's was compared with that in t
 """
 
 from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kiln.compiler.check.cases import Case, by_name
-from kiln.compiler.check.decoder_sizes import call_sizes
-from kiln.compiler.check.decoders import Decoder, InPlace
-from kiln.compiler.check.inputs import STYLES, InputGenerator
+from kiln.compiler.check.decoder_sizes import affordable_prompt, call_sizes
+from kiln.compiler.check.decoders import Decoder, InPlace, find_decoder
+from kiln.compiler.check.inputs import STYLES, Feeds, InputGenerator
+from kiln.compiler.check.runner import Runner
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.ir import dims
 from kiln.compiler.support.disposable import Failure
@@ -20,6 +24,52 @@ if TYPE_CHECKING:
     from kiln.compiler.check.reference import Answer
 
 _BATCH, _PROMPT, _STEPS, _ROOM = 2, 7, 3, 19
+
+
+class OwnCaches:
+    """Fills a case's caches with rows that the original made from a prompt.
+
+    On random rows a trained model is chaotic: a flipped int8 code can move its logits by their whole size.
+    """
+
+    def __init__(self, graph: Graph, runner: Runner) -> None:
+        self._graph, self._runner, self._decoder = graph, runner, find_decoder(graph)
+
+    def fill(self, case: Case) -> Case:
+        """It runs the original, so call it in a disposable process."""
+        if case.is_sample or not self._rows:
+            return case
+        feeds = copy(case.feeds) if isinstance(case.feeds, InPlace) else dict(case.feeds)
+        for name, rows in self._rows.items():
+            batch, _, room, _ = feeds[name].shape
+            # The first token is special to attention, so it stays first. Each sequence has another order.
+            places = 1 + (np.arange(room) - 1 + np.arange(batch)[:, None]) % (rows.shape[1] - 1)
+            places[:, :1] = 0
+            feeds[name] = np.ascontiguousarray(rows[:, places].swapaxes(0, 1))
+        return replace(case, feeds=feeds)
+
+    @cached_property
+    def _rows(self) -> Feeds:
+        """For each past, [heads, length, width]. Empty where rounding takes no steps, or there is no
+        prompt."""
+        graph, decoder = self._graph, self._decoder
+        if decoder is None or not any(node.op_type == "MatMulNBits" for node in graph.nodes):
+            return {}
+        sizes = call_sizes(graph, decoder, 1, affordable_prompt(graph, decoder, 1), 0)
+        if (new := dims.evaluate(decoder.new, sizes)) < _PROMPT:
+            return {}
+        feeds = InputGenerator(graph).feeds(sizes, seed=_STEPS + 1)
+        try:
+            outputs = self._runner.run(feeds)
+        except Exception:  # ORT's errors share no narrower base. The cases will say what it rejects.
+            return {}
+        return {
+            past: rows[0, :, :new]
+            for present, past in decoder.caches.items()
+            if (rows := outputs[present]).ndim == 4
+            and rows.shape[1::2] == feeds[past].shape[1::2]
+            and rows.shape[2] >= new
+        }
 
 
 def generation(

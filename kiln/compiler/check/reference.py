@@ -18,7 +18,7 @@ from kiln.compiler.check.cases import Case, Recipe, by_name, candidates, recipes
 from kiln.compiler.check.compare import arrays_in
 from kiln.compiler.check.decoders import find_decoder
 from kiln.compiler.check.entries import Tracer
-from kiln.compiler.check.generation import generation
+from kiln.compiler.check.generation import OwnCaches, generation
 from kiln.compiler.check.growth import affordable_recipes
 from kiln.compiler.check.inputs import HARD_STYLES
 from kiln.compiler.check.runner import Runner, has_blocked_weights, lacked_memory, saturates
@@ -147,12 +147,12 @@ def run_reference(
         model = variants.save_in(directory, variants.load(directory))
     runner = Runner(model, threads, reopens=reopens, pinned=graph.constants)
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
-    checks = candidates(graph, generated, samples)
+    checks, caches = candidates(graph, generated, samples), OwnCaches(graph, runner)
 
     def answer(label: str) -> Answer | Failure:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends the disposable process.
         signal.alarm(HARD_CASE_SECONDS if label in HARD_STYLES else 0)
-        result = _first_accepted(runner, checks[label])
+        result = _first_accepted(runner, map(caches.fill, checks[label]))
         signal.alarm(0)
         return result
 

@@ -129,8 +129,11 @@ def perturbed(model: onnx.ModelProto, graph: Graph, trial: int) -> onnx.ModelPro
     result = onnx.ModelProto()
     result.CopyFrom(model)
     _perturb(result.graph, dtypes, count(trial + 1, 32))
-    if any(each.domain in ("", "ai.onnx") and each.version > _LAST_WITH_DRAWS for each in model.opset_import):
-        make_repeatable(result)
+    for opset in (each for each in result.opset_import if each.domain in ("", "ai.onnx")):
+        if opset.version == _LAST_WITH_DRAWS + 1 and not result.functions:  # It only added bfloat16.
+            opset.version = _LAST_WITH_DRAWS
+        elif opset.version > _LAST_WITH_DRAWS:
+            make_repeatable(result)
     return result
 
 

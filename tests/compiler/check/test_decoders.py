@@ -102,7 +102,7 @@ def changed(name, change, **settings):
     return result
 
 
-@pytest.mark.parametrize("opset", [20, 22])  # The noise is drawn in another way from 22 on.
+@pytest.mark.parametrize("opset", [20, 22, 23])  # The noise is drawn in another way in each.
 def test_flipped_activation_codes_are_excused(tmp_path, opset):
     deep = checker_of(quantised_decoder(layers=4, opset=opset), tmp_path)
     jitter = (1 + 2e-5 * np.random.default_rng(0).standard_normal(64)).astype(np.float32)
