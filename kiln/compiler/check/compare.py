@@ -60,7 +60,7 @@ class Difference:
     misfit: str | None = None  # set where the two cannot be compared element by element
     size: int = 0
     excess: float = 0.0  # the worst error, as a multiple of what is allowed in its place
-    typical: float = 0.0  # as `error`, but the root of the mean square
+    typical: float = field(default=0.0, compare=False)  # as `error`, but the root of the mean square
 
     @property
     def passes(self) -> bool:
