@@ -20,6 +20,7 @@ _PRECISION_SPELLINGS = {
     "fp16": ("f16", "float16", "half"),
     "bf16": ("bfloat16",),
     "int8": ("i8", "qint8"),
+    "int4": ("i4", "q4"),
 }
 
 

@@ -30,6 +30,7 @@ from kiln.option_types import (
     printable,
 )
 
+QUANTISED = ("int8", "int4")  # the precisions that rewrite the model with ONNX Runtime's tools
 MAX_OPTIONS_LENGTH = 1024 * 1024
 _EXAMPLE = '{"keep": "all", "threads": 2}'
 
@@ -93,11 +94,12 @@ class Options(BaseModel):
         default=0, description="The budget for a measured search of schedules. Its results are cached."
     )
     precision: Annotated[
-        Literal["fp32", "tf32", "fp16", "bf16", "int8"], BeforeValidator(canonical_precision)
+        Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4"], BeforeValidator(canonical_precision)
     ] = Field(
         default="fp32",
         description='The number format of weights and products. "tf32" is for CUDA targets. "int8" '
-        "calibrates on the samples, or without any quantises dynamically. Nodes that push the error past "
+        "calibrates on the samples, or without any quantises dynamically. "
+        '"int4" stores the weights of matmuls in blocks of 4 bits. Nodes that push the error past '
         "tolerance go back to fp32.",
     )
     precision_allow: Annotated[tuple[NodeRef, ...], BeforeValidator(as_list)] = Field(
@@ -157,7 +159,7 @@ class Options(BaseModel):
         if self.precision == "fp32" and (self.precision_allow or self.precision_deny):
             raise InvalidOptionsError(
                 "precision_allow and precision_deny choose nodes for a lower precision, but precision "
-                'is "fp32". Set it to "tf32", "fp16", "bf16" or "int8", or remove them.'
+                'is "fp32". Set it to "tf32", "fp16", "bf16", "int8" or "int4", or remove them.'
             )
         if self.low_precision_io and self.precision != "fp16":
             why = {
@@ -165,6 +167,7 @@ class Options(BaseModel):
                 "tf32": "it is stored as float32",
                 "bf16": "ONNX Runtime cannot take or return bfloat16 as NumPy arrays",
                 "int8": "8-bit inputs and outputs mean nothing without their scales",
+                "int4": "only weights have 4 bits",
             }
             raise InvalidOptionsError(
                 f'low_precision_io does not go with precision "{self.precision}": {why[self.precision]}. '

@@ -78,7 +78,7 @@ class Fp32Node(Node):
 class Precision(Record):
     """What the option `precision` did."""
 
-    name: Literal["tf32", "fp16", "bf16", "int8"]
+    name: Literal["tf32", "fp16", "bf16", "int8", "int4"]
     calibration: Literal["static", "dynamic"] | None = None
     """For int8, whether the activations' ranges come from samples or are measured in each call."""
     low_precision_io: bool = False

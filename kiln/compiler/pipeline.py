@@ -24,7 +24,7 @@ from kiln.compiler.search.rounds import search, search_quantised
 from kiln.compiler.support import nvcc
 from kiln.compiler.support.progress import Progress, StageClock
 from kiln.errors import InvalidTargetError
-from kiln.options import Options
+from kiln.options import QUANTISED, Options
 from kiln.report import Report
 from kiln.request import CompileRequest, require_precision
 from kiln.targets import can_run, core_count, is_gpu, outdated_driver, resolve_target
@@ -58,7 +58,7 @@ def compile_model(
             builder = _builder(checker.graph, request, scratch, stopwatch)
 
         result = None
-        if options.precision == "int8":
+        if options.precision in QUANTISED:
             result = search_quantised(builder, checker, blocked, selection, request.shape_hints, given, stage)
         result = result or search(builder, checker, blocked, selection, stage)
 
@@ -108,7 +108,7 @@ def _dot_products(graph: Graph, options: Options) -> str | None:
     """The type that the artifact would use a processor's dot products for."""
     if options.precision in ("bf16", "int8"):
         return options.precision
-    return "int8" if has_byte_products(graph) else None
+    return "int8" if options.precision == "int4" or has_byte_products(graph) else None
 
 
 def _target(request: CompileRequest, needs: str | None) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 _TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
 # The rtol behind nodes in a lower precision: a few times what each costs a transformer or a ResNet.
 # tf32 has fp16's mantissa.
-_NARROW_RTOL = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2}
+_NARROW_RTOL = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2, "int4": 0.5}
 
 # A few trials sample the noise; they do not find its worst, and still less where that falls.
 NOISE_MARGIN, _LOCAL_NOISE_MARGIN = 4, 16

@@ -14,7 +14,7 @@ from kiln.compiler.output.precision_section import with_precision
 from kiln.compiler.output.reporting import fallback_records, node_record, tensor_record
 from kiln.compiler.output.shares import Shares
 from kiln.compiler.search import precision
-from kiln.options import Options
+from kiln.options import QUANTISED, Options
 from kiln.report import Report, ReportWarning
 from kiln.request import CompileRequest
 from kiln.targets import core_count
@@ -33,7 +33,7 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
     shares = _measured_shares(graph, model, options, given) if given else Shares(graph, {}, {})
     selection = precision.choose(graph, options, blocked, has_samples=bool(given))
     plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
-    if options.precision != "int8":  # Quantised nodes are so on ONNX Runtime too.
+    if options.precision not in QUANTISED:  # Quantised nodes are so on ONNX Runtime too.
         selection.leave_to_onnxruntime(plan)
 
     warnings = list(graph.warnings)

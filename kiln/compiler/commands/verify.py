@@ -28,6 +28,7 @@ from kiln.errors import (
     quote,
 )
 from kiln.gpu import CudaVersion
+from kiln.options import QUANTISED
 from kiln.report import Check, Environment, Record, Report, ReportWarning
 from kiln.targets import can_run, core_count, is_gpu, outdated_driver, processor_name
 
@@ -224,7 +225,7 @@ def _check_baseline(original: Runner, vectors: Sequence[Vector], report: Report)
             "Give the ONNX file that was compiled."
         )
     # Outside the calibrated ranges, a quantised model's values say nothing of the original's.
-    is_quantised = bool(report.precision and report.precision.name == "int8" and report.precision.nodes)
+    is_quantised = bool(report.precision and report.precision.name in QUANTISED and report.precision.nodes)
     verdicts = [verdict for each in found for _, verdict in each]
     if all(verdict != "wrong" or (is_quantised and not each.misfit) for verdict, each in verdicts):
         return []

@@ -14,7 +14,7 @@ from kiln.report import Report, ReportWarning
 
 
 def with_precision(whole: Report, selection: Selection, against_fp32: Outcome | None = None) -> Report:
-    """`against_fp32` is for int8, where the report's own checks are against the quantised model."""
+    """`against_fp32` is for int8 and int4, where the report's own checks are against the quantised model."""
     options = selection.options
     if options.precision == "fp32":
         return whole
@@ -62,6 +62,6 @@ def _warnings(selection: Selection, against_fp32: Outcome | None) -> Iterator[Re
     if against_fp32 and (against_fp32.amplifies or not against_fp32.comparable):
         message = (
             "The original differs from itself by more than the tolerance when last bits change, so the error "
-            "of int8 could not be held to it. Judge the artifact on your own data."
+            f"of {precision} could not be held to it. Judge the artifact on your own data."
         )
         yield ReportWarning(code="amplifies_rounding", message=message)

@@ -17,6 +17,7 @@ from kiln.compiler.check.decoders import InPlace, find_decoder
 from kiln.compiler.check.noise import overwhelms
 from kiln.compiler.check.reference import Answer, Reference
 from kiln.errors import ArtifactError, quote
+from kiln.options import QUANTISED
 from kiln.report import Report
 
 VECTORS_FOLDER = "test_vectors"  # in the layout of ONNX's own test data, which its tools read
@@ -183,7 +184,7 @@ def _allowances_in_report(
     """For an artifact that stores none: the error that the compile found in that output, at that shape."""
     narrow = report.precision  # With int8, the vectors are those of the quantised model.
     tolerance = Tolerance(
-        precision=narrow.name if narrow and narrow.nodes and narrow.name != "int8" else "fp32"
+        precision=narrow.name if narrow and narrow.nodes and narrow.name not in QUANTISED else "fp32"
     )
     shapes = {name: array.shape for name, array in feeds.items()}
     checks = [check for check in report.checks if check.input_shapes == shapes]

@@ -29,26 +29,35 @@ def too_slow(result: Result) -> dict[Node, Reason]:
         if timing and _loses(timing):
             message = f"Compiled, its partition ran at {timing.speedup:.2f}x ONNX Runtime's speed."
             slow |= dict.fromkeys(plan.groups[number].nodes, _not_faster(message))
-    speedups = [timing.speedup for timing in timings[:1]]
-    measured = f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed"
-    if len(phases := throughput(result.builder.graph, timings)) > 1:  # A decoder is used for both.
-        speedups = [phase.speedup for phase in phases]
-        measured = f"prefilled at {speedups[0]:.2f}x ONNX Runtime's speed and decoded at {speedups[1]:.2f}x"
-    if slow or (speedups and geometric_mean(speedups) >= LEAST_SPEEDUP):
+    speedup, phases = _deciding_speedup(result)
+    if slow or speedup >= LEAST_SPEEDUP:
         return slow
+    measured = phases or (f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed")
     reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
     return dict.fromkeys(result.builder.graph.nodes, reason) | dict(plan.reasons)
 
 
 def quantised_too_slow(result: Result) -> Reason | None:
-    """Why int8 is dropped: even on ONNX Runtime alone, a quantised model may lose to the original."""
-    timings = result.timings
+    """Why int8 or int4 is dropped: even on ONNX Runtime alone, a quantised model may lose to the original."""
+    timings, precision = result.timings, result.builder.options.precision
     if is_gpu(result.builder.target) and not result.plan.groups:
-        return _not_faster('In int8, nothing was kept on the GPU. Set keep to "all" to have it anyway.')
-    if timings and timings[0].speedup >= LEAST_SPEEDUP:
+        return _not_faster(
+            f'In {precision}, nothing was kept on the GPU. Set keep to "all" to have it anyway.'
+        )
+    speedup, phases = _deciding_speedup(result)
+    if speedup >= LEAST_SPEEDUP:
         return None
-    measured = f"ran at {timings[0].speedup:.2f}x the original's speed" if timings else "could not be timed"
-    return _not_faster(f'In int8, the model {measured}. Set keep to "all" to have it anyway.')
+    measured = phases or (f"ran at {speedup:.2f}x the original's speed" if timings else "could not be timed")
+    return _not_faster(f'In {precision}, the model {measured}. Set keep to "all" to have it anyway.')
+
+
+def _deciding_speedup(result: Result) -> tuple[float, str | None]:
+    """That at the usual shape. For a decoder it is the mean over both phases, and comes with their words."""
+    speedups = [phase.speedup for phase in throughput(result.builder.graph, result.timings)]
+    if len(speedups) < 2:
+        return result.timings[0].speedup if result.timings else 0.0, None
+    words = f"prefilled at {speedups[0]:.2f}x ONNX Runtime's speed and decoded at {speedups[1]:.2f}x"
+    return geometric_mean(speedups), words
 
 
 def _time_again(result: Result, numbers: Sequence[int]) -> Sequence[Timing | None]:

@@ -26,6 +26,7 @@ from kiln.compiler.support.disposable import Failure
 from kiln.compiler.support.progress import StageClock
 from kiln.errors import NotFullyCompiledError, quote
 from kiln.hints import ShapeHints
+from kiln.options import QUANTISED
 
 log = logging.getLogger("kiln")
 
@@ -167,7 +168,7 @@ def _build_and_check(
 
 def _timed(result: Result) -> Result:
     reference, built, stopwatch = result.checker.reference, result.built, result.builder.stopwatch
-    if not result.plan.groups and result.builder.options.precision != "int8":  # It is the original.
+    if not result.plan.groups and result.builder.options.precision not in QUANTISED:  # It is the original.
         return result
     against_gpu = reference.on_gpu and bool(result.plan.groups)  # With nothing compiled, it is a CPU model.
     timings = races.time_model(reference, built.directory, stopwatch, against_gpu=against_gpu)

@@ -35,7 +35,12 @@ def test_spellings(typed, name):
     [
         ("x86-64-v2", {"precision": "fp16"}, InvalidTargetError, "F16C"),
         ("cpu", {"precision": "tf32"}, InvalidTargetError, "Choose a CUDA target"),
-        ("cpu", {"precision": "fp8"}, InvalidOptionsError, "'fp32', 'tf32', 'fp16', 'bf16' or 'int8'"),
+        (
+            "cpu",
+            {"precision": "fp8"},
+            InvalidOptionsError,
+            "'fp32', 'tf32', 'fp16', 'bf16', 'int8' or 'int4'",
+        ),
         ("cpu", {"precision": ["fp16"]}, InvalidOptionsError, "precision"),
         ("cpu", {"precision_deny": "Conv"}, InvalidOptionsError, 'precision is "fp32"'),
         ("cpu", {"low_precision_io": True}, InvalidOptionsError, "no lower type"),

@@ -1,1 +1,1 @@
-"""Graph rewrites for `precision: "int8"`."""
+"""Graph rewrites for the precisions int8 and int4."""

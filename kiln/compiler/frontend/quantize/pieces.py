@@ -18,6 +18,7 @@ from kiln.compiler.frontend.graph.tensors import ELEMENT_TYPES, lone_node
 # The tools name all that they add after these, so a name's start tells what the tensor derives from.
 DATA, WEIGHTS, BIAS, RESULT = "data", "weights", "bias", "result"
 _OPSET = 13  # The first with a scale for each channel. The four ops mean the same in every other.
+_BLOCK, _INT8_ACTIVATIONS = 32, 4  # as GenAI's builder sets them
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,23 @@ def quantise_statically(node: Node, weights: np.ndarray, reduce_range: bool, dat
     product = next(each for each in model.graph.node if each.op_type == node.op_type)
     product.input.extend(BIAS for value in node.inputs[2:] if value)
     return _piece(model)
+
+
+def quantise_in_blocks(node: Node, matrix: np.ndarray) -> Piece:
+    """To 4 bits. The tools take only MatMul, so a Gemm is given as one, with its bias added after."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    if not np.isfinite(matrix).all():
+        raise ValueError("its weights are not finite")
+    has_bias = any(node.inputs[2:])
+    nodes = [helper.make_node("MatMul", [DATA, WEIGHTS], ["product" if has_bias else RESULT])]
+    nodes += [helper.make_node("Add", ["product", BIAS], [RESULT])] if has_bias else []
+    graph = helper.make_graph(nodes, "piece", [], [], [numpy_helper.from_array(matrix, WEIGHTS)])
+    quantizer = MatMulNBitsQuantizer(
+        helper.make_model(graph), block_size=_BLOCK, is_symmetric=True, accuracy_level=_INT8_ACTIVATIONS
+    )
+    quantizer.process()
+    return _piece(quantizer.model.model)
 
 
 def _alone(node: Node, weights: np.ndarray) -> onnx.ModelProto:

@@ -15,7 +15,7 @@ from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.frontend.partition.replacement import unused_prefix
 from kiln.compiler.frontend.quantize.pieces import DATA, RESULT, WEIGHTS, Piece, roles
 
-_PRODUCTS = ("Conv", "ConvInteger", "Gather", "Gemm", "MatMul", "MatMulInteger")
+_PRODUCTS = ("Conv", "ConvInteger", "Gather", "Gemm", "MatMul", "MatMulInteger", "MatMulNBits")
 
 
 def write_spliced(

@@ -17,7 +17,9 @@ _PRODUCTS = frozenset({
 })  # fmt: skip
 _TABLE_READERS = frozenset({"EmbedLayerNormalization", "Gather"})
 _FEWEST_CHANNELS = 8  # Below it, as in depthwise and first convolutions, there are few bytes to sum.
+_SHORTEST_DEPTH = 32  # Below it, int4 pads a column to a whole block.
 _DYNAMIC_OPSET = 11  # the first with DynamicQuantizeLinear
+_IN_A_BODY = "Nodes in the body of an If, Loop or Scan are not quantised."
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -31,15 +33,23 @@ def choose(
     selection = Selection(graph, options, allowed, denied, is_static)
     if precision == "fp32":
         return selection
+    wide = ("float16", "float32") if precision == "int4" else ("float32",)
     for node in graph.nodes:
-        if node in denied or node.bodies or not _works_in_float32(node):
+        if node in denied or node.bodies or not any(_works_in(node, dtype) for dtype in wide):
             continue
-        gains = _gains_in_int8(node, is_static) if precision == "int8" else _gains_as_floats(node, precision)
+        if precision == "int4":
+            gains = (matrix := matrix_of(node)) is not None and len(matrix) >= _SHORTEST_DEPTH
+        elif precision == "int8":
+            gains = _gains_in_int8(node, is_static)
+        else:
+            gains = _gains_as_floats(node, precision)
         if not gains and node not in allowed:
             continue
         if node in blocked:
             selection.returned[node] = Reason("on_onnxruntime", blocked[node].message)
-        elif precision == "int8" and (why := _why_not_int8(node, is_static)):
+        elif (precision == "int8" and (why := _why_not_int8(node, is_static))) or (
+            precision == "int4" and (why := _why_not_int4(node))
+        ):
             selection.returned[node] = Reason("unsupported", why)
         elif precision == "tf32" and node.op_type not in _PRODUCTS:
             selection.returned[node] = Reason("unsupported", "Only products of matrices can work in tf32.")
@@ -50,9 +60,9 @@ def choose(
     return selection
 
 
-def _works_in_float32(node: Node) -> bool:
+def _works_in(node: Node, dtype: str) -> bool:
     sides = (reads(node), writes(node))
-    return not is_folded(node) and all(any(value.dtype == "float32" for value in side) for side in sides)
+    return not is_folded(node) and all(any(value.dtype == dtype for value in side) for side in sides)
 
 
 def _gains_as_floats(node: Node, precision: str) -> bool:
@@ -81,11 +91,29 @@ def weights_of(node: Node) -> np.ndarray | None:
     return None if node.op_type == "MatMul" and value.constant.ndim != 2 else value.constant
 
 
+def matrix_of(node: Node) -> np.ndarray | None:
+    """The [K, N] constant that int4 would quantise, if the node is a plain product with one."""
+    if node.domain or node.op_type not in ("Gemm", "MatMul") or not (value := node.inputs[1]):
+        return None
+    data, settings = value.constant, node.attributes
+    if data is None or data.ndim != 2 or not data.size or value.dtype not in ("float16", "float32"):
+        return None
+    if settings.get("transA") or settings.get("alpha", 1) != 1 or settings.get("beta", 1) != 1:
+        return None
+    return data.T if settings.get("transB") else data
+
+
+def _why_not_int4(node: Node) -> str | None:
+    if matrix_of(node) is None:
+        return "Only a MatMul or a plain Gemm with a constant matrix can be quantised to int4."
+    return _IN_A_BODY if node.scope else None
+
+
 def _why_not_int8(node: Node, is_static: bool) -> str | None:
     if weights_of(node) is None:
         return "Only a MatMul, Gemm, Conv or Gather with constant weights can be quantised."
     if node.scope:
-        return "Nodes in the body of an If, Loop or Scan are not quantised."
+        return _IN_A_BODY
     if node.opset < _DYNAMIC_OPSET and (node.op_type == "Gather" or not is_static):
         return f"Quantising it needs opset {_DYNAMIC_OPSET}, and the model has {node.opset}."
     return None

@@ -1,4 +1,4 @@
-"""`precision: "int8"`: make a quantised model that is within tolerance of the original."""
+"""The precisions int8 and int4: make a quantised model that is within tolerance of the original."""
 
 import logging
 import shutil
@@ -13,10 +13,15 @@ from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.frontend.graph.model import Lineage, Node
 from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.frontend.partition.replacement import unused_prefix
-from kiln.compiler.frontend.quantize.pieces import Piece, quantise_dynamically, quantise_statically
+from kiln.compiler.frontend.quantize.pieces import (
+    Piece,
+    quantise_dynamically,
+    quantise_in_blocks,
+    quantise_statically,
+)
 from kiln.compiler.frontend.quantize.splicing import write_spliced
 from kiln.compiler.search.precision.calibration import ranges_of
-from kiln.compiler.search.precision.choice import weights_of
+from kiln.compiler.search.precision.choice import matrix_of, weights_of
 from kiln.compiler.search.precision.selection import Miss, Selection
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.errors import CompileError
@@ -83,6 +88,10 @@ class Quantiser:
 
         def quantise(node: Node) -> Piece:
             logging.disable(logging.WARNING)  # The tools advise on what is done here already.
+            if self.selection.options.precision == "int4":
+                matrix = matrix_of(node)
+                assert matrix is not None
+                return quantise_in_blocks(node, matrix)
             weights = weights_of(node)
             assert weights is not None
             if node in data:
