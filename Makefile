@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-kernels conformance fuzz demo lint test-install test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-kernels conformance fuzz demo lint test-install test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -52,6 +52,10 @@ benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling: bench
 # Turnaround, cache hits, status polls and a 2 GB upload, on a private service. Needs 3 GB of free disk.
 benchmark-service: $(VENV)/.extra-dev
 	$(BIN)/python -m benchmarks.service_load $(ARGS)
+
+# The memory and time of compiling a 4 GB decoder, on a private service. Needs 27 GB of free disk.
+benchmark-large: $(VENV)/.extra-dev
+	$(BIN)/python -m benchmarks.large $(ARGS)
 
 # Needs nvcc and no GPU. Writes build/gpu and build/gpu.tar.xz. Only exporting the zoo needs PyTorch.
 benchmark-gpu-build: $(VENV)/.extra-benchmark $(VENV)/.extra-cuda
