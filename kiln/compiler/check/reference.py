@@ -38,6 +38,7 @@ PATIENCE_SECONDS = 60.0
 PATIENCE_FACTOR = 100
 COSTLY_SECONDS = 0.75  # of processor time, for one run
 HARD_CASE_SECONDS = 30  # On zeros, a loop in the original may never end.
+_GENERATION = "generation"  # the label of a decoder's prompt and steps together
 
 
 @dataclass(frozen=True)
@@ -149,18 +150,23 @@ def run_reference(
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
     checks, caches = candidates(graph, generated, samples), OwnCaches(graph, runner)
 
-    def answer(label: str) -> Answer | Failure:
+    decoder = find_decoder(graph) if generates else None
+
+    def answer(label: str) -> Mapping[str, Answer | Failure]:
+        if decoder and label == _GENERATION:
+            return generation(graph, decoder, partial(_first_accepted, runner))
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends the disposable process.
         signal.alarm(HARD_CASE_SECONDS if label in HARD_STYLES else 0)
         result = _first_accepted(runner, map(caches.fill, checks[label]))
         signal.alarm(0)
-        return result
+        return {label: result}
 
-    results = dict(zip(checks, attempt_each(answer, list(checks), RUN_SECONDS), strict=True))
-    if generates:
-        results |= _generation(graph, runner)
-    accepted = (result for result in results.values() if isinstance(result, Answer))
-    answers = tuple(sorted(accepted, key=lambda answer: answer.case.is_hard))
+    labels = [*checks, _GENERATION] if decoder and decoder.caches else list(checks)
+    labels.sort(key=lambda label: label in HARD_STYLES)
+    results: dict[str, Answer | Failure] = {}
+    for label, found in zip(labels, attempt_each(answer, labels, RUN_SECONDS), strict=True):
+        results |= {label: found} if isinstance(found, Failure) else found
+    answers = tuple(result for result in results.values() if isinstance(result, Answer))
     if graph.bodies and generates:
         tracer = Reference(directory, rival, threads, is_random, (), {}).tracer()
         ended = (isinstance(each, Answer) or each.kind == "error" for each in results)
@@ -200,14 +206,6 @@ def run_reference(
     return Reference(
         directory, rival, threads, is_random, answers, skipped, reopens=reopens, pinned=graph.constants
     )
-
-
-def _generation(graph: Graph, runner: Runner) -> Mapping[str, Answer | Failure]:
-    decoder = find_decoder(graph)
-    if decoder is None or not decoder.caches:
-        return {}
-    results = attempt(lambda: generation(graph, decoder, partial(_first_accepted, runner)), RUN_SECONDS)
-    return {"padded prompt": results} if isinstance(results, Failure) else results
 
 
 def _wishes(generated: Mapping[str, Recipe], answers: Sequence[Answer]) -> list[Case]:
