@@ -149,7 +149,6 @@ def run_reference(
     runner = Runner(model, threads, reopens=reopens, pinned=graph.constants)
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
     checks, caches = candidates(graph, generated, samples), OwnCaches(graph, runner)
-
     decoder = find_decoder(graph) if generates else None
 
     def answer(label: str) -> Mapping[str, Answer | Failure]:
@@ -169,8 +168,9 @@ def run_reference(
     answers = tuple(result for result in results.values() if isinstance(result, Answer))
     if graph.bodies and generates:
         tracer = Reference(directory, rival, threads, is_random, (), {}).tracer()
-        ended = (isinstance(each, Answer) or each.kind == "error" for each in results)
-        fatal = {label for label, has_ended in zip(checks, ended, strict=True) if not has_ended}
+        fatal = {
+            label for label, each in results.items() if isinstance(each, Failure) and each.kind != "error"
+        }
         # What hung or crashed the original would do so again.
         wishes = [wish for wish in _wishes(generated, answers) if wish.label not in fatal]
         answers = tuple(with_bodies_entered(graph, answers, wishes, tracer, partial(_first_accepted, runner)))
