@@ -173,9 +173,8 @@ def test_the_summary_says_what_stayed_on_onnx_runtime(kiln, server, model):
     network = onnx.load(model)
     network.graph.node[1].name = "[bold]größe\x1b[2J"
     onnx.save(network, model)
-    assert (
-        "1 Relu: Its op type is in blocklist_ops. Remove" in kiln(*COMPILE, "--blocklist-ops", "Relu").stdout
-    )
+    summary = kiln(*COMPILE, "--blocklist-ops", "Relu").stdout
+    assert re.search(r"1 Relu( \(\S+ ms\))?: Its op type is in blocklist_ops\. Remove", summary)
     assert "at [bold]größe\\x1b[2J (#1)" in kiln("explain", model, "--blocklist-ops", "Relu").stdout
 
 
