@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ DTYPE_NAMES: dict[int, str] = {
 }
 ELEMENT_TYPES: dict[str, int] = {name: number for number, name in DTYPE_NAMES.items()}
 
+# Each mapping holds a file descriptor, so only tensors of this many bytes are worth one.
+_LARGE_NIBBLES = 4 << 20
+
 
 class TensorReader:
     """Maps each external-data file once. onnx-ir would hold a file descriptor for every tensor."""
@@ -26,11 +30,16 @@ class TensorReader:
         self._files: dict[str, Array] = {}
 
     def array(self, tensor: ir.TensorProtocol) -> Array:
-        if not isinstance(tensor, ir.ExternalTensor) or tensor.dtype.bitwidth < 8 or tensor.size == 0:
+        if not isinstance(tensor, ir.ExternalTensor) or tensor.size == 0:
+            return tensor.numpy()
+        is_large_nibbles = tensor.dtype.bitwidth == 4 and tensor.nbytes >= _LARGE_NIBBLES
+        if tensor.dtype.bitwidth < 8 and not is_large_nibbles:
             return tensor.numpy()
         if tensor.path not in self._files:
             self._files[tensor.path] = np.asarray(np.memmap(tensor.path, np.uint8, mode="r"))
         data = self._files[tensor.path][tensor.offset or 0 :][: tensor.nbytes]
+        if is_large_nibbles:
+            data = _unpacked_on_disk(data)[: tensor.size]
         return data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
 
     def attributes(self, node: ir.Node) -> dict[str, Any]:
@@ -43,6 +52,16 @@ class TensorReader:
                 value = attribute.value
                 plain[name] = tuple(value) if isinstance(value, list | tuple) else value
         return plain
+
+
+def _unpacked_on_disk(packed: Array) -> Array:
+    """A byte for each nibble, as numpy holds them. In memory that would be twice the weights."""
+    with tempfile.TemporaryFile() as file:
+        for start in range(0, len(packed), _LARGE_NIBBLES):
+            part = packed[start : start + _LARGE_NIBBLES]
+            file.write(np.stack([part & 15, part >> 4], axis=1).data)
+        file.flush()
+        return np.asarray(np.memmap(file, np.uint8, mode="r"))
 
 
 def lone_node(node: Node) -> onnx.NodeProto:
