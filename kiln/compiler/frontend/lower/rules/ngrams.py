@@ -32,8 +32,10 @@ def tf_idf(
     weights: Sequence[float] = (),
 ) -> Tensor:
     x, width = op.tensor(0), max(ngram_indexes) + 1
-    if x.rank not in (1, 2) or len(weights) not in (0, width):
-        raise Unsupported("it needs a vector or a matrix of tokens, and a weight for each output or none")
+    if x.rank not in (1, 2) or (
+        weights and not len(weights) == len(ngram_indexes) == len(set(ngram_indexes))
+    ):
+        raise Unsupported("it needs a vector or a matrix of tokens, and a weight for each n-gram or none")
     pool = [
         tuple(pool_int64s[at : at + size])
         for size, (start, end) in enumerate(pairwise([*ngram_counts, len(pool_int64s)]), 1)
@@ -48,7 +50,9 @@ def tf_idf(
     if mode == "IDF":
         counts = b.map(lambda count: call("min", count, 1), counts)
     if mode != "TF" and weights:
-        counts = b.map(operator.mul, counts, constant(np.array(weights, np.float32)))
+        by_column = np.ones(width, np.float32)
+        by_column[list(ngram_indexes)] = weights  # They are in the order of the pool.
+        counts = b.map(operator.mul, counts, constant(by_column))
     return b.reshape(counts, op.shape)
 
 
