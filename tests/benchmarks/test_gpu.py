@@ -19,6 +19,8 @@ from tests.support import model
 from tests.support.emulated_gpu import emulated
 from tests.support.graphs import normal
 
+pytestmark = pytest.mark.kernels
+
 VARIANT = Variant("minilm", "fp32", 2)
 
 

@@ -15,6 +15,7 @@ def suite():
     return {case.name: case for case in node_cases()}
 
 
+@pytest.mark.kernels
 def test_a_seeded_sample_is_right_without_repair(suite):
     verdicts = {}
     for case in random.Random(SEED).sample(list(suite.values()), 20):

@@ -10,6 +10,8 @@ from tests.support.graphs import cases, normal
 from tests.support.qemu import run_emulated
 from tests.support.quantized_networks import integer_convolutions, integer_matmuls
 
+pytestmark = pytest.mark.kernels
+
 
 def assert_emulated_values(artifact, feeds, processor):
     for given in feeds:

@@ -11,6 +11,8 @@ from tests.support.graphs import cases, normal
 from tests.support.networks import convolutional, encoder
 from tests.support.qemu import run_emulated
 
+pytestmark = pytest.mark.kernels
+
 FOREIGN = "x86-64-v3" if platform.machine() == "aarch64" else "aarch64"
 
 

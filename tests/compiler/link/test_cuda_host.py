@@ -36,7 +36,7 @@ from tests.support import assert_compiles, assert_pipeline_compiles, compile_art
 from tests.support.emulated_gpu import build_driver, emulated, without_gpu
 from tests.support.graphs import cases, normal
 
-pytestmark = without_gpu
+pytestmark = [pytest.mark.kernels, without_gpu]
 
 SOFTMAX = cases("float[3, 40] x", "Softmax (x)")
 TABLE = normal(1000, 8)

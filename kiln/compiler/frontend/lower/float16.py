@@ -18,6 +18,7 @@ _ALWAYS = {
     "SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "Slice", "Split", "Squeeze",
     "TensorScatter", "Transpose", "Unsqueeze",
 }  # fmt: skip
+_ONLY_AS_STANDARD = ("Attention", "DequantizeLinear", "QuantizeLinear")  # and not as ORT's own ops
 # For each op with a float16 kernel, the opset that it has had one since.
 FLOAT16_KERNELS = dict.fromkeys(_ALWAYS, 1) | {"Celu": 28, "Clip": 12, "IsInf": 20, "Max": 12, "Min": 12}
 
@@ -48,4 +49,6 @@ def _runs_in_float32(graph: Graph, node: Node) -> bool:
 
 
 def _has_kernel(node: Node | None) -> bool:
-    return node is not None and node.opset >= FLOAT16_KERNELS.get(node.op_type, node.opset + 1)
+    if node is None or (node.domain and node.op_type in _ONLY_AS_STANDARD):
+        return False
+    return node.opset >= FLOAT16_KERNELS.get(node.op_type, node.opset + 1)

@@ -8,7 +8,7 @@ from tests.support import assert_compiles
 from tests.support.random_kernels import convolution, matmul, views_and_reductions
 from tests.support.seeds import seeds
 
-FEW, MANY = 8, int(os.environ.get("KERNEL_EXAMPLES", "40"))
+FEW, MANY = 3, int(os.environ.get("KERNEL_EXAMPLES", "40"))
 SEEDS = [*seeds(0, FEW), *(pytest.param(seed, marks=pytest.mark.kernels) for seed in seeds(FEW, MANY))]
 
 

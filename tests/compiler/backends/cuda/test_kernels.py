@@ -16,7 +16,7 @@ from tests.support.quantized_networks import integer_convolutions, integer_matmu
 from tests.support.random_kernels import convolution, matmul, views_and_reductions
 from tests.support.seeds import seeds
 
-pytestmark = pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
+pytestmark = [pytest.mark.kernels, pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")]
 
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "1"))
 PATHS = [(80, "fp32"), (80, "tf32"), (80, "fp16"), (90, "bf16"), (75, "fp16")]

@@ -8,6 +8,8 @@ from tests.support.emulated_gpu import emulated, without_gpu
 from tests.support.graphs import cases, normal
 from tests.support.networks import convolutional, encoder, recurrent
 
+pytestmark = pytest.mark.kernels
+
 
 def large_tiles():
     graph = cases("float[700, 33] x", "MatMul (x, w)", "MatMul (x, v)", w=normal(33, 650), v=normal(33, 300))

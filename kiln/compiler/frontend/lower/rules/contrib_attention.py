@@ -93,7 +93,8 @@ def _attend(heads: Heads, op: Operation, mask: int, scale: float, penalty: float
         bias = zero if kept is None else select(kept(i), zero, penalty)
         if past is not None:
             bias = select(index_value(i[3] - i[2] - past) <= 0, bias, LOWEST)
-        return scores[i] + (bias if extra is None else bias + extra(i))
+        # In ORT's order, which decides the rounding in a row that is masked whole.
+        return (scores[i] if extra is None else scores[i] + extra(i)) + bias
 
     return merge_heads(b, heads.blend(softmax_along(b, b.compute(heads.shape, masked), [3])))
 
