@@ -236,3 +236,13 @@ def test_einsum_sums_as_reduce_sum_does(check):
 def test_an_integer_to_the_power_of_one_goes_through_double_precision(check):
     graph = model("g (int64[N] x) => (int64[N] y) <int64 one = {1}> { y = Pow(x, one) }")
     check(graph, {"x": np.array([2**53 + 1, -7])})
+
+
+def test_the_phases_of_a_steady_signal_are_numbers(tmp_path):
+    window = (0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))).astype(np.float32)
+    graph = model("""g (float[1, N, 1] x) => (float[1, ?, 11] phase)
+        <int64 hop = {5}, int64 re = {0}, int64 im = {1}> {
+        s = STFT(x, hop, window) a = Gather<axis = 3>(s, re) b = Gather<axis = 3>(s, im)
+        q = Div(b, a) phase = Atan(q) }""", initializers={"window": window})  # fmt: skip
+    (phase,) = build(graph, tmp_path).run({"x": 0.03 + 1e-8 * normal(1, 5000, 1)})
+    assert not np.isnan(phase).any()

@@ -16,6 +16,8 @@ from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, consta
 
 # Up to this length, one product is faster than two and the turn between them.
 LONGEST_DIRECT = 128
+# So short a float32 sum often cancels to exactly 0, where ORT's has noise, and a phase would then be 0 / 0.
+LONGEST_IN_DOUBLE = 64
 LONGEST_PRIME = 2048  # its basis has 16 million elements
 
 
@@ -51,12 +53,14 @@ def stft(b: ProgramBuilder, op: Operation) -> Tensor:
     length = _fixed(window.size if window else op.sizes(3)[0])
     b.require(length - op.sizes(3)[0] if op.has(3) else 0, "the window must be as long as a frame")
     b.require_at_most(length, x.shape[1], "the signal must be at least as long as a frame")
+    dtype = "float64" if length <= LONGEST_IN_DOUBLE else x.dtype
 
     def sample(i: Shape) -> Expr:
-        value = signal[i[0], i[1] * step + i[2]]
-        return value * window[i[2]] if window else value
+        value = signal[i[0], i[1] * step + i[2]].astype(dtype)
+        return value * window[i[2]].astype(dtype) if window else value
 
-    return _transform(b, b.compute((*op.shape[:2], length, 1), sample), _fixed(op.shape[2]), -1)
+    spectrum = _transform(b, b.compute((*op.shape[:2], length, 1), sample), _fixed(op.shape[2]), -1)
+    return b.cast(spectrum, x.dtype)
 
 
 def _fixed(length: Dim) -> int:
