@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Every node case of the onnx package that Kiln compiles, more generated graphs, and emulated CUDA and Arm.
+# Every node case of the onnx package that Kiln compiles, more generated graphs, and each backend's schedules.
 test-kernels: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m kernels $(ARGS)
 

@@ -10,6 +10,8 @@ from tests.support import build, model
 from tests.support.emulated_gpu import emulated
 from tests.support.graphs import normal
 
+pytestmark = pytest.mark.kernels
+
 DOT_PRODUCTS = resolve_target("cpu", "int8")
 OLDER_TARGETS = [
     t for t in ("x86-64-v2", "x86-64-v3", "aarch64") if t in runnable_targets() and t != DOT_PRODUCTS

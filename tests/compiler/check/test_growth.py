@@ -54,6 +54,9 @@ def test_a_hinted_size_is_checked_whatever_it_costs(tmp_path, small_budgets):
 def test_a_run_that_never_ends_is_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(growth, "FULL_BUDGET", growth.Budget(0.02, 1 << 30))
     monkeypatch.setattr(growth, "SMALL_BUDGET", growth.Budget(0.02, 1 << 30))
+    # The search for a case that enters the body finds the endless run too, and has limits of its own.
+    monkeypatch.setattr("kiln.compiler.check.body_cases._SEARCH_SECONDS", 2.0)
+    monkeypatch.setattr("kiln.compiler.check.body_cases._CASE_SECONDS", 2.0)
     text = """g (float[1, seq] x) => (float[1, seq] y) <int64 most = {40}> {
         n = Size (x)  long = Greater (n, most)
         y = Loop (, long, x) <body = b (int64 i, bool c, float[1, seq] v) => (bool again, float[1, seq] w) {

@@ -14,6 +14,8 @@ USER_PROGRAM = """
 import sys
 sys.modules["torch"] = None  # TVM would import it, slowly.
 import numpy, tvm
+
+pytestmark = pytest.mark.kernels
 main = tvm.relax.VirtualMachine(tvm.runtime.load_module(sys.argv[1]), tvm.cpu())["main"]
 result = main(*map(tvm.runtime.tensor, numpy.load(sys.argv[2]).values()))
 numpy.savez(sys.argv[2], *(each.numpy() for each in ([result] if hasattr(result, "numpy") else result)))

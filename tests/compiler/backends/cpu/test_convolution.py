@@ -6,6 +6,8 @@ from kiln.compiler.fusion.tuning import Variant
 from tests.support import build, model
 from tests.support.graphs import normal
 
+pytestmark = pytest.mark.kernels
+
 
 def convolution(op, attributes, image, weights, filters):
     text = f"""g (float[{image}] x) => (float[{", ".join("?" * len(weights))}] y) {{

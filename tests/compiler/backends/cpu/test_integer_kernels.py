@@ -14,6 +14,8 @@ from tests.support.quantized_networks import (
     unsigned,
 )
 
+pytestmark = pytest.mark.kernels
+
 SCALARS = {"s": np.float32(0.02), "z": np.uint8(121), "t": np.float32(0.37), "u": np.uint8(9)}
 
 

@@ -27,6 +27,8 @@ from tests.support import (
 )
 from tests.support.graphs import cases, normal
 
+pytestmark = pytest.mark.kernels
+
 
 def flops(built):
     return sum(kernel.flops for kernel in built.kernels)
