@@ -246,3 +246,23 @@ def test_the_phases_of_a_steady_signal_are_numbers(tmp_path):
         q = Div(b, a) phase = Atan(q) }""", initializers={"window": window})  # fmt: skip
     (phase,) = build(graph, tmp_path).run({"x": 0.03 + 1e-8 * normal(1, 5000, 1)})
     assert not np.isnan(phase).any()
+
+
+@pytest.mark.parametrize("opset", [11, 19])
+def test_an_average_over_a_window_that_is_larger_than_the_padded_image(check, opset):
+    graph = model("""g (float[1, 1, N] x) => (float[1, 1, ?] y) {
+        y = AveragePool<count_include_pad = 1, kernel_shape = [3], pads = [0, 1], strides = [3]>(x) }""",
+        opset=opset)  # fmt: skip
+    check(graph, {"x": floats([[6]])}, {"x": floats([[3, 6, 9, 12, 15]])})
+
+
+def test_the_sine_of_a_zero_keeps_its_sign(check):
+    graph = model("g (float[N] x) => (float[N] y) { s = Sin(x) y = Reciprocal(s) }")
+    check(graph, {"x": floats(-0.0, 0.0)})
+
+
+@on_x86
+def test_a_causal_convolution_reads_float16_rounded(check):
+    graph = model("""g (float16[1, 1, N] x, float16[1, 1, 2] w) => (float16[1, 1, N] y) {
+        s = Mul(x, x) y, state = CausalConvWithState(s, w) }""", opset=27)  # fmt: skip
+    check(graph, {"x": np.array([[[300, 300]]], np.float16), "w": np.array([[[-1, 1]]], np.float16)})

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.fuzz.rounding import INTERPOLATING, SUMMING, is_exact
+from tests.fuzz.rounding import INTERPOLATING, LAST_BITS, SUMMING, is_exact
 
 
 @dataclass(frozen=True)
@@ -249,3 +249,29 @@ def _value_that_is_not_read(node, operands, results):
 )
 def _subnormal_weights(node, operands, results):
     return [abs(results[0]) < 1e-36, *[False] * (len(results) - 1)]
+
+
+@declared("NaN scores in GroupQueryAttention", "com.microsoft.GroupQueryAttention", instead=_not_finite)
+def _head_of_zeros(node, operands, results):
+    if not any(x is not None and _is_not_finite(x).any() for x in operands[:5]):
+        return False
+    y = results[0]
+    heads = y.reshape(*y.shape[:2], node.attributes["num_heads"], y.shape[2] // node.attributes["num_heads"])
+    has_no_weights = ((heads == 0) | np.isnan(heads)).all(-1, keepdims=True)  # A value may be infinite too.
+    return [(has_no_weights & (heads == 0)).reshape(y.shape), False, False]
+
+
+@declared(
+    "QLinearAveragePool and QLinearSoftmax",
+    "com.microsoft.QLinearSoftmax",
+    instead=lambda y, rng: (y.astype(int) + rng.choice([-1, 1], y.shape)).astype(y.dtype),
+)
+def _share_on_a_tie(node, operands, results):
+    x, scale, _, result_scale, _ = operands
+    axis = node.attributes.get("axis", -1) % x.ndim
+    axes = axis if node.attributes["opset"] >= 13 else tuple(range(axis, x.ndim))
+    powers = np.exp(
+        (x.astype(float) - x.max(axes, keepdims=True, initial=-128 * (x.dtype == np.int8))) * scale
+    )
+    steps = powers / powers.sum(axes, keepdims=True) * np.floor(1 / result_scale)
+    return abs(steps % 1 - 0.5) < LAST_BITS * steps

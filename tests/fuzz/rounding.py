@@ -101,4 +101,6 @@ def _shaken(array, rng, floor=0.0, times=1):
         abs(array.astype(float)) * share + floor * LAST_BITS + float(info.smallest_subnormal) * (array != 0)
     )
     moved = np.clip(array + reach * rng.uniform(-1, 1, array.shape), -info.max, info.max)
+    if np.any(floor):  # What cancels may come out as exactly 0.
+        moved = np.where((abs(array) <= reach) & (rng.random(array.shape) < 0.25), 0.0, moved)
     return np.where(np.isfinite(array), moved, array).astype(array.dtype)

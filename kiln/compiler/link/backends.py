@@ -18,8 +18,12 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir.program import Program
 from kiln.compiler.link import toolchain
 from kiln.compiler.support import nvcc
-from kiln.compiler.support.cache import cached_file
-from kiln.targets import is_gpu
+from kiln.compiler.support.cache import cached_file, is_cached
+from kiln.compiler.support.disposable import share_out
+from kiln.targets import core_count, is_gpu
+
+_FEWEST_SHARED_KERNELS = 4  # A fork costs about as much as a small kernel.
+_MOST_BUILDERS = 16
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,14 @@ class Backend:
 
 
 def _cpu_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
-    return {
-        name: cached_file(f"{name}.o", partial(cpu_codegen.write_object, kernel, name))
-        for name, kernel in kernels.items()
-    }
+    def build(name: str) -> Path:
+        return cached_file(f"{name}.o", partial(cpu_codegen.write_object, kernels[name], name))
+
+    missing = [name for name in kernels if not is_cached(f"{name}.o")]
+    if len(missing) >= _FEWEST_SHARED_KERNELS and core_count() > 1:
+        share_out(build, missing, min(core_count(), _MOST_BUILDERS))
+    # What failed there is built again here, and raises its error.
+    return {name: build(name) for name in kernels}
 
 
 def _cuda_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:

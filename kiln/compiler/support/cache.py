@@ -36,10 +36,14 @@ def entries_dir() -> Path:
     return cache_dir() / "kernels" / compiler_fingerprint()
 
 
+def is_cached(name: str) -> bool:
+    return (entries_dir() / name).exists()
+
+
 def cached_file(name: str, write: Callable[[Path], object]) -> Path:
     """The entry of this name, written first if it is missing."""
     path = entries_dir() / name
-    if path.exists():
+    if is_cached(name):
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -8,12 +8,15 @@ import ctypes
 import errno
 import faulthandler
 import logging
+import multiprocessing
 import os
 import resource
 import signal
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Literal, NoReturn, TypeVar
 
@@ -57,6 +60,29 @@ def attempt_each(
     return results
 
 
+def share_out(work: Callable[[Item], object], items: Sequence[Item], processes: int) -> None:
+    """Apply `work` to each item for its side effects, in so many processes. Their failures are dropped."""
+    turn = multiprocessing.get_context("fork").Value("q", 0)
+    parent = os.getpid()
+
+    def take_turns() -> None:
+        while True:
+            with turn.get_lock():
+                number, turn.value = turn.value, turn.value + 1
+            if number >= len(items):
+                return
+            with suppress(Exception):
+                work(items[number])
+
+    children = []
+    for _ in range(min(processes, len(items))):
+        if (child := os.fork()) == 0:
+            _live_for(parent, take_turns)
+        children.append(child)
+    for child in children:
+        os.waitpid(child, 0)
+
+
 def _until_death(
     work: Callable[[Item], Result], items: Sequence[Item], seconds: float
 ) -> list[Result | Failure]:
@@ -64,7 +90,7 @@ def _until_death(
     parent = os.getpid()
     child = os.fork()
     if child == 0:
-        _serve(work, items, sender, parent)
+        _live_for(parent, partial(_serve, work, items, sender))
     sender.close()
     results: list[Result | Failure] = []
     died = False
@@ -85,22 +111,25 @@ def _until_death(
     return results
 
 
-def _serve(
-    work: Callable[[Item], Result], items: Sequence[Item], sender: Connection, parent: int
-) -> NoReturn:
+def _live_for(parent: int, task: Callable[[], None]) -> NoReturn:
+    """The whole life of a forked process."""
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         # A crash here is expected and reported: it needs neither a core file nor a dump on stderr.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.disable()
         if os.getppid() == parent:  # Or else it died before the signal was armed.
-            for item in items:
-                try:
-                    sender.send(work(item))
-                except Exception as error:
-                    sender.send(_describe(error))
+            task()
     finally:
         os._exit(1)  # Never return into the parent's stack or run its exit handlers.
+
+
+def _serve(work: Callable[[Item], Result], items: Sequence[Item], sender: Connection) -> None:
+    for item in items:
+        try:
+            sender.send(work(item))
+        except Exception as error:
+            sender.send(_describe(error))
 
 
 def _describe(error: Exception) -> Failure:

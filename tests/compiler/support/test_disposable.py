@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from kiln.compiler.support.disposable import attempt, attempt_each
+from kiln.compiler.support.disposable import attempt, attempt_each, share_out
 from kiln.errors import CompileError
 
 
@@ -37,3 +37,15 @@ def test_a_child_dies_with_its_parent():
     os.close(writer)
     assert select.select([reader], [], [], 5)[0] and os.read(reader, 1) == b""  # Nobody holds the pipe.
     os.close(reader)
+
+
+def test_shared_work_goes_on_past_an_error_and_a_crash(tmp_path):
+    def work(number):
+        if number == 1:
+            raise ValueError
+        if number == 2:
+            os.abort()
+        (tmp_path / str(number)).touch(exist_ok=False)
+
+    share_out(work, range(8), processes=2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == list("034567")

@@ -101,7 +101,7 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
     for part in _HALF_PI:
         x = fma(zero, -part, x)
     square = x * x
-    value = fma(x * square, _polynomial(square, _SINE), x)
+    value = x * fma(square, _polynomial(square, _SINE), 1.0)  # A product keeps the sign of a zero.
     sign = call("shl", _bits_as("int32", rounded), 31)
     return _within(_bits_as("float32", call("xor", _bits_as("int32", value), sign)), 1.0)
 

@@ -25,6 +25,8 @@ FLOAT16_KERNELS = dict.fromkeys(_ALWAYS, 1) | {"Celu": 28, "Clip": 12, "IsInf": 
 
 def reads_unrounded(graph: Graph, node: Node, value: Value) -> bool:
     """Whether `node` gets this float16 input as its producer computed it in float32."""
+    if node.op_type == "CausalConvWithState" and value is node.inputs[0]:
+        return False  # ORT expands its function, which starts with a Concat.
     ends = (value.producer, node)
     in_float32 = [end is not None and _runs_in_float32(graph, end) for end in ends]
     casts = [end is not None and end.op_type in ("Cast", "CastLike") for end in ends]
@@ -38,6 +40,8 @@ def runs_in_float16(graph: Graph, node: Node) -> bool:
 
 
 def _runs_in_float32(graph: Graph, node: Node) -> bool:
+    if node.op_type == "LinearAttention":
+        return False  # ORT expands its function, which starts and ends with a Reshape.
     if not _has_kernel(node):
         return True
     made = [value for value in node.inputs if value and value.producer and value.constant is None]

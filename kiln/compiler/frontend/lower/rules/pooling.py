@@ -120,8 +120,13 @@ def window_means(b: ProgramBuilder, op: Operation, image: Tensor, *, with_paddin
     pool = _Pool(b, op, image)
     total = pool.reduce("add", lambda _, j: image[j], 0)
 
+    # Without ceil_mode, only a window that is larger than the padded image overhangs it. Before opset 19,
+    # ORT counts that part too.
+    is_older = op.node.op_type == "AveragePool" and op.node.opset < 19
+    counts_all = with_padding and is_older and not op.node.attributes.get("ceil_mode")
+
     def average(i: Shape) -> Expr:
-        count = pool.count(i, with_padding)
+        count = math.prod(pool.kernel) if counts_all else pool.count(i, with_padding)
         return total[i] / size_as(dims.maximum(count, 1), total.dtype)
 
     return b.compute(op.shape, average)
