@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-kernels conformance fuzz demo lint test-install test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-kernels conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -33,6 +33,12 @@ lint: $(VENV)/.extra-dev
 # Installs the wheel, and the last commit by git URL, into fresh environments.
 test-install: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m install $(ARGS)
+
+# Runs Optimum, sentence-transformers, fastembed, Piper and GenAI on compiled folders. Downloads their models.
+test-libraries: $(VENV)/.extra-dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-libraries
+	$(BIN)/uv pip install --quiet --python $(VENV)-libraries/bin/python --editable '.[hub]' --group libraries
+	$(VENV)-libraries/bin/python -m pytest --noconftest -m libraries tests/libraries $(ARGS)
 
 test-faults: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m faults $(ARGS)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shutil
 import statistics
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 from benchmarks import llama_cpp
 from benchmarks.measure import print_table
 from benchmarks.zoo import CACHE_DIR
-from kiln.artifact import LIBRARY_FILE, REPORT_FILE
+from kiln.artifact import REPORT_FILE
 from kiln.compiler.measure.roofs import measure_roofs
 from kiln.report import Report
 from kiln.targets import processor_name, resolve_target
@@ -91,13 +90,8 @@ def build_original(repository: str) -> Path:
 
 
 def compile_folder(original: Path, out: Path, target: str, threads: int) -> Report:
-    command = [sys.executable, "-m", "kiln", "compile", str(original / "model.onnx"), "-o", str(out)]
-    subprocess.run([*command, "--target", target, "--options", json.dumps({"threads": threads})], check=True)
-    for path in original.glob("*.json"):
-        shutil.copy(path, out)
-    config = json.loads((out / CONFIG_FILE).read_bytes())
-    config["model"]["decoder"]["session_options"]["custom_ops_library"] = str(out / LIBRARY_FILE)
-    (out / CONFIG_FILE).write_text(json.dumps(config), encoding="utf-8")
+    command = [sys.executable, "-m", "kiln", "compile", str(original), "-o", str(out)]
+    subprocess.run([*command, "--target", target, "--threads", str(threads)], check=True)
     return Report.model_validate_json((out / REPORT_FILE).read_bytes())
 
 

@@ -23,13 +23,20 @@ USER 10001
 EXPOSE 8000
 CMD ["kiln", "api", "--host", "0.0.0.0"]
 
-FROM base AS worker
+# ONNX Runtime's StringNormalizer, which scikit-learn's text pipelines use, needs this locale.
+FROM base AS compiler
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends locales \
+    && localedef --inputfile en_US --charmap UTF-8 en_US.UTF-8 \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM compiler AS worker
 RUN pip install --constraint /install/constraints.txt /install/*.whl
 USER 10001
 CMD ["kiln", "worker"]
 
 # The `cuda` extra holds NVIDIA's nvcc, which needs g++. The container runtime lends the host's driver.
-FROM base AS gpu-worker
+FROM compiler AS gpu-worker
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*

@@ -6,21 +6,25 @@ Each name is imported when it is first used, so that the `kiln` command starts q
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Client", "Job", "KilnError", "LocalJob", "Report", "compile", "load"]
+__all__ = ["Client", "FolderJob", "Job", "KilnError", "LocalJob", "Report", "autoload", "compile", "load"]
 
 if TYPE_CHECKING:
     from kiln.client import Client, Job
     from kiln.errors import KilnError
+    from kiln.folder import FolderJob
+    from kiln.hook import autoload
     from kiln.loading import load
     from kiln.local import LocalJob, compile
     from kiln.report import Report
 else:
     _MODULES = {
         "Client": "client",
+        "FolderJob": "folder",
         "Job": "client",
         "KilnError": "errors",
         "LocalJob": "local",
         "Report": "report",
+        "autoload": "hook",
         "compile": "local",
         "load": "loading",
     }

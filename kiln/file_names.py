@@ -4,6 +4,7 @@ from pathlib import PurePosixPath
 
 _MAX_PART_BYTES = 255
 _MAX_NAME_BYTES = 1024
+_MAX_ARTIFACT_NAME_BYTES = 200
 
 
 def safe_name(name: str) -> str | None:
@@ -14,3 +15,9 @@ def safe_name(name: str) -> str | None:
     if len(name.encode()) > _MAX_NAME_BYTES or any(len(p.encode()) > _MAX_PART_BYTES for p in path.parts):
         return None
     return str(path)
+
+
+def is_artifact_name(name: str) -> bool:
+    """Whether it can start the names of an artifact's files."""
+    is_plain = safe_name(name) == name and "/" not in name and not name.startswith(".")
+    return is_plain and len(name.encode()) <= _MAX_ARTIFACT_NAME_BYTES

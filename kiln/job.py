@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from enum import StrEnum
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -50,6 +51,8 @@ class Job(BaseModel, frozen=True):
     worker: str | None = Field(description="The worker that has or last had the job.")
     model_id: str | None = Field(description="The caller's label: the option of that name.")
     model_name: str | None = Field(default=None, description="The name of the uploaded ONNX file.")
+    shape_hints: dict[str, Any] = Field(default={}, description="As they were asked for, in canonical form.")
+    options: dict[str, Any] = Field(default={}, description="Those that differ from their defaults.")
     cached: bool = Field(description="Whether the result is that of an earlier, identical job.")
     attempts: int = Field(description="How often a worker has started it.")
     created_at: datetime = Field(description="When the upload was stored.")

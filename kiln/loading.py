@@ -19,16 +19,18 @@ def load(
 ) -> onnxruntime.InferenceSession:
     """A session of the artifact that is in `directory` now, even if an earlier one was loaded from there.
 
-    The library is registered with `options`, so give each call options of its own.
+    In a folder of several artifacts, give the path of the model. The library is registered with `options`, so
+    give each call options of its own.
     """
-    folder = Path(directory).expanduser()
-    artifact.verify_checksums(folder, only=[artifact.LIBRARY_FILE])  # Hashing the weights would take long.
+    where = artifact.locate(Path(directory).expanduser())
+    folder, own = where.directory, where / artifact.LIBRARY_FILE
+    artifact.verify_checksums(folder, where.name, only=[own.name])  # Hashing the weights would take long.
     options = options or onnxruntime.SessionOptions()
-    with _under_a_new_name(folder / artifact.LIBRARY_FILE) as library:
+    with _under_a_new_name(own) as library:
         try:
             options.register_custom_ops_library(str(library))
             return onnxruntime.InferenceSession(
-                folder / artifact.MODEL_FILE, options, ["CPUExecutionProvider"], enable_fallback=False
+                where / artifact.MODEL_FILE, options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise ArtifactError(f"ONNX Runtime cannot load {folder}: {error}") from error

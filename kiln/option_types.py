@@ -11,6 +11,7 @@ from pydantic import (
     Field,
 )
 
+from kiln.file_names import is_artifact_name
 from kiln.hints import CONTROL_CHARACTER, MAX_SIZE
 
 _HIGHEST_RANK = 8
@@ -65,6 +66,13 @@ def _node(value: object) -> str | int:
     raise ValueError('each item is a node\'s name, its position from 0, or a range such as "0-50"')
 
 
+def _artifact_name(text: str) -> str:
+    name = text.strip().removesuffix(".onnx")
+    if not is_artifact_name(name):
+        raise ValueError("it must be a file's name of up to 200 bytes, with no slash and no leading dot")
+    return name
+
+
 def as_assignments(value: object) -> object:
     """Read ["sr=16000", "flag=true"] as a mapping. An item may also be a JSON object."""
     items = [value] if isinstance(value, str) else value
@@ -96,6 +104,7 @@ def _numbers(value: object, depth: int = 0) -> object:
 
 Number = BeforeValidator(_not_boolean)
 Name = Annotated[str, Field(min_length=1), AfterValidator(printable)]
+ArtifactName = Annotated[str, AfterValidator(_artifact_name)]
 NodeRef = Annotated[str | int, BeforeValidator(_node)]
 Size = Annotated[int, Field(ge=0, le=MAX_SIZE), Number]
 Count = Annotated[int, Field(ge=1, le=MAX_SIZE), Number]

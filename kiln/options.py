@@ -16,6 +16,7 @@ from pydantic import (
 
 from kiln.errors import InvalidOptionsError, did_you_mean, quote
 from kiln.option_types import (
+    ArtifactName,
     Constants,
     Count,
     Name,
@@ -72,6 +73,11 @@ class Options(BaseModel):
         description='Outside the hinted range the artifact raises an error, or with "fallback" '
         "runs the original graph.",
     )
+    run_timeout_ms: Annotated[int, Field(ge=1, le=86_400_000), Number] | None = Field(
+        default=None,
+        description="A call of the artifact fails once it has run this long, and the session stays usable. "
+        "For CPU targets.",
+    )
     verify: bool = Field(
         default=True,
         description="Compare and time the artifact against the original. Switching this off allows a target "
@@ -126,6 +132,19 @@ class Options(BaseModel):
     format: Annotated[Literal["onnx", "tvm"], BeforeValidator(lowercase)] = Field(
         default="onnx",
         description='"tvm" adds a Relax VM module for TVM\'s own runtime. It implies require_full.',
+    )
+    name: ArtifactName | None = Field(
+        default=None,
+        description='What the artifact\'s files are called, so that several fit in one folder: "encoder" gives '
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        "encoder.onnx, encoder.kernels.so and so on.",
     )
     timeout_seconds: Annotated[float, Field(gt=0, le=7 * 24 * 3600), Number] = Field(
         default=3600.0, description="The deadline for running the job. Time in the queue does not count."

@@ -226,6 +226,15 @@ class StageTime(Record):
     seconds: float
 
 
+class Level(Record):
+    """One of the targets that an artifact holds."""
+
+    target: str
+    """A processor level, or a GPU's architecture."""
+    verified: bool
+    """Whether it ran in the checks. The summary says how much of the model those compared."""
+
+
 class Report(Record):
     """What a compile did, how that was checked, and how fast the result is."""
 
@@ -233,7 +242,14 @@ class Report(Record):
     warnings: tuple[ReportWarning, ...] = ()
     """What to know before using the artifact."""
     target: str | None = None
-    """The processor level that was built for."""
+    """The processor level that was built for.
+
+    Of several, the best that ran: kernels and timings are its own.
+    """
+    levels: tuple[Level, ...] = ()
+    """Every level that the artifact holds, the best last."""
+    name: str | None = None
+    """The option of that name, which starts the names of the artifact's files."""
     rtol: float | None = None
     """The option of that name; null where each output had its default."""
     atol: float | None = None

@@ -1,6 +1,6 @@
 """What a caller asks for: shape hints, a target and options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -16,7 +16,8 @@ from pydantic import (
 from kiln.errors import InvalidTargetError
 from kiln.hints import ShapeHints, hints_to_json, parse_hints
 from kiln.options import Options
-from kiln.targets import DEFAULT_TARGET, canonical_target, is_gpu
+from kiln.shape_log import hints_from_log, is_shape_log
+from kiln.targets import DEFAULT_TARGET, canonical_target, is_gpu, levels_of
 
 
 class CompileRequest(BaseModel):
@@ -30,33 +31,43 @@ class CompileRequest(BaseModel):
         PlainSerializer(hints_to_json, return_type=dict[str, Any]),
     ] = Field(default_factory=dict, description="Sizes or ranges for inputs and named dimensions.")
     target: Annotated[str, AfterValidator(canonical_target)] = Field(
-        default=DEFAULT_TARGET, description="The processor to build for."
+        default=DEFAULT_TARGET, description="The processor to build for, or several levels with commas."
     )
     options: Options = Field(default_factory=Options)
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
         require_precision(self.target, self.options.precision)
+        if self.options.format == "tvm" and len(levels_of(self.target)) > 1:
+            raise InvalidTargetError('A module of format "tvm" holds one level. Name one as the target.')
+        if self.options.run_timeout_ms and is_gpu(self.target):
+            raise InvalidTargetError(
+                "run_timeout_ms is for CPU targets: a GPU's kernels are launched together, and cannot be "
+                "stopped. Remove the option."
+            )
         return self
 
     @classmethod
     def parse(
         cls,
         shape_hints: str | Mapping[str, object] | None = None,
-        target: str | None = None,
+        target: str | Sequence[str] | None = None,
         options: Options | str | Mapping[str, object] | None = None,
+        model_name: str | None = None,
     ) -> Self:
-        """Build a request from what a caller typed. A missing or blank part means its default."""
-        return cls(
-            shape_hints=parse_hints(shape_hints),
-            target=canonical_target(target),
-            options=options if isinstance(options, Options) else Options.parse(options),
-        )
+        """Build a request from what a caller typed. A missing or blank part means its default.
+
+        The hints may be a shape log. If it is of several artifacts, their name or the model's chooses.
+        """
+        chosen = options if isinstance(options, Options) else Options.parse(options)
+        if isinstance(shape_hints, str) and is_shape_log(shape_hints):
+            shape_hints = hints_from_log(shape_hints, [chosen.name, model_name])
+        return cls(shape_hints=parse_hints(shape_hints), target=canonical_target(target), options=chosen)
 
 
 def require_precision(target: str, precision: str) -> None:
     """Raises if the target cannot do it. `cpu` passes for fp16, until it is resolved."""
-    if precision == "fp16" and target == "x86-64-v2":
+    if precision == "fp16" and "x86-64-v2" in levels_of(target):
         raise InvalidTargetError(
             'x86-64-v2 has no float16 instructions (F16C), so it cannot do precision "fp16". Choose '
             'x86-64-v3 or later, or precision "bf16", which also halves the weights.'

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -11,18 +12,31 @@ from kiln.gpu import CudaVersion, host_gpu
 
 DEFAULT_TARGET = "cpu"
 
-# The levels of the x86-64 psABI and two more, lowest first, each with what it adds, in /proc/cpuinfo's words.
-_X86_LEVELS = {
-    "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"},
-    "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
-    "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
-    "x86-64-v4-vnni": {"avx512_vnni"},
-    "x86-64-v4-bf16": {"avx512_bf16"},
+# What a processor may have, each with its flags in /proc/cpuinfo. link/host/plan.h has the same names.
+_FEATURES = {
+    "sse4": {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"},
+    "avx2": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
+    "avx_vnni": {"avx_vnni"},
+    "avx512": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
+    "avx512_vnni": {"avx512_vnni"},
+    "avx512_bf16": {"avx512_bf16"},
+    "neon": set(),
+    "dotprod": {"asimddp"},
 }
-_ARM_LEVELS = {"aarch64": set(), "aarch64-dotprod": {"asimddp"}}
-# The levels that only add dot products, with the type that they add them for.
-_DOT_PRODUCTS = {"x86-64-v4-vnni": "int8", "x86-64-v4-bf16": "bf16", "aarch64-dotprod": "int8"}
-CPU_TARGETS = (*_X86_LEVELS, *_ARM_LEVELS)
+# A level is a set of features. Of those that a host runs, the later one is the better.
+LEVELS = {
+    "x86-64-v2": ("sse4",),
+    "x86-64-v3": ("sse4", "avx2"),
+    "x86-64-v3-vnni": ("sse4", "avx2", "avx_vnni"),
+    "x86-64-v4": ("sse4", "avx2", "avx512"),
+    "x86-64-v4-vnni": ("sse4", "avx2", "avx512", "avx512_vnni"),
+    "x86-64-v4-bf16": ("sse4", "avx2", "avx512", "avx512_vnni", "avx512_bf16"),
+    "aarch64": ("neon",),
+    "aarch64-dotprod": ("neon", "dotprod"),
+}
+# The features that only add dot products, with the types that they add them for.
+_DOT_PRODUCTS = {"avx_vnni": {"int8"}, "avx512_vnni": {"int8"}, "avx512_bf16": {"bf16"}, "dotprod": {"int8"}}
+CPU_TARGETS = tuple(LEVELS)
 TARGETS = (DEFAULT_TARGET, *CPU_TARGETS, "cuda")
 GPU_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 120, 121)  # those of CUDA 13
 
@@ -30,9 +44,31 @@ _CPUINFO = Path("/proc/cpuinfo")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-def canonical_target(name: str | None) -> str:
-    """Check a target's name without asking this host, so `cpu` stays `cpu`."""
-    spelled = (name or "").strip().lower().replace("_", "-") or DEFAULT_TARGET
+def canonical_target(name: str | Sequence[str] | None) -> str:
+    """Check a target without asking this host, so `cpu` stays `cpu`. Several levels are joined by commas."""
+    text = name if isinstance(name, str) else ",".join(name or ())
+    names = {_canonical_name(word) for word in re.findall(r"""[^\s,;\[\]"'\u2018-\u201e]+""", text)}
+    if len(names) <= 1:
+        return next(iter(names), DEFAULT_TARGET)
+    if not names <= LEVELS.keys() or len(set(map(_is_arm, names))) > 1:
+        raise InvalidTargetError(
+            f"{quote(text)} cannot go into one artifact. List only levels of x86-64, as in "
+            "x86-64-v3,x86-64-v4-vnni, or only levels of aarch64."
+        )
+    return ",".join(level for level in LEVELS if level in names)
+
+
+def levels_of(target: str) -> list[str]:
+    """Of a canonical target, the best last."""
+    return target.split(",")
+
+
+def _is_arm(level: str) -> bool:
+    return "neon" in LEVELS[level]
+
+
+def _canonical_name(name: str) -> str:
+    spelled = name.lower().replace("_", "-")
     if spelled == "arm64":
         return "aarch64"
     if spelled in TARGETS:
@@ -65,7 +101,9 @@ def resolve_target(name: str | None, needs: str | None = None) -> str:
         )
     if target != DEFAULT_TARGET:
         return target
-    if useful := [level for level in runnable_targets() if _DOT_PRODUCTS.get(level) in (None, needs)]:
+    if useful := [
+        level for level in runnable_targets() if needs in _DOT_PRODUCTS.get(LEVELS[level][-1], {needs})
+    ]:
         return useful[0]
     raise InvalidTargetError(
         f"This processor ({processor_name()}) runs none of {', '.join(CPU_TARGETS)}. "
@@ -78,17 +116,20 @@ def is_gpu(target: str) -> bool:
 
 
 def has_byte_dot(target: str) -> bool:
-    """Whether the target sums products of bytes without saturating."""
-    return target in _DOT_PRODUCTS or is_gpu(target)
+    """Whether the target sums products of bytes without saturating, at each of its levels."""
+    return is_gpu(target) or all(
+        any("int8" in _DOT_PRODUCTS.get(feature, ()) for feature in LEVELS[level])
+        for level in levels_of(target)
+    )
 
 
 def can_run(target: str, toolkit: CudaVersion | None = None) -> bool:
     """Whether this host runs a resolved target, as built by `toolkit` if that is known.
 
-    A GPU runs those of earlier architectures too.
+    One of several levels is enough, and a GPU runs the targets of earlier architectures too.
     """
     if not is_gpu(target):
-        return target in runnable_targets()
+        return any(level in runnable_targets() for level in levels_of(target))
     gpu = host_gpu()
     return (
         gpu is not None and gpu.architecture >= _architecture(target) and not outdated_driver(target, toolkit)
@@ -116,12 +157,9 @@ def runnable_targets() -> tuple[str, ...]:
     """The members of CPU_TARGETS that this host runs, best first."""
     is_arm = platform.machine() == "aarch64"
     flags = set(_cpuinfo().get("Features" if is_arm else "flags", "").split())
-    levels: list[str] = []
-    for level, needed in (_ARM_LEVELS if is_arm else _X86_LEVELS).items():
-        if not needed <= flags:
-            break
-        levels.append(level)
-    return tuple(reversed(levels))
+    features = {name for name, needed in _FEATURES.items() if needed <= flags}
+    own = [level for level in reversed(LEVELS) if _is_arm(level) == is_arm]
+    return tuple(level for level in own if features.issuperset(LEVELS[level]))
 
 
 def processor_name() -> str:

@@ -1,21 +1,32 @@
 """`kiln verify` and `kiln profile`, after a compile."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kiln.artifact import MODEL_FILE, Artifact
 from kiln.cli import flags
 from kiln.cli.summary import counted, first_few, milliseconds, require_speedup
 from kiln.cli.terminal import Row, as_data, printable, say, say_json, say_rows
-from kiln.errors import InvalidRequestError
+from kiln.errors import InvalidModelError, InvalidRequestError, KilnError
+from kiln.folder import artifacts_under
+from kiln.folder.index import read_index
+from kiln.folder.interface import Interface, require_takers
+from kiln.options import Options
+from kiln.submission import existing_file
 
 if TYPE_CHECKING:
     from kiln.compiler.commands.profile import Profile
     from kiln.compiler.commands.verify import Verification
 
-Unpacked = Annotated[Path, typer.Argument(exists=True, metavar="DIR", help="An unpacked artifact.")]
+Unpacked = Annotated[
+    Path,
+    typer.Argument(
+        exists=True, metavar="DIR", help="An unpacked artifact, or its model if the folder has several."
+    ),
+]
 Threads = Annotated[
     int | None,
     typer.Option(min=1, max=1024, metavar="N", help="Threads to run on.", show_default="all cores"),
@@ -26,7 +37,7 @@ def verify(
     directory: Unpacked,
     baseline: Annotated[
         Path | None,
-        typer.Option(exists=True, dir_okay=False, metavar="MODEL", help="The original, to time beside it."),
+        typer.Option(exists=True, metavar="MODEL", help="The original model or folder, to time beside it."),
     ] = None,
     samples: Annotated[
         list[Path] | None,
@@ -47,12 +58,49 @@ def verify(
 
     from kiln.compiler.commands.verify import verify_artifact
 
-    result = verify_artifact(directory, baseline=baseline, samples=samples or (), threads=threads)
-    if not as_json:
-        say_rows(_verdict(result))
-    require_speedup(result.speedup, min_speedup, as_data(result))
+    found = artifacts_under(directory)
+    if directory.is_file() or (len(found) == 1 and read_index(directory) is None):
+        result = verify_artifact(directory, baseline=baseline, samples=samples or (), threads=threads)
+        results, document = [result], as_data(result)
+        if not as_json:
+            say_rows(_verdict(result))
+    else:
+        by_file = {}
+        for file, original, taken in _pairs(directory, found, baseline, samples or ()):
+            try:
+                by_file[file] = verify_artifact(
+                    directory / file, baseline=original, samples=taken, threads=threads
+                )
+            except KilnError as error:
+                raise KilnError(f"{file}: {error.message}", code=error.code) from None
+            if not as_json:
+                say_rows([("Model", file), *_verdict(by_file[file]), ("", "")])
+        results, document = (
+            list(by_file.values()),
+            {"models": {file: as_data(each) for file, each in by_file.items()}},
+        )
+    for result in results:
+        require_speedup(result.speedup, min_speedup, document)
     if as_json:
-        say_json(as_data(result))
+        say_json(document)
+
+
+def _pairs(
+    directory: Path, found: Sequence[Artifact], baseline: Path | None, samples: Sequence[Path]
+) -> list[tuple[str, Path | None, list[Path]]]:
+    """Each model's path in the folder, with its original and the samples that it takes."""
+    files = [str((each / MODEL_FILE).relative_to(directory)) for each in found]
+    if baseline is None or (baseline.is_file() and len(files) == 1):
+        return [(file, baseline, list(samples)) for file in files]
+    if not baseline.is_dir():
+        raise InvalidRequestError(f"{directory} has several models, so --baseline takes the original folder.")
+    originals = {file: existing_file(baseline / file, InvalidModelError, "The baseline") for file in files}
+    interfaces = {file: Interface.of(path) if samples else Interface() for file, path in originals.items()}
+    require_takers(interfaces.values(), {}, samples, Options())
+    return [
+        (file, originals[file], [s for s in samples if interfaces[file].takes(s, Options())])
+        for file in files
+    ]
 
 
 def profile(directory: Unpacked, threads: Threads = None, as_json: flags.AsJson = False) -> None:
@@ -69,6 +117,8 @@ def _verdict(result: "Verification") -> Iterator[Row]:
         "Host",
         f"{host.processor}, {counted(host.threads, 'thread')}, ONNX Runtime {host.onnxruntime_version}",
     )
+    if len(result.levels) > 1:
+        yield "Levels", f"{', '.join(result.levels)}; the last is timed"
     yield "Files", f"{result.files} match their checksums"
     samples = f" and {counted(len(result.checks), 'sample')}" if result.checks else ""
     yield "Values", f"{result.values}, on {counted(len(result.vectors), 'test vector')}{samples}"

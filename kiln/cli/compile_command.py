@@ -7,64 +7,81 @@ import typer
 
 from kiln import artifact
 from kiln.cli import flags
+from kiln.cli.folder_command import compile_folder
 from kiln.cli.progress import showing_progress
 from kiln.cli.summary import conclude
 from kiln.cli.terminal import as_data, say, say_json
 from kiln.errors import InvalidRequestError, KilnError
-from kiln.submission import Submission
+from kiln.folder import ModelFolder, read_source
 
 
 @flags.with_option_flags
 def compile_(
-    model: flags.Model,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX file, a folder of them, or hf://owner/name.")
+    ],
     shapes: flags.Shapes = None,
-    target: Annotated[str, typer.Option(metavar="NAME", help="The processor to build for.")] = "cpu",
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="The processor to build for, or several levels with commas.")
+    ] = "cpu",
     output: flags.Output = Path("out"),
     server: Annotated[
         str | None,
         typer.Option(metavar="URL", envvar="KILN_SERVER", help="Compile on this server, not on this host."),
     ] = None,
     samples: flags.Samples = None,
+    variant: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="In a folder, the variant to compile, such as q4 for model_q4.onnx."
+        ),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="In a folder, compile only the models of this name or pattern. May be repeated.",
+        ),
+    ] = None,
     min_speedup: flags.MinSpeedup = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the job's id, and do not wait.")] = False,
     as_json: flags.AsJson = False,
     options: flags.OptionsJson = None,
     **option_flags: Any,
 ) -> None:
-    """Compile a model, and leave the unpacked artifact in a folder."""
+    """Compile a model, or each in a folder, and leave the unpacked result in a folder."""
     chosen, hints = flags.read_options(options, option_flags), flags.read_shapes(shapes)
     output = output.expanduser()
     if detach and (not server or min_speedup):
         raise InvalidRequestError(
             "--detach needs --server, and leaves --min-speedup to `kiln jobs download`."
         )
+    work = read_source(model, hints, target, samples or (), chosen, variant, only or (), output)
+    if isinstance(work, ModelFolder):
+        if detach:
+            raise InvalidRequestError(
+                "--detach takes one model, since a folder is put together on this host."
+            )
+        return compile_folder(work, output, server, min_speedup, as_json)
     if not server:
         from kiln.local import compile_into
 
-        submission = Submission.parse(model, hints, target, samples or (), chosen)
         try:
             with showing_progress(chosen.tune_seconds) as progress:
-                report = compile_into(submission, output, progress).report()
+                report = compile_into(work, output, progress).report()
         except KeyboardInterrupt:
             raise KilnError(f"Stopped. {output} is as it was.", code="interrupted") from None
         return conclude(report, output, None, min_speedup, as_json)
 
     from kiln.cli.job_commands import collect
-    from kiln.client import Client
+    from kiln.client import Client, submit
 
     if not detach:
-        artifact.require_room(output)  # Better now than after the compile.
+        artifact.require_room(output, chosen.name)  # Better now than after the compile.
     with Client(server) as client:
         try:
             with showing_progress() as progress:
-                job = client.compile(
-                    model,
-                    hints,
-                    target=target,
-                    samples=samples or (),
-                    options=dict(chosen),
-                    progress=progress,
-                )
+                job = submit(client, work, None, progress)
         except KeyboardInterrupt:
             message = "Stopped during the upload. If it had just ended, `kiln jobs list` shows the job."
             raise KilnError(message, code="interrupted") from None

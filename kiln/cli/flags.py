@@ -12,7 +12,8 @@ import typer
 
 from kiln.errors import InvalidHintsError, InvalidOptionsError, InvalidRequestError, KilnError, quote
 from kiln.hints import Extent, parse_hints
-from kiln.options import MAX_OPTIONS_LENGTH, Options
+from kiln.options import Options
+from kiln.submission import read_text
 
 
 def _speedup(text: str) -> float:
@@ -26,7 +27,10 @@ def _speedup(text: str) -> float:
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file.")]
 Shapes = Annotated[
-    str | None, typer.Option(metavar="HINTS", help="Shape hints, such as input_ids:1x128, or @FILE.")
+    str | None,
+    typer.Option(
+        metavar="HINTS", help="Shape hints, such as input_ids:1x128, or @FILE, which may be a shape log."
+    ),
 ]
 OptionsJson = Annotated[
     str | None, typer.Option(metavar="JSON", help="Any of the options below as a JSON object, or @FILE.")
@@ -106,14 +110,4 @@ def _text_or_file(source: str | None, flag: str, error: type[KilnError]) -> str 
         if source and os.path.isfile(source):
             raise error(f"{flag} was given the name of a file. To read it, put an @ before the name.")
         return source
-    name = quote(source[1:], 300)
-    try:
-        with open(os.path.expanduser(source[1:]), encoding="utf-8-sig") as file:
-            text = file.read(MAX_OPTIONS_LENGTH + 1)  # Enough for the parsers to see that it is too long.
-    except UnicodeDecodeError:
-        raise error(f"{flag} cannot read {name}: it is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as fault:
-        raise error(f"{flag} cannot read {name}: {fault.strerror}.") from None
-    if not text.strip():
-        raise error(f"{flag} found nothing in {name}. Fill the file in, or leave the flag out.")
-    return text
+    return read_text(source[1:], flag, error)

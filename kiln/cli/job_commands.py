@@ -127,9 +127,11 @@ def download(
     as_json: flags.AsJson = False,
 ) -> None:
     """Wait for a job, and unpack its artifact. A download that was cut off goes on where it stopped."""
-    artifact.require_room(output := output.expanduser())
+    output = output.expanduser()
     with Client(server) as client:
-        collect(client, client.job(job_id), output, min_speedup, as_json)
+        job = client.job(job_id)
+        artifact.require_room(output, job.options.get("name"))
+        collect(client, job, output, min_speedup, as_json)
 
 
 def collect(

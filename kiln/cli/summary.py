@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kiln.artifact import LIBRARY_FILE, MODEL_FILE, REPORT_FILE
+from kiln.artifact import LIBRARY_FILE, MODEL_FILE, REPORT_FILE, named
 from kiln.cli.causes import Cause, by_cause
 from kiln.cli.failures import ResultError
 from kiln.cli.terminal import Row, as_data, say, say_json, say_rows
@@ -20,7 +20,9 @@ def conclude(report: Report, directory: Path, job_id: str | None, least: float |
     document = {"directory": str(directory), "job_id": job_id, **as_data(report)}
     if not as_json:
         say_rows([*summary_rows(report), ("Artifact", str(directory))])
-        library, model = (_literal(f"{directory}/{name}") for name in (LIBRARY_FILE, MODEL_FILE))
+        library, model = (
+            _literal(f"{directory}/{named(file, report.name)}") for file in (LIBRARY_FILE, MODEL_FILE)
+        )
         say(
             "\noptions = onnxruntime.SessionOptions()\n"
             f"options.register_custom_ops_library({library})\n"
@@ -59,12 +61,17 @@ def summary_rows(report: Report) -> Iterator[Row]:
     else:
         yield "Error", f"{summary.max_error or 0:.1e} of the largest output; {_COMPARED[summary.verified]}"
     yield "Compiled", f"{share_compiled(report)}, for {report.target}"
+    if len(report.levels) > 1:
+        yield (
+            "Levels",
+            ", ".join(f"{each.target} ({'' if each.verified else 'not '}verified)" for each in report.levels),
+        )
     yield from precision_rows(report)
     causes = by_cause(report.fallback_nodes)
     for cause in causes[:_MOST_REASONS]:
         yield "On ORT", f"{cause_line(cause)} {cause.roots[0].remedy or ''}".rstrip()
     if more := len(causes[_MOST_REASONS:]):
-        yield "", f"{REPORT_FILE} has {counted(more, 'more reason')}"
+        yield "", f"{named(REPORT_FILE, report.name)} has {counted(more, 'more reason')}"
     said = {node.reason for cause in causes[:_MOST_REASONS] for node in cause.roots}
     for warning in report.warnings:
         if not (warning.code == "not_faster" and warning.message.startswith(tuple(said))):

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import quote as url_quote
 
 from pydantic import PrivateAttr
@@ -15,9 +15,10 @@ from kiln.client.connection import Connection
 from kiln.client.download import download
 from kiln.client.upload import multipart
 from kiln.errors import KilnError
+from kiln.folder import FolderJob, ModelFolder, read_source
 from kiln.options import Options
 from kiln.report import Report
-from kiln.submission import QUEUED, Progress, StrPath, Submission, TextOrMapping, no_progress
+from kiln.submission import QUEUED, Progress, Shapes, StrPath, Submission, Target, TextOrMapping, no_progress
 
 _WATCHING_SECONDS, _WAITING_SECONDS = 0.3, 30.0  # for one poll, with and without someone to show it to
 _STOPPING_SECONDS = 10.0
@@ -104,28 +105,28 @@ class Client:
     def compile(
         self,
         model: StrPath,
-        shapes: TextOrMapping = None,
+        shapes: Shapes = None,
         *,
-        target: str | None = None,
+        target: Target = None,
         samples: StrPath | Iterable[StrPath] = (),
         options: TextOrMapping = None,
         idempotency_key: str | None = None,
+        variant: str | None = None,
+        only: str | Iterable[str] = (),
         progress: Progress = no_progress,
         **more_options: object,
-    ) -> Job:
+    ) -> Job | Any:  # Or a FolderJob, which callers with one file should not have to rule out.
         """Upload the ONNX file `model` with its data files, and return the job. Any option may be a keyword.
 
         Retries never make a second job. Nor does a second call with the same `idempotency_key`.
+        Given a folder or hf://owner/name, this sends its models; `variant` and `only` choose among them.
         """
-        submission = Submission.parse(model, shapes, target, samples, Options.parse(options, more_options))
-        key = idempotency_key or uuid.uuid4().hex
-        if not (key.isascii() and key.isprintable()):
-            raise KilnError("idempotency_key must be one line of ASCII.", code="invalid_request")
-        with multipart(submission, progress) as body:
-            headers = {"Idempotency-Key": key.strip()}
-            return self._own(
-                self._connection.record(records.Job, "POST", "/compile", headers=headers, **body)
-            )
+        work = read_source(
+            model, shapes, target, samples, Options.parse(options, more_options), variant, only
+        )
+        if isinstance(work, ModelFolder):
+            return submit_folder(self, work, idempotency_key, progress)
+        return submit(self, work, idempotency_key, progress)
 
     def job(self, job_id: str) -> Job:
         return self._own(self._connection.record(records.Job, "GET", _route(job_id)))
@@ -144,6 +145,27 @@ class Client:
         job = Job(**dict(record))
         job._connection = self._connection
         return job
+
+
+def submit_folder(
+    client: Client, folder: ModelFolder, idempotency_key: str | None, progress: Progress
+) -> FolderJob:
+    jobs = {}
+    for number, member in enumerate(folder.members):
+        key = idempotency_key and f"{idempotency_key.strip()}/{number}"
+        jobs[member.file] = submit(client, member.submission, key, folder.progress_of(member, progress))
+    return FolderJob(folder, jobs)
+
+
+def submit(client: Client, submission: Submission, idempotency_key: str | None, progress: Progress) -> Job:
+    key = idempotency_key or uuid.uuid4().hex
+    if not (key.isascii() and key.isprintable()):
+        raise KilnError("idempotency_key must be one line of ASCII.", code="invalid_request")
+    with multipart(submission, progress) as body:
+        headers = {"Idempotency-Key": key.strip()}
+        return client._own(
+            client._connection.record(records.Job, "POST", "/compile", headers=headers, **body)
+        )
 
 
 def _route(job_id: str) -> str:

@@ -27,7 +27,7 @@ from kiln.errors import InvalidTargetError
 from kiln.options import QUANTISED, Options
 from kiln.report import Report
 from kiln.request import CompileRequest, require_precision
-from kiln.targets import can_run, core_count, is_gpu, outdated_driver, resolve_target
+from kiln.targets import can_run, core_count, is_gpu, levels_of, outdated_driver, resolve_target
 
 
 def compile_model(
@@ -67,15 +67,17 @@ def compile_model(
 
         report = assemble_report(result, stage.durations())
         report = with_precision(report, selection, result.against_fp32)
-        seal(result.builder.graph, report, scratch / "artifact", out_dir)
+        seal(result.builder, report, scratch / "artifact", out_dir)
     return report
 
 
 def _builder(graph: Graph, request: CompileRequest, scratch: Path, stopwatch: Stopwatch) -> ArtifactBuilder:
     """It starts from the schedules that earlier searches on this kind of processor found."""
     options = request.options
-    target = _target(request, _dot_products(graph, options))
-    builder = ArtifactBuilder(graph, options, target, options.threads or core_count(), scratch, stopwatch)
+    levels = levels_of(_target(request, _dot_products(graph, options)))
+    target = max(levels, key=lambda level: (can_run(level), levels.index(level)))
+    others, threads = tuple(level for level in levels if level != target), options.threads or core_count()
+    builder = ArtifactBuilder(graph, options, target, threads, scratch, stopwatch, other_levels=others)
     return replace(builder, variants=autotuning.variants_of(autotuning.recall(builder)))
 
 
@@ -84,7 +86,8 @@ def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[check.Case
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:
         precision.require_float16_outputs(reference)
-    reference = replace(check.measure_sizes(graph, reference), on_gpu=is_gpu(builder.target))
+    levels = (builder.target, *filter(can_run, builder.other_levels))
+    reference = replace(check.measure_sizes(graph, reference), on_gpu=is_gpu(builder.target), levels=levels)
     graph = check.with_measured_sizes(graph, reference)
     return Checker(graph, reference, Tolerance(options.rtol, options.atol))
 
@@ -92,7 +95,7 @@ def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[check.Case
 def _write(result: Result, directory: Path) -> Result:
     """Everything but the report and the manifest. The result's findings then name their reproducers."""
     builder, checker = result.builder, result.checker
-    gather(result.built, directory)
+    gather(result.built, directory, builder.options.name)
     vectors, usual = choose_vectors(checker, result.whole), usual_inputs(checker.reference)
     write_vectors(vectors, usual, directory)
     if builder.options.format == "tvm":

@@ -5,14 +5,15 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from kiln import artifact
+from kiln.folder import FolderJob, Member, ModelFolder, read_source
 from kiln.job import State
 from kiln.local.process import compile_apart
 from kiln.options import Options
 from kiln.report import Report
-from kiln.submission import Progress, StrPath, Submission, TextOrMapping, no_progress
+from kiln.submission import Progress, Shapes, StrPath, Submission, Target, TextOrMapping, no_progress
 
 
 class LocalJob:
@@ -24,9 +25,10 @@ class LocalJob:
         self.directory = directory
         self.summary, self.warnings = report.summary, report.warnings
         self._report = report
+        self._artifact = artifact.Artifact(directory, report.name or artifact.DEFAULT_NAME)
 
     def __fspath__(self) -> str:
-        return str(self.directory)
+        return str(self._artifact / artifact.MODEL_FILE if self._report.name else self.directory)
 
     def __repr__(self) -> str:
         return f"LocalJob({str(self.directory)!r}, {self.summary!r})"
@@ -40,37 +42,49 @@ class LocalJob:
 
     def download(self, directory: StrPath) -> Path:
         """Copy the artifact into `directory`, in place of an earlier one."""
-        folder, names = Path(directory).expanduser(), artifact.installed_files(self.directory)
+        folder, own = Path(directory).expanduser(), self._artifact.name
+        artifact.require_room(folder, own)
         with artifact.staging(folder) as scratch:
-            for name in names:
+            for name in artifact.installed_files(self.directory, own):
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.directory / name, scratch / name)
-            artifact.verify_checksums(scratch)
-            artifact.install(scratch, folder)
+            artifact.verify_checksums(scratch, own)
+            artifact.install(scratch, folder, own)
         return folder
 
 
 def compile(
     model: StrPath,
-    shapes: TextOrMapping = None,
+    shapes: Shapes = None,
     *,
-    target: str | None = None,
+    target: Target = None,
     samples: StrPath | Iterable[StrPath] = (),
     options: TextOrMapping = None,
     output: StrPath | None = None,
+    variant: str | None = None,
+    only: str | Iterable[str] = (),
     progress: Progress = no_progress,
     **more_options: object,
-) -> LocalJob:
+) -> LocalJob | Any:  # Or a FolderJob, which callers with one file should not have to rule out.
     """Compile the ONNX file `model`, and return when that has succeeded. Any option may be a keyword.
 
     The artifact goes into `output`, or else into a temporary folder that lasts as long as the result.
+    Given a folder or hf://owner/name, this compiles its models; `variant` and `only` choose among them.
     """
-    submission = Submission.parse(model, shapes, target, samples, Options.parse(options, more_options))
+    work = read_source(
+        model, shapes, target, samples, Options.parse(options, more_options), variant, only, output
+    )
+
+    def run(directory: Path) -> LocalJob | FolderJob:
+        if isinstance(work, ModelFolder):
+            return compile_folder_into(work, directory, progress)
+        return compile_into(work, directory, progress)
+
     if output is not None:
-        return compile_into(submission, Path(output).expanduser(), progress)
+        return run(Path(output).expanduser())
     temporary = tempfile.TemporaryDirectory(prefix="kiln-")
     try:
-        job = compile_into(submission, Path(temporary.name), progress)
+        job = run(Path(temporary.name))
     except BaseException:
         temporary.cleanup()
         raise
@@ -80,7 +94,21 @@ def compile(
 
 def compile_into(submission: Submission, directory: Path, progress: Progress) -> LocalJob:
     """The artifact is built aside, so that a failure leaves an earlier one as it was."""
+    name = submission.request.options.name or artifact.DEFAULT_NAME
+    artifact.require_room(directory, name)
     with artifact.staging(directory) as scratch:
         report = compile_apart(submission, scratch / "artifact", scratch, progress)
-        artifact.install(scratch / "artifact", directory)
+        artifact.install(scratch / "artifact", directory, name)
     return LocalJob(directory.absolute(), report)
+
+
+def compile_folder_into(folder: ModelFolder, directory: Path, progress: Progress) -> FolderJob:
+    jobs: dict[str, LocalJob] = {}
+
+    def place(member: Member, parent: Path) -> None:
+        with member.readable(parent) as submission:
+            report = compile_into(submission, parent, folder.progress_of(member, progress)).report()
+        jobs[member.file] = LocalJob((directory / member.file).absolute().parent, report)
+
+    folder.assemble(directory, place)
+    return FolderJob(folder, jobs, directory.absolute())

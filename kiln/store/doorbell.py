@@ -11,7 +11,7 @@ from sqlalchemy import delete, make_url
 
 from kiln.request import CompileRequest
 from kiln.store.workers import Announcement
-from kiln.targets import is_gpu
+from kiln.targets import is_gpu, levels_of
 
 TASK = "kiln.compile"
 UNVERIFIED_QUEUE = "kiln.unverified"
@@ -32,10 +32,14 @@ _REDIS_OPTIONS = {
 logger = logging.getLogger(__name__)
 
 
-def queue_for(request: CompileRequest) -> str:
-    """A checked build needs a worker that runs its target. An unchecked one needs only its compiler."""
+def queue_for(request: CompileRequest, live: Iterable[Announcement] = ()) -> str:
+    """A checked build needs a worker that runs its target. An unchecked one needs only its compiler.
+
+    Of several levels it takes the best that a live worker runs, so that the most are verified.
+    """
     if request.options.verify or request.target == "cuda":  # Only a GPU can say what `cuda` stands for.
-        return f"kiln.{request.target}"
+        levels, served = levels_of(request.target), {target for worker in live for target in worker.targets}
+        return f"kiln.{next((level for level in reversed(levels) if level in served), levels[0])}"
     return UNVERIFIED_CUDA_QUEUE if is_gpu(request.target) else UNVERIFIED_QUEUE
 
 

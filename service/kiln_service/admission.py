@@ -51,7 +51,8 @@ def admit(service: Service, caller: Caller, form: Form, idempotency_key: str | N
 def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | None) -> Admitted:
     store = service.store
     request = form.finish()
-    queue = queue_for(request)
+    live = store.workers.live()
+    queue = queue_for(request, live)
     files = form.files
     if form.source_job:
         find_row(store, caller, form.source_job)
@@ -65,7 +66,7 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
         source_job=form.source_job,
     )
     try:
-        fingerprints = [worker.fingerprint for worker in serving(queue, store.workers.live())]
+        fingerprints = [worker.fingerprint for worker in serving(queue, live)]
         if request.options.cache and (entry := store.jobs.cache_entry(key, fingerprints)):
             with suppress(JobNotFoundError):  # The entry was removed just now.
                 name = next(file.name for file in files if file.role is Role.MODEL)

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from kiln.errors import InvalidModelError, InvalidRequestError, LimitExceededError, did_you_mean, quote
 from kiln.file_names import safe_name
 from kiln.request import CompileRequest
+from kiln.shape_log import is_shape_log
 from kiln.store.blobs import Blobs, BlobWriter
 from kiln.store.files import JobFile, Role
 from kiln.targets import TARGETS
@@ -22,9 +23,9 @@ FILE_PARTS = {
 TEXT_PARTS = {
     "source_job": "In place of model and data: the id of an earlier job, whose upload is used again.",
     "shape_hints": "Sizes or ranges for inputs and named dimensions, such as `input_ids:1x128`, "
-    '`batch_size=1..8,sequence_length=128` or `{"input_ids": [1, 128]}`.',
+    '`batch_size=1..8,sequence_length=128` or `{"input_ids": [1, 128]}`; or the text of a shape log.',
     "target": f"The processor to build for: {', '.join(TARGETS)} or cuda-sm_NN. The default, cpu, is the "
-    "best level that the worker runs.",
+    "best level that the worker runs. Several levels of one architecture, with commas, go into one artifact.",
     "options": 'A JSON object such as `{"keep": "all"}`. The schema Options lists its members.',
 }
 
@@ -82,8 +83,9 @@ class Form:
         _check_paths([file.name for file in uploaded])
         return self._request()
 
-    def _request(self) -> CompileRequest:
-        return CompileRequest.parse(*map(self._texts.get, ("shape_hints", "target", "options")))
+    def _request(self, *, with_hints: bool = True) -> CompileRequest:
+        hints = self._texts.get("shape_hints") if with_hints else None
+        return CompileRequest.parse(hints, self._texts.get("target"), self._texts.get("options"))
 
     def discard(self) -> None:
         for writer in self._writers:
@@ -97,7 +99,10 @@ class Form:
             self._texts[self._part] = self._text.decode("utf-8-sig")
         except UnicodeDecodeError:
             raise InvalidRequestError(f"The part {self._part} is not UTF-8 text. Save it as UTF-8.") from None
-        self._request()
+        if self._part != "shape_hints" or not is_shape_log(
+            self._texts[self._part]
+        ):  # The options may choose in it.
+            self._request(with_hints=self._part == "shape_hints")
 
     def _end_file(self, role: Role, writer: BlobWriter) -> None:
         if not self._filename:

@@ -1,5 +1,6 @@
 """From a job's row to what a caller sees."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from sqlalchemy import RowMapping
 
 from kiln.errors import KilnError
 from kiln.job import ArtifactLink, Job, State
+from kiln.options import Options
 from kiln.store import Store
 from kiln.store.admission import JobNotFoundError
 from kiln.store.blobs import Blob
@@ -17,6 +19,7 @@ from kiln.targets import is_gpu
 from kiln_service.access import Caller
 
 _JOB_ID = re.compile("[0-9a-f]{32}")
+_DEFAULT_OPTIONS = Options().model_dump(mode="json")
 
 
 def find_row(store: Store, caller: Caller, job_id: str) -> RowMapping:
@@ -37,6 +40,7 @@ def show_jobs(store: Store, rows: Sequence[RowMapping]) -> list[Job]:
         Job.model_validate(
             {
                 **row,
+                **_asked(row["request"]),
                 "owner": row["owner"] or None,
                 "waiting_reason": _waiting_reason(row, live) if row["state"] == State.QUEUED else None,
                 "artifact": _artifact_link(row) if row["artifact_sha256"] else None,
@@ -59,6 +63,14 @@ def find_result(store: Store, caller: Caller, job_id: str, role: Role) -> Blob:
 
 def serving(queue: str, live: Sequence[Announcement]) -> list[Announcement]:
     return [worker for worker in live if queue in queues_of(worker)]
+
+
+def _asked(request_json: str) -> dict[str, object]:
+    request = json.loads(request_json)
+    options = {
+        name: value for name, value in request["options"].items() if value != _DEFAULT_OPTIONS.get(name)
+    }
+    return {"shape_hints": request["shape_hints"], "options": options}
 
 
 def _artifact_link(row: RowMapping) -> ArtifactLink:

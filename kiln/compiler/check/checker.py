@@ -93,15 +93,17 @@ class Checker:
                 return Outcome(fault=fault, code="unchecked")
             given = {name: tensors[0][name] for name in edges.inputs}
             alone = built().cut(edges.outputs, given)
-            run = reference.variant_runner(directory, alone, directory / LIBRARY_FILE).run
+            runs = reference.at_each_level(
+                reference.variant_runner(directory, alone, directory / LIBRARY_FILE)
+            )
             expected = [{name: case[name] for name in edges.outputs} for case in tensors]
-            return self._judge(run, tensors, expected, lambda: reference.slicer().cut(edges.outputs, given))
+            return self._judge(runs, tensors, expected, lambda: reference.slicer().cut(edges.outputs, given))
 
         return [_outcome(result) for result in attempt_each(check, partitions, reference.timeout)]
 
     def model(self, directory: Path) -> Outcome:
         """Check the whole artifact in `directory`."""
-        return self.outputs_of(lambda: self.reference.artifact_runner(directory).run)
+        return self._whole(lambda: self.reference.at_each_level(self.reference.artifact_runner(directory)))
 
     def plain_model(self, directory: Path) -> Outcome:
         """Check a model that has nothing compiled."""
@@ -110,6 +112,9 @@ class Checker:
 
     def outputs_of(self, load: Callable[[], Callable[[Feeds], Tensors]]) -> Outcome:
         """Check the whole model, as the function that `load` returns runs it."""
+        return self._whole(lambda: [load()])
+
+    def _whole(self, load: Callable[[], Sequence[Callable[[Feeds], Tensors]]]) -> Outcome:
         reference, answers = self.reference, self.reference.answers
 
         def check() -> Outcome:
@@ -143,14 +148,14 @@ class Checker:
 
     def _judge(
         self,
-        run: Callable[[Feeds], Tensors],
+        runs: Sequence[Callable[[Feeds], Tensors]],
         feeds: Sequence[Feeds],
         expected: Sequence[Tensors],
         original: Callable[[], onnx.ModelProto],
     ) -> Outcome:
-        runs, ordinary = runs_of_each_case(self.reference.on_gpu), self._ordinary_cases
+        runs, ordinary = [*runs] * runs_of_each_case(self.reference.on_gpu), self._ordinary_cases
         found = [
-            worst_of_runs([self._differences(number, run(given), wanted) for _ in range(runs)])
+            worst_of_runs([self._differences(number, run(given), wanted) for run in runs])
             for number, (given, wanted) in enumerate(zip(feeds, expected, strict=True))
         ]
         original = cache(original)

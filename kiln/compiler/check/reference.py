@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from kiln.artifact import LIBRARY_FILE, MODEL_FILE
+from kiln.artifact import LIBRARY_FILE, MODEL_FILE, named
 from kiln.compiler.check import draws, variants
 from kiln.compiler.check.body_cases import with_bodies_entered
 from kiln.compiler.check.cases import Case, Recipe, by_name, candidates, recipes
@@ -20,7 +20,7 @@ from kiln.compiler.check.decoders import find_decoder
 from kiln.compiler.check.entries import Tracer
 from kiln.compiler.check.generation import OwnCaches, generation
 from kiln.compiler.check.growth import affordable_recipes
-from kiln.compiler.check.inputs import HARD_STYLES
+from kiln.compiler.check.inputs import HARD_STYLES, Feeds
 from kiln.compiler.check.runner import Runner, has_blocked_weights, lacked_memory, saturates
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition import unchanged, write_model
@@ -70,6 +70,8 @@ class Reference:
     answers: tuple[Answer, ...]  # the usual shape first, and the hard cases last
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
     on_gpu: bool = False  # whether the artifacts that are compared with it run on one
+    levels: tuple[str, ...] = ("",)  # those of the artifacts' CPU levels to check; "" is the best
+    artifact_name: str | None = None  # that of a finished one, whose files have their final names
     reopens: bool = False  # whether it takes a new session to repeat the random draws
     sizes: Mapping[Symbol, int] = field(default_factory=dict)  # in the usual case, where they were measured
     pinned: Tensors = field(default_factory=dict)  # the inputs that only the rival takes
@@ -102,10 +104,13 @@ class Reference:
 
     def artifact_runner(self, directory: Path) -> Runner:
         """For the whole artifact in `directory`, with the same random draws as the original."""
-        model = directory / MODEL_FILE
+        model, library = (directory / named(each, self.artifact_name) for each in (MODEL_FILE, LIBRARY_FILE))
         if self.is_random:
-            model = variants.save_in(directory, variants.load(directory))
-        return Runner(model, self.threads, directory / LIBRARY_FILE, reopens=self.reopens)
+            model = variants.save_in(directory, variants.load(directory, model.name))
+        return Runner(model, self.threads, library, reopens=self.reopens)
+
+    def at_each_level(self, runner: Runner) -> list[Callable[[Feeds], Tensors]]:
+        return [replace(runner, level=level).run for level in self.levels]
 
     def variant_runner(
         self, directory: Path, model: onnx.ModelProto, library: Path | None = None, *, optimize: bool = False

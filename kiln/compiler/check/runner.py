@@ -1,7 +1,8 @@
 """A session for checking. It may start threads or load kernels, so use it only in a disposable process."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -30,6 +31,7 @@ class Runner:
     reopens: bool = False
     times_on_gpu: bool = False  # with ONNX Runtime's CUDA provider; values always come from its CPU provider
     pinned: Mapping[str, Any] = field(default_factory=dict)  # for the inputs that only the original has
+    level: str = ""  # which of an artifact's CPU levels to run; the best by default
     profile: Path | None = None  # how the name starts of a file with each node's time in the `bound` runs
 
     @cached_property
@@ -67,15 +69,28 @@ class Runner:
         return Path(self._as_deployed.end_profiling())
 
     def _open(self, *, exact: bool = True, on_gpu: bool = False) -> Session:
-        return open_session(
-            self.model,
-            library=self.library,
-            threads=self.threads,
-            optimize=self.optimize,
-            exact=exact,
-            on_gpu=on_gpu,
-            profile=self.profile,
-        )
+        # The host reads these when a session opens. Checks are no production calls, to be logged or cut
+        # short.
+        with _environment(KILN_CPU_LEVEL=self.level, KILN_SHAPE_LOG="", KILN_RUN_TIMEOUT_MS="0"):
+            return open_session(
+                self.model,
+                library=self.library,
+                threads=self.threads,
+                optimize=self.optimize,
+                exact=exact,
+                on_gpu=on_gpu,
+                profile=self.profile,
+            )
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ.get(name, "") for name in variables}  # To the host, empty means unset.
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
 
 
 def runs_of_each_case(on_gpu: bool) -> int:

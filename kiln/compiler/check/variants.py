@@ -46,9 +46,9 @@ _FLIPPING_PERTURBATION = 0.1
 _LAST_WITH_DRAWS = 21  # ORT has no RandomUniformLike for later opsets, so tables of draws stand in.
 
 
-def load(directory: Path) -> onnx.ModelProto:
+def load(directory: Path, name: str = MODEL_FILE) -> onnx.ModelProto:
     """The model in `directory`, with random ops that repeat."""
-    model = onnx.load(directory / MODEL_FILE, format="protobuf", load_external_data=False)
+    model = onnx.load(directory / name, format="protobuf", load_external_data=False)
     make_repeatable(model)
     return model
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kiln.artifact import locate
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.commands.verify import read_report, runnable_manifest
 from kiln.compiler.measure.kernel_times import step_seconds
@@ -9,10 +10,10 @@ from kiln.compiler.measure.roofs import measure_roofs
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.vectors import read_usual_inputs
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.errors import ArtifactError, VerificationError
+from kiln.errors import ArtifactError, InvalidTargetError, VerificationError
 from kiln.gpu import host_gpu
 from kiln.report import FallbackNode, KernelCall, Record
-from kiln.targets import core_count, is_gpu, processor_name
+from kiln.targets import can_run, core_count, is_gpu, processor_name
 
 _SECONDS = 2.0
 
@@ -46,10 +47,15 @@ def profile_artifact(
     directory: Path, threads: int | None = None, stopwatch: Stopwatch = HOST_STOPWATCH
 ) -> Profile:
     """Runs the artifact at its usual shape. This forks."""
-    target, team = runnable_manifest(directory).requires.target, threads or core_count()
+    where, team = locate(directory), threads or core_count()
+    requires, report = runnable_manifest(where).requires, read_report(where)
+    target = report.target or requires.target
+    if not can_run(target):
+        raise InvalidTargetError(
+            f"The report lists the kernels of {target}. Profile on a host that runs that level."
+        )
     gpu = host_gpu() if is_gpu(target) else None
-    report = read_report(directory)
-    if (feeds := read_usual_inputs(directory)) is None:
+    if (feeds := read_usual_inputs(where)) is None:
         raise ArtifactError(
             "The artifact holds no inputs of its usual shape: they were your samples, too large, "
             "or not tensors. Compile it with shape hints in place of samples to profile it."
@@ -57,7 +63,7 @@ def profile_artifact(
 
     def measure() -> tuple[tuple[float, float], dict[int, list[float]]]:
         roofs = (gpu.peak_flops, gpu.peak_bytes_per_second) if gpu else measure_roofs(target, team)
-        return roofs, step_seconds([directory], feeds, team, _SECONDS)[0]
+        return roofs, step_seconds([where], feeds, team, _SECONDS, level=target)[0]
 
     with stopwatch.alone():
         measured = attempt(measure, LOAD_SECONDS + RUN_SECONDS)

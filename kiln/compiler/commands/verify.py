@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Literal, TypeAlias
@@ -30,7 +31,7 @@ from kiln.errors import (
 from kiln.gpu import CudaVersion
 from kiln.options import QUANTISED
 from kiln.report import Check, Environment, Record, Report, ReportWarning
-from kiln.targets import can_run, core_count, is_gpu, outdated_driver, processor_name
+from kiln.targets import can_run, core_count, is_gpu, levels_of, outdated_driver, processor_name
 
 _PATIENCE_SECONDS = LOAD_SECONDS + RUN_SECONDS
 _TIMING_SECONDS = 1.0  # for each vector
@@ -58,6 +59,7 @@ class Verification(Record):
     speedup: float | None = None  # beside the baseline
     warnings: tuple[ReportWarning, ...]
     target: str
+    levels: tuple[str, ...] = ()  # those of the artifact's that ran; the last was timed
     environment: Environment
 
 
@@ -72,14 +74,14 @@ def verify_artifact(
     """Raises KilnError unless the artifact is whole, loads, and repeats its test vectors. This forks."""
     if samples and not baseline:
         raise InvalidRequestError("--samples needs --baseline: the original model, to compare with.")
-    manifest = runnable_manifest(directory)
-    target, threads = manifest.requires.target, threads or core_count()
-    report = read_report(directory)
-    vectors = read_vectors(directory, manifest.files, report)
-    compiled = Runner(directory / artifact.MODEL_FILE, threads, directory / artifact.LIBRARY_FILE)
+    where, threads = artifact.locate(directory), threads or core_count()
+    manifest, report = runnable_manifest(where), read_report(where)
+    levels = [level for level in levels_of(manifest.requires.whole_target) if can_run(level)]
+    target, vectors = levels[-1], read_vectors(where, manifest.files, report)
+    compiled = Runner(where / artifact.MODEL_FILE, threads, where / artifact.LIBRARY_FILE)
     original = None if baseline is None else Runner(baseline, threads, pinned=report.constants)
 
-    found = _replay(compiled, vectors, on_gpu=is_gpu(target))
+    found = _replay([replace(compiled, level=level) for level in levels], vectors, on_gpu=is_gpu(target))
     if isinstance(found, Failure):
         raise VerificationError(
             f"The artifact does not run on this host: {found.message}. It needs glibc "
@@ -89,7 +91,7 @@ def verify_artifact(
     other_baseline = _check_baseline(original, vectors, report) if original else []
     checks: tuple[Check, ...] = ()
     if baseline and samples:
-        checks, on_samples = _check_samples(directory, report, baseline, samples, threads)
+        checks, on_samples = _check_samples(where, report, baseline, samples, threads)
         doubts += on_samples
     elif not vectors:
         message = (
@@ -108,7 +110,7 @@ def verify_artifact(
             )
             for vector, verdicts in zip(vectors, found, strict=True)
         )
-        if not original or (feeds := read_usual_inputs(directory)) is None:
+        if not original or (feeds := read_usual_inputs(where)) is None:
             return results, next((result.speedup for result in results), None)
         shapes = {name: array.shape for name, array in feeds.items()}
         usual = next((result for result in results if result.input_shapes == shapes), None)
@@ -127,15 +129,16 @@ def verify_artifact(
         speedup=measured[1],
         warnings=(*doubts, *other_baseline),
         target=target,
+        levels=tuple(levels),
         environment=environment_record(threads, target),
     )
 
 
-def runnable_manifest(directory: Path) -> artifact.Manifest:
+def runnable_manifest(where: artifact.Artifact) -> artifact.Manifest:
     """Raises unless the files are whole and built for this host."""
-    manifest = artifact.verify_checksums(directory)
+    manifest = artifact.verify_checksums(where.directory, where.name)
     requires = manifest.requires
-    target, built_by = requires.target, requires.cuda_driver_for_ptx
+    target, built_by = requires.whole_target, requires.cuda_driver_for_ptx
     if requires.processor not in (None, platform.machine()):
         raise InvalidTargetError(
             f"The artifact is built for a host with an {quote(requires.processor)} processor, and this is "
@@ -151,20 +154,20 @@ def runnable_manifest(directory: Path) -> artifact.Manifest:
     return manifest
 
 
-def read_report(directory: Path) -> Report:
+def read_report(where: artifact.Artifact) -> Report:
     try:
-        return Report.model_validate_json((directory / artifact.REPORT_FILE).read_bytes())
+        return Report.model_validate_json((where / artifact.REPORT_FILE).read_bytes())
     except ValidationError as error:
         reason = error.errors()[0]["msg"]
         raise ArtifactError(f"{artifact.REPORT_FILE} cannot be read ({reason}). Upgrade Kiln.") from None
 
 
 def _replay(
-    runner: Runner, vectors: Sequence[Vector], *, on_gpu: bool = False
+    runners: Sequence[Runner], vectors: Sequence[Vector], *, on_gpu: bool = False
 ) -> list[list[tuple[str, _Verdict]]] | Failure:
     """For each vector, the name of each output with its verdict, from every run."""
 
-    def judged(vector: Vector) -> Iterator[tuple[str, _Verdict]]:
+    def judged(runner: Runner, vector: Vector) -> Iterator[tuple[str, _Verdict]]:
         found = runner.run(vector.feeds)
         is_baseline = runner.library is None  # With low_precision_io, it still answers in float32.
         for name, expected in vector.outputs.items():
@@ -174,9 +177,9 @@ def _replay(
             yield name, vector.allowances[name].judge(actual, expected)
 
     def replay() -> list[list[tuple[str, _Verdict]]]:
-        runs = runs_of_each_case(on_gpu)
-        _ = runner.session  # Even without vectors, it has to load.
-        return [[each for _ in range(runs) for each in judged(vector)] for vector in vectors]
+        runs = [*runners] * runs_of_each_case(on_gpu)
+        _ = runners[0].session  # Even without vectors, it has to load.
+        return [[each for runner in runs for each in judged(runner, vector)] for vector in vectors]
 
     return attempt(replay, _PATIENCE_SECONDS)
 
@@ -198,10 +201,10 @@ def _doubts(
 
 
 def _check_samples(
-    directory: Path, report: Report, baseline: Path, samples: Sequence[Path], threads: int
+    where: artifact.Artifact, report: Report, baseline: Path, samples: Sequence[Path], threads: int
 ) -> tuple[tuple[Check, ...], list[ReportWarning]]:
     """Raises for a wrong output, and returns the comparisons with any doubt about them."""
-    reference, outcome = check_samples(directory, report, baseline, samples, threads)
+    reference, outcome = check_samples(where, report, baseline, samples, threads)
     if outcome.code == "run_failed":
         raise VerificationError(f"The artifact does not answer the samples: {outcome.fault}.")
     if outcome.fault and outcome.comparable:
@@ -218,7 +221,7 @@ def _check_samples(
 
 
 def _check_baseline(original: Runner, vectors: Sequence[Vector], report: Report) -> list[ReportWarning]:
-    found = _replay(original, vectors)
+    found = _replay([original], vectors)
     if isinstance(found, Failure):
         raise InvalidModelError(
             f"The baseline does not run on the artifact's test inputs: {found.message}. "

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kiln.artifact import Artifact
 from kiln.compiler.check import Checker, Outcome, Reference, Tolerance, read_samples, run_reference
 from kiln.compiler.frontend.graph import load_graph
 from kiln.report import Report
 from kiln.request import CompileRequest
-from kiln.targets import is_gpu
+from kiln.targets import can_run, is_gpu
 
 
 def check_samples(
-    directory: Path, report: Report, baseline: Path, paths: Sequence[Path], threads: int
+    artifact: Artifact, report: Report, baseline: Path, paths: Sequence[Path], threads: int
 ) -> tuple[Reference, Outcome]:
     names = [tensor.name for tensor in report.outputs]
     precision = report.precision.name if report.precision and report.precision.nodes else "fp32"
@@ -30,7 +31,11 @@ def check_samples(
     with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
         folder = Path(scratch, "original")
         reference = run_reference(graph, baseline, folder, request.options, samples, threads, generates=False)
-        reference = replace(reference, on_gpu=is_gpu(str(report.target)))
+        levels = tuple(level.target for level in report.levels if can_run(level.target)) or ("",)
+        reference = replace(
+            reference, on_gpu=is_gpu(str(report.target)), levels=levels, artifact_name=artifact.name
+        )
+        directory = artifact.directory
         if reference.is_random:  # A seeded model is written beside the artifact's own.
             directory = shutil.copytree(directory, Path(scratch, "artifact"), copy_function=shutil.copyfile)
             directory.chmod(0o700)

@@ -6,6 +6,7 @@ import hashlib
 import time
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from kiln.compiler.fusion import PASSES
@@ -21,7 +22,7 @@ from kiln.compiler.link.plan import Plan, make_plan
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.errors import quote
-from kiln.targets import is_gpu
+from kiln.targets import canonical_target, is_gpu, levels_of
 
 __all__ = [
     "PASSES",
@@ -44,6 +45,7 @@ class BuildSettings:
     debug_dir: Path | None = None
     variants: Mapping[str, Variant] = field(default_factory=dict)  # by `KernelInfo.site`
     also_disabled: Mapping[int, Set[str]] = field(default_factory=dict)  # passes, by a program's position
+    other_levels: tuple[str, ...] = ()  # more targets in the library, which take no variants
     started: float = field(default_factory=time.time)  # kernels that were cached before this count as reused
 
     @property
@@ -84,21 +86,34 @@ class Library:
 
 
 def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
-    tuning = settings.tuning
-    backend = backend_for(settings.target)
-    schedules = [
-        schedule_phases(each, settings.of_program(n).tuning, backend.schedule)
-        for n, each in enumerate(programs)
-    ]
+    tuning, backend = settings.tuning, backend_for(settings.target)
+    targets = levels_of(canonical_target([settings.target, *settings.other_levels]))
+    own = targets.index(settings.target)
+
+    def scheduled(position: int, target: str) -> Schedule:
+        program, chosen = programs[position], settings.of_program(position)
+        if program.is_guard:
+            return Schedule((), tuple(program.inputs.values()), tuple(program.outputs.values()), {}, {})
+        if target != settings.target:
+            chosen = replace(chosen, target=target, variants={})
+        return schedule_phases(program, chosen.tuning, backend.schedule)
+
+    # By program, and then by target.
+    schedules = [[scheduled(position, target) for target in targets] for position in range(len(programs))]
     # On a GPU, each node uploads its whole initializer.
     layouts = lay_out_weights(schedules, may_share=not is_gpu(settings.target))
-    plans = [make_plan(*each, tuning) for each in zip(programs, schedules, layouts, strict=True)]
-    named = [(_name(call.kernel), call.kernel) for schedule in schedules for call in schedule.calls]
+    plans = {
+        target: [
+            make_plan(p, s[nth], w[nth], tuning) for p, s, w in zip(programs, schedules, layouts, strict=True)
+        ]
+        for nth, target in enumerate(targets)
+    }
+    named = [(_name(call.kernel), call.kernel) for each in chain(*schedules) for call in each.calls]
     names = {id(kernel): name for name, kernel in named}
     objects = backend.objects(dict(named), settings.target)
-    source = plans_source(plans, names, settings.threads, on_gpu=is_gpu(settings.target))
+    source = plans_source(plans, names, settings.threads)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
-    domain = "ai.kiln." + _digest(compiler_fingerprint(), settings.target, source)
+    domain = "ai.kiln." + _digest(compiler_fingerprint(), source)
     toolchain.link(source, domain, list(dict.fromkeys(objects.values())), settings.target, path)
     if settings.debug_dir:
         settings.debug_dir.mkdir(parents=True, exist_ok=True)
@@ -126,8 +141,10 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
         )
 
     ops = (
-        CustomOp(op_type(position), {"labels": _labels(program, plan)}, plan.weights, kernels(schedule))
-        for position, (program, schedule, plan) in enumerate(zip(programs, schedules, plans, strict=True))
+        CustomOp(
+            op_type(position), _attributes(program, plan), plan.weights, kernels(schedules[position][own])
+        )
+        for position, (program, plan) in enumerate(zip(programs, plans[settings.target], strict=True))
     )
     return Library(domain, tuple(ops))
 
@@ -146,6 +163,11 @@ def _digest(*items: object) -> str:
 
 def _name(kernel: Fused) -> str:
     return f"kernel_{_digest(kernel)}"
+
+
+def _attributes(program: Program, plan: Plan) -> dict[str, str]:
+    """All that link/host/node.c reads. The last two are blank unless the node has that duty."""
+    return {"labels": _labels(program, plan), "stamp": plan.weights.stamp, "timeout": "", "logged_axes": ""}
 
 
 def _labels(program: Program, plan: Plan) -> str:

@@ -12,6 +12,7 @@ from kiln.compiler.ir.dims import Atom, Dim
 from kiln.compiler.ir.expr import DTYPES
 from kiln.compiler.ir.program import ITERATION
 from kiln.compiler.link.plan import Plan, Port
+from kiln.targets import LEVELS, is_gpu
 
 
 class _Sizes:
@@ -102,15 +103,20 @@ def op_type(position: int) -> str:
     return f"Partition{position}"
 
 
-def plans_source(plans: Sequence[Plan], names: Mapping[int, str], threads: int, *, on_gpu: bool) -> str:
-    """`names` gives each kernel's symbol, by the kernel's id."""
+def plans_source(plans: Mapping[str, Sequence[Plan]], names: Mapping[int, str], threads: int) -> str:
+    """`plans` are by target, the best last. `names` gives each kernel's symbol, by the kernel's id."""
+    on_gpu = any(map(is_gpu, plans))
     declarations = [] if on_gpu else [f"Kernel {name};" for name in sorted(set(names.values()))]
     names = {key: f'"{name}"' for key, name in names.items()} if on_gpu else names
-    tables = (_plan(plan, op_type(position), names, threads) for position, plan in enumerate(plans))
-    return "\n".join(
-        [
-            '#include "plan.h"',
-            *declarations,
-            f"const Library kiln_library = {{KILN_DOMAIN, {_table('Plan', tables)}}};\n",
-        ]
-    )
+
+    def target_row(target: str) -> str:
+        features = [name.upper() for name in LEVELS.get(target, ())]
+        tables = (
+            _plan(plan, op_type(position), names, threads) for position, plan in enumerate(plans[target])
+        )
+        return (
+            f'{{"{target}", "{", ".join(features)}", {" | ".join(features) or 0}, {_table("Plan", tables)}}}'
+        )
+
+    library = f"const Library kiln_library = {{KILN_DOMAIN, {_table('Target', map(target_row, plans))}}};\n"
+    return "\n".join(['#include "plan.h"', *declarations, library])

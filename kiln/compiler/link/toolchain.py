@@ -21,14 +21,6 @@ HOST_SOURCES = Path(__file__).with_name("host")
 OLDEST_GLIBC = "2.17"
 # The host is built for the baseline processor, so that it can say when the kernels are too new.
 _FLAGS = ("-mcpu=baseline", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden")
-_LEVELS = {  # as processor.c counts them
-    "x86-64-v2": 2,
-    "x86-64-v3": 3,
-    "x86-64-v4": 4,
-    "x86-64-v4-vnni": 5,
-    "x86-64-v4-bf16": 6,
-    "aarch64-dotprod": 1,
-}
 
 
 def _triple(target: str) -> str:
@@ -54,14 +46,12 @@ def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None
 
 def _host_objects(target: str) -> list[Path]:
     device = "cuda" if is_gpu(target) else "cpu"
-    flags = [f"-DKILN_LEVEL={_LEVELS.get(target, 0)}", f'-DKILN_TARGET="{target}"', "-c"]
 
     def build(source: Path, path: Path) -> None:
-        zig_cc(target, [*flags, source, "-o", path])
+        zig_cc(target, ["-c", source, "-o", path])
 
     sources = sorted([*HOST_SOURCES.glob("*.c"), *HOST_SOURCES.glob(f"{device}/*.c")])
-    # A CUDA target does not name the processor, and hosts of either kind may share a cache.
-    suffix = f"{target}-{_triple(target)}.o"
+    suffix = f"{device}-{_triple(target)}.o"
     return [cached_file(f"{source.stem}-{suffix}", partial(build, source)) for source in sources]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
@@ -21,48 +23,64 @@ _FEWEST_SHARED_BYTES = 4096
 class Weights:
     nbytes: int
     pieces: tuple[tuple[int, Callable[[], Array]], ...]  # each one's offset, and what packs it
+    # The first bytes, and an attribute of the node. They differ if the data file is another artifact's.
+    stamp: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def write(self, file: BinaryIO) -> None:
-        position = 0
+        position = file.write(self.stamp.encode())
         for offset, pack in self.pieces:
-            packed = np.ascontiguousarray(pack()).reshape(-1)
             file.write(bytes(offset - position))
-            file.write(packed.view(np.uint8).data)
-            position = offset + packed.nbytes
+            position = offset + file.write(_bytes_of(pack))
         file.write(bytes(self.nbytes - position))
 
 
 Layout: TypeAlias = tuple[Weights, dict[Tensor, int]]  # with the offset of each constant
 
 
-def lay_out_weights(schedules: Sequence[Schedule], *, may_share: bool) -> list[Layout]:
-    """Partitions with weights in common, as the branches of a merged decoder are, get the same
-    initializer."""
-    keys = list(map(_keys, schedules))
+def lay_out_weights(schedules: Sequence[Sequence[Schedule]], *, may_share: bool) -> list[list[Layout]]:
+    """For each partition, at each of its targets. All those have one initializer.
+
+    So have partitions with weights in common, as the branches of a merged decoder are.
+    """
+    keys = [[_keys(schedule, by_content=len(own) > 1) for schedule in own] for own in schedules]
+    held = [{key: _nbytes(buffer) for each in own for buffer, key in each.items()} for own in keys]
     teams: list[list[int]] = []
-    held = [{key: _nbytes(buffer) for buffer, key in own.items()} for own in keys]
     for number, own in enumerate(held):
         joined = [team for team in teams if may_share and any(_overlap(own, held[each]) for each in team)]
         teams = [team for team in teams if team not in joined]
         teams.append(sorted([number, *(each for team in joined for each in team)]))
-    layouts: dict[int, Layout] = {}
+    layouts: dict[int, list[Layout]] = {}
     for team in teams:
         # Weights lie in the order of their use, so that one kernel's prefetching runs on into the next's.
         places: dict[Hashable, tuple[int, Callable[[], Array]]] = {}
-        end = 0
+        end = CACHE_LINE  # for the stamp
         for number in team:
-            for buffer, key in keys[number].items():
-                if key not in places:
-                    places[key] = end, schedules[number].constants[buffer]
-                    end += _nbytes(buffer) + -_nbytes(buffer) % CACHE_LINE
-        weights = Weights(max(end, CACHE_LINE), tuple(places.values()))
-        layouts |= {n: (weights, {buffer: places[key][0] for buffer, key in keys[n].items()}) for n in team}
+            for schedule, used in zip(schedules[number], keys[number], strict=True):
+                for buffer, key in used.items():
+                    if key not in places:
+                        places[key] = end, schedule.constants[buffer]
+                        end += _nbytes(buffer) + -_nbytes(buffer) % CACHE_LINE
+        weights = Weights(end, tuple(places.values()))
+        for number in team:
+            offsets = ({buffer: places[key][0] for buffer, key in used.items()} for used in keys[number])
+            layouts[number] = [(weights, each) for each in offsets]
     return [layouts[number] for number in range(len(schedules))]
 
 
-def _keys(schedule: Schedule) -> dict[Tensor, Hashable]:
-    used = (buffer for call in schedule.calls for buffer in call.buffers if buffer in schedule.constants)
-    return {buffer: (schedule.identities.get(buffer, buffer), buffer.size, buffer.dtype) for buffer in used}
+def _keys(schedule: Schedule, *, by_content: bool) -> dict[Tensor, Hashable]:
+    """Equal for equal bytes. A constant's identity says that only within one target."""
+
+    def identity(buffer: Tensor) -> Hashable:
+        if by_content:
+            return hashlib.sha256(_bytes_of(schedule.constants[buffer])).digest()
+        return schedule.identities.get(buffer, buffer)
+
+    used = dict.fromkeys(b for call in schedule.calls for b in call.buffers if b in schedule.constants)
+    return {buffer: (identity(buffer), buffer.size, buffer.dtype) for buffer in used}
+
+
+def _bytes_of(pack: Callable[[], Array]) -> memoryview:
+    return np.ascontiguousarray(pack()).reshape(-1).view(np.uint8).data
 
 
 def _overlap(a: Mapping[Hashable, int], b: Mapping[Hashable, int]) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kiln.artifact import LIBRARY_FILE, MODEL_FILE
+from kiln.artifact import LIBRARY_FILE, MODEL_FILE, Artifact
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.runner import Runner
 
@@ -16,7 +16,12 @@ _MOST_RUNS = 200
 
 
 def step_seconds(
-    artifacts: Sequence[Path], feeds: Feeds, threads: int, budget: float, fewest_runs: int = 5
+    artifacts: Sequence[Path | Artifact],
+    feeds: Feeds,
+    threads: int,
+    budget: float,
+    fewest_runs: int = 5,
+    level: str = "",
 ) -> list[dict[int, list[float]]]:
     """For each artifact and each of its partitions, every step's median time. The artifacts take turns.
 
@@ -28,7 +33,9 @@ def step_seconds(
         for directory, log in zip(artifacts, logs, strict=True):
             log.touch()
             os.environ["KILN_PROFILE_FILE"] = str(log)  # The host reads it when the session opens.
-            runs.append(Runner(directory / MODEL_FILE, threads, directory / LIBRARY_FILE).bound(feeds))
+            runs.append(
+                Runner(directory / MODEL_FILE, threads, directory / LIBRARY_FILE, level=level).bound(feeds)
+            )
             runs[-1]()
         deadline = time.monotonic() + budget
         for turn in range(_MOST_RUNS):

@@ -5,7 +5,8 @@
 With the original, it also times that, on ONNX Runtime's CUDA provider if there is one.
 """
 
-import importlib
+import glob
+import importlib.util
 import json
 import os
 import statistics
@@ -27,25 +28,30 @@ def as_taken(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
     return {name: array.astype(np.float32) if name in wide else array for name, array in feeds.items()}
 
 
-def shipped_rule(folder: Path) -> Any:
+def shipped_rule(path: Path) -> Any:
     """The module that holds Kiln's own rule for comparing outputs."""
     sys.dont_write_bytecode = True
-    sys.path.insert(0, str(folder))
-    return importlib.import_module("compare")
+    spec = importlib.util.spec_from_file_location("compare", path)
+    assert spec and spec.loader
+    module = sys.modules["compare"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
-def main(folder: Path, original: str | None = None) -> int:
+def main(script: Path, original: str | None = None) -> int:
+    folder, prefix = script.parent, script.name.removesuffix("check.py")  # the artifact's name, if it has one
     options = onnxruntime.SessionOptions()
-    options.register_custom_ops_library(str(folder / "kernels.so"))
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+    options.register_custom_ops_library(str(folder / f"{prefix}kernels.so"))
+    model = folder / f"{prefix or 'model.'}onnx"
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     sessions = {"artifact": session}
     if original:
         provider = "CUDA" if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "CPU"
         settings = {"device_id": os.environ.get("KILN_CUDA_DEVICE") or "0"} if provider == "CUDA" else {}
         rival = onnxruntime.InferenceSession(original, providers=[(f"{provider}ExecutionProvider", settings)])
         sessions[f"original on {rival.get_providers()[0]}"] = rival
-    rule, verdicts = shipped_rule(folder), []
-    for path in sorted(folder.glob("check_*.npz")):
+    rule, verdicts = shipped_rule(folder / f"{prefix}compare.py"), []
+    for path in sorted(folder.glob(f"{glob.escape(prefix)}check_*.npz")):
         arrays = np.load(path)
         feeds, expected = (
             {k[len(p) :]: arrays[k] for k in arrays if k.startswith(p)} for p in ("in:", "out:")
@@ -77,4 +83,4 @@ def main(folder: Path, original: str | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(__file__).absolute().parent, *sys.argv[1:2]))
+    sys.exit(main(Path(__file__).absolute(), *sys.argv[1:2]))

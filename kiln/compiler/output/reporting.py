@@ -19,7 +19,7 @@ from kiln.compiler.search.result import Result
 from kiln.errors import quote
 from kiln.gpu import host_gpu
 from kiln.report import Report, ReportWarning, StageTime
-from kiln.targets import is_gpu, processor_name
+from kiln.targets import is_gpu, levels_of, processor_name
 from kiln.versions import package_version
 
 _CLEAR_LOSS = 0.97
@@ -33,6 +33,8 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
         summary=_summary(result, shares),
         warnings=(*_coverage_warnings(graph, reference, result), *_warnings(reference, result)),
         target=result.builder.target,
+        levels=tuple(_levels(result)),
+        name=result.builder.options.name,
         rtol=result.builder.options.rtol,
         atol=result.builder.options.atol,
         inputs=tuple(map(tensor_record, graph.inputs)),
@@ -77,6 +79,13 @@ def _summary(result: Result, shares: Shares) -> report.Summary:
         "speedup_min": min(speedups, default=None),
     }
     return shares.summary(result.plan).model_copy(update=figures)
+
+
+def _levels(result: Result) -> Iterator[report.Level]:
+    for level in levels_of(result.builder.whole_target):
+        yield report.Level(
+            target=level, verified=result.verified != "no" and level in result.checker.reference.levels
+        )
 
 
 def _kernel_counts(built: Built) -> report.KernelCounts:
@@ -177,6 +186,19 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
             "The artifact was not compared with the original. Check it on the target before relying on it."
         )
         yield ReportWarning(code="not_verified", message=message)
+    elif unrun := [level.target for level in _levels(result) if not level.verified]:
+        message = (
+            f"This host cannot run {', '.join(unrun)}. Run `kiln verify` on one that can before relying "
+            "on it."
+        )
+        yield ReportWarning(code="level_not_verified", message=message)
+    limit = result.builder.options.run_timeout_ms
+    if limit and plan.groups and (late := next((t for t in result.timings if t.compiled_ms > limit), None)):
+        message = (
+            f"At the {late.label} shape a run takes {late.compiled_ms:.0f} ms here, so run_timeout_ms "
+            "would stop it."
+        )
+        yield ReportWarning(code="over_run_timeout", message=message)
     if rebuilt := next((finding for finding in result.findings if finding.is_rebuilt), None):
         message = f"Some kernels were rebuilt without tensor cores, and may be slow. {rebuilt.reason.message}"
         yield ReportWarning(code="plain_schedule", message=message)

@@ -7,7 +7,7 @@ import onnx
 
 from kiln.artifact import MODEL_FILE, HostRequirements
 from kiln.compiler.support import nvcc
-from kiln.targets import is_gpu
+from kiln.targets import is_gpu, levels_of
 from kiln.versions import package_version
 
 # For each release of ONNX Runtime that raised one: the newest IR version, opset and ai.onnx.ml opset.
@@ -24,7 +24,9 @@ def host_requirements(target: str, directory: Path) -> HostRequirements:
     model = onnx.load(directory / MODEL_FILE, format="protobuf", load_external_data=False)
     onnxruntime = oldest_onnxruntime(model)
     if not is_gpu(target):
-        return HostRequirements(target=target, onnxruntime=onnxruntime)
+        lowest, *others = levels_of(target)
+        levels = (lowest, *others) if others else ()
+        return HostRequirements(target=lowest, levels=levels, onnxruntime=onnxruntime)
     toolkit = nvcc.toolkit()
     return HostRequirements(
         target=target,

@@ -10,24 +10,27 @@ import numpy as np
 from kiln import artifact
 from kiln.compiler.check import compare
 from kiln.compiler.check.case_sizes import input_symbols
-from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.ir import dims
 from kiln.compiler.output.requirements import host_requirements
+from kiln.compiler.output.triton import triton_config
 from kiln.compiler.output.vectors import Vector
-from kiln.compiler.search.building import Built
+from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.report import Report
 from kiln.versions import package_version
 
 _TOOLS = ("onnx-kiln", "apache-tvm", "onnx", "onnxruntime", "ziglang")
+_HOOK = Path(artifact.__file__).parents[1] / "hook.py"
 
 
-def gather(built: Built, directory: Path) -> None:
+def gather(built: Built, directory: Path, name: str | None) -> None:
     """Move the files that ship into `directory`, leaving behind the models that checking derived."""
     directory.mkdir()
-    for name in (artifact.MODEL_FILE, artifact.DATA_FILE, artifact.LIBRARY_FILE, DEBUG_FOLDER):
-        if (built.directory / name).exists():
-            (built.directory / name).rename(directory / name)
+    for file in (artifact.MODEL_FILE, artifact.LIBRARY_FILE, DEBUG_FOLDER):
+        if (built.directory / file).exists():
+            (built.directory / file).rename(directory / file)
+    if (data := built.directory / artifact.named(artifact.DATA_FILE, name)).exists():
+        data.rename(directory / artifact.DATA_FILE)  # The model knows it by the name that `seal` gives back.
 
 
 def add_portable_check(vectors: Sequence[Vector], usual: Mapping[str, Any] | None, directory: Path) -> None:
@@ -44,20 +47,24 @@ def add_portable_check(vectors: Sequence[Vector], usual: Mapping[str, Any] | Non
             (directory / f"check_{number}.json").write_bytes(vector.allowances_json)
 
 
-def seal(graph: Graph, report: Report, directory: Path, out_dir: Path) -> None:
+def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Path) -> None:
+    graph, name = builder.graph, builder.options.name or artifact.DEFAULT_NAME
+    requires = host_requirements(builder.whole_target, directory)
+    shape_ranges = {
+        symbol.name: artifact.ShapeRange(
+            min=symbol.low,
+            opt=graph.usual[symbol],
+            max=symbol.high if symbol.high < dims.LARGEST_SIZE else None,
+            multiple=symbol.step,
+        )
+        for symbol in input_symbols(graph)
+    }
     (directory / artifact.REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    artifact.write_manifest(
-        directory,
-        requires=host_requirements(str(report.target), directory),
-        tools={name: package_version(name) for name in _TOOLS},
-        shape_ranges={
-            symbol.name: artifact.ShapeRange(
-                min=symbol.low,
-                opt=graph.usual[symbol],
-                max=symbol.high if symbol.high < dims.LARGEST_SIZE else None,
-                multiple=symbol.step,
-            )
-            for symbol in input_symbols(graph)
-        },
-    )
-    artifact.install(directory, out_dir)
+    shutil.copyfile(_HOOK, directory / artifact.HOOK_FILE)
+    if config := triton_config(directory / artifact.MODEL_FILE, report, shape_ranges):
+        (directory / artifact.TRITON_FILE).write_text(config, encoding="utf-8")
+    for path in sorted(directory.iterdir()):
+        path.rename(directory / artifact.named(path.name, name))
+    tools = {tool: package_version(tool) for tool in _TOOLS}
+    artifact.write_manifest(directory, requires=requires, tools=tools, shape_ranges=shape_ranges, name=name)
+    artifact.install(directory, out_dir, name)

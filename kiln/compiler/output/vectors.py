@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from pydantic_core import to_json
 
+from kiln.artifact import Artifact
 from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.check.compare import NOISE_MARGIN, Allowance, Difference, Scales, Tolerance, sample
 from kiln.compiler.check.decoders import InPlace, find_decoder
@@ -148,12 +149,14 @@ def _load(paths: Iterable[Path]) -> dict[str, np.ndarray]:
     return {proto.name: onnx.numpy_helper.to_array(proto) for proto in map(onnx.load_tensor, paths)}
 
 
-def read_usual_inputs(directory: Path) -> dict[str, np.ndarray] | None:
-    return _load(folder.glob("*.pb")) if (folder := directory / USUAL_INPUTS_FOLDER).is_dir() else None
+def read_usual_inputs(artifact: Artifact) -> dict[str, np.ndarray] | None:
+    paths = list((artifact / USUAL_INPUTS_FOLDER).glob("*.pb"))
+    return _load(paths) if paths else None
 
 
-def read_vectors(directory: Path, listed: Iterable[str], report: Report) -> list[Vector]:
+def read_vectors(artifact: Artifact, listed: Iterable[str], report: Report) -> list[Vector]:
     """Only from the files that the manifest lists: no checksum vouches for others."""
+    directory = artifact.directory
     paths = list(map(PurePosixPath, listed))
 
     def read(folder: PurePosixPath) -> Vector:
@@ -171,10 +174,13 @@ def read_vectors(directory: Path, listed: Iterable[str], report: Report) -> list
         except (ValueError, KeyError, TypeError) as error:
             raise ArtifactError(f"{quote(str(stored))} cannot be read ({error!r}). Upgrade Kiln.") from None
 
+    def is_vector(path: PurePosixPath, kind: str) -> bool:
+        return path.match("*/*/*.pb") and path.parts[0] == (artifact / kind).name
+
     return [
         read(folder)
         for kind in (VECTORS_FOLDER, SAMPLED_FOLDER)
-        for folder in sorted({path.parent for path in paths if path.match(f"{kind}/*/*.pb")})
+        for folder in sorted({path.parent for path in paths if is_vector(path, kind)})
     ]
 
 

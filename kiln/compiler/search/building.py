@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kiln.artifact import LIBRARY_FILE
+from kiln.artifact import DATA_FILE, LIBRARY_FILE, named
 from kiln.compiler.check import Edges
 from kiln.compiler.frontend import lower
 from kiln.compiler.frontend.graph import PASSES as GRAPH_PASSES
@@ -21,6 +21,7 @@ from kiln.compiler.frontend.partition import (
     calls_alone,
     contract,
     guard_program,
+    with_duties,
     write_model,
 )
 from kiln.compiler.frontend.partition.model_file import Contents
@@ -29,7 +30,7 @@ from kiln.compiler.support import nvcc
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
 from kiln.options import Options
-from kiln.targets import can_run, is_gpu
+from kiln.targets import can_run, canonical_target, is_gpu
 
 if TYPE_CHECKING:
     from kiln.compiler.fusion.tuning import Variant
@@ -56,13 +57,14 @@ class Built:
 class ArtifactBuilder:
     graph: Graph
     options: Options
-    target: str
+    target: str  # the one that is timed, tuned and reported on
     threads: int
     scratch: Path
     stopwatch: Stopwatch
     variants: Mapping[str, "Variant"] = field(default_factory=dict)
     narrow: Mapping[Node, str] = field(default_factory=dict)  # the type of each node in a lower precision
     plain: frozenset[Node] = frozenset()  # a partition with any of these is built without tensor cores
+    other_levels: tuple[str, ...] = ()  # more targets for the same library
     deadline: float = math.inf  # on the monotonic clock
     started: float = field(default_factory=time.time)
 
@@ -83,6 +85,10 @@ class ArtifactBuilder:
     @property
     def runs_here(self) -> bool:
         return can_run(self.target, nvcc.toolkit() if is_gpu(self.target) else None)
+
+    @property
+    def whole_target(self) -> str:
+        return canonical_target([self.target, *self.other_levels])
 
     def may_use_tensor_cores(self, group: Group) -> bool:
         is_allowed = TENSOR_CORES not in self.options.disable_passes and self.plain.isdisjoint(group.nodes)
@@ -116,6 +122,7 @@ class ArtifactBuilder:
             disabled_passes=frozenset(self.options.disable_passes).difference(GRAPH_PASSES),
             debug_dir=debug_dir,
             variants=self.variants,
+            other_levels=self.other_levels,
             started=self.started,
         )
 
@@ -139,8 +146,7 @@ class ArtifactBuilder:
                 lower.lower_nodes(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
             ]
             outputs = [group.outputs for group in groups]
-            always_run = [program for program, group in zip(programs, groups, strict=True) if not group.body]
-            if whole and (guard := guard_program(self.graph, always_run)):
+            if whole and (guard := guard_program(self.graph, whole, programs, self.options)):
                 programs.append(guard)
                 outputs.append(tuple(Value(name, t.dtype, t.shape) for name, t in guard.outputs.items()))
             if whole and debug_dir:
@@ -155,7 +161,9 @@ class ArtifactBuilder:
                 )
                 for results, program, op in zip(outputs, programs, library.ops, strict=True)
             ]
-            write_model(self.graph, contents(calls), directory)
+            if whole:
+                calls = with_duties(self.graph, whole, calls, self.options)
+            write_model(self.graph, contents(calls), directory, named(DATA_FILE, self.options.name))
             programs, ops = programs[: len(groups)], library.ops[: len(groups)]  # A guard is no partition.
             return Built(
                 directory,

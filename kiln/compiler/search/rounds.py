@@ -117,7 +117,7 @@ def search_quantised(
 ) -> Result | None:
     """Compile a quantised model as any other, and hold the artifact to the original. None if none will do."""
     options, stopwatch = builder.options, builder.stopwatch
-    quantiser = precision.Quantiser(selection, original, builder.target, builder.scratch)
+    quantiser = precision.Quantiser(selection, original, builder.whole_target, builder.scratch)
     while True:
         with stage("quantize"), stopwatch.sharing():
             if (quantised := quantiser.model()) is None:
@@ -130,7 +130,8 @@ def search_quantised(
             reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
             reference = check.measure_sizes(graph, reference)
             graph = check.with_measured_sizes(graph, reference)
-        reference = replace(reference, rival=original.reference.rival, on_gpu=original.reference.on_gpu)
+        fp32 = original.reference
+        reference = replace(reference, rival=fp32.rival, on_gpu=fp32.on_gpu, levels=fp32.levels)
         checker = Checker(graph, reference, Tolerance())
         by_name = {node.name: why for node, why in blocked.items()}
         still_blocked = {node: by_name[node.name] for node in graph.nodes if node.name in by_name}

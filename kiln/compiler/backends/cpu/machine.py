@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kiln.compiler.fusion.tuning import Tuning
+from kiln.targets import LEVELS
 
 KIB = 1024
 
@@ -28,20 +30,26 @@ class Machine:
 
     @property
     def has_byte_dot(self) -> bool:
-        return "avx512vnni" in self.extensions or "dotprod" in self.extensions
+        return not {"avxvnni", "avx512vnni", "dotprod"}.isdisjoint(self.extensions)
 
 
-MACHINES = {
-    "x86-64-v2": Machine("x86_64-linux-gnu", "x86-64-v2", 4, 16, False, 32 * KIB, 256 * KIB),
-    "x86-64-v3": Machine("x86_64-linux-gnu", "x86-64-v3", 8, 16, True, 32 * KIB, 512 * KIB),
-    "x86-64-v4": Machine("x86_64-linux-gnu", "x86-64-v4", 16, 32, True, 32 * KIB, 1024 * KIB),
-    "aarch64": Machine("aarch64-linux-gnu", "generic", 4, 32, True, 64 * KIB, 1024 * KIB),
+# By the feature that sets the width of a vector.
+_VECTOR_UNITS = {
+    "sse4": Machine("x86_64-linux-gnu", "x86-64-v2", 4, 16, False, 32 * KIB, 256 * KIB),
+    "avx2": Machine("x86_64-linux-gnu", "x86-64-v3", 8, 16, True, 32 * KIB, 512 * KIB),
+    "avx512": Machine("x86_64-linux-gnu", "x86-64-v4", 16, 32, True, 32 * KIB, 1024 * KIB),
+    "neon": Machine("aarch64-linux-gnu", "generic", 4, 32, True, 64 * KIB, 1024 * KIB),
 }
-MACHINES |= {
-    "x86-64-v4-vnni": replace(MACHINES["x86-64-v4"], extensions=("avx512vnni",)),
-    "x86-64-v4-bf16": replace(MACHINES["x86-64-v4"], extensions=("avx512vnni", "avx512bf16")),
-    "aarch64-dotprod": replace(MACHINES["aarch64"], extensions=("dotprod",)),
-}
+
+
+def _machine(features: Sequence[str]) -> Machine:
+    """LLVM's name for each other feature is ours without its underscore."""
+    widest = max((_VECTOR_UNITS[name] for name in features if name in _VECTOR_UNITS), key=lambda m: m.lanes)
+    others = (name.replace("_", "") for name in features if name not in _VECTOR_UNITS)
+    return replace(widest, extensions=tuple(others))
+
+
+MACHINES = {level: _machine(features) for level, features in LEVELS.items()}
 
 
 def machine_of(tuning: Tuning) -> Machine:

@@ -54,9 +54,8 @@ def multiply_add(product: Product, machine: Machine, left: Tir, right: Tir, sums
     if not machine.is_x86:
         return instruction("aarch64.neon.sdot", sums, right, left)
     if machine.has_byte_dot:
-        return instruction(
-            f"x86.avx512.{'vpdpbusd' if product.group == 4 else 'vpdpwssd'}.512", sums, left, right
-        )
+        name = "vpdpbusd" if product.group == 4 else "vpdpwssd"  # AVX-VNNI's go by the same names.
+        return instruction(f"x86.avx512.{name}.{32 * lanes}", sums, left, right)
     if product.group == 4:
         left = instruction(f"x86.{_MULTIPLY_BYTES[lanes]}", left, right, result=f"int16x{2 * lanes}")
         right = operations.constant(1, "int16", 2 * lanes)

@@ -23,6 +23,9 @@ class InputShapes:
     shapes: Mapping[str, Shape | None]  # by input
     named: Mapping[str, Dim]  # by the name of a dimension that the model leaves open
     preferred: Mapping[Symbol, int]  # usual sizes that the caller gave
+    axes: Mapping[
+        str, list[tuple[str, int]]
+    ]  # for each of those dimensions, the inputs and axes that have it
 
 
 def bind_inputs(inputs: Sequence[ir.Value], hints: ShapeHints, options: Options) -> InputShapes:
@@ -44,7 +47,12 @@ def bind_inputs(inputs: Sequence[ir.Value], hints: ShapeHints, options: Options)
         name: None if shape is None else tuple(named[dim] if isinstance(dim, str) else dim for dim in shape)
         for name, shape in binder.declared.items()
     }
-    return InputShapes(shapes, named, preferred)
+    axes: dict[str, list[tuple[str, int]]] = {name: [] for name in named}
+    for name, shape in binder.declared.items():
+        for axis, dim in enumerate(shape or ()):
+            if isinstance(dim, str):
+                axes[dim].append((name, axis))
+    return InputShapes(shapes, named, preferred, axes)
 
 
 def dimension_name(dim: int | ir.SymbolicDim) -> str | None:

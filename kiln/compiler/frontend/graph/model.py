@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -117,6 +117,8 @@ class Graph:
     overridable: frozenset[str] = frozenset()  # the inputs that have an initializer, and so need no feed
     free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
     fixed: Mapping[str, int] = field(default_factory=dict)  # the named dimensions that a hint gave one size
+    # For each dimension that the original leaves open, the inputs and axes that have it.
+    open_axes: Mapping[str, Sequence[tuple[str, int]]] = field(default_factory=dict, repr=False)
     constants: Mapping[str, np.ndarray[Any, Any]] = field(default_factory=dict)  # inputs that were pinned
     observed: Observed = field(default_factory=dict)
     falls_back: bool = False  # Outside the hints the original runs, so `source` keeps its declared sizes.

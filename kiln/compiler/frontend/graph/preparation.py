@@ -109,6 +109,7 @@ def load_graph(
         overridable=overridable,
         free=frozenset(free),
         fixed={name: size for name, size in bound.named.items() if isinstance(size, int)},
+        open_axes=bound.axes,
         constants=constants,
         observed=observed,
         falls_back=falls_back,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,13 +17,15 @@ from google.protobuf.message import DecodeError
 from kiln.compiler.frontend.graph.maps import declarations, hide_map_types
 from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of
 from kiln.compiler.frontend.graph.runtime import open_session
-from kiln.errors import InvalidModelError, LimitExceededError, quote
+from kiln.errors import CompileError, InvalidModelError, LimitExceededError, quote
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_NODES = 500_000  # after inlining, with the bodies of If, Loop and Scan
 MAX_FUNCTION_DEPTH = 64
 MAX_SPARSE_ELEMENTS = 2**28
 MAX_DATA_REUSE = 16  # Tied weights share a range of their file; many times over, they only inflate it.
+
+_MISSING_LOCALE = re.compile(r"Failed to construct locale with name:\s*([^:]*)")
 
 _FunctionId = tuple[str, str, str]
 
@@ -41,6 +44,13 @@ def read_model(path: Path) -> ir.Model:
         open_session(path, optimize=False)
     except Exception as error:  # ORT's errors have no narrower common base.
         reason = " ".join(str(error).replace(f"Load model from {path} failed:", "").split())
+        if locale := _MISSING_LOCALE.search(reason):
+            raise CompileError(
+                f"The model's StringNormalizer needs the locale {quote(locale[1])}, which this host "
+                "lacks. Install it "
+                "here and where the artifact will run; on Debian, with the package locales and locale-gen.",
+                code="missing_locale",
+            ) from None
         raise InvalidModelError(
             f"ONNX Runtime cannot load the model, so there is nothing to compare with: {quote(reason, 700)}. "
             "Export it again with an opset and operators that ONNX Runtime supports."

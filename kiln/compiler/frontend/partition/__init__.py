@@ -1,6 +1,6 @@
 """Decide what is compiled: a verdict for each node, then groups, then one custom op for each group."""
 
-from kiln.compiler.frontend.partition.guard import guard_program
+from kiln.compiler.frontend.partition.guard import guard_program, with_duties
 from kiln.compiler.frontend.partition.model_file import write_model
 from kiln.compiler.frontend.partition.partitioning import Group, Partitioning, plan_partitions
 from kiln.compiler.frontend.partition.replacement import CustomNode, calls_alone, contract, unchanged
@@ -20,5 +20,6 @@ __all__ = [
     "judge",
     "plan_partitions",
     "unchanged",
+    "with_duties",
     "write_model",
 ]

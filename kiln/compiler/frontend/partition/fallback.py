@@ -85,7 +85,8 @@ def expose_partitions(graph: onnx.GraphProto) -> None:
     """For checking in parts, replace a written model's nodes by those of its compiled branch, if any."""
     for branch in [attribute.g for node in graph.node for attribute in node.attribute]:
         if branch.name == _WITHIN_HINTS and _holds_partition(branch.node):
-            inside = onnx.GraphProto(node=branch.node, initializer=branch.initializer)
+            guards = [node for node in graph.node if node.domain.startswith(_PARTITION_DOMAIN)]
+            inside = onnx.GraphProto(node=[*guards, *branch.node], initializer=branch.initializer)
             del graph.node[:]
             graph.MergeFrom(inside)
             return

@@ -1,29 +1,55 @@
-"""on_shape_miss "error": a program that only checks the hinted ranges of inputs that no partition reads."""
+"""The guard: a node without kernels that sees the model's inputs before anything else runs.
 
-from collections.abc import Sequence
+It checks the hinted ranges of inputs that no partition reads, logs sizes, starts the clock of
+`run_timeout_ms`, and shows that the data file is the artifact's own. A partition that is the whole model does
+all that itself.
+"""
 
-import numpy as np
+import hashlib
+from collections.abc import Container, Sequence
+from dataclasses import replace
 
+from kiln.artifact import DEFAULT_NAME
 from kiln.compiler.frontend.graph.model import Graph, Value
 from kiln.compiler.frontend.graph.scopes import unique_name
-from kiln.compiler.frontend.partition.replacement import unused_prefix
+from kiln.compiler.frontend.partition.model_file import may_need_data_file
+from kiln.compiler.frontend.partition.partitioning import Partitioning
+from kiln.compiler.frontend.partition.replacement import CustomNode, unused_prefix
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Symbol
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import Program
-from kiln.compiler.ir.program_builder import constant
+from kiln.options import Options
+from kiln.shape_log import Key
 
 
-def guard_program(graph: Graph, programs: Sequence[Program]) -> Program | None:
-    """None where every range is checked already. ONNX Runtime checks the fixed sizes itself."""
-    checked = {name for program in programs for name in program.inputs}
-    unchecked = [value for value in graph.inputs if value.name not in checked and _has_range(value)]
-    if graph.falls_back or not unchecked:
+def guard_program(
+    graph: Graph, plan: Partitioning, programs: Sequence[Program], options: Options
+) -> Program | None:
+    """None where it would have nothing to do. `programs` are those of the plan's groups."""
+    always_run = [each for each, group in zip(programs, plan.groups, strict=True) if not group.body]
+    if graph.falls_back:
+        always_run = []
+    checked = {name for program in always_run for name in program.inputs}
+    # ONNX Runtime checks the fixed sizes itself.
+    ranged = [
+        v.name for v in graph.inputs if not graph.falls_back and v.name not in checked and _has_range(v)
+    ]
+    logged = _logged_axes(graph, {value.name for value in graph.inputs})
+    varying = {name for name in logged if graph.falls_back or name not in graph.fixed}
+    if len(always_run) == 1 == len(plan.steps):
+        is_needed = not varying <= _logged_axes(graph, checked).keys()
+    else:
+        is_needed = bool(programs and (varying or options.run_timeout_ms))
+    if not (is_needed or ranged or (not always_run and (programs or may_need_data_file(graph)))):
         return None
+    seen = {*ranged, *(name for name, _ in logged.values())}
     taken: set[str] = set()
 
     def on_its_own(size: Dim, value: Value) -> Dim:
         """Axes that share a name need not be equal for the original, so each gets a symbol."""
+        if graph.falls_back:
+            return Symbol(unique_name(value.name, taken), 0, dims.LARGEST_SIZE).dim
         if not isinstance(symbol := dims.as_atom(size), Symbol):
             return size
         name = f"{symbol.name} in {value.name}" if symbol.name in taken else symbol.name
@@ -31,10 +57,54 @@ def guard_program(graph: Graph, programs: Sequence[Program]) -> Program | None:
 
     inputs = {
         value.name: Tensor(tuple(on_its_own(size, value) for size in value.shape or ()), str(value.dtype))
-        for value in unchecked
+        for value in graph.inputs
+        if value.name in seen
     }
-    outputs = {f"{unused_prefix(graph)}shapes_fit": constant(np.ones(1, np.bool_))}
-    return Program(inputs, outputs, (), (), {})
+    return Program(inputs, {f"{unused_prefix(graph)}clock": Tensor((1,), "int64")}, (), (), {}, is_guard=True)
+
+
+def with_duties(
+    graph: Graph, plan: Partitioning, calls: Sequence[CustomNode], options: Options
+) -> list[CustomNode]:
+    """`calls` are those of the plan's groups, and then any guard's."""
+    partitions, guards = list(calls[: len(plan.groups)]), list(calls[len(plan.groups) :])
+    if milliseconds := options.run_timeout_ms:
+        clock = guards[0].outputs[0].name if guards else None
+        partitions = [
+            replace(_set(each, timeout=f"{milliseconds} {len(guards)}"), clock=clock) for each in partitions
+        ]
+        guards = [_set(each, timeout=f"{milliseconds} 0") for each in guards]
+    if guards:
+        return [*partitions, _logging(graph, guards[0], options)]
+    return [_logging(graph, partitions[0], options)] if len(partitions) == 1 else partitions
+
+
+def _logging(graph: Graph, call: CustomNode, options: Options) -> CustomNode:
+    interface = hashlib.sha256(repr(sorted(graph.open_axes)).encode()).hexdigest()[:8]
+    ranks = {value.name: len(value.shape or ()) for value in graph.inputs}
+
+    def line(dimension: str, name: str, axis: int) -> str:
+        unranked = (name, ranks[name]) if graph.declared.get(name) is None else None
+        key = Key(options.name or DEFAULT_NAME, interface, dimension, unranked)
+        return f"{call.inputs.index(name)} {axis} {key}\n"
+
+    axes = _logged_axes(graph, call.inputs)
+    return _set(call, logged_axes="".join(line(dimension, *place) for dimension, place in axes.items()))
+
+
+def _logged_axes(graph: Graph, inputs: Container[str]) -> dict[str, tuple[str, int]]:
+    """Where among these inputs each open dimension can be read."""
+    found: dict[str, tuple[str, int]] = {}
+    for dimension, places in graph.open_axes.items():
+        for name, axis in places:
+            takes_any_rank = graph.falls_back and graph.declared.get(name) is None
+            if name in inputs and not takes_any_rank:
+                found.setdefault(dimension, (name, axis))
+    return found
+
+
+def _set(call: CustomNode, **attributes: str) -> CustomNode:
+    return replace(call, attributes={**call.attributes, **attributes})
 
 
 def _has_range(value: Value) -> bool:

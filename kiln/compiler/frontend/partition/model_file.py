@@ -58,7 +58,15 @@ class _TensorBytes:
             file.write(self.tensor.tobytes())
 
 
-def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
+def may_need_data_file(graph: Graph) -> bool:
+    """Whether the original's own weights would go into one."""
+    scopes = list(graph.source.graphs())
+    tensors = [value.const_value for scope in scopes for value in scope.initializers.values()]
+    tensors += [each.value for scope in scopes for node in scope for each in node.attributes.values()]
+    return sum(each.nbytes for each in tensors if isinstance(each, ir.TensorProtocol)) > LARGE_MODEL_BYTES
+
+
+def write_model(graph: Graph, contents: Contents, directory: Path, data_file: str = DATA_FILE) -> None:
     model = _shell(graph.source)
     model.graph.node.extend(contents.nodes)
     model.graph.value_info.extend(contents.value_info)
@@ -78,16 +86,19 @@ def write_model(graph: Graph, contents: Contents, directory: Path) -> None:
             branch = next(attribute.g for attribute in node.attribute if attribute.name == "else_branch")
             payloads += _add_initializers(branch, contents.branch_initializers[node.name])
             model.ir_version = max(model.ir_version, 4)
-    for name, blob in contents.blobs.items():
-        proto = model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[blob.nbytes])
-        payloads.append((proto, blob))
+    stamped = [
+        (model.graph.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[blob.nbytes]), blob)
+        for name, blob in contents.blobs.items()
+    ]
     if model.ir_version < 4:
         _list_initializers_as_inputs(model.graph)
 
-    movable = sum(blob.nbytes for _, blob in payloads if blob.nbytes > _SMALL_TENSOR_BYTES)
-    with (directory / DATA_FILE).open("wb") if movable > LARGE_MODEL_BYTES else nullcontext() as data:
+    movable = sum(blob.nbytes for _, blob in (*payloads, *stamped) if blob.nbytes > _SMALL_TENSOR_BYTES)
+    with (directory / data_file).open("wb") if movable > LARGE_MODEL_BYTES else nullcontext() as data:
         for proto, blob in payloads:
             _store(proto, blob, data if blob.nbytes > _SMALL_TENSOR_BYTES else None)
+        for proto, blob in stamped:  # However small, since their stamps vouch for the file.
+            _store(proto, blob, data)
     (directory / MODEL_FILE).write_bytes(model.SerializeToString())
 
 
@@ -147,7 +158,8 @@ def _store(proto: onnx.TensorProto, blob: Streamed, data: BinaryIO | None) -> No
         return
     data.write(bytes(-data.seek(0, os.SEEK_END) % PAGE_BYTES))
     proto.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in {"location": DATA_FILE, "offset": data.tell(), "length": blob.nbytes}.items():
+    place = {"location": Path(data.name).name, "offset": data.tell(), "length": blob.nbytes}
+    for key, value in place.items():
         proto.external_data.add(key=key, value=str(value))
     blob.write(data)
 

@@ -28,6 +28,7 @@ class CustomNode:
     inputs: tuple[str, ...]
     outputs: tuple[Value, ...]
     weights: Streamed
+    clock: str | None = None  # the guard's output, if the node reads it
 
 
 def unchanged(graph: Graph) -> Contents:
@@ -46,15 +47,16 @@ def calls_alone(graph: Graph, calls: Sequence[CustomNode]) -> Contents:
 def contract(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> Contents:
     """The artifact's graph, given a call for each of the plan's groups, and then any guard's."""
     count = len(plan.groups)
-    contents = unchanged(graph) if plan.is_original else _spliced(graph, plan, calls[:count])
-    if graph.falls_back and not plan.is_original:
-        return with_fallback(graph, contents, unchanged(graph), unused_prefix(graph))
-    # Nothing reads a guard's output. Of such nodes, ONNX Runtime runs the last one first.
     guards, blobs = _call_nodes(graph, calls[count:], "guard")
     edges = [_value_info(value) for call in calls[count:] for value in call.outputs]
+    contents = unchanged(graph) if plan.is_original else _spliced(graph, plan, calls[:count])
+    if graph.falls_back and not plan.is_original:
+        contents = with_fallback(graph, contents, unchanged(graph), unused_prefix(graph))
+    # Of the nodes whose outputs nothing reads, ONNX Runtime runs the last one first.
+    is_read = any(call.clock for call in calls)
     return replace(
         contents,
-        nodes=(*contents.nodes, *guards),
+        nodes=(*guards, *contents.nodes) if is_read else (*contents.nodes, *guards),
         blobs={**contents.blobs, **blobs},
         value_info=(*contents.value_info, *edges),
     )
@@ -86,7 +88,7 @@ def _spliced(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> C
         return body_graph(body, list(map(step_node, steps)), list(map(_value_info, edges(steps))), constants)
 
     nodes = list(map(step_node, plan.steps))
-    outer = {*initializers, *blobs, *(value.name for value in graph.inputs)}
+    outer = {*initializers, *blobs, *(value.name for value in graph.inputs), *(c.clock or "" for c in calls)}
     _check_order(nodes, [value.name for value in graph.outputs], outer)
     inner = [_value_info(value) for value in edges(plan.steps) if value not in graph.outputs]
     return Contents(tuple(nodes), initializers, blobs, tuple(inner))
@@ -107,7 +109,8 @@ def _call_nodes(
     for number, call in enumerate(calls):
         name = f"{prefix}{role}_{number}"
         weights = stored.setdefault(id(call.weights), f"{name}_weights")
-        inputs, outputs = [*call.inputs, weights], [value.name for value in call.outputs]
+        inputs = [*call.inputs, weights, *([call.clock] if call.clock else [])]
+        outputs = [value.name for value in call.outputs]
         node = onnx.helper.make_node(call.op_type, inputs, outputs, name, domain=call.domain)
         node.attribute.extend(onnx.helper.make_attribute(key, text) for key, text in call.attributes.items())
         nodes.append(node)

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 Status *fail(int code, const char *format, ...) {
   char message[2048] = "Kiln: ";
@@ -14,6 +15,12 @@ Status *fail(int code, const char *format, ...) {
   vsnprintf(message + strlen(message), sizeof message - strlen(message), format, values);
   va_end(values);
   return ort_create_status(code, message);
+}
+
+int64_t nanoseconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 int shape_length(const Plan *plan, int inputs) {
@@ -148,16 +155,20 @@ void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, in
     arguments[i] = frame->plan->operands[at].space == ITERATION ? iteration : frame->arguments[at];
 }
 
-Status *frame_run(Frame *frame, void *context) {
+Status *frame_read_inputs(Frame *frame, void *context) {
+  for (int i = 0, at = 0; i < frame->plan->input_count; at += frame->plan->inputs[i++].rank)
+    TRY(read_input(frame, context, i, frame->shapes + at));
+  return NULL;
+}
+
+Status *frame_bind(Frame *frame, void *context) {
   const Plan *plan = frame->plan;
-  int length = 0;
-  for (int i = 0; i < plan->input_count; length += plan->inputs[i++].rank)
-    TRY(read_input(frame, context, i, frame->shapes + length));
+  int length = shape_length(plan, plan->input_count);
   if (!frame->is_prepared || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
     frame->is_prepared = false;
     TRY(check_sizes(frame));
     TRY(lay_out_arena(frame));
-    TRY(device_prepare(frame));
+    if (plan->step_count) TRY(device_prepare(frame));
     memcpy(frame->prepared_shapes, frame->shapes, 8 * length);
     frame->is_prepared = true;
   }
@@ -169,9 +180,5 @@ Status *frame_run(Frame *frame, void *context) {
     TRY(ort_output(context, i, shape, port->rank, &value));
     TRY(ort_tensor_data(value, &frame->outputs[i]));
   }
-  int32_t faults = 0;
-  TRY(device_run(frame, context, &faults));
-  if (faults & INDEX_OUT_OF_BOUNDS) return fail(ORT_INVALID_ARGUMENT, "an index in the data is out of bounds.");
-  if (faults & DIVISION_BY_ZERO) return fail(ORT_INVALID_ARGUMENT, "an integer division by zero.");
   return NULL;
 }

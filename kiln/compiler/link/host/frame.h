@@ -5,7 +5,7 @@
 #include "ort_api.h"
 #include "plan.h"
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, PAST_DEADLINE = 1 << 30 /* a flag beside the kernels' own faults */ };
 #define NOT_ENOUGH_MEMORY "there is not enough memory for these shapes."
 
 typedef struct Device Device;       /* what the calls of one node share */
@@ -22,19 +22,23 @@ typedef struct Frame {
   int64_t *sizes, *slot_offsets, *arguments, arena_size;
   void **inputs, **outputs;
   int64_t *step_times; /* nanoseconds, over all iterations; null unless profiling */
+  int64_t deadline;    /* on the clock of nanoseconds_now; 0 for none */
 } Frame;
 
 Frame *frame_new(const Plan *plan, char *const *labels, Device *device, bool profile);
 void frame_free(Frame *frame);
-Status *frame_run(Frame *frame, void *context);
+Status *frame_read_inputs(Frame *frame, void *context);
+Status *frame_bind(Frame *frame, void *context); /* checks the sizes, and makes the outputs */
 void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int64_t arena);
 void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, int64_t *arguments);
 int shape_length(const Plan *plan, int inputs); /* the ranks of the first so many inputs, summed */
 bool grow_aligned(int64_t *end, int64_t size, int64_t alignment); /* false on overflow */
+int64_t nanoseconds_now(void);
 Status *fail(int code, const char *format, ...);
 
 /* One of the folders cpu/ and cuda/ implements these. */
 Status *device_check(void);
+const Target *device_target(void); /* once the check has passed */
 Status *device_open(const Plan *plan, Device **result);
 void device_close(Device *device);
 Status *device_prepare(Frame *frame); /* after a change of shape */

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
+enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2, ORT_INT64 = 7, ORT_OPTIONAL = 1 };
 typedef struct Status Status;
 extern void *const *ort_api;
 

@@ -5,7 +5,6 @@
  * the work: ONNX Runtime does not say how many it has, nor promise that they all come. */
 #include <sched.h>
 #include <string.h>
-#include <time.h>
 
 #include "workspace.h"
 
@@ -16,14 +15,19 @@ bool step_is_parallel(const Frame *frame, const Step *step) {
   return frame->sizes[step->tasks] > 1 && frame->sizes[step->work] >= LEAST_PARALLEL_WORK;
 }
 
-static int64_t nanoseconds_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
+/* Once it is, no thread starts another task or waits for one. */
+static bool is_abandoned(const Workspace *space) {
+  return atomic_load_explicit(&space->faults, memory_order_relaxed) & PAST_DEADLINE;
+}
+
+static bool has_time(const Frame *frame) {
+  if (!frame->deadline) return true;
+  if (nanoseconds_now() > frame->deadline) frame->workspace->faults |= PAST_DEADLINE;
+  return !is_abandoned(frame->workspace);
 }
 
 static void await_tasks(Workspace *space, int64_t count) {
-  for (int spins = 0; atomic_load_explicit(&space->finished_tasks, memory_order_acquire) < count;) {
+  for (int spins = 0; atomic_load_explicit(&space->finished_tasks, memory_order_acquire) < count && !is_abandoned(space);) {
     if (spins < SPINS_BEFORE_YIELDING) spins++;
     else sched_yield(); /* the awaited thread may need this core */
 #ifdef __x86_64__
@@ -75,11 +79,11 @@ static void run_step(ThreadState *state, const Step *step, int64_t iteration, bo
     for (int nth = 0, shares = space->expected_threads; nth < shares; nth++) {
       int share = (state->thread + nth) % shares;
       int64_t first = before + tasks * share / shares, end = before + tasks * (share + 1) / shares;
-      for (int64_t task; (task = claim(&space->thread_slots[share], first, end)) < end; done++)
+      for (int64_t task; (task = claim(&space->thread_slots[share], first, end)) < end && has_time(frame); done++)
         kernel(arguments, task_at(iteration, task, first, end) - before, state->scratch);
     }
   } else if (state->thread == 0) {
-    for (; done < tasks; done++) kernel(arguments, task_at(iteration, done, 0, tasks), state->scratch);
+    for (; done < tasks && has_time(frame); done++) kernel(arguments, task_at(iteration, done, 0, tasks), state->scratch);
   }
   if (!alone) barrier(state, done, tasks);
   if (state->thread == 0 && frame->step_times) {
@@ -101,7 +105,7 @@ static void work(Frame *frame, int thread, bool alone) {
     bool is_shared = false;
     for (int s = 0; s < run->step_count; s++) is_shared |= !alone && step_is_parallel(frame, &steps[s]);
     if (is_shared || thread == 0)
-      for (int64_t iteration = 0; iteration < frame->sizes[run->iterations]; iteration++)
+      for (int64_t iteration = 0; iteration < frame->sizes[run->iterations] && !is_abandoned(frame->workspace); iteration++)
         for (int s = 0; s < run->step_count; s++) run_step(&state, &steps[s], iteration, !is_shared);
     if (!alone && !is_shared) barrier(&state, thread == 0, 1); /* the whole run was one task */
   }

@@ -42,6 +42,8 @@ Status *device_check(void) {
   return CUDA_SETUP(cuInit, 0);
 }
 
+const Target *device_target(void) { return kiln_library.targets; }
+
 Status *driver_choose_device(int *device) {
   const char *setting = getenv("KILN_CUDA_DEVICE");
   char *rest = "";

@@ -1,0 +1,167 @@
+"""The manifest: an artifact's files with their checksums, and what a host needs to run it."""
+
+import hashlib
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, ValidationError
+
+from kiln.artifact.layout import DEFAULT_NAME, HOOK_FILE, MANIFEST_FILE, Artifact, artifacts_in, named
+from kiln.errors import ArtifactError, quote
+from kiln.file_names import is_artifact_name
+from kiln.report import Record
+
+# An artifact of the default name still has format 1, so that earlier releases read it.
+FORMAT_VERSION = 2
+
+FETCH_AGAIN = "Download or compile the artifact again."
+
+
+def _plain(name: str) -> str:
+    if not is_artifact_name(name):
+        raise ValueError("its name is not one that a file can have")
+    return name
+
+
+def _inside(name: str) -> str:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
+        raise ValueError("a file's name must lie inside the artifact")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_inside)]
+_CudaVersion = Annotated[str, Field(pattern=r"^[0-9]{1,4}\.[0-9]{1,4}$")]
+
+
+class Checksum(Record):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Checksum":
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class HostRequirements(Record):
+    """The least that a host needs to run the artifact."""
+
+    target: str
+    """Of several levels, the lowest."""
+    levels: tuple[str, ...] = ()
+    """Where there are several, all of them, the best last. A host needs one."""
+    glibc: str = "2.17"
+    onnxruntime: str = "1.17"
+    processor: str | None = None
+    """For a CUDA target, the architecture of the host's own code: x86_64 or aarch64."""
+    cuda_driver: _CudaVersion | None = None
+    """The CUDA version that the driver must support, on a GPU of the target's generation."""
+    cuda_driver_for_ptx: _CudaVersion | None = None
+    """The same on a later generation, for which the driver compiles the kernels. This is nvcc's version."""
+
+    @property
+    def whole_target(self) -> str:
+        return ",".join(self.levels) or self.target
+
+
+class ShapeRange(Record):
+    """The sizes that the artifact takes for one named dimension."""
+
+    min: int = 0
+    opt: int | None = None
+    max: int | None = None
+    """Null where the dimension is free."""
+    multiple: int = 1
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    name: Annotated[str, AfterValidator(_plain)] = DEFAULT_NAME
+    files: dict[FileName, Checksum]
+    """Every file but the manifest itself."""
+    tools: dict[str, str] = Field(default_factory=dict)
+    """The versions of what built it."""
+    requires: HostRequirements
+    shape_ranges: dict[str, ShapeRange] = Field(default_factory=dict)
+
+
+class _Versioned(Record):
+    format_version: int
+
+
+def write_manifest(
+    directory: Path,
+    *,
+    requires: HostRequirements,
+    tools: Mapping[str, str],
+    shape_ranges: Mapping[str, ShapeRange] | None = None,
+    name: str = DEFAULT_NAME,
+) -> Manifest:
+    """Seal an artifact by listing every file in `directory`. Call it last."""
+    own = named(MANIFEST_FILE, name)
+    manifest = Manifest(
+        format_version=1 if name == DEFAULT_NAME else FORMAT_VERSION,
+        name=name,
+        files={file: Checksum.of(directory / file) for file in files_in(directory) if file != own},
+        tools=dict(tools),
+        requires=requires,
+        shape_ranges=dict(shape_ranges or {}),
+    )
+    (directory / own).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    return manifest
+
+
+def read_manifest(directory: Path, name: str = DEFAULT_NAME) -> Manifest:
+    try:
+        return parse_manifest((Artifact(directory, name) / MANIFEST_FILE).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise ArtifactError(
+            f"{directory} has no {named(MANIFEST_FILE, name)}. Give the folder that an artifact was "
+            "unpacked into."
+        ) from None
+
+
+def verify_checksums(
+    directory: Path, name: str = DEFAULT_NAME, only: Container[str] | None = None
+) -> Manifest:
+    """Return the manifest if every file that it lists, or `only` those, are there and unchanged."""
+    manifest = read_manifest(directory, name)
+    for file, expected in manifest.files.items():
+        if only is not None and file not in only:
+            continue
+        if not (directory / file).is_file():
+            raise ArtifactError(f"The artifact lacks {quote(file)}. {FETCH_AGAIN}")
+        # The last artifact to arrive in a folder brings the hook.
+        others = [each.files.get(file) for each in manifests_in(directory)] if file == HOOK_FILE else []
+        if Checksum.of(directory / file) not in (expected, *others):
+            raise ArtifactError(f"The artifact's {quote(file)} does not match its checksum. {FETCH_AGAIN}")
+    return manifest
+
+
+def manifests_in(directory: Path) -> list[Manifest]:
+    """Those that can be read."""
+    manifests = []
+    for each in artifacts_in(directory):
+        with suppress(ArtifactError):
+            manifests.append(read_manifest(directory, each.name))
+    return manifests
+
+
+def parse_manifest(content: bytes) -> Manifest:
+    try:
+        version = _Versioned.model_validate_json(content).format_version
+        if version > FORMAT_VERSION:
+            raise ArtifactError(
+                f"The artifact has format {version}; this Kiln reads up to {FORMAT_VERSION}. Upgrade Kiln."
+            )
+        return Manifest.model_validate_json(content)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise ArtifactError(f"{MANIFEST_FILE} is not a Kiln manifest ({reason}). {FETCH_AGAIN}") from None
+
+
+def files_in(directory: Path) -> list[str]:
+    return sorted(path.relative_to(directory).as_posix() for path in directory.rglob("*") if path.is_file())

@@ -1,0 +1,132 @@
+/* A node is a partition, or else the guard: a plan without steps, which sees the model's inputs before anything runs. */
+#include "node.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MILLISECOND = 1000000, LONGEST_TIMEOUT_MS = 86400000 };
+
+static Status *read_text(const void *info, const char *name, char **text) {
+  size_t size = 0;
+  TRY(ort_string_attribute(info, name, NULL, &size));
+  if (!(*text = malloc(size))) return fail(ORT_FAIL, "out of memory.");
+  return ort_string_attribute(info, name, *text, &size);
+}
+
+static Status *read_labels(Node *node, const void *info) {
+  int count = node->plan->input_count + node->plan->range_count + node->plan->requirement_count;
+  TRY(read_text(info, "labels", &node->label_text));
+  if (!(node->labels = malloc(count * sizeof(char *)))) return fail(ORT_FAIL, "out of memory.");
+  char *rest = node->label_text;
+  for (int i = 0; i < count; i++) node->labels[i] = rest ? strsep(&rest, "\n") : "";
+  return NULL;
+}
+
+/* The attribute has the milliseconds, and then a 1 if the node reads the guard's clock. */
+static Status *read_timeout(Node *node, const void *info) {
+  char *text = NULL, *rest;
+  Status *status = read_text(info, "timeout", &text);
+  if (!status) {
+    long long milliseconds = strtoll(text, &rest, 10);
+    const char *chosen = getenv("KILN_RUN_TIMEOUT_MS");
+    if (milliseconds && chosen && *chosen >= '0' && *chosen <= '9') milliseconds = atoll(chosen);
+    node->timeout = milliseconds > 0 && milliseconds <= LONGEST_TIMEOUT_MS ? milliseconds * MILLISECOND : 0;
+    node->reads_clock = atoi(rest);
+  }
+  free(text);
+  return status;
+}
+
+static Status *read_attributes(Node *node, const void *info) {
+  TRY(read_labels(node, info));
+  TRY(read_timeout(node, info));
+  TRY(read_text(info, "stamp", &node->stamp));
+  char *axes = NULL;
+  Status *status = read_text(info, "logged_axes", &axes);
+  if (!status) node->shape_log = shape_log_open(node->plan, axes);
+  free(axes);
+  return status;
+}
+
+Status *node_open(const Plan *plan, const void *info, Node **result) {
+  Node *node = malloc(sizeof *node);
+  if (!node) return fail(ORT_FAIL, "out of memory.");
+  *node = (Node){.plan = plan, .lock = PTHREAD_MUTEX_INITIALIZER};
+  Status *status = read_attributes(node, info);
+  if (!status && plan->step_count) status = device_open(plan, &node->device);
+  if (status) return node_close(node), status;
+  const char *profile_path = getenv("KILN_PROFILE_FILE");
+  if (profile_path && plan->step_count) node->profile = fopen(profile_path, "ae");
+  *result = node;
+  return NULL;
+}
+
+void node_close(Node *node) {
+  for (Frame *frame; (frame = node->idle); frame_free(frame)) node->idle = frame->next_idle;
+  device_close(node->device);
+  shape_log_close(node->shape_log);
+  if (node->profile) fclose(node->profile);
+  free(node->stamp);
+  free(node->label_text);
+  free(node->labels);
+  free(node);
+}
+
+/* A line for each call: the op type, then each step's nanoseconds. */
+static void write_profile(const Node *node, const Frame *frame) {
+  fputs(node->plan->op_type, node->profile);
+  for (int s = 0; s < node->plan->step_count; s++) fprintf(node->profile, " %lld", (long long)frame->step_times[s]);
+  fputc('\n', node->profile);
+  fflush(node->profile);
+}
+
+static Status *set_deadline(const Node *node, Frame *frame, void *context) {
+  void *value, *began;
+  if (!node->reads_clock) return frame->deadline = nanoseconds_now() + node->timeout, NULL;
+  TRY(ort_input(context, node->plan->input_count, &value));
+  TRY(ort_tensor_data(value, &began));
+  frame->deadline = *(int64_t *)began + node->timeout;
+  return NULL;
+}
+
+static Status *run(const Node *node, Frame *frame, void *context) {
+  const Plan *plan = node->plan;
+  TRY(frame_read_inputs(frame, context));
+  if (node->shape_log) shape_log_add(node->shape_log, frame->shapes);
+  TRY(frame_bind(frame, context));
+  if (strncmp(frame->inputs[plan->input_count - 1], node->stamp, strnlen(node->stamp, CACHE_LINE)))
+    return fail(ORT_FAIL, "the weights are another artifact's, so its .onnx.data file has replaced this one's. "
+                          "Unpack each artifact into a folder of its own, or compile each with the option name.");
+  if (!plan->step_count) {
+    if (plan->outputs[0].element_type == ORT_INT64 && frame->sizes[plan->outputs[0].bytes])
+      *(int64_t *)frame->outputs[0] = node->timeout ? nanoseconds_now() : 0;
+    return NULL;
+  }
+  if (node->timeout) TRY(set_deadline(node, frame, context));
+  int32_t faults = 0;
+  TRY(device_run(frame, context, &faults));
+  if (faults & PAST_DEADLINE)
+    return fail(ORT_FAIL, "the run was stopped at its limit of %lld ms (run_timeout_ms). The session is still usable.",
+                (long long)(node->timeout / MILLISECOND));
+  if (faults & INDEX_OUT_OF_BOUNDS) return fail(ORT_INVALID_ARGUMENT, "an index in the data is out of bounds.");
+  if (faults & DIVISION_BY_ZERO) return fail(ORT_INVALID_ARGUMENT, "an integer division by zero.");
+  return NULL;
+}
+
+Status *node_compute(Node *node, void *context) {
+  pthread_mutex_lock(&node->lock);
+  Frame *frame = node->idle;
+  if (frame) node->idle = frame->next_idle;
+  pthread_mutex_unlock(&node->lock);
+  if (!frame && !(frame = frame_new(node->plan, node->labels, node->device, node->profile)))
+    return fail(ORT_FAIL, "out of memory.");
+
+  Status *status = run(node, frame, context);
+
+  pthread_mutex_lock(&node->lock);
+  if (!status && node->profile) write_profile(node, frame);
+  frame->next_idle = node->idle;
+  node->idle = frame;
+  pthread_mutex_unlock(&node->lock);
+  return status;
+}

@@ -1,0 +1,24 @@
+/* One node of Kiln's in one session: its attributes, and what its calls share. */
+#pragma once
+#include <pthread.h>
+#include <stdio.h>
+
+#include "frame.h"
+#include "shape_log.h"
+
+typedef struct {
+  const Plan *plan;
+  char *label_text, **labels;
+  char *stamp;       /* what its weights start with */
+  int64_t timeout;   /* nanoseconds for a run of the model; 0 for no limit */
+  bool reads_clock;  /* its last input is when the run began, as the guard saw it */
+  ShapeLog *shape_log;
+  FILE *profile;
+  pthread_mutex_t lock;
+  Device *device;
+  Frame *idle;
+} Node;
+
+Status *node_open(const Plan *plan, const void *info, Node **result);
+void node_close(Node *node);
+Status *node_compute(Node *node, void *context);

@@ -1,0 +1,90 @@
+"""What a model takes, and so which of a folder's hints, samples and options are meant for it."""
+
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kiln.errors import (
+    InvalidHintsError,
+    InvalidOptionsError,
+    InvalidSamplesError,
+    KilnError,
+    did_you_mean,
+    quote,
+)
+from kiln.hints import ShapeHints
+from kiln.options import Options
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: frozenset[str] = frozenset()
+    required: frozenset[str] = frozenset()  # the inputs without a default
+    dimensions: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, model: Path) -> Self:
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        try:
+            graph = onnx.load(model, format="protobuf", load_external_data=False).graph
+        except DecodeError:  # The compile says what is wrong with it.
+            return cls()
+        inputs = frozenset(value.name for value in graph.input)
+        dimensions = frozenset(
+            name
+            for value in graph.input
+            for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+            for name in (dim.dim_param, f"{value.name}_dim{axis}")
+        )
+        return cls(inputs, inputs.difference(tensor.name for tensor in graph.initializer), dimensions)
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.inputs | self.dimensions
+
+    def own_hints(self, hints: ShapeHints) -> ShapeHints:
+        return {name: hint for name, hint in hints.items() if name in self.names}
+
+    def own_options(self, options: Options) -> Options:
+        profiles = (
+            {name: size for name, size in each.items() if name in self.names} for each in options.profiles
+        )
+        constants = {name: value for name, value in options.constants.items() if name in self.inputs}
+        return options.model_copy(update={"profiles": tuple(filter(None, profiles)), "constants": constants})
+
+    def takes(self, sample: Path, options: Options) -> bool:
+        try:
+            with zipfile.ZipFile(sample) as archive:
+                given = {name.removesuffix(".npy") for name in archive.namelist()}
+        except zipfile.BadZipFile:
+            raise InvalidSamplesError(f"The sample {quote(sample.name)} is not an .npz file.") from None
+        return self.required.difference(options.constants) <= given <= self.inputs
+
+
+def require_takers(
+    interfaces: Iterable[Interface], hints: ShapeHints, samples: Sequence[Path], options: Options
+) -> None:
+    """Raises for anything that no model takes."""
+    interfaces = list(interfaces)
+    known = {name for each in interfaces for name in each.names}
+    given: Mapping[type[KilnError], Iterable[str]] = {
+        InvalidHintsError: hints,
+        InvalidOptionsError: [*options.constants, *(name for each in options.profiles for name in each)],
+    }
+    for error, names in given.items():
+        for name in names:
+            if name not in known:
+                raise error(
+                    f"{quote(name)} names no input or dimension of the folder's "
+                    f"models.{did_you_mean(name, known)}"
+                )
+    for sample in samples:
+        if not any(each.takes(sample, options) for each in interfaces):
+            raise InvalidSamplesError(
+                f"No model in the folder takes exactly the arrays in {quote(sample.name)}. Name "
+                "each after its input."
+            )
