@@ -35,10 +35,12 @@ test-install: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m install $(ARGS)
 
 # Runs Optimum, sentence-transformers, fastembed, Piper and GenAI on compiled folders. Downloads their models.
-test-libraries: $(VENV)/.extra-dev
+# GenAI's builder needs a newer transformers than Optimum allows, so it runs in the main environment.
+test-libraries: $(VENV)/.extra-dev $(VENV)/.extra-benchmark
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-libraries
 	$(BIN)/uv pip install --quiet --python $(VENV)-libraries/bin/python --editable '.[hub]' --group libraries
-	$(VENV)-libraries/bin/python -m pytest --noconftest -m libraries tests/libraries $(ARGS)
+	GENAI_FOLDER="$$($(BIN)/python -c 'from benchmarks.decoders import build_original; print(build_original())')" \
+		$(VENV)-libraries/bin/python -m pytest --noconftest -m libraries tests/libraries $(ARGS)
 
 test-faults: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m faults $(ARGS)

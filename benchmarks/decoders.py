@@ -23,6 +23,7 @@ from kiln.compiler.measure.roofs import measure_roofs
 from kiln.report import Report
 from kiln.targets import processor_name, resolve_target
 
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG_FILE = "genai_config.json"
 MOST_DIVERGENCE = 0.02
 QUESTION = "<|im_start|>user\nHow is a clay pot made?<|im_end|>\n<|im_start|>assistant\n"
@@ -71,7 +72,7 @@ class GenAI:
         return tokens, np.array(logits) - np.logaddexp.reduce(logits, 1, keepdims=True)
 
 
-def build_original(repository: str) -> Path:
+def build_original(repository: str = REPOSITORY) -> Path:
     folder = CACHE_DIR / f"{repository.rpartition('/')[2]}-int4"
     if not (folder / CONFIG_FILE).exists():
         with tempfile.TemporaryDirectory() as cache:
@@ -132,7 +133,7 @@ def _step_bytes(original: Path, out: Path, length: int) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.decoders", description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a repository on huggingface.co")
+    add("--model", default=REPOSITORY, help="a repository on huggingface.co")
     add("--threads", type=int, default=2)
     add("--prompt", type=int, default=256, help="its length in tokens (default: 256)")
     add("--new", type=int, default=48, help="the tokens to generate (default: 48)")

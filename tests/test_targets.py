@@ -68,3 +68,32 @@ def test_cores_follow_the_containers_quota(monkeypatch, tmp_path, quota, cores):
     if quota:
         (tmp_path / "cpu.max").write_text(quota + "\n")
     assert targets.core_count() == cores
+
+
+def test_features_need_not_form_a_ladder(host):
+    host("x86_64", {"flags": f"{HASWELL} avx_vnni"})
+    assert (targets.resolve_target("cpu"), targets.resolve_target("cpu", "int8")) == (
+        "x86-64-v3",
+        "x86-64-v3-vnni",
+    )
+    host("x86_64", {"flags": f"{SKYLAKE} avx512_vnni"})
+    assert targets.runnable_targets() == ("x86-64-v4-vnni", "x86-64-v4", "x86-64-v3", "x86-64-v2")
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "x86-64-v4,x86-64-v3",
+        " X86_64_v3 , x86-64-v4,",
+        '["x86-64-v3", "x86-64-v4"]',
+        ["x86-64-v4", "x86-64-v3"],
+    ],
+)
+def test_a_list_of_levels_has_one_form(spelling):
+    assert targets.canonical_target(spelling) == "x86-64-v3,x86-64-v4"
+
+
+@pytest.mark.parametrize("names", ["x86-64-v3,aarch64", "cpu,x86-64-v3", "cuda-sm_80,cuda-sm_90"])
+def test_only_one_architectures_levels_go_together(names):
+    with pytest.raises(InvalidTargetError, match="cannot go into one artifact"):
+        targets.canonical_target(names)

@@ -19,7 +19,6 @@ pytestmark = pytest.mark.libraries
 PAGE = (Path(__file__).parents[2] / "docs/libraries.md").read_text(encoding="utf-8")
 SENTENCES = ["A kiln fires clay.", "The pots will be cool enough to handle by the morning, or so we hope."]
 VOICE = "en/en_US/ljspeech/medium"
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run(*command, cwd, **variables):
@@ -65,10 +64,13 @@ def snapshot(repository, *patterns):
 
 
 def test_sentence_transformers(tmp_path):
+    export = "SentenceTransformer('sentence-transformers/all-MiniLM-L6-v2', backend='onnx').save('original')"
+    run(
+        sys.executable, "-c", f"from sentence_transformers import SentenceTransformer; {export}", cwd=tmp_path
+    )
     compile_as_documented("sentence-transformers", tmp_path)
-    original = snapshot("sentence-transformers/all-MiniLM-L6-v2", "*.json", "*.txt", "onnx/model.onnx")
     after = f"result = model.encode({SENTENCES})"
-    theirs, ours = both_results("sentence-transformers", tmp_path, original, after)
+    theirs, ours = both_results("sentence-transformers", tmp_path, "original", after)
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
@@ -118,8 +120,7 @@ result = processor.batch_decode(model.generate(features), skip_special_tokens=Tr
 
 
 def test_genai(tmp_path):
-    builder = ["-m", "onnxruntime_genai.models.builder", "-m", LANGUAGE_MODEL, "-p", "int4", "-e", "cpu"]
-    run(sys.executable, *builder, "-o", "original", "--extra_options", "hf_token=false", cwd=tmp_path)
+    (tmp_path / "original").symlink_to(os.environ["GENAI_FOLDER"])
     compile_as_documented("ONNX Runtime GenAI", tmp_path)
     after = """tokenizer = onnxruntime_genai.Tokenizer(model)
 generator = onnxruntime_genai.Generator(model, onnxruntime_genai.GeneratorParams(model))

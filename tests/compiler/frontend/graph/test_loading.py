@@ -4,8 +4,9 @@ import onnx_ir as ir
 import pytest
 
 from kiln.compiler.frontend.graph import load_graph
-from kiln.errors import InvalidModelError, InvalidOptionsError, LimitExceededError
+from kiln.errors import CompileError, InvalidModelError, InvalidOptionsError, LimitExceededError
 from kiln.options import Options
+from tests.support import compile_artifact, model
 from tests.support.graph_loading import assert_agrees_with_ort, feeds_at, load, parse, run_everything
 
 WEIGHTS = np.arange(1024, dtype=np.float32)
@@ -161,3 +162,11 @@ def test_sparse_weights_become_dense(tmp_path):
 def test_a_deep_graph_needs_no_recursion(tmp_path):
     chain = " ".join(f"v{n + 1} = Relu(v{n})" for n in range(3000))
     assert len(load(f"g (float[n] v0) => (v3000) {{ {chain} }}", tmp_path).nodes) == 3000
+
+
+def test_a_missing_locale_is_the_hosts_fault(tmp_path):
+    text = """g (string[N] x) => (string[?] y) {
+        y = StringNormalizer<case_change_action = "LOWER", locale = "xx_XX.UTF-8">(x) }"""
+    with pytest.raises(CompileError, match=r"needs the locale 'xx_XX.UTF-8'") as caught:
+        compile_artifact(model(text), tmp_path)
+    assert caught.value.code == "missing_locale"
