@@ -45,7 +45,7 @@ test-libraries: $(VENV)/.extra-dev $(VENV)/.extra-benchmark
 test-faults: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m faults $(ARGS)
 
-# 200 jobs under random faults on each set-up. ARGS takes --jobs, --seed and --setup.
+# 1,000 jobs under random faults, over three set-ups. ARGS takes --jobs, --seed and --setup.
 chaos: $(VENV)/.extra-dev
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
 

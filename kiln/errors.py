@@ -70,6 +70,12 @@ class CompileError(KilnError):
     code = "compile_failed"
 
 
+class DiskError(CompileError):
+    """This host cannot write what the compile needs to. Another host, or a later try, may."""
+
+    code = "storage_failed"
+
+
 class VerificationError(KilnError):
     """An artifact's results differ from the original's."""
 
@@ -91,5 +97,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def quote(value: object, limit: int = 80) -> str:
     """Show a caller's value in a message: on one line, control characters escaped, and cut if long."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except RecursionError:
+        return "a value that is nested too deep"
     return text if len(text) <= limit else text[: limit - 3] + "..."

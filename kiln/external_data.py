@@ -18,11 +18,14 @@ def locations(model: Path) -> list[str]:
     return sorted({name for name in map(safe_name, _named_locations(model)) if name})
 
 
-def place_by_base_name(model: Path) -> None:
-    """Move files that lie beside the model into the subfolders that it names. curl sends only base names."""
-    folder = model.parent
+def place_by_base_name(model: Path) -> list[str]:
+    """Move files that lie beside the model into the subfolders that it names. curl sends only base names.
+
+    Returns the files in the model's folder that it does not name.
+    """
+    folder, named = model.parent, locations(model)
     wanted: defaultdict[str, list[str]] = defaultdict(list)
-    for location in locations(model):
+    for location in named:
         if "/" not in location or not (folder / location).exists():
             wanted[PurePosixPath(location).name].append(location)
     for base_name, candidates in wanted.items():
@@ -34,8 +37,19 @@ def place_by_base_name(model: Path) -> None:
                 "Send each data file with its whole location as the filename."
             )
         destination = folder / candidates[0]
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        (folder / base_name).replace(destination)
+        try:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            (folder / base_name).replace(destination)
+        except (FileExistsError, NotADirectoryError, IsADirectoryError):
+            raise InvalidModelError(
+                f"The model's data location {quote(candidates[0])} needs a folder where another of "
+                "its files is. "
+                "Rename that file, or save the model with its data elsewhere."
+            ) from None
+    there = (
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() and path != model
+    )
+    return sorted(set(there).difference(named))
 
 
 def _named_locations(model: Path) -> Iterator[str]:
@@ -50,7 +64,8 @@ def _named_locations(model: Path) -> Iterator[str]:
     while pending:
         message = pending.pop()
         if isinstance(message, onnx.TensorProto):
-            yield from (entry.value for entry in message.external_data if entry.key == "location")
+            values = (entry.value for entry in message.external_data if entry.key == "location")
+            yield from (value for value in values if isinstance(value, str))  # or else it is not UTF-8
             continue
         for field, value in message.ListFields():
             if field.message_type is not None:

@@ -12,6 +12,7 @@ from numbers import Integral
 from typing import TypeAlias
 
 from kiln.errors import InvalidHintsError, quote
+from kiln.loose_json import QUOTED
 
 MAX_TEXT_LENGTH = 256 * 1024
 MAX_SIZE = 2**63 - 1  # ONNX dimensions are int64.
@@ -64,9 +65,6 @@ ShapeHints: TypeAlias = Mapping[str, Hint]
 
 _EXAMPLES = 'Write hints like {"input_ids": [1, 128]}, input_ids:1x128 or batch_size=1..8.'
 
-# Word processors and chat programs curl quotes, whichever way round they like.
-_QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*+'|[\u201c-\u201e][^\u201c-\u201e]*+[\u201c-\u201e]"""
-_QUOTED += r"|[\u2018-\u201a][^\u2018-\u201a]*+[\u2018-\u201a]"
 _TO = r"\s*+(?:\.{2,3}+|[-\u2013\u2026])\s*+"
 _TIMES = r"\s*+[xX*\u00d7]\s*+"
 _DIMENSION = rf"(?:-1|\?|None|null|\d++(?:{_TO}\d++){{0,2}})"
@@ -75,9 +73,9 @@ _LIST = r"\[[^\[\]]*+\]|\([^()]*+\)"
 
 # A bare name may hold colons (`x:0`, `onnx::Conv_1`), so it is the shortest one that a whole value follows.
 _ENTRY = re.compile(
-    rf"""(?P<name>{_QUOTED}|[^\s,;=\[\](){{}}"']+?)
+    rf"""(?P<name>{QUOTED}|[^\s,;=\[\](){{}}"']+?)
          \s*+(?:[:=]\s*+|(?=[\[(]))
-         (?P<value>{_LIST}|{_RECORD}|{_QUOTED}|scalar|{_DIMENSION}(?:{_TIMES}{_DIMENSION})*)
+         (?P<value>{_LIST}|{_RECORD}|{QUOTED}|scalar|{_DIMENSION}(?:{_TIMES}{_DIMENSION})*)
          (?=[\s,;]|\Z)(?!\s*+[:=\[(])""",
     re.VERBOSE,
 )
@@ -173,7 +171,7 @@ def _entries(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _unquote(text: str) -> str:
-    if not re.fullmatch(_QUOTED, text):
+    if not re.fullmatch(QUOTED, text):
         return text
     try:
         return str(json.loads(text))

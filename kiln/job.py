@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field
 
 from kiln.report import Summary
 
+WAITING = "waiting"  # the stage of a compile while another one has its host
+
 
 class State(StrEnum):
     """A job is queued, then running, and ends in one of the other three."""
@@ -43,14 +45,18 @@ class Job(BaseModel, frozen=True):
 
     id: str = Field(description="32 hexadecimal digits.")
     owner: str | None = Field(default=None, description="Whose key submitted it. Null without keys.")
-    state: State
+    state: State = Field(description="Where it stands.")
     stage: str | None = Field(description="The compiler's stage while the job runs.")
     progress: float = Field(ge=0, le=1, description="The share of the work that is done.")
-    waiting_reason: str | None = Field(description="Why a queued job has not started.")
+    waiting_reason: str | None = Field(
+        description="Why a queued job has not started, or a running one is waiting."
+    )
     target: str = Field(description="As it was asked for. The report has the level that cpu became.")
     worker: str | None = Field(description="The worker that has or last had the job.")
     model_id: str | None = Field(description="The caller's label: the option of that name.")
     model_name: str | None = Field(default=None, description="The name of the uploaded ONNX file.")
+    data_files: tuple[str, ...] = Field(default=(), description="The names of its external-data files.")
+    sample_files: tuple[str, ...] = Field(default=(), description="The names of its samples, in order.")
     shape_hints: dict[str, Any] = Field(default={}, description="As they were asked for, in canonical form.")
     options: dict[str, Any] = Field(default={}, description="Those that differ from their defaults.")
     cached: bool = Field(description="Whether the result is that of an earlier, identical job.")

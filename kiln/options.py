@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from kiln.errors import InvalidOptionsError, did_you_mean, quote
+from kiln.loose_json import strict_json
 from kiln.option_types import (
     ArtifactName,
     Constants,
@@ -148,6 +149,12 @@ class Options(BaseModel):
         ""
         ""
         ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
         "encoder.onnx, encoder.kernels.so and so on.",
     )
     timeout_seconds: Annotated[float, Field(gt=0, le=7 * 24 * 3600), Number] = Field(
@@ -233,11 +240,11 @@ def _read_json(text: str) -> dict[str, object]:
         )
     text = text.removeprefix("\ufeff")
     try:
-        document = json.loads(text.strip() or "null", object_pairs_hook=_without_conflicts)
+        document = json.loads(strict_json(text.strip()) or "null", object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:
         raise InvalidOptionsError(
-            f"The options are not valid JSON ({error}). Use straight double quotes, true and false in "
-            f"lower case and no trailing comma, as in {_EXAMPLE}."
+            f"The options are not valid JSON ({error}). Write names in quotes and no comments, as "
+            f"in {_EXAMPLE}."
         ) from None
     if not isinstance(document, dict | None):
         raise InvalidOptionsError(f"The options must be a JSON object such as {_EXAMPLE}, not {quote(text)}.")

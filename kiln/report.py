@@ -35,14 +35,18 @@ class ReportWarning(Record):
     """A stable code for programs, and a message for people."""
 
     code: str
+    """Stable, for programs."""
     message: str
+    """What to know, for people."""
 
 
 class Node(Record):
     """A node of the uploaded graph."""
 
     name: str
+    """As in the model, or made up if it has none."""
     op_type: str
+    """Its ONNX operator."""
     position: int | None = None
     """Its index in the uploaded graph, as `blocklist_nodes` takes it. In a body, that of its owner."""
     body: str | None = None
@@ -55,11 +59,13 @@ class FallbackNode(Node):
     code: str = "unsupported"
     """The kind of reason, for programs."""
     reason: str
+    """Why it is not compiled, for people."""
     remedy: str | None = None
     """The hint or option that would get it compiled, where one exists."""
     inputs: tuple[str, ...] = ()
     """The tensors that it reads, less the constant ones."""
     outputs: tuple[str, ...] = ()
+    """The tensors that it writes."""
     cause: str | None = None
     """The name of another such node, if this one is left only because that one is."""
     share: float | None = None
@@ -72,22 +78,28 @@ class Fp32Node(Node):
     """A node that was meant for the lower precision, and runs in fp32."""
 
     code: str
+    """The kind of reason, for programs."""
     reason: str
+    """The same for people."""
 
 
 class Precision(Record):
     """What the option `precision` did."""
 
     name: Literal["tf32", "fp16", "bf16", "int8", "int4"]
+    """The number format."""
     calibration: Literal["static", "dynamic"] | None = None
     """For int8, whether the activations' ranges come from samples or are measured in each call."""
     low_precision_io: bool = False
+    """Whether float32 inputs and outputs became float16."""
     nodes: tuple[Node, ...] = ()
     """Those in the lower precision."""
     fp32_nodes: tuple[Fp32Node, ...] = ()
+    """Those that stay in fp32, and why."""
     max_error: float | None = None
     """Against the fp32 original."""
     rtol: float
+    """The allowed error, as a share of a channel's largest magnitude."""
     atol: float
     """What float32 outputs behind those nodes were held to."""
 
@@ -96,8 +108,11 @@ class Repair(Record):
     """Nodes for which compiling failed or gave other values."""
 
     nodes: tuple[Node, ...]
+    """Those that were blamed."""
     code: str
+    """The kind of fault, for programs."""
     reason: str
+    """What was seen, for people."""
     outcome: Literal["onnxruntime", "plain_schedule"] = "onnxruntime"
     """Whether they went back to ONNX Runtime, or stay on the GPU without tensor cores."""
     reproducer: str | None = None
@@ -108,7 +123,9 @@ class Tensor(Record):
     """An input or output of the model or of a partition."""
 
     name: str
+    """As in the model."""
     dtype: str
+    """NumPy's name for its type, or string or unknown."""
     shape: tuple[int | str, ...] | None = None
     """Sizes, or expressions in the input dimensions; null where the rank is unknown."""
 
@@ -119,12 +136,15 @@ class Timing(Record):
     label: str = "usual"
     """Which shape this is: smallest, usual, largest, a profile or a sample."""
     dimensions: dict[str, int] = Field(default_factory=dict)
+    """The size of each open dimension."""
     original_ms: float
     """The median on ONNX Runtime alone."""
     compiled_ms: float
+    """The artifact's median."""
     speedup: float
     """The median of the pairs' ratios, which need not be the ratio of the two medians."""
     pairs: int = 0
+    """How many pairs of runs were timed."""
     provider: str = "CPUExecutionProvider"
     """ONNX Runtime's execution provider that ran the original."""
 
@@ -133,22 +153,28 @@ class Throughput(Record):
     """A decoder's speed in one phase."""
 
     phase: Literal["prefill", "decode"]
+    """A prompt, or one step after it."""
     tokens: int
     """The new tokens in the call that was timed, over its whole batch."""
     length: int
     """That of the sequence after the call."""
     original_tokens_per_second: float
+    """On ONNX Runtime alone."""
     compiled_tokens_per_second: float
+    """With the artifact."""
     speedup: float
+    """The median ratio of paired calls."""
 
 
 class KernelCall(Record):
     """One step of a partition."""
 
     kernel: str
+    """Its name. Calls of one name share their code."""
     family: str
     """Its kinds of loop: matmul, attention, reduce and map, joined by +."""
     nodes: tuple[str, ...] = ()
+    """The names of those whose work it does."""
     flops: int = 0
     """The operations of its sums at the usual shape."""
     bytes: int = 0
@@ -163,6 +189,7 @@ class KernelCounts(Record):
     """Distinct kernels, by where they came from."""
 
     built: int = 0
+    """Those that this compile built."""
     reused: int = 0
     """Those from the cache of an earlier compile."""
     tuned: int = 0
@@ -173,12 +200,17 @@ class Partition(Record):
     """Nodes that became one custom op."""
 
     name: str
+    """partition_0, partition_1 and so on."""
     nodes: tuple[Node, ...] = ()
+    """Those that it replaces."""
     kernels: tuple[str, ...] = ()
+    """The name of each call's kernel."""
     calls: tuple[KernelCall, ...] = ()
     """In the order in which they run."""
     inputs: tuple[Tensor, ...] = ()
+    """The tensors that it reads, less the constant ones."""
     outputs: tuple[Tensor, ...] = ()
+    """The tensors that it hands on."""
     compiled_share: float | None = None
     """Its share of the model's arithmetic."""
     max_error: float | None = None
@@ -191,20 +223,28 @@ class Fusion(Record):
     """Nodes that became one operation or kernel."""
 
     kind: str
+    """The kernel's family."""
     nodes: tuple[str, ...] = ()
+    """Their names."""
     partition: str | None = None
+    """The one that holds the kernel."""
 
 
 class Check(Record):
     """One comparison with the original."""
 
     label: str = "usual"
+    """Which case this is: a kind of shape, a hard case, a profile or a sample."""
     bodies: tuple[str, ...] = ()
     """Those of If, Loop and Scan nodes that these inputs entered."""
     dimensions: dict[str, int] = Field(default_factory=dict)
+    """The size of each open dimension."""
     input_shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """By the input's name."""
     max_error: float | None = None
+    """The largest of `output_errors`."""
     output_errors: dict[str, float] = Field(default_factory=dict)
+    """Each output's largest error, as a share of its largest magnitude in the original."""
     skipped: str | None = None
     """Why these inputs proved nothing, if so."""
 
@@ -213,8 +253,11 @@ class Environment(Record):
     """Where the checks and timings were made."""
 
     processor: str
+    """The model that the host reports."""
     threads: int
+    """ONNX Runtime's, on both sides."""
     onnxruntime_version: str
+    """The release that ran both sides."""
     gpu: str | None = None
     """For a CUDA target, on a host that has one."""
 
@@ -223,7 +266,9 @@ class StageTime(Record):
     """A stage of the compile, with its time over all rounds."""
 
     name: str
+    """As in a job's `stage`."""
     seconds: float
+    """Without any wait for other compiles."""
 
 
 class Level(Record):
@@ -239,6 +284,7 @@ class Report(Record):
     """What a compile did, how that was checked, and how fast the result is."""
 
     summary: Summary = Field(default_factory=Summary)
+    """The figures to gate on."""
     warnings: tuple[ReportWarning, ...] = ()
     """What to know before using the artifact."""
     target: str | None = None
@@ -271,6 +317,7 @@ class Report(Record):
     fusions: tuple[Fusion, ...] = ()
     """The kernels that do the work of several nodes."""
     kernel_counts: KernelCounts = Field(default_factory=KernelCounts)
+    """How many kernels were built, reused and tuned."""
     checks: tuple[Check, ...] = ()
     """The whole model's comparisons with the original."""
     timings: tuple[Timing, ...] = ()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from pydantic import (
     BeforeValidator,
@@ -35,6 +35,7 @@ def _split(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+_CERTIFICATE_CHECKS = {"required", "optional", "none", "CERT_REQUIRED", "CERT_OPTIONAL", "CERT_NONE"}
 _Names = Annotated[frozenset[str], NoDecode, BeforeValidator(_split)]
 
 
@@ -104,6 +105,9 @@ class Settings(BaseSettings):
     def _a_known_broker(cls, url: str | None) -> str | None:
         if url and not url.startswith(("redis://", "rediss://", "sqlite:///")):
             raise ValueError("it must start with redis://, rediss:// or sqlite:///")
+        # kombu takes a word that it does not know for "none".
+        if not {*parse_qs(urlsplit(url or "").query).get("ssl_cert_reqs", ())} <= _CERTIFICATE_CHECKS:
+            raise ValueError("its ssl_cert_reqs must be required, optional or none")
         return url
 
     @classmethod

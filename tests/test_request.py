@@ -113,3 +113,15 @@ def test_the_shared_types_import_nothing_heavy():
     script = "import sys, kiln.request, kiln.artifact; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not {"tvm", "onnx", "onnxruntime", "numpy"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"model_id": "it\'s, }", "verify": false, "blocklist_ops": ["Erf",],},',
+        "{\u201cmodel_id\u201d: \u201cit's, }\u201d,\u00a0\u2018verify\u2019: False, "
+        "'blocklist_ops': ['Erf']}",
+    ],
+)
+def test_options_take_the_commas_and_quotes_that_hints_do(text):
+    assert Options.parse(text) == Options(model_id="it's, }", verify=False, blocklist_ops=("Erf",))

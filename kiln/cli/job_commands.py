@@ -166,7 +166,10 @@ def _job_rows(job: Job) -> Iterator[Row]:
     yield "Job", job.page
     yield "Model", ", ".join(filter(None, (job.model_name, job.model_id))) or "-"
     if job.state is State.RUNNING:
-        yield "State", f"running on {job.worker}: {job.stage or 'starting'}, {job.progress:.0%}"
+        yield (
+            "State",
+            f"running on {job.worker}: {_with_reason(job.stage or 'starting', job)}, {job.progress:.0%}",
+        )
     else:
         yield "State", _with_reason(job.state, job) + (", from the cache" if job.cached else "")
     yield "Target", job.target

@@ -35,7 +35,8 @@ def download(
                     return
                 file.truncate(0)
             raise ArtifactError(
-                "The download does not match its SHA-256, twice. Something on the way alters it."
+                "The download does not match its SHA-256, twice. The server's copy is damaged, or "
+                "something on the way alters it. Compile the model again."
             )
         finally:
             if not size():

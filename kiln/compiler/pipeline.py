@@ -25,7 +25,7 @@ from kiln.compiler.support import nvcc
 from kiln.compiler.support.progress import Progress, StageClock
 from kiln.errors import InvalidTargetError
 from kiln.options import QUANTISED, Options
-from kiln.report import Report
+from kiln.report import Report, ReportWarning
 from kiln.request import CompileRequest, require_precision
 from kiln.targets import can_run, core_count, is_gpu, levels_of, outdated_driver, resolve_target
 
@@ -38,9 +38,11 @@ def compile_model(
     samples: Sequence[Path] = (),
     progress: Progress = lambda stage, fraction: None,
     stopwatch: Stopwatch = HOST_STOPWATCH,
+    warnings: Sequence[ReportWarning] = (),
 ) -> Report:
     """Write the unpacked artifact into `out_dir`. This forks, so call it from a process without threads."""
     options, stage = request.options, StageClock(progress)
+    stopwatch = replace(stopwatch, waiting=stage.waiting)
     _target(request, needs=None)  # Refuse what can be refused without loading.
     out_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
@@ -67,6 +69,7 @@ def compile_model(
 
         report = assemble_report(result, stage.durations())
         report = with_precision(report, selection, result.against_fp32)
+        report = report.model_copy(update={"warnings": (*warnings, *report.warnings)})
         seal(result.builder, report, scratch / "artifact", out_dir)
     return report
 

@@ -4,13 +4,13 @@ Keys are not content hashes. With those, an upload could adopt a blob just as th
 Every failure is an OSError, whatever the place.
 """
 
+import errno
 import hashlib
 import re
-import shutil
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -28,6 +28,14 @@ class Blob:
     key: str
     size: int
     sha256: str
+
+
+class LostBlobError(OSError):
+    """The store answers, but the blob is missing or is not what was written."""
+
+
+def _go_on() -> None:
+    pass
 
 
 class Sink(Protocol):
@@ -74,11 +82,14 @@ class Blobs(ABC):
         key = uuid.uuid4().hex
         return BlobWriter(key, self._create(name_of(key)))
 
-    def put(self, source: Path) -> Blob:
+    def put(self, source: Path, check: Callable[[], None] = _go_on) -> Blob:
+        """`check` is called between chunks, and raises to stop."""
         writer = self.writer()
         try:
             with source.open("rb") as file:
-                shutil.copyfileobj(file, writer, CHUNK_BYTES)
+                while chunk := file.read(CHUNK_BYTES):
+                    writer.write(chunk)
+                    check()
             return writer.finish()
         except BaseException:
             writer.discard()
@@ -88,9 +99,35 @@ class Blobs(ABC):
         """The bytes `[start:end]`, in chunks. A missing blob raises FileNotFoundError at once."""
         return self._read(name_of(key), start, end)
 
-    def fetch(self, key: str, destination: Path) -> None:
+    def verified(self, blob: Blob, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """As `read`. Of a whole blob, the last chunk comes only if all of it has the right hash."""
+        try:
+            chunks = self.read(blob.key, start, end)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if not self.is_there():  # The whole bucket or mount is gone, and may come back.
+                raise
+            raise LostBlobError(errno.ENOENT, "it is missing") from error
+        if start or end not in (None, blob.size):
+            yield from chunks
+            return
+        digest, size, held = hashlib.sha256(), 0, b""
+        for chunk in chunks:
+            if (size := size + len(chunk)) > blob.size:
+                break
+            if held:
+                yield held
+            digest.update(held := chunk)
+        if (size, digest.hexdigest()) != (blob.size, blob.sha256):
+            raise LostBlobError(errno.EIO, "it does not match its SHA-256")
+        yield held
+
+    def fetch(self, blob: Blob, destination: Path, check: Callable[[], None] = _go_on) -> None:
         # A copy, since onnx refuses external data behind a link of either kind.
-        self._download(name_of(key), destination)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with destination.open("wb") as file:
+            for chunk in self.verified(blob):
+                file.write(chunk)
+                check()
 
     def delete(self, key: str) -> None:
         self._delete(name_of(key))
@@ -129,6 +166,14 @@ class Blobs(ABC):
     @abstractmethod
     def writable(self) -> bool:
         """A quick check for readiness."""
+
+    def is_there(self) -> bool:
+        """Whether the place exists and answers, even if it is full."""
+        return self.writable()
+
+    def takes_writes(self) -> bool:
+        """As `writable`, and as quick, but it may write to be sure."""
+        return self.writable()
 
     @abstractmethod
     def _create(self, name: str) -> Sink: ...

@@ -7,15 +7,14 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import Double, Engine, create_engine, event, func, make_url, select
-from sqlalchemy.exc import ArgumentError, OperationalError
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from kiln.settings import SettingsError
+from kiln.store import postgres
 
 _MIGRATION_LOCK = 0x6B696C6E  # "kiln"
-_POOL_SIZE = 10
-_IDLE_TRANSACTION_SECONDS = 10
 
 
 class Now(FunctionElement[float]):
@@ -38,20 +37,26 @@ def _now_in_postgresql(*_: Any, **__: Any) -> str:
 def open_database(url: str) -> Engine:
     """Connect, and bring the schema up to date. Any number of processes may do so at once."""
     try:
-        engine = _create_engine(url)
-        _migrate(engine)
+        migrating = _create_engine(url, limits_waits=False)  # A migration takes as long as it takes.
+        _migrate(migrating)
+        migrating.dispose()
     except (ArgumentError, OperationalError) as error:
         cause = getattr(error, "orig", error)
         raise SettingsError(f"The database cannot be opened. Check KILN_DATABASE_URL. {cause}") from error
     except CommandError as error:
         raise SettingsError(f"A newer Kiln has upgraded this database. Upgrade Kiln. {error}") from error
-    return engine
+    return _create_engine(url, limits_waits=True)
 
 
-def _create_engine(url: str) -> Engine:
+def is_away(error: DBAPIError) -> bool:
+    """Whether the same statement may well succeed later."""
+    return isinstance(error, OperationalError) or error.connection_invalidated
+
+
+def _create_engine(url: str, *, limits_waits: bool) -> Engine:
     backend = make_url(url).get_backend_name()
     if backend == "postgresql":
-        return _create_postgresql_engine(url)
+        return postgres.create_engine(url, limits_waits=limits_waits)
     if backend != "sqlite":
         raise SettingsError(
             f"KILN_DATABASE_URL must start with sqlite:// or postgresql://, not {backend}://."
@@ -59,27 +64,6 @@ def _create_engine(url: str) -> Engine:
     # The rollback journal stays: before SQLite 3.51.3, WAL has a reported race between connections.
     engine = create_engine(url, connect_args={"timeout": 30})
     event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA foreign_keys = ON"))
-    return engine
-
-
-def _create_postgresql_engine(url: str) -> Engine:
-    # A server whose host has gone sends no reset. These notice that within about 15 s.
-    liveness = {"keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
-    # No overflow: under load it would open and close a connection for each query.
-    engine = create_engine(
-        url,
-        pool_pre_ping=True,
-        pool_size=_POOL_SIZE,
-        max_overflow=0,
-        connect_args={"connect_timeout": 5, **liveness},
-    )
-
-    @event.listens_for(engine, "connect")
-    def limit_idle_transactions(connection: Any, _: object) -> None:
-        # A process frozen in mid-transaction would otherwise hold its job's row against the sweeper.
-        connection.execute(f"SET idle_in_transaction_session_timeout = '{_IDLE_TRANSACTION_SECONDS}s'")
-        connection.commit()
-
     return engine
 
 

@@ -9,6 +9,7 @@ from kiln.store.files import JobFile, Role
 
 # These options do not change the artifact.
 _NOT_IN_CACHE_KEY = {"model_id", "timeout_seconds", "cache"}
+_SINCE_FIRST_RELEASE = ("constants", "name", "run_timeout_ms")
 
 
 def cache_key(owner: str, request: CompileRequest, files: Sequence[JobFile]) -> str:
@@ -18,7 +19,9 @@ def cache_key(owner: str, request: CompileRequest, files: Sequence[JobFile]) -> 
 
 
 def request_digest(request: CompileRequest, files: Sequence[JobFile]) -> str:
-    return _digest([request.model_dump(mode="json"), _contents(files)])
+    """A retry gives the same digest after an upgrade, so later options count only where they are set."""
+    unset = {name for name in _SINCE_FIRST_RELEASE if not getattr(request.options, name)}
+    return _digest([request.model_dump(mode="json", exclude={"options": unset}), _contents(files)])
 
 
 def _contents(files: Sequence[JobFile]) -> object:

@@ -1,8 +1,10 @@
 """The Celery queue. A message carries only a job's id, so it may be lost or doubled without harm."""
 
 import logging
+import os
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
 from celery import Celery
 from filelock import FileLock
@@ -17,6 +19,11 @@ TASK = "kiln.compile"
 UNVERIFIED_QUEUE = "kiln.unverified"
 UNVERIFIED_CUDA_QUEUE = "kiln.unverified-cuda"
 
+# Celery lets these win over its configuration, and they are another program's.
+_CELERY_VARIABLES = (
+    "CELERY_BROKER_URL", "CELERY_BROKER_READ_URL", "CELERY_BROKER_WRITE_URL", "CELERY_RESULT_BACKEND",
+    "CELERY_CONFIG_MODULE", "CELERY_LOADER",
+)  # fmt: skip
 _PUBLISH_TIMEOUT_SECONDS = 2
 _SQLITE_OPTIONS = {"connect_args": {"timeout": 30}}
 _REDIS_OPTIONS = {
@@ -48,6 +55,14 @@ def queues_of(worker: Announcement) -> list[str]:
     return [*(f"kiln.{target}" for target in worker.targets), UNVERIFIED_QUEUE, *builds_cuda]
 
 
+def _verifying(url: str) -> str:
+    """Left to itself, kombu accepts any certificate."""
+    parts = urlsplit(url)
+    if parts.scheme != "rediss" or "ssl_cert_reqs" in parse_qs(parts.query):
+        return url
+    return parts._replace(query="&".join(filter(None, [parts.query, "ssl_cert_reqs=required"]))).geturl()
+
+
 class SqliteTransport(sql_transport.Transport):  # type: ignore[misc]
     """kombu's SQL transport, quicker to notice a message or a shutdown."""
 
@@ -61,9 +76,11 @@ class SqliteTransport(sql_transport.Transport):  # type: ignore[misc]
 class Doorbell:
     def __init__(self, url: str) -> None:
         self._sqlite_file = make_url(url).database if url.startswith("sqlite:") else None
+        for name in _CELERY_VARIABLES:
+            os.environ.pop(name, None)
         self.app = Celery("kiln", set_as_current=False)
         self.app.conf.update(
-            broker_url=url,
+            broker_url=_verifying(url),
             broker_transport=SqliteTransport if self._sqlite_file else None,
             broker_transport_options=_SQLITE_OPTIONS if self._sqlite_file else _REDIS_OPTIONS,
             broker_connection_max_retries=None,

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from kiln.disk import write_problem
 from kiln.store.blobs import CHUNK_BYTES, Blobs, Sink, name_of
 
 
@@ -18,7 +19,10 @@ class FolderBlobs(Blobs):
         return self._folder / name_of(key)
 
     def writable(self) -> bool:
-        return os.access(self._folder, os.W_OK)
+        return self.is_there() and write_problem(self._folder) is None
+
+    def is_there(self) -> bool:
+        return self._folder.is_dir()
 
     def _create(self, name: str) -> Sink:
         return _FileSink(self._folder / name)

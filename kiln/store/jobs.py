@@ -13,6 +13,7 @@ from sqlalchemy import (
     and_,
     bindparam,
     delete,
+    false,
     func,
     insert,
     or_,
@@ -84,6 +85,9 @@ class Jobs:
             "cache_key": admission.cache_key,
             "idempotency_key": admission.idempotency_key,
             "request_digest": admission.request_digest,
+            "file_names": {
+                role: [f.name for f in files if f.role is role] for role in (Role.DATA, Role.SAMPLES)
+            },
         } | columns
         with self._engine.begin() as connection:
             admit(connection, owner, admission)
@@ -116,6 +120,13 @@ class Jobs:
             **{name: entry[name] for name in ("worker", "summary", "warnings")},
         )
 
+    def require_writable(self) -> None:
+        """Raises what a write would, and changes nothing."""
+        with self._engine.connect() as connection:
+            if connection.dialect.name == "postgresql":  # In SQLite it would wait for the write lock.
+                connection.execute(update(jobs).where(false()).values(progress=0))
+            connection.execute(select(jobs.c.id).limit(1))
+
     def check_room(self, owner: str, max_queued: int) -> None:
         with self._engine.connect() as connection:
             check_room(connection, owner, max_queued)
@@ -138,11 +149,24 @@ class Jobs:
         rows = self._rows(query.order_by(jobs.c.finished_at.desc()).limit(_CACHE_CANDIDATES))
         return next((row for row in rows if row["fingerprint"] in fingerprints), None)
 
+    def forget_cache_entries(self, blob: str) -> None:
+        """No later job is answered with a result that includes this blob."""
+        naming = select(job_files.c.job_id).where(job_files.c.blob == blob)
+        with self._engine.begin() as connection:
+            connection.execute(update(jobs).where(jobs.c.id.in_(naming)).values(fingerprint=None))
+
     def page(
-        self, limit: int, before: tuple[float, str] | None = None, **filters: str | None
+        self,
+        limit: int,
+        before: tuple[float, str] | None = None,
+        search: str | None = None,
+        **filters: str | None,
     ) -> Sequence[RowMapping]:
         """Newest first, from the `(created_at, id)` of the last page's end. A filter of None is left out."""
         query = _ROWS.where(*(jobs.c[name] == value for name, value in filters.items() if value is not None))
+        if search:
+            texts = (column.icontains(search, autoescape=True) for column in (jobs.c.model_id, _MODEL.c.name))
+            query = query.where(or_(jobs.c.id.istartswith(search, autoescape=True), *texts))
         if before is not None:
             query = query.where(tuple_(jobs.c.created_at, jobs.c.id) < before)
         return self._rows(query.order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit))

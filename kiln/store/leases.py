@@ -14,12 +14,13 @@ from enum import Enum, auto
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Engine, and_, exists, func, insert, select, update
+from sqlalchemy.dialects import postgresql, sqlite
 
 from kiln.job import Notice, State
 from kiln.report import Report
 from kiln.store.database import Now
 from kiln.store.files import JobFile, attach_files
-from kiln.store.schema import job_logs, jobs, workers
+from kiln.store.schema import job_logs, jobs, turns, workers
 
 MAX_ATTEMPTS = 3
 
@@ -45,6 +46,7 @@ class Lease:
     attempt: int
     worker: str
     request_json: str
+    setbacks: int = 0
 
 
 class Standing(Enum):
@@ -66,10 +68,22 @@ class Leases:
         }
 
     def first_in_line(self, job_id: str, queues: Collection[str]) -> str | None:
-        """The oldest job that waits in `queues`, for as long as `job_id` waits too."""
+        """The next job in `queues`, for as long as `job_id` waits too.
+
+        It is the oldest job of the owner who has gone longest without a turn.
+        """
         named = jobs.alias()
         still_waits = exists().where(named.c.id == job_id, named.c.state == State.QUEUED)
-        query = select(jobs.c.id).where(jobs.c.state == State.QUEUED, jobs.c.queue.in_(queues), still_waits)
+        waiting = and_(jobs.c.state == State.QUEUED, jobs.c.queue.in_(queues))
+        next_owner = (
+            select(jobs.c.owner)
+            .outerjoin(turns, turns.c.owner == jobs.c.owner)
+            .where(waiting, still_waits)
+            .group_by(jobs.c.owner)
+            .order_by(func.coalesce(func.max(turns.c.taken_at), 0), func.min(jobs.c.created_at))
+            .limit(1)
+        )
+        query = select(jobs.c.id).where(waiting, jobs.c.owner == next_owner.correlate(None).scalar_subquery())
         with self._engine.connect() as connection:
             first: str | None = connection.scalar(query.order_by(jobs.c.created_at, jobs.c.id).limit(1))
         return first
@@ -79,15 +93,18 @@ class Leases:
             update(jobs)
             .where(jobs.c.id == job_id, jobs.c.state == State.QUEUED)
             .values(state=State.RUNNING, attempts=jobs.c.attempts + 1, worker=worker, started_at=Now())
-            .values(self._renewed)
-            .returning(jobs.c.attempts, jobs.c.request)
+            .values(handed_back=None, **self._renewed)
+            .returning(jobs.c.attempts, jobs.c.request, jobs.c.owner, jobs.c.setbacks)
         )
         with self._transaction() as connection:
             row = connection.execute(claim).first()
             if row is None:
                 return None
+            upsert = (postgresql if connection.dialect.name == "postgresql" else sqlite).insert(turns)
+            turn = upsert.values(owner=row.owner, taken_at=Now())
+            connection.execute(turn.on_conflict_do_update(index_elements=["owner"], set_={"taken_at": Now()}))
             _append_log(connection, job_id, f"Attempt {row.attempts} on {worker}\n")
-        return Lease(job_id, row.attempts, worker, row.request)
+        return Lease(job_id, row.attempts, worker, row.request, row.setbacks)
 
     def renew(self, lease: Lease, stage: str | None, progress: float, log: str = "") -> Standing:
         renewal = update(jobs).where(_held(lease)).values(stage=stage, progress=progress, **self._renewed)
@@ -116,11 +133,14 @@ class Leases:
     def cancel(self, lease: Lease) -> bool:
         return self._write(lease, state=State.CANCELLED, **self._ended)
 
-    def release(self, lease: Lease) -> bool:
+    def release(self, lease: Lease, why: str | None = None, *, is_setback: bool = False) -> bool:
         """Hand the job back without spending an attempt, or end it if it was asked to cancel."""
-        requeue = update(jobs).where(_held(lease), ~jobs.c.cancel_requested)
+        requeue = update(jobs).where(_held(lease), ~jobs.c.cancel_requested).values(_REQUEUED)
+        counts = {"attempts": jobs.c.attempts - 1, "setbacks": jobs.c.setbacks + int(is_setback)}
         with self._transaction() as connection:
-            requeued = connection.execute(requeue.values(attempts=jobs.c.attempts - 1, **_REQUEUED)).rowcount
+            requeued = connection.execute(requeue.values(handed_back=why, **counts)).rowcount
+            if requeued and why:
+                _append_log(connection, lease.job_id, f"Handed back: {why}\n")
         return bool(requeued) or self.cancel(lease)
 
     def reap(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
@@ -24,17 +25,11 @@ logger = logging.getLogger(__name__)
 
 class S3Blobs(Blobs):
     def __init__(self, url: str) -> None:
-        # Plain HTTP is used only where the operator wrote an endpoint that starts with http://.
         try:
-            self._bucket = S3Store.from_url(
-                url,
-                # `timeout` covers a whole body, which a slow client may take hours to download.
-                client_options={"allow_http": True, "timeout": "24h", "read_timeout": "60s"},
-                retry_config={"max_retries": 6, "retry_timeout": timedelta(minutes=2)},
-            )
-            self._impatient = S3Store.from_url(
-                url, client_options={"allow_http": True, "timeout": "3s"}, retry_config={"max_retries": 0}
-            )
+            # `timeout` covers a whole body, which a slow client may take hours to download.
+            self._writing = _open(url, retries=6, timeout="24h", read_timeout="60s")
+            self._bucket = _open(url, retries=2, timeout="24h", read_timeout="15s")
+            self._impatient = _open(url, retries=0, timeout="3s")
         except (BaseError, ValueError) as error:
             raise SettingsError(
                 f"S3 cannot be set up. Check KILN_STORAGE_URL and the AWS_* variables. {_first_line(error)}"
@@ -47,12 +42,19 @@ class S3Blobs(Blobs):
             return True
         return False
 
+    def takes_writes(self) -> bool:
+        with suppress(OSError), _as_os_errors():
+            self._impatient.put("probe", b"")
+            self._impatient.delete("probe")
+            return True
+        return False
+
     def _create(self, name: str) -> Sink:
-        return _ObjectSink(self._bucket, name)
+        return _ObjectSink(self._writing, name)
 
     def _publish(self, name: str, source: Path) -> None:
         with _as_os_errors():
-            self._bucket.put(name, source, chunk_size=PART_BYTES, max_concurrency=_PARTS_IN_FLIGHT)
+            self._writing.put(name, source, chunk_size=PART_BYTES, max_concurrency=_PARTS_IN_FLIGHT)
 
     def _read(self, name: str, start: int, end: int | None) -> Iterator[bytes]:
         with _as_os_errors():
@@ -74,6 +76,17 @@ class S3Blobs(Blobs):
             self._bucket.delete(name)
 
 
+def _open(url: str, retries: int, **timeouts: str) -> S3Store:
+    # Plain HTTP is used only where the operator wrote an endpoint that starts with http://.
+    options: Any = {"allow_http": True, **timeouts}
+    return S3Store.from_url(
+        url,
+        config={"disable_bulk_delete": True},  # Some providers lack that call.
+        client_options=options,
+        retry_config={"max_retries": retries, "retry_timeout": timedelta(seconds=20 * retries)},
+    )
+
+
 def _chunks(stream: Iterable[bytes]) -> Iterator[bytes]:
     with _as_os_errors():
         yield from map(bytes, stream)
@@ -86,7 +99,7 @@ def _as_os_errors() -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise FileNotFoundError(errno.ENOENT, "No such object or bucket in S3") from error
-    except BaseError as error:
+    except (BaseError, TimeoutError) as error:
         logger.warning("A request to S3 failed: %s", _first_line(error))
         raise OSError(errno.EIO, "S3 refused the request or did not answer") from error
 

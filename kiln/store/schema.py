@@ -52,6 +52,11 @@ jobs = Table(
     Column("summary", JSON(none_as_null=True)),
     Column("warnings", JSON, nullable=False, default=()),
     Column("error", JSON(none_as_null=True)),
+    # How often storage failed it while the worker's own probes passed, and why it was last handed back.
+    Column("setbacks", Integer, nullable=False, server_default="0"),
+    Column("handed_back", Text),
+    # Those of its data and samples, by role. They repeat job_files, so that a status poll is one query.
+    Column("file_names", JSON),
     Index("jobs_by_age", "created_at", "id"),
     Index("jobs_by_state", "state", "created_at", "id"),
     Index("jobs_by_owner", "owner", "created_at", "id"),
@@ -93,4 +98,10 @@ workers = Table(
     Column("targets", JSON, nullable=False),
     Column("fingerprint", JSON, nullable=False),
     Column("seen_at", Double, nullable=False),
+    Column("problem", Text),  # why it takes no jobs
+)
+
+# When a job of each owner's last started.
+turns = Table(
+    "turns", metadata, Column("owner", Text, primary_key=True), Column("taken_at", Double, nullable=False)
 )

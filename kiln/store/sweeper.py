@@ -12,6 +12,7 @@ from kiln.settings import Settings
 from kiln.store import Store
 
 _BATCH = 100
+_PARTING_SECONDS = 0.5
 _TIDY_SECONDS = 3600
 # Ringing often for a long backlog would only flood the broker with duplicates.
 _BACKLOG_RING_SECONDS = 600
@@ -22,10 +23,14 @@ logger = logging.getLogger(__name__)
 
 
 def sweep(store: Store, *, reap: bool = True) -> None:
-    """Requeue expired leases, ring for jobs that wait, and remove expired jobs."""
+    """Requeue expired leases, and ring for jobs that wait."""
     if reap:
         store.leases.reap()
     ring_again(store, _BACKLOG_RING_SECONDS)
+
+
+def expire(store: Store) -> None:
+    """Remove expired jobs. Apart from the sweep, so that a frozen blob store holds up no lease."""
     delete_unnamed(store, store.jobs.remove_expired(_BATCH))
 
 
@@ -64,13 +69,17 @@ def sweeping(store: Store, settings: Settings) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(repeating("sweep", sweep_fairly, settings.sweep_seconds))
-        stack.enter_context(repeating("tidy", lambda: tidy(store), _TIDY_SECONDS))
+        stack.enter_context(repeating("expiry", lambda: expire(store), settings.sweep_seconds, joins=False))
+        stack.enter_context(repeating("tidy", lambda: tidy(store), _TIDY_SECONDS, joins=False))
         yield
 
 
 @contextmanager
-def repeating(name: str, step: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Run `step` in a thread, at once and then at intervals, while the block lasts."""
+def repeating(name: str, step: Callable[[], None], seconds: float, *, joins: bool = True) -> Iterator[None]:
+    """Run `step` in a thread, at once and then at intervals, while the block lasts.
+
+    Unless it `joins`, the block's end waits only a moment for a step, which may hang on the blob store.
+    """
     done = threading.Event()
 
     def repeat() -> None:
@@ -87,4 +96,4 @@ def repeating(name: str, step: Callable[[], None], seconds: float) -> Iterator[N
         yield
     finally:
         done.set()
-        thread.join()
+        thread.join(None if joins else _PARTING_SECONDS)

@@ -16,6 +16,7 @@ class Announcement:
     targets: list[str]
     # All that makes one worker's artifacts and timings differ from another's.
     fingerprint: dict[str, str | int]
+    problem: str | None = None  # why it is unwell, and takes no jobs
 
 
 class Workers:
@@ -25,7 +26,12 @@ class Workers:
 
     def announce(self, worker: Announcement) -> None:
         """Say that the worker is alive. This holds for as long as a lease does."""
-        values = {"targets": worker.targets, "fingerprint": worker.fingerprint, "seen_at": Now()}
+        values = {
+            "targets": worker.targets,
+            "fingerprint": worker.fingerprint,
+            "problem": worker.problem,
+            "seen_at": Now(),
+        }
         with self._engine.begin() as connection:
             if not connection.execute(update(workers).filter_by(name=worker.name).values(values)).rowcount:
                 connection.execute(insert(workers).values(name=worker.name, **values))
@@ -38,7 +44,7 @@ class Workers:
         query = select(workers).where(workers.c.seen_at > Now() - self._lease_seconds)
         with self._engine.connect() as connection:
             rows = connection.execute(query.order_by(workers.c.name))
-            return [Announcement(row.name, row.targets, row.fingerprint) for row in rows]
+            return [Announcement(row.name, row.targets, row.fingerprint, row.problem) for row in rows]
 
     def forget_dead(self) -> None:
         with self._engine.begin() as connection:

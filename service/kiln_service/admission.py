@@ -1,13 +1,18 @@
 """What a whole upload becomes: the job of an earlier try, a result from the cache, or a queued job."""
 
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 
+from sqlalchemy import RowMapping
 from sqlalchemy.exc import DBAPIError
 
 from kiln.errors import InvalidRequestError
+from kiln.store import Store
 from kiln.store.admission import Admission, DuplicateKeyError, JobNotFoundError
+from kiln.store.blobs import LostBlobError
 from kiln.store.digests import cache_key, request_digest
 from kiln.store.doorbell import queue_for
 from kiln.store.files import Role
@@ -56,7 +61,7 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
     files = form.files
     if form.source_job:
         find_row(store, caller, form.source_job)
-        files = [*store.jobs.files(form.source_job, Role.MODEL, Role.DATA), *files]
+        files = form.with_earlier(store.jobs.files(form.source_job, Role.MODEL, Role.DATA, Role.SAMPLES))
     key = cache_key(caller.owner, request, files)
     admission = Admission(
         cache_key=key,
@@ -67,7 +72,7 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
     )
     try:
         fingerprints = [worker.fingerprint for worker in serving(queue, live)]
-        if request.options.cache and (entry := store.jobs.cache_entry(key, fingerprints)):
+        if request.options.cache and (entry := _whole_entry(store, key, fingerprints)):
             with suppress(JobNotFoundError):  # The entry was removed just now.
                 name = next(file.name for file in files if file.role is Role.MODEL)
                 job_id = store.jobs.create_cached(request, name, entry, admission, service.retention_seconds)
@@ -82,3 +87,17 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
                 code="idempotency_key_reused",
             ) from None
         return Admitted(earlier["id"], queue, Disposition.REPLAYED)
+
+
+def _whole_entry(store: Store, key: str, fingerprints: Sequence[object]) -> RowMapping | None:
+    """A result is read through before it answers another job."""
+    if (entry := store.jobs.cache_entry(key, fingerprints)) is None:
+        return None
+    for file in store.jobs.files(entry["id"], Role.ARTIFACT, Role.REPORT):
+        try:
+            deque(store.blobs.verified(file.blob), maxlen=0)
+        except OSError as error:
+            if isinstance(error, LostBlobError):
+                store.jobs.forget_cache_entries(file.blob.key)
+            return None
+    return entry

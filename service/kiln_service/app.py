@@ -36,6 +36,7 @@ def create_app(store: Store, settings: Settings, is_stopping: Callable[[], bool]
         version=version("onnx-kiln"),
         description=openapi.DESCRIPTION,
         openapi_tags=openapi.TAGS,
+        servers=[{"url": "."}],  # Relative, so that the routes can be tried below a proxy's prefix.
         docs_url=None,  # FastAPI's own page loads its scripts from a CDN.
         redoc_url=None,
         responses=openapi.documented("forbidden_host", "forbidden_origin", "internal_error"),

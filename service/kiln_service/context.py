@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, cast
+from typing import Annotated, TypeVar, cast
 from urllib.parse import unquote
 
-from anyio import CapacityLimiter, to_thread
+from anyio import CapacityLimiter, fail_after, to_thread
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
@@ -14,6 +14,10 @@ from kiln.store import Store
 from kiln_service.access import Caller, Keyring
 from kiln_service.metrics import Metrics
 from kiln_service.watcher import Watcher
+
+BLOB_SECONDS = 20
+
+Result = TypeVar("Result")
 
 _BEARER = HTTPBearer(auto_error=False, description="A key from KILN_API_KEYS, if the service has any.")
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
@@ -30,6 +34,7 @@ class Service:
     # status poll. Polls get few: more would only fight the event loop for the interpreter.
     poll_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(4))
     upload_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(8))
+    blob_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(64))
     broker_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(2))
 
     @classmethod
@@ -39,6 +44,11 @@ class Service:
     @property
     def retention_seconds(self) -> float:
         return self.settings.retention_hours * 3600
+
+    async def in_blob_store(self, call: Callable[[], Result], seconds: float | None = BLOB_SECONDS) -> Result:
+        """The call is left behind when the time is up, the caller goes away or the API stops."""
+        with fail_after(seconds):
+            return await to_thread.run_sync(call, abandon_on_cancel=True, limiter=self.blob_threads)
 
     async def ring(self, job_id: str, queue: str) -> None:
         await to_thread.run_sync(self.store.ring, job_id, queue, limiter=self.broker_threads)

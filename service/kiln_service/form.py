@@ -1,5 +1,6 @@
 """The parts of `POST /compile`: what each may hold, and where its bytes go."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import PurePosixPath
@@ -21,7 +22,16 @@ FILE_PARTS = {
     Role.SAMPLES: "An .npz of real inputs, to check and time with.",
 }
 TEXT_PARTS = {
-    "source_job": "In place of model and data: the id of an earlier job, whose upload is used again.",
+    "source_job": "In place of model: the id of an earlier job, whose model and data are used again. Data that "
+    ""
+    ""
+    ""
+    ""
+    ""
+    "is sent "
+    "too is added, or replaces the file of its name.",
+    "source_samples": "Which of that job's samples are used again: `all`, or their positions from 0, as in "
+    "`0,2`.",
     "shape_hints": "Sizes or ranges for inputs and named dimensions, such as `input_ids:1x128`, "
     '`batch_size=1..8,sequence_length=128` or `{"input_ids": [1, 128]}`; or the text of a shape log.',
     "target": f"The processor to build for: {', '.join(TARGETS)} or cuda-sm_NN. The default, cpu, is the "
@@ -76,12 +86,32 @@ class Form:
 
     def finish(self) -> CompileRequest:
         uploaded = [file for file in self.files if file.role is not Role.SAMPLES]
-        if self.source_job and uploaded:
-            raise InvalidRequestError("source_job stands in for model and data. Send one or the other.")
+        if self.source_job and any(file.role is Role.MODEL for file in uploaded):
+            raise InvalidRequestError("source_job stands in for model. Send one or the other.")
+        if self._texts.get("source_samples", "").strip() and not self.source_job:
+            raise InvalidRequestError("source_samples needs source_job, the job that has them.")
         if not self.source_job and sum(file.role is Role.MODEL for file in uploaded) != 1:
             raise InvalidRequestError("Send exactly one part named model, as in: curl -F model=@model.onnx")
         _check_paths([file.name for file in uploaded])
         return self._request()
+
+    def with_earlier(self, earlier: Sequence[JobFile]) -> list[JobFile]:
+        """The form's files, and what it takes from those of `source_job`."""
+        replaced = {file.name for file in self.files if file.role is Role.DATA}
+        kept = [
+            f for f in earlier if f.role is Role.MODEL or (f.role is Role.DATA and f.name not in replaced)
+        ]
+        samples = {str(n): file for n, file in enumerate(f for f in earlier if f.role is Role.SAMPLES)}
+        words = self._texts.get("source_samples", "").lower().replace(",", " ").split()
+        positions = list(samples) if words == ["all"] else list(dict.fromkeys(words))
+        if unknown := [word for word in positions if word not in samples]:
+            raise InvalidRequestError(
+                f"source_samples cannot take {quote(unknown[0])}: that job has {len(samples)} "
+                "samples, counted from 0."
+            )
+        files = [*kept, *(samples[word] for word in positions), *self.files]
+        _check_paths([file.name for file in files if file.role is not Role.SAMPLES])
+        return files
 
     def _request(self, *, with_hints: bool = True) -> CompileRequest:
         hints = self._texts.get("shape_hints") if with_hints else None

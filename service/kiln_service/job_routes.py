@@ -10,6 +10,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.sse import EventSourceResponse
 from sqlalchemy.exc import SQLAlchemyError
+from starlette.concurrency import run_in_threadpool
 
 from kiln.job import Job, JobPage, State
 from kiln.logs import about_job
@@ -22,6 +23,7 @@ from kiln_service.views import find_row, show_job, show_jobs
 MAX_WAIT_SECONDS = 3600
 MAX_PAGE_SIZE = 1000
 
+_DELETING_SECONDS = 3
 _CURSOR = struct.Struct(">d16s")  # The creation time and the id of a page's last job.
 _NO_SUCH_JOB = documented("job_not_found")
 
@@ -43,6 +45,18 @@ def list_jobs(
     model_id: Annotated[
         str | None, Query(max_length=200, pattern=r"^[^\x00]*$", description="Only jobs with this label.")
     ] = None,
+    search: Annotated[
+        str | None,
+        Query(
+            max_length=200,
+            pattern=r"^[^\x00]*$",
+            description="Only jobs whose id starts with this, or whose label or model's name holds it.",
+        ),
+    ] = None,
+    idempotency_key: Annotated[
+        str | None,
+        Query(pattern=r"^[ -~]{0,255}$", description="Only the job that was sent with this Idempotency-Key."),
+    ] = None,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE, description="The most jobs in the answer.")] = 100,
     cursor: Annotated[
         str | None, Query(pattern=r"^([0-9a-f]{48})?$", description="The last page's next_cursor.")
@@ -54,7 +68,8 @@ def list_jobs(
         created_at, job_id = _CURSOR.unpack(bytes.fromhex(cursor))
         before = created_at, job_id.hex()
     owner = None if caller.is_admin else caller.owner
-    rows = service.store.jobs.page(limit + 1, before, owner=owner, state=state, model_id=model_id or None)
+    filters = {"state": state, "model_id": model_id or None, "idempotency_key": idempotency_key or None}
+    rows = service.store.jobs.page(limit + 1, before, (search or "").strip(), owner=owner, **filters)
     next_cursor = None
     if len(rows) > limit:
         last = rows[limit - 1]
@@ -129,14 +144,14 @@ def cancel_job(job_id: JobId, response: Response, service: CurrentService, calle
 @router.delete(
     "/jobs/{job_id}", status_code=204, response_description="The job is gone.", responses=_NO_SUCH_JOB
 )
-def delete_job(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> None:
+async def delete_job(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> None:
     """Remove a job, stopping it if it runs, and those of its files that no other job shares."""
     store = service.store
-    find_row(store, caller, job_id)
-    keys = store.jobs.remove(job_id)
+    await run_in_threadpool(find_row, store, caller, job_id)
+    keys = await run_in_threadpool(store.jobs.remove, job_id)
     with about_job(job_id):
         logger.info("Job %s was deleted", job_id, extra={"owner": caller.owner})
         try:
-            delete_unnamed(store, keys)
+            await service.in_blob_store(lambda: delete_unnamed(store, keys), _DELETING_SECONDS)
         except OSError as error:
-            logger.warning("The files of job %s are left to the sweeper: %s", job_id, error)
+            logger.warning("The files of job %s are left to the sweeper: %r", job_id, error)

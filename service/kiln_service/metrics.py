@@ -88,12 +88,16 @@ class _StoreCollector(Collector):
         states = {state.value: tally.by_state.get(state, 0) for state in State}
         depths = {queue: depth for queue, (depth, _) in tally.waiting.items()}
         ages = {queue: age for queue, (_, age) in tally.waiting.items()}
-        workers = Tally(target for worker in self._store.workers.live() for target in worker.targets)
+        live = self._store.workers.live()
+        workers = Tally(target for worker in live if not worker.problem for target in worker.targets)
         return [
             _gauge("kiln_jobs", "Stored jobs.", "state", states),
             _gauge("kiln_queued_jobs", "Jobs that wait.", "queue", depths),
             _gauge("kiln_oldest_queued_seconds", "The age of the oldest job that waits.", "queue", ages),
             _gauge("kiln_workers", "Live workers that serve a target.", "target", workers),
+            GaugeMetricFamily(
+                "kiln_unwell_workers", "Live workers that take no jobs.", sum(bool(w.problem) for w in live)
+            ),
         ]
 
 

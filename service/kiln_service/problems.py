@@ -12,6 +12,7 @@ from sqlalchemy import exc as sql_errors
 from starlette.exceptions import HTTPException
 
 from kiln.errors import InvalidRequestError, KilnError
+from kiln.store.database import is_away
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -23,6 +24,7 @@ CODES = {
     "job_not_found": (404, "The job does not exist, or is another owner's."),
     "upload_stalled": (408, "The upload sent nothing for too long."),
     "job_not_succeeded": (409, "The job has no artifact or report."),
+    "result_lost": (410, "The stored artifact or report is missing or damaged."),
     "limit_exceeded": (413, "The upload is past one of /limits."),
     "unsupported_media_type": (415, "The body is not multipart/form-data."),
     "range_not_satisfiable": (416, "The range lies outside the artifact."),
@@ -79,9 +81,11 @@ def install(app: FastAPI) -> None:
         code = HTTPStatus(error.status_code).name.lower()
         return _problem(error.status_code, code, f"{error.detail}. /docs lists the routes.", error.headers)
 
-    @app.exception_handler(sql_errors.OperationalError)
+    @app.exception_handler(sql_errors.DBAPIError)
     @app.exception_handler(sql_errors.TimeoutError)
     async def database_away(_: Request, error: Exception) -> Response:
+        if isinstance(error, sql_errors.DBAPIError) and not is_away(error):
+            raise error
         cause = getattr(error, "orig", error)
         logger.warning("The database is unavailable: %s", cause)
         if (
@@ -95,7 +99,7 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(OSError)
     async def storage_away(_: Request, error: OSError) -> Response:
-        logger.warning("The blob store is unavailable: %s", error)
+        logger.warning("The blob store is unavailable: %r", error)
         return answer(
             KilnError("The service cannot read its storage. Try again shortly.", code="unavailable")
         )

@@ -1,16 +1,19 @@
 """Fetching what a job made."""
 
 import re
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
+from starlette.concurrency import run_in_threadpool
 
 from kiln.errors import KilnError
 from kiln.report import Report
+from kiln.store.blobs import Blob, LostBlobError
 from kiln.store.files import Role
 from kiln_service import problems
-from kiln_service.context import CurrentCaller, CurrentService, DownloadingCaller
+from kiln_service.context import CurrentCaller, CurrentService, DownloadingCaller, Service
 from kiln_service.job_routes import JobId
 from kiln_service.openapi import Responses, documented, header
 from kiln_service.views import find_result, find_row
@@ -20,7 +23,7 @@ _ONE_RANGE = re.compile(r"bytes=\s*([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
 
 _BYTES = {_ZIP: {"schema": {"type": "string", "format": "binary"}}}
 _ETAG = header("ETag", "The zip's SHA-256, in quotes.")
-_NO_RESULT = documented("job_not_found", "job_not_succeeded")
+_NO_RESULT = documented("job_not_found", "job_not_succeeded", "result_lost")
 _ARTIFACT: Responses = {
     200: {"description": "The whole zip.", "content": _BYTES, "headers": _ETAG},
     206: {
@@ -38,7 +41,7 @@ router = APIRouter(tags=["results"])
 
 @router.head("/jobs/{job_id}/artifact", response_class=Response, responses=_ARTIFACT, name="head_artifact")
 @router.get("/jobs/{job_id}/artifact", response_class=Response, responses=_ARTIFACT)
-def get_artifact(
+async def get_artifact(
     job_id: JobId,
     request: Request,
     service: CurrentService,
@@ -48,7 +51,7 @@ def get_artifact(
     if_none_match: Annotated[str, Header(description="ETags that the caller already has.")] = "",
 ) -> Response:
     """The zip, once the job has succeeded."""
-    blob = find_result(service.store, caller, job_id, Role.ARTIFACT)
+    blob = await run_in_threadpool(find_result, service.store, caller, job_id, Role.ARTIFACT)
     etag = f'"{blob.sha256}"'
     headers = {"ETag": etag, "Accept-Ranges": "bytes", "Cache-Control": "private"}
     if etag in if_none_match or if_none_match == "*":
@@ -64,17 +67,19 @@ def get_artifact(
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{blob.size}"
     headers["Content-Length"] = str(end - start)
     headers["Content-Disposition"] = f'attachment; filename="{job_id}.zip"'
-    chunks = iter(()) if request.method == "HEAD" else service.store.blobs.read(blob.key, start, end)
-    return StreamingResponse(chunks, 206 if part else 200, headers, _ZIP)
+    chunks = await _opened(service, blob, Role.ARTIFACT, start, end)
+    return StreamingResponse(
+        iter(()) if request.method == "HEAD" else chunks, 206 if part else 200, headers, _ZIP
+    )
 
 
 @router.get(
     "/jobs/{job_id}/report", response_model=Report, response_description="The report.", responses=_NO_RESULT
 )
-def get_report(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> Response:
+async def get_report(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> Response:
     """What was compiled, what was not and why, and the checks and timings."""
-    blob = find_result(service.store, caller, job_id, Role.REPORT)
-    chunks = service.store.blobs.read(blob.key, 0, blob.size)
+    blob = await run_in_threadpool(find_result, service.store, caller, job_id, Role.REPORT)
+    chunks = await _opened(service, blob, Role.REPORT, 0, blob.size)
     return StreamingResponse(
         chunks, headers={"Content-Length": str(blob.size)}, media_type="application/json"
     )
@@ -95,6 +100,29 @@ def get_log(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> Re
         else service.store.jobs.log(job_id)
     )
     return PlainTextResponse(log, headers={"X-Content-Type-Options": "nosniff"})
+
+
+async def _opened(service: Service, blob: Blob, role: Role, start: int, end: int) -> AsyncIterator[bytes]:
+    """The first chunk is read now, while an error can still have its status.
+
+    Later damage breaks the answer off.
+    """
+    chunks = service.store.blobs.verified(blob, start, end)
+
+    def read() -> bytes:
+        try:
+            return next(chunks, b"")
+        except LostBlobError as error:
+            service.store.jobs.forget_cache_entries(blob.key)
+            message = f"The service's copy of the {role} is lost: {error.strerror}. Submit the job again."
+            raise KilnError(message, code="result_lost") from None
+
+    async def rest(chunk: bytes) -> AsyncIterator[bytes]:
+        while chunk:
+            yield chunk
+            chunk = await service.in_blob_store(read)
+
+    return rest(await service.in_blob_store(read))
 
 
 def _byte_range(text: str, size: int) -> tuple[int, int] | None:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+from anyio import fail_after, to_thread
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
 
 from kiln.errors import KilnError
 from kiln.store.leases import MAX_ATTEMPTS
@@ -13,6 +15,8 @@ from kiln_service.context import CurrentService
 from kiln_service.form import MAX_FILES, MAX_TEXT_BYTES
 from kiln_service.job_routes import MAX_PAGE_SIZE, MAX_WAIT_SECONDS
 from kiln_service.openapi import documented
+
+_PROBING_SECONDS = 4
 
 router = APIRouter(tags=["service"])
 probes = APIRouter(tags=["service"])
@@ -31,10 +35,18 @@ class ServedTarget(BaseModel, frozen=True):
     workers: int = Field(description="The live workers that run it.")
 
 
+class UnwellWorker(BaseModel, frozen=True):
+    """A live worker that takes no jobs until its storage works again."""
+
+    name: str = Field(description="As a job's `worker` has it.")
+    problem: str = Field(description="What it cannot do.")
+
+
 class Targets(BaseModel, frozen=True):
     """What live workers serve."""
 
     targets: list[ServedTarget] = Field(description="In the order of their names.")
+    unwell: list[UnwellWorker] = Field(default=[], description="These do not count toward the targets.")
 
 
 class Limits(BaseModel, frozen=True):
@@ -58,11 +70,16 @@ async def get_liveness() -> Health:
 
 
 @probes.get("/readyz", response_description="The service is ready.", responses=documented("unavailable"))
-def get_readiness(service: CurrentService) -> Health:
+async def get_readiness(service: CurrentService) -> Health:
     """A job would be accepted. That takes the database and the blob store, but no broker or worker."""
-    service.store.workers.live()
-    if not service.store.blobs.writable():
-        raise KilnError("The blob store cannot be written. Check KILN_STORAGE_URL.", code="unavailable")
+    await run_in_threadpool(service.store.jobs.require_writable)
+    with fail_after(_PROBING_SECONDS):  # Not among the threads of downloads, which may all be stuck.
+        is_writable = await to_thread.run_sync(service.store.blobs.writable, abandon_on_cancel=True)
+    if not is_writable:
+        raise KilnError(
+            "The blob store cannot be written. Check KILN_STORAGE_URL, and its free space.",
+            code="unavailable",
+        )
     return Health()
 
 
@@ -75,8 +92,12 @@ def get_metrics(service: CurrentService) -> Response:
 @router.get("/targets", response_description="The targets.")
 def get_targets(service: CurrentService) -> Targets:
     """The targets that live workers can build for and check."""
-    counts = Counter(target for worker in service.store.workers.live() for target in worker.targets)
-    return Targets(targets=[ServedTarget(name=name, workers=counts[name]) for name in sorted(counts)])
+    live = service.store.workers.live()
+    counts = Counter(target for worker in live if not worker.problem for target in worker.targets)
+    return Targets(
+        targets=[ServedTarget(name=name, workers=counts[name]) for name in sorted(counts)],
+        unwell=[UnwellWorker(name=worker.name, problem=worker.problem) for worker in live if worker.problem],
+    )
 
 
 @router.get("/limits", response_description="The limits.")

@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
+from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
-from anyio import to_thread
 from fastapi import APIRouter, BackgroundTasks, Header, Request, Response
+from starlette.concurrency import run_in_threadpool
 
 from kiln.job import Job
 from kiln.logs import about_job
 from kiln_service import upload
 from kiln_service.admission import Disposition, admit, check_room
-from kiln_service.context import CurrentCaller, CurrentService
+from kiln_service.context import CurrentCaller, CurrentService, Service
 from kiln_service.form import Form
 from kiln_service.openapi import documented, header, upload_body
 from kiln_service.views import show_job
 
+_DISCARDING_SECONDS = 2
 _RESPONSES = {
     202: {"description": "The job is stored.", "headers": header("Location", "The job's path.")},
     **documented(
@@ -46,20 +49,21 @@ async def submit_job(
     ] = None,
 ) -> Job:
     """Store a model and queue it for compiling, or answer from the cache."""
-    threads = service.upload_threads
-    await to_thread.run_sync(check_room, service, caller, idempotency_key, limiter=threads)
+    await run_in_threadpool(check_room, service, caller, idempotency_key)
     form = Form(service.store.blobs)
     try:
-        await upload.receive(request, form, service.settings, threads)
+        await upload.receive(request, form, service.settings, service.upload_threads)
     except BaseException:
         # Shielded, since a shutdown cancels this task more than once.
-        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, form.discard))
+        await asyncio.shield(_discard(service, form))
         raise
-    admitted = await to_thread.run_sync(admit, service, caller, form, idempotency_key, limiter=threads)
+    admitted = await service.in_blob_store(
+        partial(admit, service, caller, form, idempotency_key), seconds=None
+    )
     if admitted.disposition is Disposition.QUEUED:
         afterwards.add_task(service.ring, admitted.job_id, admitted.queue)
     else:
-        afterwards.add_task(form.discard)
+        afterwards.add_task(_discard, service, form)
     service.metrics.submissions.labels(admitted.disposition).inc()
     service.metrics.upload_bytes.inc(sum(file.blob.size for file in form.files))
     with about_job(admitted.job_id):
@@ -67,4 +71,9 @@ async def submit_job(
             "Job %s was accepted (%s)", admitted.job_id, admitted.disposition, extra={"owner": caller.owner}
         )
     response.headers["Location"] = f"/jobs/{admitted.job_id}"
-    return await to_thread.run_sync(show_job, service.store, caller, admitted.job_id, limiter=threads)
+    return await run_in_threadpool(show_job, service.store, caller, admitted.job_id)
+
+
+async def _discard(service: Service, form: Form) -> None:
+    with suppress(TimeoutError):  # It goes on in its thread, or else the sweeper sees to it.
+        await service.in_blob_store(form.discard, _DISCARDING_SECONDS)

@@ -1,6 +1,7 @@
 """Streaming a multipart body into a `Form`. No more than one chunk of it is ever in memory."""
 
 import asyncio
+import errno
 
 from anyio import CapacityLimiter, to_thread
 from python_multipart.exceptions import FormParserError
@@ -21,7 +22,7 @@ async def receive(request: Request, form: Form, settings: Settings, threads: Cap
         while chunk := await asyncio.wait_for(anext(chunks, b""), settings.upload_stall_seconds):
             size += len(chunk)
             _check_size(size, settings)
-            await to_thread.run_sync(reader.parser.write, chunk, limiter=threads)
+            await to_thread.run_sync(reader.parser.write, chunk, abandon_on_cancel=True, limiter=threads)
     except FormParserError as error:
         raise _malformed(f"cannot be read ({error})") from None
     except ClientDisconnect:
@@ -32,6 +33,9 @@ async def receive(request: Request, form: Form, settings: Settings, threads: Cap
             code="upload_stalled",
         ) from None
     except OSError as error:
+        if error.errno == errno.EIO:
+            message = "The service cannot reach its storage. Send the upload again shortly."
+            raise KilnError(message, code="unavailable") from error
         raise KilnError(
             f"The service could not store the upload ({error.strerror or type(error).__name__}). "
             "Its operator must check the storage.",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import RowMapping
 
 from kiln.errors import KilnError
-from kiln.job import ArtifactLink, Job, State
+from kiln.job import WAITING, ArtifactLink, Job, State
 from kiln.options import Options
 from kiln.store import Store
 from kiln.store.admission import JobNotFoundError
@@ -42,7 +42,9 @@ def show_jobs(store: Store, rows: Sequence[RowMapping]) -> list[Job]:
                 **row,
                 **_asked(row["request"]),
                 "owner": row["owner"] or None,
-                "waiting_reason": _waiting_reason(row, live) if row["state"] == State.QUEUED else None,
+                "data_files": (row["file_names"] or {}).get(Role.DATA, ()),
+                "sample_files": (row["file_names"] or {}).get(Role.SAMPLES, ()),
+                "waiting_reason": _waiting_reason(row, live),
                 "artifact": _artifact_link(row) if row["artifact_sha256"] else None,
             }
         )
@@ -78,11 +80,22 @@ def _artifact_link(row: RowMapping) -> ArtifactLink:
     return ArtifactLink(url=url, size=row["artifact_size"], sha256=row["artifact_sha256"])
 
 
-def _waiting_reason(row: RowMapping, live: Sequence[Announcement]) -> str:
+def _waiting_reason(row: RowMapping, live: Sequence[Announcement]) -> str | None:
+    if row["state"] != State.QUEUED:
+        return (
+            "Another compile on the worker's host is being timed, or needs to be."
+            if row["stage"] == WAITING
+            else None
+        )
     if not live:
         return f"No worker is running. Start one that runs the target {row['target']} with `kiln worker`."
-    if serving(row["queue"], live):
-        return "Waiting for a free worker."
+    if workers := serving(row["queue"], live):
+        if all(worker.problem for worker in workers):
+            return (
+                f"Every worker that could take it is unwell: {workers[0].problem}. It starts when one "
+                "is well."
+            )
+        return f"Waiting for a free worker. {row['handed_back'] or ''}".strip()
     if row["queue"] == UNVERIFIED_CUDA_QUEUE:
         return "No live worker has nvcc. Install Kiln's cuda extra and g++ on one, and start it again."
     if is_gpu(row["target"]):

@@ -186,3 +186,11 @@ def test_the_openapi_document_and_the_docs_have_every_error_code(api):
     for code, (status, _) in CODES.items():
         assert f"`{code}`" in document
         assert re.search(rf"^\| {status} \|[^|]*`{code}`", page, re.MULTILINE), code
+
+
+def test_every_field_in_the_openapi_document_is_described(api):
+    schemas = api.get("/openapi.json").json()["components"]["schemas"]
+    fields = (
+        (name, *field) for name, schema in schemas.items() for field in schema.get("properties", {}).items()
+    )
+    assert [(name, field) for name, field, schema in fields if not schema.get("description")] == []

@@ -3,13 +3,17 @@
 import hashlib
 import random
 import threading
+from dataclasses import replace
 
+import httpx2
 import pytest
 
 from kiln.compiler.support import cache
+from kiln.store.blobs import LostBlobError
 from kiln.store.folder import FolderBlobs
 from kiln.store.s3 import PART_BYTES, S3Blobs
-from kiln_worker.kernel_cache import sharing_kernels
+from kiln_worker.kernel_cache import fetch_shared, share_new
+from tests.support.relay import relaying
 
 LARGE = random.Random(0).randbytes(2 * PART_BYTES + 12345)
 
@@ -35,7 +39,7 @@ def all_keys(blobs):
 @pytest.mark.parametrize("size", [0, 10, PART_BYTES, len(LARGE)])
 def test_a_blob_comes_back_as_it_went_in(blobs, tmp_path, size):
     blob = started(blobs, LARGE[:size]).finish()
-    blobs.fetch(blob.key, tmp_path / "new/copy")
+    blobs.fetch(blob, tmp_path / "new/copy")
     digest = hashlib.sha256(LARGE[:size]).hexdigest()
     assert (blob.size, blob.sha256) == (size, digest)
     assert hashlib.sha256((tmp_path / "new/copy").read_bytes()).hexdigest() == digest
@@ -98,14 +102,31 @@ def test_a_missing_bucket_is_not_ready_and_fails_a_write(bucket, size):
 def test_kernels_reach_another_worker_until_their_pack_expires(blobs, tmp_path, monkeypatch):
     key = started(blobs, b"model").finish().key
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "first"))
-    with sharing_kernels(blobs):
-        cache.cached_file("kernel_1.o", lambda path: path.write_bytes(b"code"))
+    before = fetch_shared(blobs)
+    cache.cached_file("kernel_1.o", lambda path: path.write_bytes(b"code"))
+    share_new(blobs, before)
     blobs.expire_kernel_packs()
 
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "second"))
-    with sharing_kernels(blobs):
-        assert (cache.entries_dir() / "kernel_1.o").read_bytes() == b"code"
+    share_new(blobs, fetch_shared(blobs))
+    assert (cache.entries_dir() / "kernel_1.o").read_bytes() == b"code"
     assert len(blobs.kernel_packs(cache.compiler_fingerprint())) == 1
 
     blobs.expire_kernel_packs(-60)
     assert (blobs.kernel_packs(cache.compiler_fingerprint()), all_keys(blobs)) == ([], [key])
+
+
+def test_a_delete_does_not_use_the_bulk_call(s3, bucket, monkeypatch):
+    with relaying(httpx2.URL(s3.environment["AWS_ENDPOINT_URL"])) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+        blobs = S3Blobs(f"s3://{bucket}")
+        blobs.delete(started(blobs, b"model").finish().key)
+    assert not s3.names(bucket) and not [each for each in relay.requests if each.startswith(b"POST")]
+
+
+def test_the_end_of_a_damaged_blob_is_withheld(blobs):
+    blob, received = started(blobs, LARGE).finish(), []
+    assert b"".join(blobs.verified(blob)) == LARGE
+    with pytest.raises(LostBlobError, match="SHA-256"):
+        received.extend(blobs.verified(replace(blob, sha256="0" * 64)))
+    assert 0 < sum(map(len, received)) < len(LARGE)

@@ -16,7 +16,7 @@ from kiln.store import schema
 from kiln.store.database import open_database
 from kiln.store.files import JobFile, Role
 from kiln.store.leases import MAX_ATTEMPTS, Standing
-from kiln.store.sweeper import ring_again, sweep, tidy
+from kiln.store.sweeper import expire, ring_again, sweep, tidy
 from kiln.store.workers import Announcement
 
 QUEUE = "kiln.cpu"
@@ -48,6 +48,7 @@ def change(engine, **values):
 def expire_lease(store, engine):
     change(engine, lease_expires_at=0)
     sweep(store)
+    expire(store)
 
 
 def messages(store):
@@ -80,6 +81,7 @@ def test_a_renewed_lease_survives_the_sweeper(store, engine, job):
     change(engine, lease_expires_at=0)
     assert store.leases.renew(lease, "build", 0.5, "one\0line\n") is Standing.HELD
     sweep(store)
+    expire(store)
     row = store.jobs.get(job)
     assert (row["state"], row["stage"], row["progress"]) == ("running", "build", 0.5)
     assert store.jobs.log(job) == "Attempt 1 on a\none\ufffdline\n"
@@ -129,7 +131,9 @@ def test_a_cancelled_job_is_not_requeued(store, engine, job):
 
 def test_the_sweeper_rings_once_for_a_job_that_was_never_rung_for(store, engine, job):
     sweep(store)
+    expire(store)
     sweep(store)
+    expire(store)
     assert messages(store) == 1
     change(engine, rung_at=0)
     ring_again(store, 1, ["kiln.aarch64"])
@@ -144,11 +148,13 @@ def test_expiry_removes_a_job_but_keeps_a_blob_that_another_names(store, engine,
     result = JobFile(Role.ARTIFACT, "zip", store.blobs.put(model))
     store.leases.succeed(store.leases.claim(job, "a"), Report(), [result])
     sweep(store)
+    expire(store)
     assert store.jobs.get(job)
     change(engine, expires_at=0)
     (upload,) = store.jobs.files(job, Role.MODEL)
     other = store.jobs.create(CompileRequest(), [upload], QUEUE)
     sweep(store)
+    expire(store)
     assert (store.jobs.get(job), store.jobs.log(job)) == (None, "")
     assert not store.blobs.path(result.blob.key).exists()
     assert store.jobs.get(other)

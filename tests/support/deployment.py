@@ -11,7 +11,10 @@ import httpx2
 import redis
 from sqlalchemy import create_engine, text
 
-from tests.support.servers import free_port, not_installed, private_postgres
+from kiln.compiler.support.cache import cache_dir
+from kiln.store.blobs import name_of
+from tests.support.proxy import nginx_command
+from tests.support.servers import free_port, not_installed, private_postgres, private_s3
 from tests.support.service import KILN, eventually, live_processes
 
 SETUPS = ("embedded", "cluster")
@@ -75,27 +78,32 @@ class Program:
 
 
 class Deployment:
-    """`embedded` is `kiln serve`. `cluster` is `kiln api` and `kiln worker` on Redis and PostgreSQL."""
+    """`embedded` is `kiln serve`. `cluster` is `kiln api` and `kiln worker` on Redis and PostgreSQL.
+
+    `s3` is a cluster whose blobs are in moto, behind a `gate` that can be killed without losing them.
+    """
 
     def __init__(self, setup, folder, stack, settings):
         self.folder = folder
-        self.postgres = self.redis = None
+        self.postgres = self.redis = self.gate = None
         self.workers = []
         self._stack = stack
         self._environment = {
             name: value
             for name, value in os.environ.items()
-            if name == "KILN_CACHE_DIR" or not name.startswith("KILN_")
+            if name == "KILN_CACHE_DIR" or not name.startswith(("KILN_", "AWS_"))
         }
         self._environment |= {"KILN_DATA_DIR": str(folder / "data"), **settings}
         database = f"sqlite:///{folder}/data/jobs.db"
-        if setup == "cluster":
+        if setup == "s3":
+            self._start_s3()
+        if setup != "embedded":
             self._start_redis()
             self.postgres = stack.enter_context(private_postgres())
             database = self._environment["KILN_DATABASE_URL"] = self.postgres.new_database()
             self.add_worker()
         port = str(free_port())
-        command = [*KILN, "api" if setup == "cluster" else "serve", "--host", "127.0.0.1", "--port", port]
+        command = [*KILN, "serve" if setup == "embedded" else "api", "--host", "127.0.0.1", "--port", port]
         self.api = self._run(command, "api")
         client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=130, trust_env=False)
         self.http = stack.enter_context(client)
@@ -119,6 +127,39 @@ class Deployment:
         self.redis = self._run(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""], "redis")
         self._environment["KILN_BROKER_URL"] = f"redis://127.0.0.1:{port}/0"
 
+    def _start_s3(self):
+        self.s3 = self._stack.enter_context(private_s3(self.folder / "moto.log"))
+        self.bucket, port = self.s3.new_bucket(), free_port()
+        self.gate = self._run(nginx_command(self.folder, port, self.s3.port), "gate")
+        self._environment |= self.s3.environment | {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "KILN_STORAGE_URL": f"s3://{self.bucket}",
+        }
+
+    def blob_names(self, prefix=""):
+        if self.gate:
+            return [name for name in self.s3.names(self.bucket) if name.startswith(prefix)]
+        root = self.folder / "data/blobs"
+        return [str(path.relative_to(root)) for path in (root / prefix).rglob("*") if path.is_file()]
+
+    def damage(self, name, change):
+        """`change` takes the stored bytes and returns others, or None to delete them."""
+        path = self.folder / "data/blobs" / name
+        if not self.gate:
+            content = change(path.read_bytes())
+            return path.unlink() if content is None else path.write_bytes(content)
+        place = {"Bucket": self.bucket, "Key": name}
+        content = change(self.s3.client.get_object(**place)["Body"].read())
+        if content is None:
+            return self.s3.client.delete_object(**place)
+        return self.s3.client.put_object(Body=content, **place)
+
+    def blob_of(self, job_id, role):
+        (key,) = self.sql(
+            "SELECT blob FROM job_files WHERE job_id = :id AND role = :role", id=job_id, role=role
+        )
+        return name_of(key)
+
     def add_worker(self):
         self.workers.append(self._run([*KILN, "worker"], f"worker-{uuid.uuid4().hex[:4]}"))
         return self.workers[-1]
@@ -131,7 +172,7 @@ class Deployment:
         """Do what a process manager would: start whatever is dead. Returns once the API answers."""
         if self.postgres and self.postgres.process.poll() is not None:
             self.postgres.start()
-        for program in filter(None, (self.redis, self.api, *self.workers)):
+        for program in filter(None, (self.gate, self.redis, self.api, *self.workers)):
             program.start()
             program.process.send_signal(signal.SIGCONT)
         eventually(self._answers, PATIENCE)
@@ -177,6 +218,23 @@ class Deployment:
         return "\n".join(
             f"{log.name}\n{log.read_text()[-4000:]}" for log in sorted(self.folder.glob("*.log"))
         )
+
+
+def private_cache(folder):
+    """A KILN_CACHE_DIR that a test may damage. It borrows zig's part, which is slow to build."""
+    (cache_dir() / "zig").mkdir(parents=True, exist_ok=True)
+    (folder / "cache").mkdir()
+    (folder / "cache/zig").symlink_to(cache_dir() / "zig")
+    return {"KILN_CACHE_DIR": str(folder / "cache")}
+
+
+def zeros(content):
+    return bytes(len(content))
+
+
+def garbled(content):
+    """A zip keeps its directory, so that the fault shows only when a member is unpacked."""
+    return content[:100] + bytes(byte ^ 0x55 for byte in content[100:160]) + content[160:]
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def freeze_child(kiln, location, stage="load"):
     (child,) = children
     while send(child, signal.SIGSTOP) and _process_state(child) not in "ZX":
         if _process_state(child) == "T":
-            if _STAGES.index(_stage_of(child)) >= _STAGES.index(stage):
+            if (reached := _stage_of(child)) in _STAGES and _STAGES.index(reached) >= _STAGES.index(stage):
                 return child
             send(child, signal.SIGCONT)
         assert time.monotonic() < deadline, show(kiln, location)

@@ -29,6 +29,15 @@ def not_installed(name):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
+def self_signed(folder):
+    """A certificate for 127.0.0.1, and its key."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+    command += ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
+
+
 def postgres_programs():
     """The folder of PostgreSQL's server programs, which Debian keeps off the path."""
     on_path = shutil.which("initdb")
@@ -68,6 +77,12 @@ class Postgres:
         with (self._folder / "log").open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_owner)
         eventually(self._answers, 120)
+
+    def signal_all(self, number):
+        self.process.send_signal(number)
+        for pid in [pid for pid, parent, _ in live_processes() if parent == self.process.pid]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def kill(self):
         """`kill -9` the server and its backends, each of which leads a group of its own."""
@@ -123,6 +138,7 @@ class S3:
     """moto's server. Every client gets its endpoint and dummy keys, so none goes looking for real ones."""
 
     def __init__(self, port):
+        self.port = port
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
             "AWS_REGION": "us-east-1",

@@ -6,6 +6,7 @@ import socket
 import threading
 import uuid
 from contextlib import closing, suppress
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,13 @@ from kiln.targets import (
     runnable_targets,
 )
 from kiln.versions import package_version
-from kiln_worker.attempt import run_attempt
+from kiln_worker.attempt import Attempts
+from kiln_worker.health import Health
 from kiln_worker.scratch import scratch_folder
 from kiln_worker.supervisor import Supervisor
 
 _FINGERPRINTED_PACKAGES = ("onnx-kiln", "apache-tvm", "onnxruntime")
+_EXAMINING_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -104,9 +107,10 @@ class _Worker:
         self._settings = settings
         self._announcement = announcement
         self._supervisor = supervisor
-        self._scratch = scratch
+        self._health = Health(scratch, store.blobs)
         self._queues = queues_of(announcement)
         self._stopping = threading.Event()
+        self._attempts = Attempts(store, settings, supervisor, self._health, scratch, self._stopping)
         self._busy = False
 
     def run(self) -> None:
@@ -151,28 +155,38 @@ class _Worker:
             raise KilnError("The worker stopped on the error above.")
 
     def _answer(self, job_id: str) -> None:
-        """Run the named job, after any that are older.
+        """Run the named job, after any whose turn comes first.
 
         So a job whose worker died, or whose message was lost, keeps its place ahead of a backlog.
         """
         leases = self._store.leases
         self._busy = True
         try:
-            while not self._stopping.is_set() and (first := leases.first_in_line(job_id, self._queues)):
-                if lease := leases.claim(first, self._announcement.name):
-                    folder = self._scratch / uuid.uuid4().hex
+            while not self._stopping.is_set():
+                if self._health.problem or self._health.examine(with_blobs=False):
+                    self._wait_until_well()
+                elif (first := leases.first_in_line(job_id, self._queues)) is None:
+                    return
+                elif lease := leases.claim(first, self._announcement.name):
                     with about_job(first):
-                        run_attempt(
-                            self._store, self._settings, lease, self._supervisor, folder, self._stopping
-                        )
+                        self._attempts.run(lease)
         except DBAPIError as error:
             logger.warning("The database is out of reach, so job %s waits: %s", job_id, error.orig)
         finally:
             self._busy = False
 
+    def _wait_until_well(self) -> None:
+        """It stays inside the task meanwhile, and so leaves the messages to the workers that are well."""
+        self._announce()
+        while not self._stopping.wait(_EXAMINING_SECONDS) and self._health.examine(with_blobs=True):
+            pass
+        self._supervisor.restart()
+        self._announce()
+
     def _announce(self) -> None:
-        self._store.workers.announce(self._announcement)
-        (self._settings.data_dir / "worker-alive").touch()  # A container's health check reads its age.
+        self._store.workers.announce(replace(self._announcement, problem=self._health.problem))
+        with suppress(OSError):  # A container's health check reads its age.
+            (self._settings.data_dir / "worker-alive").touch()
 
     def _ring_if_idle(self) -> None:
         """If a job waits while a worker that could take it is idle, its message was lost."""

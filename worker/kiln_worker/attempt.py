@@ -1,143 +1,199 @@
-"""One attempt at one job, from the claim to the fenced write that ends it."""
+"""One attempt at one job, from the claim to the fenced write that ends it or hands it back."""
 
 import logging
 import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from sqlalchemy.exc import DBAPIError, OperationalError
+from sqlalchemy.exc import DBAPIError
 
-from kiln.errors import KilnError
+from kiln.errors import DiskError, KilnError
 from kiln.job import Notice
 from kiln.report import Report
 from kiln.request import CompileRequest
 from kiln.settings import Settings
 from kiln.store import Store
+from kiln.store.database import is_away
 from kiln.store.files import JobFile, Role
 from kiln.store.leases import Lease, Standing
 from kiln.store.sweeper import delete_unnamed, repeating
+from kiln_worker import kernel_cache
+from kiln_worker.health import Health
 from kiln_worker.heartbeat import Heartbeat
-from kiln_worker.kernel_cache import sharing_kernels
 from kiln_worker.supervisor import StoppedError, Supervisor
+from kiln_worker.transfers import Check, fetch_upload, store_result, watched
 from kiln_worker.workspace import Task, Workspace
+
+MAX_SETBACKS = 6
 
 _HEARTBEAT_SECONDS = 0.5
 # How long finished work is kept while the database is away.
 _PATIENCE_SECONDS = 600
+_TIDYING_SECONDS = 3
 
 Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
 
-def run_attempt(
-    store: Store,
-    settings: Settings,
-    lease: Lease,
-    supervisor: Supervisor,
-    folder: Path,
-    stopping: threading.Event,
-) -> None:
-    """Compile a claimed job in `folder`. If this raises, the lease runs out and the job is tried again."""
-    logger.info("Job %s: attempt %d", lease.job_id, lease.attempt)
-    results: list[JobFile] = []
-    try:
-        with _workspace(folder) as workspace, _beating(store, settings, lease, workspace, stopping) as heart:
-            task = _patiently(lambda: _prepare(store, settings, lease, workspace), stopping)
-            with sharing_kernels(store.blobs):
-                supervisor.run_child(
-                    workspace,
-                    task.request.options.timeout_seconds,
-                    should_stop=lambda: stopping.is_set() or heart.standing is not Standing.HELD,
-                )
-            report = Report.model_validate_json(workspace.report.read_bytes())
-            for role, path in ((Role.ARTIFACT, workspace.archive), (Role.REPORT, workspace.report)):
-                results.append(JobFile(role, path.name, store.blobs.put(path)))
-    except StoppedError:
-        end = partial(store.leases.release, lease)
-        outcome = "was cancelled" if heart.standing is Standing.CANCEL_REQUESTED else "was handed back"
-    except (KilnError, OSError) as error:
-        notice = _explain(error)
-        end, outcome = partial(store.leases.fail, lease, notice), f"failed ({notice.code})"
-    else:
-        end, outcome = partial(store.leases.succeed, lease, report, results), "succeeded"
-    held = _patiently(end, stopping)
-    logger.info("Job %s %s", lease.job_id, outcome if held else "is no longer this worker's")
-    # The rows decide, not `held`: a commit whose answer was lost has taken effect all the same.
-    delete_unnamed(store, (file.blob.key for file in results))
+@dataclass(frozen=True)
+class Attempts:
+    """What one worker's attempts share."""
 
+    store: Store
+    settings: Settings
+    supervisor: Supervisor
+    health: Health
+    scratch: Path
+    stopping: threading.Event
 
-def _patiently(step: Callable[[], Result], stopping: threading.Event) -> Result:
-    """Repeat a step while the database is away, so that its restart costs the job no attempt."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
+    def run(self, lease: Lease) -> None:
+        """Compile a claimed job. If this raises, the lease runs out and the job is tried again."""
+        logger.info("Job %s: attempt %d", lease.job_id, lease.attempt)
+        leases = self.store.leases
+        results: list[JobFile] = []
+        end: Callable[[], bool]
         try:
-            return step()
-        except DBAPIError as error:
-            is_away = isinstance(error, OperationalError) or error.connection_invalidated
-            if not is_away or stopping.wait(_HEARTBEAT_SECONDS) or time.monotonic() > deadline:
-                raise
+            with self._workspace() as workspace, self._beating(lease, workspace) as heart:
+                report = self._compile(lease, workspace, heart, results)
+        except StoppedError:
+            end = partial(leases.release, lease)
+            outcome = "was cancelled" if heart.standing is Standing.CANCEL_REQUESTED else "was handed back"
+        except (KilnError, OSError) as error:
+            end, outcome = self._after_failure(lease, error)
+        else:
+            end, outcome = partial(leases.succeed, lease, report, results), "succeeded"
+        held = self._patiently(end)
+        logger.info("Job %s %s", lease.job_id, outcome if held else "is no longer this worker's")
+        # The rows decide, not `held`: a commit whose answer was lost has taken effect all the same.
+        keys = [file.blob.key for file in results]
+        with suppress(OSError, StoppedError):  # The sweeper removes them in the end.
+            watched(lambda _: delete_unnamed(self.store, keys), _within(_TIDYING_SECONDS))
+
+    def _compile(
+        self, lease: Lease, workspace: Workspace, heart: Heartbeat, results: list[JobFile]
+    ) -> Report:
+        request, blobs = CompileRequest.model_validate_json(lease.request_json), self.store.blobs
+        seconds = request.options.timeout_seconds
+        deadline = time.monotonic() + seconds
+
+        def check() -> None:
+            if self.stopping.is_set() or heart.standing is not Standing.HELD:
+                raise StoppedError
+            if time.monotonic() > deadline:
+                raise KilnError(
+                    f"The job was stopped at its deadline of {seconds:g} s, in the stage "
+                    f"{workspace.read_progress().stage}. Raise the option timeout_seconds.",
+                    code="deadline_exceeded",
+                )
+
+        self._prepare(lease, request, workspace, check)
+        before = watched(lambda _: kernel_cache.fetch_shared(blobs), check)
+        self.supervisor.run_child(workspace, check)
+        report = Report.model_validate_json(workspace.report.read_bytes())
+        for role, path in ((Role.ARTIFACT, workspace.archive), (Role.REPORT, workspace.report)):
+            results.append(store_result(blobs, role, path, check))
+        with suppress(StoppedError):
+            watched(lambda _: kernel_cache.share_new(blobs, before), _within(_TIDYING_SECONDS))
+        return report
+
+    def _prepare(self, lease: Lease, request: CompileRequest, workspace: Workspace, check: Check) -> None:
+        files = self._patiently(
+            lambda: self.store.jobs.files(lease.job_id, Role.MODEL, Role.DATA, Role.SAMPLES)
+        )
+        models, data, given = (
+            [f for f in files if f.role is role] for role in (Role.MODEL, Role.DATA, Role.SAMPLES)
+        )
+        if not models:
+            raise StoppedError  # The job was deleted since the claim.
+        # Samples get a folder each, since two may have one name.
+        samples = {workspace.samples / str(position) / file.name: file for position, file in enumerate(given)}
+        inputs = {workspace.inputs / file.name: file for file in (*models, *data)}
+        for path, file in (inputs | samples).items():
+            fetch_upload(self.store.blobs, file, path, check)
+        task = Task(
+            request=request,
+            model=workspace.inputs / models[0].name,
+            has_external_data=bool(data),
+            samples=tuple(samples),
+            max_memory_bytes=self.settings.max_memory_bytes,
+        )
+        workspace.task.write_bytes(task.model_dump_json().encode())
+
+    def _after_failure(self, lease: Lease, error: KilnError | OSError) -> tuple[Callable[[], bool], str]:
+        """A job fails only for what is its own fault. Whatever a full disk breaks is not."""
+        leases = self.store.leases
+        is_storage = isinstance(error, OSError | DiskError)
+        cause = error.strerror if isinstance(error, OSError) else error.message
+        is_late = isinstance(error, KilnError) and error.code == "deadline_exceeded"
+        if not is_late and (problem := self.health.examine(with_blobs=is_storage)):
+            return partial(
+                leases.release, lease, f"Its last worker was unwell: {problem}."
+            ), "was handed back"
+        if is_storage and lease.setbacks < MAX_SETBACKS:
+            self.health.rest(f"it could not read or write a job's files ({cause})", lease.setbacks)
+            why = f"Its last worker could not read or write its files ({cause})."
+            return partial(leases.release, lease, why, is_setback=True), "was handed back"
+        if isinstance(error, KilnError) and not is_storage:
+            notice = Notice(code=error.code, message=error.message)
+        else:
+            message = (
+                f"In {MAX_SETBACKS + 1} tries, no worker could read or write the job's files "
+                f"({cause}). It may need more "
+                "disk space than the workers or the blob store have."
+            )
+            notice = Notice(code="storage_failed", message=message)
+        return partial(leases.fail, lease, notice), f"failed ({notice.code})"
+
+    def _patiently(self, step: Callable[[], Result]) -> Result:
+        """Repeat a step while the database is away, so that its restart costs the job no attempt."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return step()
+            except DBAPIError as error:
+                if (
+                    not is_away(error)
+                    or self.stopping.wait(_HEARTBEAT_SECONDS)
+                    or time.monotonic() > deadline
+                ):
+                    raise
+
+    @contextmanager
+    def _workspace(self) -> Iterator[Workspace]:
+        workspace = Workspace(self.scratch / uuid.uuid4().hex)
+        workspace.root.mkdir()
+        try:
+            workspace.log.touch()
+            workspace.write_progress("start", 0)
+            yield workspace
+        finally:
+            shutil.rmtree(workspace.root, ignore_errors=True)
+
+    @contextmanager
+    def _beating(self, lease: Lease, workspace: Workspace) -> Iterator[Heartbeat]:
+        heartbeat = Heartbeat(self.store.leases, lease, workspace)
+        try:
+            with repeating(
+                "heartbeat", heartbeat.beat, min(_HEARTBEAT_SECONDS, self.settings.lease_seconds / 4)
+            ):
+                yield heartbeat
+        finally:
+            self._patiently(heartbeat.beat)  # The log is whole before the job is seen to end.
 
 
-@contextmanager
-def _workspace(folder: Path) -> Iterator[Workspace]:
-    workspace = Workspace(folder)
-    folder.mkdir()
-    try:
-        workspace.log.touch()
-        workspace.write_progress("start", 0)
-        yield workspace
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def _within(seconds: float) -> Check:
+    deadline = time.monotonic() + seconds
 
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise StoppedError
 
-@contextmanager
-def _beating(
-    store: Store, settings: Settings, lease: Lease, workspace: Workspace, stopping: threading.Event
-) -> Iterator[Heartbeat]:
-    heartbeat = Heartbeat(store.leases, lease, workspace)
-    try:
-        with repeating("heartbeat", heartbeat.beat, min(_HEARTBEAT_SECONDS, settings.lease_seconds / 4)):
-            yield heartbeat
-    finally:
-        _patiently(heartbeat.beat, stopping)  # The log is whole before the job is seen to end.
-
-
-def _prepare(store: Store, settings: Settings, lease: Lease, workspace: Workspace) -> Task:
-    models = store.jobs.files(lease.job_id, Role.MODEL)
-    if not models:
-        raise StoppedError  # The job was deleted since the claim.
-    model = models[0]
-    data = store.jobs.files(lease.job_id, Role.DATA)
-    # Samples get a folder each, since two may have one name.
-    samples = {
-        workspace.samples / str(position) / file.name: file
-        for position, file in enumerate(store.jobs.files(lease.job_id, Role.SAMPLES))
-    }
-    inputs = {workspace.inputs / file.name: file for file in (model, *data)}
-    for path, file in (inputs | samples).items():
-        store.blobs.fetch(file.blob.key, path)
-    task = Task(
-        request=CompileRequest.model_validate_json(lease.request_json),
-        model=workspace.inputs / model.name,
-        has_external_data=bool(data),
-        samples=tuple(samples),
-        max_memory_bytes=settings.max_memory_bytes,
-    )
-    workspace.task.write_bytes(task.model_dump_json().encode())
-    return task
-
-
-def _explain(error: KilnError | OSError) -> Notice:
-    if isinstance(error, KilnError):
-        return Notice(code=error.code, message=error.message)
-    return Notice(
-        code="storage_failed",
-        message=f"The worker could not read or write the job's files ({error.strerror}). Check its free "
-        "disk space, and that it has the same KILN_STORAGE_URL as the API.",
-    )
+    return check

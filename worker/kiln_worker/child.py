@@ -9,9 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln import artifact
-from kiln.errors import KilnError
+from kiln.disk import DISK_ERRORS
+from kiln.errors import DiskError, KilnError, quote
 from kiln.job import Notice
-from kiln_worker.workspace import Task, Workspace
+from kiln.report import ReportWarning
+from kiln_worker.workspace import DISK_FAILED, Task, Workspace
 
 logger = logging.getLogger("kiln")
 
@@ -29,6 +31,8 @@ def main(workspace: Workspace) -> int:
     except Exception as error:  # Whatever it is, the job must end with a message.
         notice = _explain(error, task, workspace)
         logger.error("%s", notice.message, exc_info=not isinstance(error, KilnError))
+        if isinstance(error, DiskError) or (isinstance(error, OSError) and error.errno in DISK_ERRORS):
+            return DISK_FAILED
         workspace.error.write_bytes(notice.model_dump_json().encode())
         return 1
     return 0
@@ -39,11 +43,18 @@ def _compile(task: Task, workspace: Workspace) -> None:
     from kiln.compiler.pipeline import compile_model
     from kiln.external_data import place_by_base_name
 
-    if task.has_external_data:
-        place_by_base_name(task.model)
+    warnings = []
+    if task.has_external_data and (unused := place_by_base_name(task.model)):
+        message = f"The model does not name the data files {quote(unused, 300)}, so they were not used."
+        warnings.append(ReportWarning(code="unused_data", message=message))
     workspace.unpacked.mkdir()
     report = compile_model(
-        task.model, task.request, workspace.unpacked, samples=task.samples, progress=workspace.write_progress
+        task.model,
+        task.request,
+        workspace.unpacked,
+        samples=task.samples,
+        progress=workspace.write_progress,
+        warnings=warnings,
     )
     workspace.write_progress("store", 1)
     artifact.pack(workspace.unpacked, workspace.archive)
@@ -51,9 +62,12 @@ def _compile(task: Task, workspace: Workspace) -> None:
 
 
 def _explain(error: Exception, task: Task, workspace: Workspace) -> Notice:
+    def without_paths(text: str) -> str:
+        """The caller knows their files by name, not by where this worker put them."""
+        return text.replace(f"{workspace.inputs}/", "").replace(f"{workspace.root}/", "")
+
     if isinstance(error, KilnError):
-        # The caller knows their files by name, not by where this worker put them.
-        return Notice(code=error.code, message=error.message.replace(f"{workspace.inputs}/", ""))
+        return Notice(code=error.code, message=without_paths(error.message))
     if isinstance(error, MemoryError):
         return Notice(
             code="out_of_memory",
@@ -62,7 +76,8 @@ def _explain(error: Exception, task: Task, workspace: Workspace) -> Notice:
         )
     return Notice(
         code=KilnError.code,
-        message=f"The compiler failed with {type(error).__name__}: {error}. The job's log has the details.",
+        message=f"The compiler failed with {type(error).__name__}: {without_paths(str(error))}. The job's "
+        "log has the details.",
     )
 
 

@@ -10,6 +10,7 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -21,14 +22,16 @@ logger = logging.getLogger(__name__)
 _PATTERNS = ("kernel_*.o", "tuned_*.json")
 
 
-@contextmanager
-def sharing_kernels(blobs: Blobs) -> Iterator[None]:
+def fetch_shared(blobs: Blobs) -> set[Path]:
+    """Returns the entries that this host then has."""
     with _only_logging_failure():
         _download(blobs)
-    before = _entries()
-    yield
-    if new := _entries() - before:
-        with _only_logging_failure():
+    return _entries()
+
+
+def share_new(blobs: Blobs, before: set[Path]) -> None:
+    with _only_logging_failure():
+        if new := {path for path in _entries() - before if cache.is_cached(path.name)}:
             _upload(blobs, new)
 
 
@@ -36,7 +39,7 @@ def sharing_kernels(blobs: Blobs) -> Iterator[None]:
 def _only_logging_failure() -> Iterator[None]:
     try:
         yield
-    except (OSError, zipfile.BadZipFile) as error:
+    except OSError as error:
         logger.warning("The shared kernel cache is out of reach: %s", error)
 
 
@@ -54,10 +57,19 @@ def _download(blobs: Blobs) -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             blobs.fetch_kernel_pack(cache.compiler_fingerprint(), pack, Path(folder, pack))
-            with zipfile.ZipFile(Path(folder, pack)) as archive:
-                for name in archive.namelist():
-                    cache.cached_file(Path(name).name, partial(Path.write_bytes, data=archive.read(name)))
+            for name, content in _read(Path(folder, pack)).items():
+                cache.cached_file(name, partial(Path.write_bytes, data=content))
         _mark_seen(pack)
+
+
+def _read(pack: Path) -> dict[str, bytes]:
+    try:
+        with zipfile.ZipFile(pack) as archive:
+            names = (name for name in archive.namelist() if any(map(partial(fnmatchcase, name), _PATTERNS)))
+            return {Path(name).name: archive.read(name) for name in names}
+    except Exception as error:  # Damage can surface as almost any error of zipfile's or of a decompressor's.
+        logger.warning("The shared kernel pack %s is damaged, and is not used: %r", pack.name, error)
+        return {}
 
 
 def _upload(blobs: Blobs, entries: set[Path]) -> None:

@@ -6,13 +6,12 @@ import select
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from kiln.errors import KilnError
+from kiln.errors import DiskError, KilnError
 from kiln.job import Notice
-from kiln_worker.workspace import Workspace
+from kiln_worker.workspace import DISK_FAILED, Workspace
 
 _POLL_SECONDS = 0.05
 # A fork server that takes longer than this to report a killed child is replaced.
@@ -52,22 +51,15 @@ class Supervisor:
     def close(self) -> None:
         self._server.close()
 
-    def run_child(
-        self, workspace: Workspace, timeout_seconds: float, should_stop: Callable[[], bool]
-    ) -> None:
-        """Return when the artifact is in the workspace. Raise KilnError if the job has failed."""
-        deadline = time.monotonic() + timeout_seconds
+    def restart(self) -> None:
+        """A fork server keeps the limits that the worker had when it started."""
+        self._server.close()
 
-        def check() -> None:
-            if should_stop():
-                raise StoppedError
-            if time.monotonic() > deadline:
-                raise KilnError(
-                    f"The job was stopped at its deadline of {timeout_seconds:g} s. "
-                    "Raise the option timeout_seconds.",
-                    code="deadline_exceeded",
-                )
+    def run_child(self, workspace: Workspace, check: Callable[[], None]) -> None:
+        """Return when the artifact is in the workspace. Raise KilnError if the job has failed.
 
+        `check` raises to stop it.
+        """
         self._replace_dead_server()
         try:
             status = self._server.run(workspace, check)
@@ -150,6 +142,8 @@ class _ForkServer:
 
 
 def _failure(workspace: Workspace, status: int) -> KilnError:
+    if status == DISK_FAILED:
+        return DiskError("the compiler ran out of disk space")
     if status > 0 and workspace.error.exists():
         notice = Notice.model_validate_json(workspace.error.read_bytes())
         return KilnError(notice.message, code=notice.code)

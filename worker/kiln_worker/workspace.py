@@ -7,6 +7,8 @@ from pydantic import BaseModel
 
 from kiln.request import CompileRequest
 
+DISK_FAILED = 74  # The child's exit status when it may not even be able to write down why.
+
 
 class Task(BaseModel, frozen=True):
     request: CompileRequest

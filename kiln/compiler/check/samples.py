@@ -1,7 +1,6 @@
 """Read the caller's .npz files of real inputs, refusing those that do not fit the model or the hints."""
 
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +12,11 @@ from kiln.compiler.frontend.graph.model import Graph, Value
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Symbol
 from kiln.errors import InvalidSamplesError, LimitExceededError, did_you_mean, quote
+from kiln.file_kinds import file_kind
 
 MAX_SAMPLE_BYTES = 2 << 30
 
 _HOW_TO_SAVE = "Save it with numpy.savez(path, **inputs)."
-_UNREADABLE = (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_samples(graph: Graph, paths: Sequence[Path]) -> list[Case]:
@@ -69,9 +68,17 @@ def _load(title: str, path: Path) -> dict[str, np.ndarray]:
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
                 for name in archive.namelist()
             }
-    except _UNREADABLE as error:
+    except LimitExceededError:
+        raise
+    except Exception as error:  # A damaged header can surface as almost any error of Python's own parser.
+        kind = (
+            ""
+            if zipfile.is_zipfile(path) or not path.is_file()
+            else file_kind(path).partition(";")[0].rstrip(".")
+        )
+        cause = kind.replace("It is", "it is") or quote(str(error).replace(str(path), path.name), 200)
         raise InvalidSamplesError(
-            f"{title} is not an .npz of plain arrays ({quote(str(error), 200)}). {_HOW_TO_SAVE}"
+            f"{title} is not an .npz of plain arrays ({cause}). {_HOW_TO_SAVE}"
         ) from None
 
 

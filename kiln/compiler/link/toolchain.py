@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -28,27 +29,45 @@ def _triple(target: str) -> str:
     return f"{platform.machine()}-linux-gnu" if is_gpu(target) else MACHINES[target].triple
 
 
-def zig_cc(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
+def zig_cc(
+    target: str, arguments: Sequence[str | Path], cwd: Path | None = None, cache: Path | None = None
+) -> None:
     zig, triple = Path(ziglang.__file__).with_name("zig"), f"{_triple(target)}.{OLDEST_GLIBC}"
     with tempfile.TemporaryDirectory() as local:
-        caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": local}
+        caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache or _zig_cache()), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(
             [zig, "cc", "-target", triple, *_FLAGS, "-I", HOST_SOURCES, *arguments],
             cwd=cwd,
             env=os.environ | caches,
             capture_output=True,
             text=True,
+            errors="replace",
             check=False,
         )
     if done.returncode:
         raise CompileError(f"The C compiler failed (exit {done.returncode}): {done.stderr[-2000:]}")
 
 
+def _zig_cache() -> Path:
+    return cache_dir() / "zig"
+
+
+def _mending_cache(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
+    """zig trusts the files in its cache. If it works without them, they are damaged, and have to go."""
+    try:
+        zig_cc(target, arguments, cwd)
+    except CompileError:
+        with tempfile.TemporaryDirectory() as fresh:
+            zig_cc(target, arguments, cwd, Path(fresh))
+        for folder in _zig_cache().glob("*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def _host_objects(target: str) -> list[Path]:
     device = "cuda" if is_gpu(target) else "cpu"
 
     def build(source: Path, path: Path) -> None:
-        zig_cc(target, ["-c", source, "-o", path])
+        _mending_cache(target, ["-c", source, "-o", path])
 
     sources = sorted([*HOST_SOURCES.glob("*.c"), *HOST_SOURCES.glob(f"{device}/*.c")])
     suffix = f"{device}-{_triple(target)}.o"
@@ -68,6 +87,6 @@ def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, p
         (folder / "plans.c").write_text(f'#define KILN_DOMAIN "{domain}"\n{plans_source}')
         exports = f"-Wl,--version-script={HOST_SOURCES / 'exports.map'}"
         flags = ["-shared", "-s", "-Wl,-z,defs", exports]
-        zig_cc(target, [*flags, "plans.c", *objects, "-lm", "-ldl", "-o", "kernels.so"], folder)
+        _mending_cache(target, [*flags, "plans.c", *objects, "-lm", "-ldl", "-o", "kernels.so"], folder)
         # A library that is loaded crashes its process when it is overwritten in place.
         (folder / "kernels.so").replace(path)

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median, quantiles
@@ -42,6 +42,7 @@ class Stopwatch:
     timer: Timer = wall_clock
     # Not under TMPDIR, which a worker sets for each job.
     lock: Path = Path("/tmp/kiln-timing.lock")
+    waiting: Callable[[], AbstractContextManager[object]] = nullcontext  # entered while the lock is another's
 
     def sharing(self) -> AbstractContextManager[None]:
         """Hold this while building or checking. Any number of jobs may."""
@@ -56,9 +57,16 @@ class Stopwatch:
         # Everyone queues at a gate first, or else overlapping builds would keep a timing waiting for ever.
         with _opened(self.lock) as lock:
             with _opened(self.lock.with_suffix(".gate")) as gate:
-                fcntl.flock(gate, fcntl.LOCK_EX)
-                fcntl.flock(lock, mode)
+                self._take(gate, fcntl.LOCK_EX)
+                self._take(lock, mode)
             yield
+
+    def _take(self, descriptor: int, mode: int) -> None:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with self.waiting():
+                fcntl.flock(descriptor, mode)
 
     def race(
         self, original: Timed, compiled: Timed, case: Case, budget: float, decides: bool = True

@@ -70,7 +70,8 @@ _RESULTS = TypeAdapter(TunedSites)
 def recall(builder: ArtifactBuilder) -> TunedSites:
     """What searches on this kind of processor or GPU have found, by site. The longest search counts."""
     files = sorted(cache.entries_dir().glob(f"{_prefix(builder)}*.json"))
-    found = [item for file in files for item in _RESULTS.validate_json(file.read_bytes()).items()]
+    whole = (file for file in files if cache.is_cached(file.name))
+    found = [item for file in whole for item in _RESULTS.validate_json(file.read_bytes()).items()]
     return dict(sorted(found, key=lambda item: item[1].rounds))
 
 

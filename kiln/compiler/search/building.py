@@ -26,9 +26,10 @@ from kiln.compiler.frontend.partition import (
 )
 from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.measure.stopwatch import Stopwatch
-from kiln.compiler.support import nvcc
+from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.errors import CompileError, InvalidOptionsError, did_you_mean, quote
+from kiln.disk import write_problem
+from kiln.errors import CompileError, DiskError, InvalidOptionsError, did_you_mean, quote
 from kiln.options import Options
 from kiln.targets import can_run, canonical_target, is_gpu
 
@@ -175,4 +176,9 @@ class ArtifactBuilder:
             )
 
         with self.stopwatch.sharing():
-            return attempt(build, max(min(seconds, self.deadline - time.monotonic()), 0.0))
+            built = attempt(build, max(min(seconds, self.deadline - time.monotonic()), 0.0))
+        if isinstance(built, Failure):  # No node is to blame for a full disk.
+            cache.require_space()
+            if problem := write_problem(self.scratch):
+                raise DiskError(f"Cannot write to disk ({problem}). Free some space and try again.")
+        return built

@@ -9,6 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from kiln import compiler
+from kiln.disk import DISK_ERRORS, write_problem
+from kiln.errors import DiskError
+
+_DIGEST_SUFFIX = ".sha256"
 
 
 def cache_dir() -> Path:
@@ -37,16 +41,41 @@ def entries_dir() -> Path:
 
 
 def is_cached(name: str) -> bool:
-    return (entries_dir() / name).exists()
+    """Whether the entry is there and whole. A full disk or a power cut can leave it empty."""
+    path = entries_dir() / name
+    try:
+        return _digest(path) == path.with_name(name + _DIGEST_SUFFIX).read_bytes()
+    except OSError:
+        return False
 
 
 def cached_file(name: str, write: Callable[[Path], object]) -> Path:
-    """The entry of this name, written first if it is missing."""
+    """The entry of this name, written first if it is missing or damaged."""
     path = entries_dir() / name
     if is_cached(name):
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        write(Path(folder, name))
-        Path(folder, name).replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            write(Path(folder, name))
+            Path(folder, name + _DIGEST_SUFFIX).write_bytes(_digest(Path(folder, name)))
+            for each in (name, name + _DIGEST_SUFFIX):
+                Path(folder, each).replace(path.with_name(each))
+    except OSError as error:
+        if error.errno in DISK_ERRORS:
+            error.strerror = f"{error.strerror} in KILN_CACHE_DIR"
+        raise
     return path
+
+
+def require_space() -> None:
+    """Tools that meet a full disk say so in many ways, or not at all."""
+    if problem := write_problem(cache_dir()):
+        raise DiskError(
+            f"The kernel cache cannot be written ({problem}). Free some space, or set "
+            "KILN_CACHE_DIR to another folder."
+        )
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()

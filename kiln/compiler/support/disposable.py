@@ -5,7 +5,6 @@ have no other threads, so it never opens a multi-threaded ONNX Runtime session i
 """
 
 import ctypes
-import errno
 import faulthandler
 import logging
 import multiprocessing
@@ -20,7 +19,8 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Literal, NoReturn, TypeVar
 
-from kiln.errors import CompileError
+from kiln.disk import DISK_ERRORS
+from kiln.errors import DiskError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,7 +28,6 @@ Result = TypeVar("Result")
 log = logging.getLogger("kiln")
 
 _PR_SET_PDEATHSIG = 1
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _LONGEST_MESSAGE = 600
 
 
@@ -54,7 +53,7 @@ def attempt_each(
         results += _until_death(work, items[len(results) :], seconds)
     for failure in results:
         if isinstance(failure, Failure) and failure.kind == "disk":
-            raise CompileError(f"Cannot write to disk ({failure.message}). Free some space and try again.")
+            raise DiskError(f"Cannot write to disk ({failure.message}). Free some space and try again.")
         if isinstance(failure, Failure) and failure.trace:
             log.debug("%s", failure.trace)
     return results
@@ -133,7 +132,7 @@ def _serve(work: Callable[[Item], Result], items: Sequence[Item], sender: Connec
 
 
 def _describe(error: Exception) -> Failure:
-    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return Failure("disk", str(error))
+    if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+        return Failure("disk", error.strerror or "")
     message = " ".join(f"{type(error).__name__}: {error}".split())
     return Failure("error", message[:_LONGEST_MESSAGE], "".join(traceback.format_exception(error)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from kiln.job import WAITING
 from kiln.report import StageTime
 
 Progress: TypeAlias = Callable[[str, float], None]
@@ -32,16 +33,28 @@ class StageClock:
         self._progress = progress
         self._reached = 0.0
         self._seconds: dict[str, float] = {}
+        self._current, self._waited = "", 0.0
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         self._reached = max(self._reached, _STARTS[name])  # A repair goes back to earlier stages.
+        self._current = name
         self._progress(name, self._reached)
-        started = time.perf_counter()
+        started = time.perf_counter() - self._waited
         yield
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - self._waited - started
         self._seconds[name] = self._seconds.get(name, 0.0) + seconds
         log.info("Stage %s took %.2f s", name, seconds)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For the time in which another compile has the host. It counts toward no stage."""
+        self._progress(WAITING, self._reached)
+        started = time.perf_counter()
+        yield
+        self._waited += (seconds := time.perf_counter() - started)
+        log.info("Waited %.2f s for another compile on this host", seconds)
+        self._progress(self._current, self._reached)
 
     def durations(self) -> tuple[StageTime, ...]:
         return tuple(StageTime(name=name, seconds=seconds) for name, seconds in self._seconds.items())

@@ -23,12 +23,12 @@ function refusal(status, type, body) {
 }
 
 /** The body of the answer. If the service wants a key, this asks for one and tries again. */
-export async function callText(path, method = "GET") {
+export async function callText(path, method = "GET", headers = {}) {
   const key = currentKey();
   let response, body;
   try {
     const signal = AbortSignal.timeout(STALL_MS);
-    response = await fetch(path, { method, headers: bearer(key), cache: "no-store", signal });
+    response = await fetch(path, { method, headers: { ...headers, ...bearer(key) }, cache: "no-store", signal });
     body = await response.text();
   } catch {
     throw unreachable();
@@ -36,7 +36,7 @@ export async function callText(path, method = "GET") {
   if (response.ok) return body;
   if (response.status !== 401) throw refusal(response.status, response.headers.get("Content-Type"), body);
   await askForKey(key);
-  return callText(path, method);
+  return callText(path, method, headers);
 }
 
 export const call = async (path, method) => JSON.parse(await callText(path, method));

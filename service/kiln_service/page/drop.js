@@ -2,24 +2,36 @@
 
 import { byId } from "./dom.js";
 
+// Other formats count too, so that the service can say what is wrong with them.
+const OTHER_MODEL = /\.(pb|ort|tflite|gguf|pth?|pkl|h5|safetensors|zip|tar|t?gz)$/i;
+
 function put(id, files) {
-  if (!files.length) return;
   const transfer = new DataTransfer();
   for (const file of files) transfer.items.add(file);
   byId(id).files = transfer.files;
   byId(id).dispatchEvent(new Event("input", { bubbles: true }));
-  if (id !== "model") byId("more-files").open = true;
 }
 
-function assignToFields(files, onError) {
-  const ending = (suffix) => files.filter((file) => file.name.toLowerCase().endsWith(suffix));
-  const [models, samples] = [ending(".onnx"), ending(".npz")];
-  if (models.length > 1) return onError(`A job takes one model, and ${models.length} were dropped.`);
-  const data = files.filter((file) => !models.includes(file) && !samples.includes(file));
-  put("model", models);
-  put("samples", samples);
-  put("data", data);
-  onError("");
+/** Beside those that the field has. Of two with one name, the newer stays. */
+function add(id, files) {
+  if (!files.length) return;
+  put(id, new Map([...byId(id).files, ...files].map((file) => [file.name, file])).values());
+  byId("more-files").open = true;
+}
+
+/** Returns what is wrong, if anything. */
+function assignToFields({ files, items }) {
+  if ([...items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
+    return "A folder cannot be sent from this page. Drop the model's files, or run: kiln compile FOLDER";
+  }
+  const named = (pattern) => [...files].filter((file) => pattern.test(file.name));
+  const models = named(/\.onnx$/i).length ? named(/\.onnx$/i) : named(OTHER_MODEL);
+  if (models.length > 1) return `A job takes one model, and ${models.length} were dropped.`;
+  const samples = named(/\.npz$/i);
+  if (models.length) put("model", models);
+  add("samples", samples);
+  add("data", [...files].filter((file) => !models.includes(file) && !samples.includes(file)));
+  return "";
 }
 
 export function acceptDrops(form, onError) {
@@ -37,7 +49,6 @@ export function acceptDrops(form, onError) {
     form.classList.remove("dragging");
     if (!isOurs(event)) return;
     event.preventDefault();
-    if (form.offsetParent && !byId("model").matches(":disabled"))
-      assignToFields([...event.dataTransfer.files], onError);
+    if (form.offsetParent && !byId("model").matches(":disabled")) onError(assignToFields(event.dataTransfer));
   });
 }

@@ -63,3 +63,14 @@ export function opTypes(nodes, most = Infinity) {
     .map(([op, { length }]) => (length > 1 ? `${op}\u00a0×${count(length)}` : op));
   return named.join(", ") + (groups.length > most ? ", …" : "");
 }
+
+export const firstFew = (texts, most = 6) =>
+  texts.slice(0, most).join(", ") + (texts.length > most ? ` and ${count(texts.length - most)} more` : "");
+
+export const sizes = (dimensions) =>
+  Object.entries(dimensions)
+    .map(([name, size]) => `${name}=${size}`)
+    .join(", ");
+
+/** Whether a speed-up, as it is shown, is no further from 1 than repeated timings are from each other. */
+export const isNearOne = (speedup) => Math.abs(speedup - 1) < 0.035;

@@ -1,4 +1,4 @@
-// The list of jobs, a page at a time.
+// The list of jobs, a page at a time. The address holds its filters and page, so they outlive a reload.
 
 import { call } from "./api.js";
 import { byId, html, update } from "./dom.js";
@@ -23,38 +23,43 @@ let watch = new AbortController();
 
 export function showJobList(signal) {
   view = signal;
+  const saved = new URLSearchParams(location.hash.split("?")[1]);
+  byId("state-filter").value = saved.get("state") ?? "";
+  byId("search").value = saved.get("search") ?? "";
+  cursors = saved.getAll("after");
   restart();
 }
+
+const filters = () =>
+  [
+    ["state", byId("state-filter").value],
+    ["search", byId("search").value.trim()],
+  ].filter(([, value]) => value);
 
 function restart() {
   watch.abort();
   watch = new AbortController();
   const signal = AbortSignal.any([view, watch.signal]);
-  const state = byId("state-filter").value;
-  const query = new URLSearchParams({
-    limit: PAGE_SIZE,
-    cursor: cursors.at(-1) ?? "",
-    ...(state && { state }),
-  });
+  const query = new URLSearchParams([...filters(), ["limit", PAGE_SIZE], ["cursor", cursors.at(-1) ?? ""]]);
   nextCursor = null;
   const look = async () => {
     const page = await call(`jobs?${query}`);
-    if (!signal.aborted) show(page, state);
+    if (!signal.aborted) show(page);
   };
   poll(look, REFRESH_MS, signal);
 }
 
-function show({ jobs, next_cursor }, state) {
+function show({ jobs, next_cursor }) {
   nextCursor = next_cursor;
-  update(byId("job-rows"), jobs.length ? table(COLUMNS, html("tbody", {}, jobs.map(row))) : empty(state));
+  update(byId("job-rows"), jobs.length ? table(COLUMNS, html("tbody", {}, jobs.map(row))) : empty());
   byId("pager").hidden = !nextCursor && !cursors.length;
   byId("newer").disabled = !cursors.length;
   byId("older").disabled = !nextCursor;
 }
 
-function empty(state) {
-  if (state || cursors.length) {
-    return html("div", { class: "empty" }, muted(cursors.length ? "No older jobs." : `No ${state} jobs.`));
+function empty() {
+  if (filters().length || cursors.length) {
+    return html("div", { class: "empty" }, muted(cursors.length ? "No older jobs." : "No job matches."));
   }
   return html(
     "div",
@@ -90,9 +95,12 @@ function row(job) {
 
 function turnTo(wanted) {
   cursors = wanted;
+  const saved = new URLSearchParams([...filters(), ...cursors.map((cursor) => ["after", cursor])]);
+  history.replaceState(null, "", `${location.hash.split("?")[0] || "#/"}${saved.size ? "?" : ""}${saved}`);
   restart();
 }
 
 byId("state-filter").addEventListener("change", () => turnTo([]));
+byId("search").addEventListener("input", () => turnTo([]));
 byId("newer").addEventListener("click", () => turnTo(cursors.slice(0, -1)));
 byId("older").addEventListener("click", () => nextCursor && turnTo([...cursors, nextCursor]));

@@ -3,25 +3,14 @@
 import { call, callText } from "./api.js";
 import { byId, html, replace, say, update } from "./dom.js";
 import * as format from "./format.js";
-import { lendKeyTo } from "./key.js";
+import { lendKey } from "./key.js";
 import { poll } from "./poll.js";
+import { progressCard } from "./progress.js";
 import { reportSections } from "./report/sections.js";
 import { summaryTiles } from "./report/summary.js";
 import { copyButton, facts, jobName, muted, stateBadge } from "./widgets.js";
 
 const REFRESH_MS = 700;
-const STAGES = {
-  load: "Loading the model",
-  reference: "Running the original",
-  quantize: "Quantising",
-  partition: "Partitioning",
-  build: "Building kernels",
-  check: "Checking against the original",
-  repair: "Finding the nodes at fault",
-  tune: "Tuning",
-  time: "Timing",
-  write: "Writing the artifact",
-};
 
 const hasEnded = (job) => job.state !== "queued" && job.state !== "running";
 
@@ -53,13 +42,12 @@ class JobView {
     this.logCard = html("details", { class: "card log", hidden: true }, html("summary", {}, "Log"), this.log);
     this.cancel = html("button", { type: "button", hidden: true, onclick: () => this.stop() }, "Cancel job");
     this.again = html("a", { class: "button", href: `#/again/${id}`, hidden: true }, "Compile again");
-    const lendKey = () => lendKeyTo(this.download);
     this.download = html("a", {
       class: "button primary",
       href: `${this.path}/artifact`,
       download: true,
       hidden: true,
-      onclick: lendKey,
+      onclick: (event) => this.save(event),
       onpointerdown: lendKey, // For "Save link as".
     });
     const link = copyButton("Copy link", new URL(`#/jobs/${id}`, location).href);
@@ -80,9 +68,17 @@ class JobView {
     if (signal.aborted) return true;
     this.show(job);
     this.showLog(job, await callText(`${this.path}/log`));
-    if (job.state === "succeeded")
-      replace(this.report, reportSections(job, await call(`${this.path}/report`)));
+    if (job.state === "succeeded") await this.showReport(job);
     return hasEnded(job);
+  }
+
+  async showReport(job) {
+    try {
+      replace(this.report, reportSections(job, await call(`${this.path}/report`)));
+    } catch (error) {
+      if (error.code !== "result_lost") throw error;
+      say(this.refusal, error.message);
+    }
   }
 
   show(job) {
@@ -105,6 +101,19 @@ class JobView {
     if (wasAtEnd) log.scrollTop = log.scrollHeight;
   }
 
+  /** A browser does not tell the page that a download failed, so its first byte is tried beforehand. */
+  async save(event) {
+    event.preventDefault();
+    say(this.refusal, "");
+    try {
+      await callText(`${this.path}/artifact`, "GET", { Range: "bytes=0-0" });
+      lendKey();
+      html("a", { href: this.download.href, download: true }).click();
+    } catch (error) {
+      say(this.refusal, `The artifact cannot be downloaded. ${error.message}`);
+    }
+  }
+
   async stop() {
     say(this.refusal, "");
     Object.assign(this.cancel, { disabled: true, textContent: "Cancelling…" });
@@ -117,11 +126,22 @@ class JobView {
   }
 }
 
+const asked = (values) =>
+  format.firstFew(
+    Object.entries(values)
+      .filter(([, value]) => value !== undefined)
+      .map(([name, value]) => `${name}=${typeof value === "string" ? value : JSON.stringify(value)}`),
+  );
+
 function jobFacts(job) {
   const ran = job.started_at && job.finished_at && format.secondsBetween(job.started_at, job.finished_at);
   return facts([
     ["Label", job.model_id],
     ["Target", job.target],
+    ["Hints", asked(job.shape_hints)],
+    ["Options", asked({ ...job.options, model_id: undefined })],
+    ["Data", format.firstFew(job.data_files)],
+    ["Samples", format.firstFew(job.sample_files)],
     ["Owner", job.owner],
     ["Submitted", format.moment(job.created_at)],
     job.cached ? ["Result", "from the cache"] : ["Took", ran && format.duration(ran)],
@@ -134,7 +154,7 @@ function jobFacts(job) {
 
 function status(job) {
   return [
-    !hasEnded(job) && progress(job),
+    !hasEnded(job) && progressCard(job),
     job.state === "cancelled" &&
       html("p", { class: "notice" }, "This job was cancelled, so it has no artifact."),
     job.error && notice("error", job.error),
@@ -145,19 +165,6 @@ function status(job) {
 
 const notice = (kind, { code, message }) =>
   html("p", { class: `notice ${kind}` }, html("code", { class: "code" }, code), message);
-
-function progress(job) {
-  if (job.state === "queued") {
-    return html("section", { class: "card" }, html("h2", {}, "In the queue"), muted(job.waiting_reason));
-  }
-  const stage = STAGES[job.stage] ?? job.stage ?? "Starting";
-  return html(
-    "section",
-    { class: "card" },
-    html("header", {}, html("h2", {}, stage), `${Math.round(100 * job.progress)}%`),
-    html("progress", { value: job.progress, "aria-label": "Progress" }),
-  );
-}
 
 const missing = (id) =>
   html(

@@ -36,26 +36,19 @@ function showForm(shown) {
   byId("forget-key").hidden = !currentKey();
 }
 
-let loanPath = null;
+/** A link can send no header. This cookie lets the browser itself stream an artifact to disk. */
+export const lendKey = () => currentKey() && setCookie(encodeURIComponent(currentKey()), LOAN_SECONDS);
 
-/** A link can send no header. This cookie lets the browser itself stream the file to disk. */
-export function lendKeyTo(link) {
-  if (!currentKey()) return;
-  endLoan();
-  loanPath = link.pathname;
-  setCookie(encodeURIComponent(currentKey()), LOAN_SECONDS);
-}
-
-const endLoan = () => loanPath && setCookie("", 0);
-
+/** One path for all jobs, so that any tab can end the loan, even after a reload. */
 function setCookie(value, seconds) {
+  const path = new URL("jobs", location).pathname;
   const secure = location.protocol === "https:" ? "; Secure" : "";
-  document.cookie = `kiln_key=${value}; Path=${loanPath}; Max-Age=${seconds}; SameSite=Strict${secure}`;
+  document.cookie = `kiln_key=${value}; Path=${path}; Max-Age=${seconds}; SameSite=Strict${secure}`;
 }
 
 byId("forget-key").hidden = !currentKey();
 byId("forget-key").addEventListener("click", () => {
   localStorage.removeItem(STORED);
-  endLoan();
+  setCookie("", 0);
   location.reload();
 });

@@ -1,11 +1,13 @@
-// The form that submits a job. It is never rebuilt, so what was typed outlives errors and other views.
+// The form that submits a job. What was typed outlives errors and other views, until it has become a job.
 
 import { ApiError, call, upload } from "./api.js";
 import { byId, say } from "./dom.js";
 import { acceptDrops } from "./drop.js";
 import { bytes } from "./format.js";
+import { chosenOptions, optionFields } from "./options.js";
 import { poll } from "./poll.js";
-import { loadTargets } from "./targets.js";
+import { keptSamples, showSource } from "./source.js";
+import { chooseTarget, loadTargets } from "./targets.js";
 
 const FIELD_AT_FAULT = {
   invalid_model: "model",
@@ -20,39 +22,47 @@ let sourceJob = null;
 let sending = null;
 let idempotencyKey = null; // Kept until the form changes, so that sending it again makes no second job.
 
-/** With a job's id, the form uses that job's upload in place of new files. */
+/** With a job's id, the form is filled in as that job was, and uses its files. */
 export function showForm(sourceJobId, signal) {
-  if (sourceJobId !== sourceJob) idempotencyKey = null;
-  sourceJob = sourceJobId;
-  byId("source").hidden = !sourceJob;
-  byId("source-text").textContent =
-    sourceJob && `Uses the model of job ${sourceJob.slice(0, 8)}, with the hints and options below.`;
-  byId("drop-zone").hidden = byId("data-field").hidden = Boolean(sourceJob);
-  poll(() => loadTargets().then(() => true), 2000, signal);
+  if (sourceJobId || sourceJob) clear();
+  byId("submit-fields").disabled = byId("submit").disabled = Boolean(sourceJobId);
+  const look = async () => {
+    await loadTargets();
+    if (sourceJobId) await takeUp(sourceJobId, signal);
+    return true;
+  };
+  poll(look, 2000, signal);
 }
 
-function options() {
-  const invalid = (message) => new ApiError(message, "invalid_options");
-  const example = 'Write an object such as {"max_batch_size": 32}, with straight double quotes.';
-  let chosen;
+async function takeUp(id, signal) {
   try {
-    chosen = JSON.parse(byId("options").value.trim() || "{}");
+    const job = await call(`jobs/${id}`);
+    if (signal.aborted) return;
+    sourceJob = job.id;
+    showSource(job);
   } catch (error) {
-    throw invalid(`The other options are not valid JSON (${error.message}). ${example}`);
+    if (error.code !== "job_not_found") throw error;
+    showError(`${error.message} Choose the model again.`, "invalid_model");
   }
-  if (typeof chosen !== "object" || !chosen || Array.isArray(chosen)) {
-    throw invalid(`The other options are not a JSON object. ${example}`);
-  }
-  for (const field of form.querySelectorAll("[data-option]")) {
-    const isTick = field.type === "checkbox";
-    const value = isTick ? field.checked : field.value.trim();
-    if (value === (isTick ? field.defaultChecked : "")) continue;
-    if (field.id in chosen && String(chosen[field.id]) !== String(value)) {
-      throw invalid(`${field.id} has one value in its own field and another in the JSON. Keep one.`);
-    }
-    chosen[field.id] = value;
-  }
-  return chosen;
+  byId("submit-fields").disabled = byId("submit").disabled = false;
+}
+
+function clear() {
+  form.reset();
+  for (const section of form.querySelectorAll("details")) section.open = false;
+  sourceJob = idempotencyKey = null;
+  showSource(null);
+  chooseTarget("cpu");
+  showError("");
+}
+
+/** A new model has nothing to do with the job that the form was filled from. */
+function leaveSource() {
+  const chosen = new DataTransfer();
+  chosen.items.add(byId("model").files[0]);
+  clear();
+  byId("model").files = chosen.files;
+  history.replaceState(null, "", "#/");
 }
 
 function parts() {
@@ -60,9 +70,12 @@ function parts() {
   const body = new FormData();
   body.append("shape_hints", byId("shape_hints").value);
   body.append("target", byId("target").value);
-  body.append("options", JSON.stringify(options()));
-  if (sourceJob) body.append("source_job", sourceJob);
-  for (const part of sourceJob ? ["samples"] : ["model", "data", "samples"]) {
+  body.append("options", JSON.stringify(chosenOptions()));
+  if (sourceJob) {
+    body.append("source_job", sourceJob);
+    body.append("source_samples", keptSamples().join());
+  }
+  for (const part of ["model", "data", "samples"]) {
     for (const file of byId(part).files) body.append(part, file);
   }
   return body;
@@ -75,7 +88,24 @@ async function send(body, signal) {
   if (size > limit)
     throw new ApiError(`The files have ${bytes(size)}, and this service takes ${bytes(limit)}.`);
   idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
-  return upload(body, idempotencyKey, showProgress, signal);
+  try {
+    return await upload(body, idempotencyKey, showProgress, signal);
+  } catch (error) {
+    if (signal.aborted) return jobDespiteStop();
+    throw error;
+  }
+}
+
+/** The service may have had the last byte before Stop was pressed. */
+async function jobDespiteStop() {
+  const wasWhole = byId("upload-bar").value === 1;
+  for (let looks = wasWhole ? 6 : 1; looks > 0; looks--) {
+    await new Promise((resolve) => setTimeout(resolve, 500));
+    const { jobs } = await call(`jobs?idempotency_key=${idempotencyKey}`);
+    if (jobs.length) return jobs[0];
+  }
+  const doubt = " All of it had been sent, so it may yet become a job. The list will show it.";
+  throw new ApiError(`The upload was stopped.${wasWhole ? doubt : ""}`);
 }
 
 function showProgress(sent, total) {
@@ -91,9 +121,7 @@ function showSending(isSending) {
 }
 
 function fieldAtFault(message, code) {
-  const named = [...form.querySelectorAll("[data-option]")].find(
-    (field) => field.value && message.startsWith(`Option ${field.id} `),
-  );
+  const named = optionFields.find((field) => field.value && message.startsWith(`Option ${field.id} `));
   return named ?? byId(FIELD_AT_FAULT[code]);
 }
 
@@ -120,7 +148,7 @@ form.addEventListener("submit", async (event) => {
   showSending(true);
   try {
     const job = await send(parts(), sending.signal);
-    idempotencyKey = null;
+    clear();
     location.hash = `#/jobs/${job.id}`;
     showSending(false);
   } catch (error) {
@@ -131,8 +159,8 @@ form.addEventListener("submit", async (event) => {
   }
 });
 form.addEventListener("input", () => (idempotencyKey = null));
-byId("model").addEventListener("input", () => sourceJob && (location.hash = "#/"));
-byId("upload-stop").addEventListener("click", () => sending.abort(new ApiError("The upload was stopped.")));
+byId("model").addEventListener("input", () => sourceJob && leaveSource());
+byId("upload-stop").addEventListener("click", () => sending.abort());
 byId("clear-files").addEventListener("click", () => {
   byId("data").value = byId("samples").value = "";
   idempotencyKey = null;

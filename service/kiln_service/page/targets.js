@@ -21,12 +21,19 @@ export async function loadTargets() {
     );
   const chosen = select.value;
   replace(select, group("A worker runs these", served), group("No worker runs these", others));
-  select.value = [...served, ...others].includes(chosen) ? chosen : "cpu";
+  chooseTarget(chosen || "cpu");
+}
+
+/** It may be a list of levels, which no group has. */
+export function chooseTarget(name) {
+  if (![...select.options].some((option) => option.value === name)) select.append(html("option", {}, name));
+  select.value = name;
   warn();
 }
 
 function warn() {
-  byId("target-note").hidden = !served?.length || served.includes(select.value) || !byId("verify").checked;
+  const isServed = select.value.split(",").some((level) => served?.includes(level));
+  byId("target-note").hidden = !served?.length || isServed || !byId("verify").checked;
 }
 
 select.addEventListener("change", warn);

@@ -1,5 +1,7 @@
 import os
 import shutil
+from contextlib import ExitStack
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from kiln.settings import Settings
 from kiln.store import Store
+from tests.support.proxy import tls_proxy
 from tests.support.service import KILN, serving
 
 PATIENCE_MS = 60_000
@@ -23,16 +26,26 @@ def browser():
         browser.close()
 
 
+@pytest.fixture(params=["direct", pytest.param("proxied", marks=pytest.mark.faults)])
+def site_of(request, tmp_path):
+    """Gives the address of a service's page: its own, or one behind TLS and below a prefix."""
+    if request.param == "direct":
+        yield lambda http: str(http.base_url.join("/"))
+        return
+    with ExitStack() as stack:
+        yield cache(lambda http: stack.enter_context(tls_proxy(http.base_url.port, tmp_path)))
+
+
 @pytest.fixture
-def visit(browser):
+def visit(browser, site_of):
     """Opens a path of a client's service. A script's error or a request to another host fails the test."""
-    context = browser.new_context(viewport={"width": 1200, "height": 900})
+    context = browser.new_context(viewport={"width": 1200, "height": 900}, ignore_https_errors=True)
     context.set_default_timeout(PATIENCE_MS)
     faults = []
 
     def visit(http, path="/", *, expecting=()):
         """`expecting` has words of the failed requests that the test brings about."""
-        site = str(http.base_url.join("/"))
+        site = site_of(http)
 
         def check_message(message):
             if message.type == "error" and not any(words in message.text for words in expecting):

@@ -23,7 +23,7 @@ def test_a_wrong_hint_is_mended_and_the_download_runs(visit, service, tmp_path):
     page.get_by_label("ONNX model").set_input_files(model)
     page.get_by_label("Shape hints").fill("pixles:4x16")
     page.get_by_text("External data and samples").click()
-    page.get_by_label("External data", exact=True).set_input_files(tmp_path / "weights.bin")
+    page.get_by_label("External data", exact=True).set_input_files([tmp_path / "weights.bin", __file__])
     page.get_by_label("Samples").set_input_files(tmp_path / "real.npz")
     page.get_by_text("Options", exact=True).click()
     page.get_by_label("Keep").select_option("all")
@@ -33,6 +33,7 @@ def test_a_wrong_hint_is_mended_and_the_download_runs(visit, service, tmp_path):
 
     page.get_by_role("link", name="Compile again").click()
     expect(page.get_by_label("ONNX model")).to_be_hidden()
+    expect(page.get_by_label("Shape hints")).to_have_value('{"pixles":[4,16]}')
     page.get_by_label("Shape hints").fill(HINTS)
     compile_button(page).click()
     expect(page.locator("#job .badge")).to_have_text("succeeded")
@@ -42,6 +43,10 @@ def test_a_wrong_hint_is_mended_and_the_download_runs(visit, service, tmp_path):
     expect(page.get_by_label("Latency").get_by_text("Before")).to_have_count(len(report["timings"]))
     expect(page.get_by_label("Slowest kernels")).to_contain_text(re.compile(r"MatMul \+ Relu.*[µm]s"))
     expect(page.locator(".box text:first-of-type")).to_have_text(["pixels", "partition_0", "scores"])
+    expect(page.get_by_label("Checks")).to_contain_text(re.compile("sample 1.*scores: "))
+    expect(page.locator("#job .warning")).to_contain_text(
+        ["does not name the data files ['test_compiling.py']"]
+    )
     expect(page.get_by_label("Log")).to_contain_text("Stage build took")
 
     with page.expect_download() as download:

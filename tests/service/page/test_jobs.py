@@ -1,6 +1,7 @@
 """The form, the list and a job's page, while the test decides what becomes of each job."""
 
 import json
+import re
 
 from playwright.sync_api import expect
 
@@ -10,18 +11,9 @@ from kiln.settings import Settings
 from kiln.store import Store
 from kiln.store.files import Role
 from kiln.store.leases import Standing
+from tests.support.page import DROP, choose
 from tests.support.service import KILN, serving
 from tests.support.stand_in import ZIP, accepted, announce, succeed
-
-DROP = """names => {
-    const dataTransfer = new DataTransfer();
-    for (const name of names) dataTransfer.items.add(new File([name], name));
-    document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
-}"""
-
-
-def choose(page, content=b"bytes that the API never opens"):
-    page.get_by_label("ONNX model").set_input_files({"name": "m.onnx", "mimeType": "", "buffer": content})
 
 
 def job_count(http):
@@ -52,7 +44,7 @@ def test_a_refusal_shows_beside_the_form_and_loses_nothing(visit, idle):
     page.get_by_label("Threads").fill(" 3 ")
     options = page.get_by_label("Other options")
     for text, words in {
-        "{'a': 1}": "not valid JSON",
+        "{a: 1}": "not valid JSON",
         '{"threads": 2}': "Keep one",
         '{"min_op": 2}': "min_ops",
     }.items():
@@ -61,7 +53,7 @@ def test_a_refusal_shows_beside_the_form_and_loses_nothing(visit, idle):
         expect(options).to_be_focused()
     assert job_count(idle.http) == before
 
-    options.fill('{"min_ops": 2}')
+    options.fill("{\u201cmin_ops\u201d: 2,}")
     page.locator("#submit-form").evaluate("form => { form.requestSubmit(); form.requestSubmit() }")
     expect(page.get_by_role("heading", level=1)).to_have_text("Net.ONNX")
     assert job_count(idle.http) == before + 1
@@ -83,6 +75,14 @@ def test_a_job_is_followed_live_and_cancelled(visit, idle):
     expect(page.get_by_label("Log")).to_have_text("Attempt 1 on stand-in first <b>line</b> second")
     expect(page.get_by_role("heading", name="Building kernels")).to_be_visible()
     expect(page.get_by_label("Progress")).to_have_attribute("value", "0.4")
+    expect(page.locator("#job")).to_contain_text(re.compile(r"40% · [\d.]+ s"))
+    for stage, words in {
+        "start": "Fetching the model",
+        "waiting": "Another compile",
+        "store": "Storing",
+    }.items():
+        idle.store.leases.renew(lease, stage, 0.4)
+        expect(page.locator("#job")).to_contain_text(words)
 
     with page.expect_response("**/cancel"):
         page.get_by_role("button", name="Cancel job").click()
@@ -111,11 +111,28 @@ def test_the_list_pages_filters_and_refreshes(visit, idle):
     expect(links).to_have_text(names[:1:-1])
     page.get_by_role("button", name="Older").click()
     expect(links).to_have_text(["1.onnx", "0.onnx"])
+    page.reload()
+    expect(links).to_have_text(["1.onnx", "0.onnx"])
     page.get_by_role("button", name="Newer").click()
     expect(links).to_have_count(15)
     idle.store.leases.fail(idle.store.leases.claim(jobs[0]["id"], "w"), Notice(code="c", message="m"))
     page.get_by_label("State").select_option("failed")
     expect(links).to_have_text(["0.onnx"])
+    page.reload()
+    expect(links).to_have_text(["0.onnx"])
+    page.get_by_label("State").select_option("")
+    accepted(idle.http, options='{"model_id": "Ranker 100%"}')
+    for text, found in (
+        (jobs[3]["id"][:8], ["3.onnx"]),
+        (" ranker", ["m.onnx"]),
+        ("16.", ["16.onnx"]),
+        ("%", ["m.onnx"]),
+    ):
+        page.get_by_label("Search jobs").fill(text)
+        expect(links).to_have_text(found)
+    page.reload()
+    expect(page.get_by_label("Search jobs")).to_have_value("%")
+    expect(links).to_have_text(["m.onnx"])
 
 
 def test_with_keys_and_across_a_restart(visit, tmp_path):
@@ -123,7 +140,7 @@ def test_with_keys_and_across_a_restart(visit, tmp_path):
     command, keys = [*KILN, "api"], {"KILN_API_KEYS": f"ann:{key}"}
     urls = []
     with serving(command, tmp_path / "first.log", **keys) as (_, http):
-        page = visit(http, expecting=["401", "net::ERR_"])
+        page = visit(http, expecting=["401", "502", "net::ERR_"])
         page.on("request", lambda request: urls.append(request.url))
         for typed, words in (("clé", "ASCII"), ("wrong", "does not know that key")):
             page.get_by_label("API key").fill(typed)
@@ -136,17 +153,39 @@ def test_with_keys_and_across_a_restart(visit, tmp_path):
         expect(page.locator("#job .badge")).to_have_text("queued")
         page.reload()
         expect(page.locator("#job .badge")).to_have_text("queued")
-    expect(page.get_by_text("The service cannot be reached")).to_be_visible()
+    expect(page.get_by_text("This page keeps trying")).to_be_visible()
 
     succeed(Store.open(Settings(data_dir=tmp_path / "kiln-data")), {"id": page.url.rpartition("/")[2]})
     with serving(command, tmp_path / "second.log", port=http.base_url.port, **keys):
         with page.expect_download() as download:
             page.get_by_role("link", name="Download").click()
         assert download.value.path().read_bytes() == ZIP
-        expect(page.get_by_text("The service cannot be reached")).to_be_hidden()
+        expect(page.get_by_text("This page keeps trying")).to_be_hidden()
         assert "s3" not in json.dumps([*urls, download.value.url]) + page.locator("body").inner_text()
 
+        assert page.context.cookies()
+        page.reload()
         page.get_by_role("button", name="Forget key").click()
         expect(page.get_by_label("API key")).to_be_visible()
         assert page.evaluate("localStorage.length") == 0
         assert page.context.cookies() == []
+
+
+def test_a_download_that_cannot_work_says_why(visit, tmp_path):
+    keys = {"KILN_API_KEYS": "ann:new"}
+    with serving([*KILN, "api"], tmp_path / "api.log", **keys) as (_, http):
+        http.headers["Authorization"] = "Bearer new"
+        job = succeed(Store.open(Settings(data_dir=tmp_path / "kiln-data")), accepted(http))
+        page = visit(http, f"/#/jobs/{job['id']}", expecting=["401", "404"])
+        page.get_by_label("API key").fill("new")
+        page.keyboard.press("Enter")
+        expect(page.get_by_label("Use the artifact")).to_contain_text(f"-d kiln-{job['id'][:8]}")
+        page.evaluate("localStorage.setItem('kiln-api-key', 'expired')")
+        page.get_by_role("link", name="Download").click()
+        page.get_by_label("API key").fill("new")
+        with page.expect_download() as download:
+            page.keyboard.press("Enter")
+        assert download.value.path().read_bytes() == ZIP
+        http.delete(f"/jobs/{job['id']}")
+        page.get_by_role("link", name="Download").click()
+        expect(page.get_by_role("alert")).to_contain_text("cannot be downloaded. There is no job")

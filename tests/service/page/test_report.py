@@ -5,7 +5,18 @@ import re
 
 from playwright.sync_api import expect
 
-from kiln.report import FallbackNode, KernelCall, Node, Partition, Precision, Report, Summary, Tensor
+from kiln.report import (
+    Check,
+    FallbackNode,
+    KernelCall,
+    Node,
+    Partition,
+    Precision,
+    Report,
+    Summary,
+    Tensor,
+    Timing,
+)
 from tests.support.stand_in import accepted, succeed
 
 BOXES_AND_EDGES = """async report => {
@@ -86,8 +97,11 @@ def test_a_graph_of_6000_nodes_is_folded_and_opens_where_asked(visit, idle):
     reasons.get_by_role("button", name="Show 100 more of 896").first.click()
     expect(reasons.locator(".names li")).to_have_count(108)
 
+    graph.get_by_role("button", name=re.compile(r"^partition_5\b")).press("Enter")
     page.set_viewport_size({"width": 360, "height": 700})
     page.wait_for_function("() => document.querySelector('.graph svg').clientWidth < 360")
+    expect(page.locator(".box:focus")).to_have_attribute("aria-pressed", "true")
+    expect(details.get_by_role("heading", level=3)).to_have_text("partition_5")
     assert_readable(page)
 
 
@@ -133,3 +147,35 @@ def test_an_untimed_report_of_an_older_kiln_says_what_it_lacks(visit, idle):
     expect(page.locator(".box")).to_have_count(2)
     expect(page.get_by_label("Left on ONNX Runtime")).to_contain_text("No rule.To compile: Try this.")
     expect(page.get_by_label("Precision", exact=True).last).to_contain_text("In fp16Conv")
+
+
+def test_the_whole_result_is_told(visit, idle):
+    nodes = [Node(name=f"layer {number}", op_type="Relu") for number in range(18)]
+    calls = [KernelCall(kernel="k", family="map", nodes=(node.name,), milliseconds=1) for node in nodes]
+    report = Report(
+        summary=Summary(speedup=1.03, compiled_share=0.9),
+        partitions=[Partition(name="partition_0", nodes=nodes, calls=calls)],
+        fallback_nodes=[FallbackNode(name="c", op_type="TopK", reason="No rule.")],
+        timings=[
+            Timing(original_ms=10, compiled_ms=10.4, speedup=1.06),
+            Timing(label="largest", original_ms=4, compiled_ms=2, speedup=2),
+        ],
+        checks=[
+            Check(dimensions={"n": 3}, max_error=2e-4, output_errors={"boxes": 1e-7, "scores": 2e-4}),
+            Check(label="awkward", skipped="the original rejects these inputs"),
+        ],
+    )
+    page = show(visit, idle, report)
+    expect(page.get_by_label("Summary")).to_contain_text("within noise")
+    latency = page.get_by_label("Latency")
+    expect(latency.get_by_role("heading", level=3)).to_have_text(
+        [re.compile(r"1\.06., within noise"), re.compile(r"timed2\.00.$")]
+    )
+    expect(latency).to_contain_text("far below the hints' maximum")
+    expect(page.get_by_label("Checks")).to_contain_text(
+        re.compile("Skipped: the original rejects.*n=3scores: 2.0e-4boxes: 1.0e-7")
+    )
+    kernels = page.get_by_label("Slowest kernels")
+    expect(kernels).to_contain_text("Shares leave out the nodes on ONNX Runtime")
+    kernels.get_by_text("map · 18 nodes").press("Enter")
+    expect(kernels.get_by_text("layer 17")).to_be_visible()

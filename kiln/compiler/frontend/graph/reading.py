@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from kiln.compiler.frontend.graph.maps import declarations, hide_map_types
 from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of
 from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.errors import CompileError, InvalidModelError, LimitExceededError, quote
+from kiln.file_kinds import file_kind, is_lfs_pointer
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_NODES = 500_000  # after inlining, with the bodies of If, Loop and Scan
@@ -26,6 +27,8 @@ MAX_SPARSE_ELEMENTS = 2**28
 MAX_DATA_REUSE = 16  # Tied weights share a range of their file; many times over, they only inflate it.
 
 _MISSING_LOCALE = re.compile(r"Failed to construct locale with name:\s*([^:]*)")
+
+_TENSOR_TEXT = ("name", "doc_string", "external_data", "metadata_props")
 
 _FunctionId = tuple[str, str, str]
 
@@ -76,18 +79,36 @@ def _parse(path: Path) -> onnx.ModelProto:
     except DecodeError:
         proto = onnx.ModelProto()
     if not proto.HasField("graph"):
-        raise InvalidModelError(f"The file is not an ONNX model. {_advice(path)}")
+        guess = (
+            "It may be cut short or in another format; send the binary .onnx file that the exporter wrote."
+        )
+        raise InvalidModelError(f"The file is not an ONNX model. {file_kind(path) or guess}")
+    _require_text(proto)
     return proto
 
 
-def _advice(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        return "It is a Git LFS pointer; fetch the real file with `git lfs pull`."
-    if start.startswith(b"PK\x03\x04"):
-        return "It is a zip archive, as PyTorch checkpoints are; unpack it, or export the model to ONNX."
-    return "It may be cut short or in another format; send the binary .onnx file that the exporter wrote."
+def _require_text(message: Message) -> None:
+    """protobuf hands out a string that is not UTF-8 as bytes."""
+    is_tensor = isinstance(message, onnx.TensorProto)  # Listing its fields would copy its data.
+    fields = (
+        [(message.DESCRIPTOR.fields_by_name[n], getattr(message, n)) for n in _TENSOR_TEXT]
+        if is_tensor
+        else message.ListFields()
+    )
+    for field, value in fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        for item in value if field.is_repeated else [value]:
+            if isinstance(item, Message):
+                _require_text(item)
+            elif isinstance(item, bytes) and field.name == "doc_string":
+                message.ClearField(field.name)
+            elif isinstance(item, bytes):
+                raise InvalidModelError(
+                    f"The model has text that is not UTF-8, which ONNX forbids: {quote(item)}, as "
+                    f"the {field.name} of a "
+                    f"{message.DESCRIPTOR.name}. Rename it, or export the model again."
+                )
 
 
 def _check_node_count(proto: onnx.ModelProto) -> None:
@@ -181,10 +202,11 @@ def _external_range(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int]:
         raise InvalidModelError(
             f"The external data {quote(location)} is a hard link, which onnx refuses. Replace it with a copy."
         )
-    if not 0 <= offset <= offset + length <= status.st_size:
+    if not 0 <= offset <= offset + length <= status.st_size or is_lfs_pointer(file):
+        advice = file_kind(file) or "Send the model's whole data file."
         raise InvalidModelError(
             f"The external data {quote(location)} has {status.st_size:,} bytes, but the tensor "
-            f"{quote(tensor.name)} needs {length:,} from offset {offset:,}. Send the model's whole data file."
+            f"{quote(tensor.name)} needs {length:,} from offset {offset:,}. {advice}"
         )
     return file, length
 

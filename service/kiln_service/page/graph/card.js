@@ -47,12 +47,23 @@ class GraphView {
     if (!width || width === this.width) return;
     this.width = width;
     const abreast = Math.min(Math.floor(width / NARROWEST_BOX) || 1, MOST_ABREAST);
-    if (abreast !== this.abreast) {
-      this.abreast = abreast;
-      this.rows = rowsOf(this.report, abreast);
-      this.shown = firstShown(this.rows);
-    }
-    this.redraw(this.selected);
+    const hadFocus = this.frame.contains(document.activeElement);
+    const wanted = abreast === this.abreast ? this.selected : this.regroup(abreast);
+    const selected = this.redraw(wanted);
+    if (hadFocus) selected.focus({ preventScroll: true });
+  }
+
+  /** Makes new boxes, and returns the one that holds what was selected. */
+  regroup(abreast) {
+    const contents = (box) => box?.nodes ?? box?.tensors ?? [];
+    const [first] = contents(this.selected);
+    this.abreast = abreast;
+    this.rows = rowsOf(this.report, abreast);
+    this.shown = firstShown(this.rows);
+    const holdsIt = (box) => contents(box).includes(first);
+    const row = this.rows.find((boxes) => boxes.some(holdsIt));
+    if (row) this.shown.add(row);
+    return row?.find(holdsIt);
   }
 
   /** If the wanted box is not in the picture, the largest partition is selected. */
@@ -68,6 +79,7 @@ class GraphView {
   }
 
   select(box) {
+    if (box === this.selected) return this.picture.mark(box); // The details keep their focus.
     this.selected = box;
     const reveal = (rows, wanted) => {
       for (const row of rows) this.shown.add(row);

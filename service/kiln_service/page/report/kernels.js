@@ -2,7 +2,7 @@
 
 import { html } from "../dom.js";
 import * as format from "../format.js";
-import { bar, capped, card, note, table } from "../widgets.js";
+import { bar, capped, card, nameList, note, table } from "../widgets.js";
 
 const SHOWN = 6;
 
@@ -13,7 +13,7 @@ export function kernelsCard({ partitions, fallback_nodes }) {
   const calls = [...compiled, ...fallback_nodes.filter((node) => isTimed && node.milliseconds).map(asCall)];
   const cost = (call) => (isTimed ? call.milliseconds : call.flops);
   const kernels = [...Map.groupBy(calls, (call) => call.kernel).values()]
-    .map((same) => ({ ...same[0], calls: same.length, cost: format.sum(same, cost) }))
+    .map((same) => ({ ...same[0], nodes: nodesOf(same), calls: same.length, cost: format.sum(same, cost) }))
     .sort((a, b) => b.cost - a.cost);
   const total = format.sum(calls, cost) || 1;
 
@@ -23,9 +23,14 @@ export function kernelsCard({ partitions, fallback_nodes }) {
       {},
       html(
         "td",
-        { class: "name", title: kernel.nodes.join("\n") },
+        { class: "name" },
         html("span", { class: "clipped" }, kernel.ops.join(" + ") || kernel.family),
-        html("small", { class: "clipped" }, [kernel.family, ...kernel.nodes.slice(0, 1)].join(" · ")),
+        html(
+          "details",
+          {},
+          html("summary", {}, `${kernel.family} · ${format.plural(kernel.nodes.length, "node")}`),
+          nameList(kernel.nodes, 20),
+        ),
       ),
       html("td", { class: "number optional" }, format.count(kernel.calls)),
       html("td", { class: "number" }, (isTimed ? format.milliseconds : format.flops)(kernel.cost)),
@@ -46,8 +51,14 @@ export function kernelsCard({ partitions, fallback_nodes }) {
   const method = isTimed
     ? "Each kernel's calls are added up, at the usual shape."
     : "The kernels were not timed, so they are ranked by their arithmetic.";
-  return card("Slowest kernels", capped(kernels, SHOWN, row, body, table(columns, body)), note(method));
+  const scope =
+    calls.length > compiled.length
+      ? " Shares include the nodes on ONNX Runtime, as timed in the original."
+      : fallback_nodes.length > 0 && " Shares leave out the nodes on ONNX Runtime.";
+  return card("Slowest kernels", capped(kernels, SHOWN, row, body, table(columns, body)), note(method, scope));
 }
+
+const nodesOf = (calls) => [...new Set(calls.flatMap((call) => call.nodes))];
 
 /** Nodes on ONNX Runtime count as one kernel for each op type. */
 const asCall = ({ name, op_type, milliseconds }) => ({

@@ -2,6 +2,7 @@
 
 import { html } from "../dom.js";
 import { graphCard } from "../graph/card.js";
+import { checksCard } from "./checks.js";
 import { kernelsCard } from "./kernels.js";
 import { latencyCard } from "./latency.js";
 import { fallbackCard, precisionCard } from "./reasons.js";
@@ -11,6 +12,7 @@ export const reportSections = (job, report) => [
   latencyCard(report),
   graphCard(report),
   html("div", { class: "columns" }, kernelsCard(report), fallbackCard(report)),
+  checksCard(report),
   precisionCard(report),
   usageCard(job, report),
 ];

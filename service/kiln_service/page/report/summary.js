@@ -23,7 +23,8 @@ function speedTile({ speedup, speedup_min, compiled_share }) {
   const [usual, worst] = [speedup, speedup_min ?? speedup].map(format.ratio);
   const note = usual === worst ? "over ONNX Runtime" : `over ONNX Runtime; ${worst} at worst`;
   if (!compiled_share) return tile("Speed-up", usual, "nothing was compiled");
-  return tile("Speed-up", usual, note, (speedup >= 1.03 && "good") || (speedup < 0.97 && "poor"));
+  if (format.isNearOne(speedup)) return tile("Speed-up", usual, `within noise, ${note}`);
+  return tile("Speed-up", usual, note, speedup > 1 ? "good" : "poor");
 }
 
 function compiledTile({ compiled_share, compiled_share_known = true, time_share }) {

@@ -10,16 +10,20 @@ const snippet = (text) =>
 export function usageCard(job, report) {
   const header = currentKey() ? ' -H "Authorization: Bearer $KILN_API_KEY"' : "";
   const url = new URL(`jobs/${job.id}/artifact`, location);
+  const folder = `kiln-${job.id.slice(0, 8)}`; // Its own, so that no other job's files are there.
+  const prefix = report.name && report.name !== "model" ? `${report.name}.` : "";
+  const path = (file) => JSON.stringify(`${folder}/${file}`);
+  const levels = report.levels?.map(({ target }) => target).join(", ") || report.target;
   return card(
     "Use the artifact",
-    snippet(`curl -f${header} -o artifact.zip "${url}"\nunzip artifact.zip -d out`),
+    snippet(`curl -f${header} -o ${folder}.zip "${url}"\nunzip ${folder}.zip -d ${folder}`),
     snippet(`import onnxruntime
 
 options = onnxruntime.SessionOptions()
-options.register_custom_ops_library("out/kernels.so")
-model = onnxruntime.InferenceSession("out/model.onnx", options)`),
+options.register_custom_ops_library(${path(`${prefix}kernels.so`)})
+model = onnxruntime.InferenceSession(${path(`${prefix || "model."}onnx`)}, options)`),
     muted(
-      report.target && `It is built for ${report.target}. `,
+      levels && `It is built for ${levels}. `,
       "The zip's SHA-256 is ",
       html("code", {}, job.artifact.sha256),
       ".",

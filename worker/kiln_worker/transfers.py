@@ -1,0 +1,76 @@
+"""Moving a job's files from and to the blob store, which may hang or be away."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from kiln.disk import DISK_ERRORS
+from kiln.errors import KilnError, quote
+from kiln.store.blobs import Blobs, LostBlobError
+from kiln.store.files import JobFile, Role
+from kiln_worker.supervisor import StoppedError
+
+Check: TypeAlias = Callable[[], None]  # It raises once the job is no longer wanted, or is past its deadline.
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.05
+_RETRY_SECONDS = 1.0
+# How long finished work is kept while the blob store is away.
+_PATIENCE_SECONDS = 600
+
+
+def watched(transfer: Callable[[Check], Result], check: Check) -> Result:
+    """Run it in a thread, which is left behind if `check` raises. It gets a check of its own, to stop by."""
+    outcome: Future[Result] = Future()
+    is_left = threading.Event()
+
+    def stop_if_left() -> None:
+        if is_left.is_set():
+            raise StoppedError
+
+    def run() -> None:
+        try:
+            outcome.set_result(transfer(stop_if_left))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="transfer", daemon=True).start()
+    try:
+        while not wait([outcome], _POLL_SECONDS).done:
+            check()
+    finally:
+        is_left.set()
+    return outcome.result()
+
+
+def fetch_upload(blobs: Blobs, file: JobFile, path: Path, check: Check) -> None:
+    for is_last in (False, True):  # The damage may have been on the way.
+        try:
+            return watched(lambda stop: blobs.fetch(file.blob, path, stop), check)
+        except LostBlobError as error:
+            if is_last:
+                raise KilnError(
+                    f"The service's copy of {quote(file.name)} is lost: {error.strerror}. Upload it "
+                    "again. If that "
+                    "fails too, check that the API and the workers have the same KILN_STORAGE_URL.",
+                    code="storage_failed",
+                ) from None
+
+
+def store_result(blobs: Blobs, role: Role, path: Path, check: Check) -> JobFile:
+    """A compile may have taken an hour, so it waits for a store that is away."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return JobFile(role, path.name, watched(lambda stop: blobs.put(path, stop), check))
+        except OSError as error:
+            if (
+                error.errno in DISK_ERRORS
+                or time.monotonic() > deadline
+                or watched(lambda _: blobs.takes_writes(), check)
+            ):
+                raise
+        watched(lambda _: time.sleep(_RETRY_SECONDS), check)
