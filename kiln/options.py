@@ -155,6 +155,12 @@ class Options(BaseModel):
         ""
         ""
         ""
+        ""
+        ""
+        ""
+        ""
+        ""
+        ""
         "encoder.onnx, encoder.kernels.so and so on.",
     )
     timeout_seconds: Annotated[float, Field(gt=0, le=7 * 24 * 3600), Number] = Field(

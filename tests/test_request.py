@@ -79,7 +79,7 @@ def test_a_tensor_name_keeps_its_comma():
         ('{"profiles": [{"n": -1}]}', "Option profiles cannot take -1"),
         ('{"model_id": "a\\u0000b"}', "control characters"),
         ('{"debug": true, "debug": false}', "two different values"),
-        ("{'debug': True}", "straight double quotes"),
+        ("{debug: true}", "names in quotes"),
         ("[" * 5000, "not valid JSON"),
         ("[]", "must be a JSON object"),
     ],

@@ -1,5 +1,6 @@
 """What routes are handed."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, TypeVar, cast
@@ -11,6 +12,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from kiln.settings import Settings
 from kiln.store import Store
+from kiln.store.detached import detached
 from kiln_service.access import Caller, Keyring
 from kiln_service.metrics import Metrics
 from kiln_service.watcher import Watcher
@@ -48,7 +50,8 @@ class Service:
     async def in_blob_store(self, call: Callable[[], Result], seconds: float | None = BLOB_SECONDS) -> Result:
         """The call is left behind when the time is up, the caller goes away or the API stops."""
         with fail_after(seconds):
-            return await to_thread.run_sync(call, abandon_on_cancel=True, limiter=self.blob_threads)
+            async with self.blob_threads:
+                return await asyncio.wrap_future(detached(call))
 
     async def ring(self, job_id: str, queue: str) -> None:
         await to_thread.run_sync(self.store.ring, job_id, queue, limiter=self.broker_threads)

@@ -28,6 +28,12 @@ TEXT_PARTS = {
     ""
     ""
     ""
+    ""
+    ""
+    ""
+    ""
+    ""
+    ""
     "is sent "
     "too is added, or replaces the file of its name.",
     "source_samples": "Which of that job's samples are used again: `all`, or their positions from 0, as in "

@@ -1,8 +1,9 @@
 """Routes about the service itself. Those that probes and scrapers call need no key."""
 
+import asyncio
 from collections import Counter
 
-from anyio import fail_after, to_thread
+from anyio import fail_after
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -10,6 +11,7 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from kiln.errors import KilnError
+from kiln.store.detached import detached
 from kiln.store.leases import MAX_ATTEMPTS
 from kiln_service.context import CurrentService
 from kiln_service.form import MAX_FILES, MAX_TEXT_BYTES
@@ -74,7 +76,7 @@ async def get_readiness(service: CurrentService) -> Health:
     """A job would be accepted. That takes the database and the blob store, but no broker or worker."""
     await run_in_threadpool(service.store.jobs.require_writable)
     with fail_after(_PROBING_SECONDS):  # Not among the threads of downloads, which may all be stuck.
-        is_writable = await to_thread.run_sync(service.store.blobs.writable, abandon_on_cancel=True)
+        is_writable = await asyncio.wrap_future(detached(service.store.blobs.writable))
     if not is_writable:
         raise KilnError(
             "The blob store cannot be written. Check KILN_STORAGE_URL, and its free space.",

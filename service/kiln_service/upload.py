@@ -2,14 +2,16 @@
 
 import asyncio
 import errno
+from functools import partial
 
-from anyio import CapacityLimiter, to_thread
+from anyio import CapacityLimiter
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
 from kiln.errors import InvalidRequestError, KilnError, LimitExceededError
 from kiln.settings import Settings
+from kiln.store.detached import detached
 from kiln_service.form import Form
 
 
@@ -22,7 +24,8 @@ async def receive(request: Request, form: Form, settings: Settings, threads: Cap
         while chunk := await asyncio.wait_for(anext(chunks, b""), settings.upload_stall_seconds):
             size += len(chunk)
             _check_size(size, settings)
-            await to_thread.run_sync(reader.parser.write, chunk, abandon_on_cancel=True, limiter=threads)
+            async with threads:
+                await asyncio.wrap_future(detached(partial(reader.parser.write, chunk)))
     except FormParserError as error:
         raise _malformed(f"cannot be read ({error})") from None
     except ClientDisconnect:

@@ -172,19 +172,19 @@ def _no_variance(node, operands, results):
 def _hidden_non_number(node, operands, results):
     keys = [x for x in (*operands[:2], *operands[4:5]) if x is not None]
     is_odd = any(_is_not_finite(x).any() for x in keys)
-    return [is_odd & (y == 0).all(-1, keepdims=True) for y in results]
+    return [is_odd & ((y == 0) | np.isnan(y)).all(-1, keepdims=True) & (y == 0) for y in results]
 
 
 @declared(
-    "Quantised products over an empty axis",
-    """MatMulInteger QLinearMatMul com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat
-    com.microsoft.QGemm""",
+    "Products over an empty axis",
+    """GRU LSTM RNN MatMulInteger QLinearMatMul com.microsoft.DynamicQuantizeMatMul
+    com.microsoft.MatMulIntegerToFloat com.microsoft.QGemm""",
 )
 def _empty_depth(node, operands, results):
     return operands[0].shape[-1] == 0
 
 
-@declared("float16", "Attention")
+@declared("float16", "Attention com.microsoft.GroupQueryAttention")
 def _scores_past_float16(node, operands, results):
     return operands[0].dtype == np.float16 and reached(node, operands, results, lambda x: abs(x) > 1000)
 
@@ -275,3 +275,31 @@ def _share_on_a_tie(node, operands, results):
     )
     steps = powers / powers.sum(axes, keepdims=True) * np.floor(1 / result_scale)
     return abs(steps % 1 - 0.5) < LAST_BITS * steps
+
+
+@declared("Overflow and underflow on the way", "ReduceProd")
+def _long_product(node, operands, results):
+    x, *others = operands
+    if x.dtype.kind != "f" or not x.size:
+        return False
+    logs = np.nan_to_num(np.log(abs(x.astype(float))), posinf=0, neginf=0)
+    return node.run([np.exp(abs(logs) / 64).astype(x.dtype), *others])[0] > np.exp(85 / 64)
+
+
+@declared("Sums", "ReduceLogSum", instead=_not_finite)
+def _sum_that_cancels(node, operands, results):
+    x, *others = operands
+    return ~(results[0] > node.run([abs(x), *others])[0] + np.log(LAST_BITS))
+
+
+@declared(
+    "A row that starts with an outlier",
+    "InstanceNormalization MeanVarianceNormalization",
+    instead=lambda y, rng: (y + rng.uniform(-1e-5, 1e-5)).astype(y.dtype),
+)
+def _far_first_value(node, operands, results):
+    x = operands[0].astype(float)
+    is_instance = node.op == "InstanceNormalization"
+    axes = tuple(range(2, x.ndim) if is_instance else node.attributes.get("axes", (0, 2, 3)))
+    first = x[tuple(slice(1 if axis in np.mod(axes, x.ndim) else None) for axis in range(x.ndim))]
+    return x.size > 0 and abs(first - x.mean(axes, keepdims=True)) > 4 * x.std(axes, keepdims=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.fuzz.cases import Node, Rejected
 from tests.fuzz.declared import DECLARED, REFUSALS, anything, differs
-from tests.fuzz.rounding import is_exact, run_shaken
+from tests.fuzz.rounding import is_exact, run_shaken, shaken
 
 # Of each value's own size. A graph of exact ops gets none.
 TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-7}
@@ -90,12 +90,27 @@ class Comparison:
             return ROUNDING
         if _within_spread(self.case, feed, actual, gaps, trials, used):
             return f"excused: {min(rule.heading for rule in used)}" if used else ROUNDING
+        if not self.is_exact and self._within_float16_spread(feed, expected, gaps):
+            return ROUNDING
         name, gap, ours, theirs = next(
             each for each in zip(self.case.outputs, gaps, actual, expected, strict=True) if each[1].any()
         )
         at = tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))
         count = f"{np.count_nonzero(gap)} of {gap.size} differ"
         return Fault(f"{name}{list(at)} is {ours[at]!s}, and ORT gives {theirs[at]!s} ({count})", feed)
+
+    def _within_float16_spread(self, feed, expected, gaps):
+        """Node by node, every float16 is rounded and may overflow.
+
+        So the whole graph gets other last bits too.
+        """
+        rng, given = np.random.default_rng(self.case.seed), self.case.given(feed)
+        for _ in range(16 * any(x.dtype == np.float16 for x in given.values())):
+            moved = {name: shaken(x, rng) if x.dtype == np.float16 else x for name, x in given.items()}
+            for gap, before, after in zip(gaps, expected, self.theirs.run(None, moved), strict=True):
+                spread = _distance(before, after) if before.shape == after.shape else 0
+                gap[np.isfinite(spread) & (gap <= spread)] = 0
+        return not any(gap.any() for gap in gaps)
 
     def _gap(self, ours, theirs):
         """How far each value is off, or 0 where that is within the tolerance."""

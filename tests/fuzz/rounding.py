@@ -60,7 +60,7 @@ def run_shaken(node, operands, rng):
 def _run_inexact(node, operands, rng):
     if node.op in SUMMING:
         count = 1 if node.op in _RESIZES else len(operands)  # Scales set the shape.
-        operands = [_shaken(array, rng) for array in operands[:count]] + operands[count:]
+        operands = [shaken(array, rng) for array in operands[:count]] + operands[count:]
     floor = 1.0 if node.op in _NEAR_ONE else 0.0
     if node.op in _GATED:
         floor = np.nan_to_num(abs(sum(operands).astype(float)), posinf=0)
@@ -68,7 +68,7 @@ def _run_inexact(node, operands, rng):
     if "Normalization" in node.op and node.op != "BatchNormalization":
         floor = _peak(results[0])
     elif node.op in ("DFT", "STFT"):  # ORT's sines, and its chirps for odd lengths, are rounded in float32.
-        floor = 4 * _peak(results[0])
+        floor = 4 * max(_peak(results[0]), _peak(operands[0]))
     elif node.op in INTERPOLATING:  # Their weights are rounded on the scale of 1.
         floor = _peak(operands[0])
     elif node.op == "Attention" and results[0].dtype == np.float16:  # ORT rounds the weights to float16.
@@ -78,8 +78,9 @@ def _run_inexact(node, operands, rng):
     elif _may_hide_every_key(node, operands):  # The scores are then rounded beside a penalty of 10,000.
         floor = _peak(results[0]) * 2.0**-11 / LAST_BITS
     # The errors of a long sum of like terms all lean one way.
-    terms = operands[0].size / max(results[0].size, 1)
-    return [_shaken(array, rng, floor, max(terms / 32, 1)) for array in results]
+    sums = operands[0].shape[1] if node.op == "MeanVarianceNormalization" else results[0].size
+    terms = operands[0].size / max(sums, 1)
+    return [shaken(array, rng, floor, max(terms / 32, 1)) for array in results]
 
 
 def _may_hide_every_key(node, operands):
@@ -91,7 +92,7 @@ def _peak(array):
     return float(np.max(abs(array), initial=0, where=np.isfinite(array)))
 
 
-def _shaken(array, rng, floor=0.0, times=1):
+def shaken(array, rng, floor=0.0, times=1):
     if array is None or array.dtype.kind != "f":
         return array
     info = np.finfo(array.dtype)

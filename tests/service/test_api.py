@@ -121,7 +121,7 @@ def test_a_waiting_job_says_what_it_waits_for(api, store, model):
     assert "No live worker runs the target aarch64" in api.get(checked).json()["waiting_reason"]
     assert api.get(unchecked).json()["waiting_reason"] == "Waiting for a free worker."
     served = [{"name": "cpu", "workers": 1}, {"name": "x86-64-v2", "workers": 1}]
-    assert api.get("/targets").json() == {"targets": served}
+    assert api.get("/targets").json() == {"targets": served, "unwell": []}
 
 
 def test_an_artifact_has_ranges_a_head_and_its_hash_as_etag(api, store, model):
@@ -153,7 +153,16 @@ def test_without_its_blob_folder_the_service_is_alive_but_not_ready(api, setting
 def test_the_openapi_document_describes_the_upload(api):
     body = api.get("/openapi.json").json()["paths"]["/compile"]["post"]["requestBody"]
     parts = body["content"]["multipart/form-data"]["schema"]["properties"]
-    assert set(parts) == {"model", "data", "source_job", "samples", "shape_hints", "target", "options"}
+    assert set(parts) == {
+        "model",
+        "data",
+        "source_job",
+        "source_samples",
+        "samples",
+        "shape_hints",
+        "target",
+        "options",
+    }
 
 
 def test_the_openapi_document_describes_every_option_parameter_response_and_field_of_a_job(api):

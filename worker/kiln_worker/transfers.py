@@ -3,13 +3,14 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from kiln.disk import DISK_ERRORS
 from kiln.errors import KilnError, quote
 from kiln.store.blobs import Blobs, LostBlobError
+from kiln.store.detached import detached
 from kiln.store.files import JobFile, Role
 from kiln_worker.supervisor import StoppedError
 
@@ -24,20 +25,13 @@ _PATIENCE_SECONDS = 600
 
 def watched(transfer: Callable[[Check], Result], check: Check) -> Result:
     """Run it in a thread, which is left behind if `check` raises. It gets a check of its own, to stop by."""
-    outcome: Future[Result] = Future()
     is_left = threading.Event()
 
     def stop_if_left() -> None:
         if is_left.is_set():
             raise StoppedError
 
-    def run() -> None:
-        try:
-            outcome.set_result(transfer(stop_if_left))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="transfer", daemon=True).start()
+    outcome = detached(lambda: transfer(stop_if_left))
     try:
         while not wait([outcome], _POLL_SECONDS).done:
             check()

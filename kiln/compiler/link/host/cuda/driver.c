@@ -16,8 +16,8 @@ static const char *cause_of(int result) {
 
 Status *driver_status(int result, const char *function) {
   if (!result) return NULL;
-  return fail(ORT_FAIL, "CUDA's %s failed: %s (%d). This artifact was built for " KILN_TARGET ".", function,
-              cause_of(result), result);
+  return fail(ORT_FAIL, "CUDA's %s failed: %s (%d). This artifact was built for %s.", function,
+              cause_of(result), result, kiln_library.targets->name);
 }
 
 Status *driver_setup_status(int result, const char *function) {
@@ -25,9 +25,9 @@ Status *driver_setup_status(int result, const char *function) {
   int version = 0;
   driver.cuDriverGetVersion(&version);
   return fail(ORT_FAIL,
-              UNUSABLE "CUDA's %s failed: %s (%d). The driver is for CUDA %d.%d, and the kernels are for " KILN_TARGET
-                       ". Check that the GPU is free, and that the driver is as new as the nvcc that built them.",
-              function, cause_of(result), result, version / 1000, version % 1000 / 10);
+              UNUSABLE "CUDA's %s failed: %s (%d). The driver is for CUDA %d.%d, and the kernels are for %s. "
+                       "Check that the GPU is free, and that the driver is as new as the nvcc that built them.",
+              function, cause_of(result), result, version / 1000, version % 1000 / 10, kiln_library.targets->name);
 }
 
 Status *device_check(void) {
