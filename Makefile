@@ -54,7 +54,12 @@ benchmark: $(VENV)/.extra-benchmark
 	$(BIN)/python -m pip install --quiet --no-deps 'openvino>=2026'
 	$(BIN)/python -m benchmarks $(ARGS)
 
-benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
+# AVX2=1 hides newer extensions from the rivals too.
+benchmark-precision: $(VENV)/.extra-benchmark
+	$(BIN)/python -m pip install --quiet --no-deps 'openvino>=2026'
+	$(BIN)/python -m $(if $(AVX2),benchmarks.avx2_only) benchmarks.precision $(ARGS)
+
+benchmark-decoders benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # Turnaround, cache hits, status polls and a 2 GB upload, on a private service. Needs 3 GB of free disk.

@@ -32,7 +32,7 @@ from kiln.option_types import (
     printable,
 )
 
-QUANTISED = ("int8", "int4")  # the precisions that rewrite the model with ONNX Runtime's tools
+QUANTISED = ("int8", "int4")  # the precisions that rewrite the model before it is compiled
 MAX_OPTIONS_LENGTH = 1024 * 1024
 _EXAMPLE = '{"keep": "all", "threads": 2}'
 
@@ -105,9 +105,14 @@ class Options(BaseModel):
     ] = Field(
         default="fp32",
         description='The number format of weights and products. "tf32" is for CUDA targets. "int8" '
-        "calibrates on the samples, or without any quantises dynamically. "
+        "takes in convolutions too if there are samples to calibrate on. "
         '"int4" stores the weights of matmuls in blocks of 4 bits. Nodes that push the error past '
         "tolerance go back to fp32.",
+    )
+    min_cosine: Annotated[float, Field(gt=0, lt=1), Number] | None = Field(
+        default=None,
+        description="The least cosine between each output in a lower precision and the original's. "
+        'Nodes go back to fp32 until it holds. The default is 0.99 for "int8", unless rtol is set.',
     )
     precision_allow: Annotated[tuple[NodeRef, ...], BeforeValidator(as_list)] = Field(
         default=(),
@@ -196,6 +201,11 @@ class Options(BaseModel):
             raise InvalidOptionsError(
                 "precision_allow and precision_deny choose nodes for a lower precision, but precision "
                 'is "fp32". Set it to "tf32", "fp16", "bf16", "int8" or "int4", or remove them.'
+            )
+        if self.precision == "fp32" and self.min_cosine:
+            raise InvalidOptionsError(
+                'min_cosine is the accuracy for a lower precision to hold, but precision is "fp32". '
+                'Set it to "tf32", "fp16", "bf16", "int8" or "int4", or remove min_cosine.'
             )
         if self.low_precision_io and self.precision != "fp16":
             why = {

@@ -19,6 +19,10 @@ class Summary(Record):
     """What was compared with the original: the whole model, only its partitions, or nothing."""
     max_error: float | None = None
     """The largest error, as a share of the reference output's largest magnitude."""
+    cosine: float | None = None
+    """In a lower precision, the lowest cosine between an output and the original's, over the checks."""
+    top1_agreement: float | None = None
+    """Likewise, the share of rows that have their largest value in the same place, and of equal labels."""
     speedup: float | None = None
     """ONNX Runtime's time over the artifact's at the usual shape; null where the target could not run."""
     speedup_min: float | None = None
@@ -89,7 +93,7 @@ class Precision(Record):
     name: Literal["tf32", "fp16", "bf16", "int8", "int4"]
     """The number format."""
     calibration: Literal["static", "dynamic"] | None = None
-    """For int8, whether the activations' ranges come from samples or are measured in each call."""
+    """For int8, whether there were samples to calibrate on. Matmuls scale their rows in each call anyway."""
     low_precision_io: bool = False
     """Whether float32 inputs and outputs became float16."""
     nodes: tuple[Node, ...] = ()
@@ -98,6 +102,12 @@ class Precision(Record):
     """Those that stay in fp32, and why."""
     max_error: float | None = None
     """Against the fp32 original."""
+    cosine: float | None = None
+    """As in the summary."""
+    top1_agreement: float | None = None
+    """As in the summary."""
+    min_cosine: float | None = None
+    """What the cosine was held to."""
     rtol: float
     """The allowed error, as a share of a channel's largest magnitude."""
     atol: float

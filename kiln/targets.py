@@ -22,6 +22,8 @@ _FEATURES = {
     "avx512_bf16": {"avx512_bf16"},
     "neon": set(),
     "dotprod": {"asimddp"},
+    "i8mm": {"i8mm"},
+    "bf16": {"bf16"},
 }
 # A level is a set of features. Of those that a host runs, the later one is the better.
 LEVELS = {
@@ -33,9 +35,18 @@ LEVELS = {
     "x86-64-v4-bf16": ("sse4", "avx2", "avx512", "avx512_vnni", "avx512_bf16"),
     "aarch64": ("neon",),
     "aarch64-dotprod": ("neon", "dotprod"),
+    "aarch64-i8mm": ("neon", "dotprod", "i8mm"),
+    "aarch64-bf16": ("neon", "dotprod", "i8mm", "bf16"),
 }
 # The features that only add dot products, with the types that they add them for.
-_DOT_PRODUCTS = {"avx_vnni": {"int8"}, "avx512_vnni": {"int8"}, "avx512_bf16": {"bf16"}, "dotprod": {"int8"}}
+_DOT_PRODUCTS = {
+    "avx_vnni": {"int8"},
+    "avx512_vnni": {"int8"},
+    "avx512_bf16": {"bf16"},
+    "dotprod": {"int8"},
+    "i8mm": {"int8"},
+    "bf16": {"bf16"},
+}
 CPU_TARGETS = tuple(LEVELS)
 TARGETS = (DEFAULT_TARGET, *CPU_TARGETS, "cuda")
 GPU_ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 107, 110, 120, 121)  # those of CUDA 13

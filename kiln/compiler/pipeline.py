@@ -68,7 +68,7 @@ def compile_model(
             result = _write(result, scratch / "artifact")
 
         report = assemble_report(result, stage.durations())
-        report = with_precision(report, selection, result.against_fp32)
+        report = with_precision(report, selection, result)
         report = report.model_copy(update={"warnings": (*warnings, *report.warnings)})
         seal(result.builder, report, scratch / "artifact", out_dir)
     return report

@@ -9,7 +9,7 @@ from kiln.store.files import JobFile, Role
 
 # These options do not change the artifact.
 _NOT_IN_CACHE_KEY = {"model_id", "timeout_seconds", "cache"}
-_SINCE_FIRST_RELEASE = ("constants", "name", "run_timeout_ms")
+_SINCE_FIRST_RELEASE = ("constants", "min_cosine", "name", "run_timeout_ms")
 
 
 def cache_key(owner: str, request: CompileRequest, files: Sequence[JobFile]) -> str:

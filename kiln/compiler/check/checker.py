@@ -12,6 +12,7 @@ import onnx
 
 from kiln.artifact import LIBRARY_FILE
 from kiln.compiler.check import variants
+from kiln.compiler.check.agreement import Agreement
 from kiln.compiler.check.compare import Difference, Tolerance, arrays_in, compare, worst_of_runs
 from kiln.compiler.check.declared import meets_declared_difference
 from kiln.compiler.check.inputs import Feeds
@@ -42,6 +43,7 @@ class Outcome:
     case: int = 0  # the one that shows the fault, where that is known
     excess: float = 0.0  # the largest error, as a multiple of what is allowed
     noise: Sequence[Mapping[str, Difference]] = ()  # for each case, for each output; empty unless measured
+    agreement: Agreement | None = None  # of a whole model, in the outputs behind narrow nodes
 
     @property
     def max_error(self) -> float | None:
@@ -55,6 +57,7 @@ class Checker:
     tolerance: Tolerance
     narrowed: frozenset[str] = frozenset()  # the tensors for which the tolerance's precision counts
     allows_noise: bool = True
+    min_cosine: float | None = None  # for the whole model's outputs among those tensors
 
     def partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
         """Check each of the partitions that are built in `directory`, on the cases that reach it."""
@@ -119,9 +122,31 @@ class Checker:
 
         def check() -> Outcome:
             feeds, expected = [each.case.feeds for each in answers], [each.outputs for each in answers]
-            return self._judge(load(), feeds, expected, self._whole_original)
+            agreements: list[tuple[int, str, Agreement]] = []
+
+            def measure(case: int, actual: Tensors) -> None:
+                names = () if answers[case].case.is_hard else self.narrowed.intersection(expected[case])
+                agreements.extend(
+                    (case, n, Agreement.of(actual[n], expected[case][n])) for n in sorted(names)
+                )
+
+            outcome = self._judge(load(), feeds, expected, self._whole_original, measure)
+            return self._with_agreement(outcome, agreements) if agreements else outcome
 
         return _outcome(attempt(check, reference.timeout))
+
+    def _with_agreement(self, outcome: Outcome, agreements: Sequence[tuple[int, str, Agreement]]) -> Outcome:
+        outcome = replace(outcome, agreement=Agreement.over(each for *_, each in agreements))
+        if (least := self.min_cosine) is None:
+            return outcome
+        case, name, worst = max(agreements, key=lambda each: each[2].excess(least))
+        if (excess := worst.excess(least)) <= 1 or (outcome.fault and outcome.excess >= excess):
+            return replace(outcome, excess=max(outcome.excess, excess))
+        fault = (
+            f"{quote(name)} has a cosine of {worst.cosine:.6g} to the original's in the "
+            f"{self.reference.answers[case].case.label} check, and min_cosine is {least}"
+        )
+        return replace(outcome, fault=fault, case=case, excess=excess, comparable=True)
 
     def noise_of_quantising(self) -> Sequence[Mapping[str, Difference]]:
         """For an artifact that is first compared on another host. Empty unless the model quantises."""
@@ -152,12 +177,15 @@ class Checker:
         feeds: Sequence[Feeds],
         expected: Sequence[Tensors],
         original: Callable[[], onnx.ModelProto],
+        measure: Callable[[int, Tensors], None] = lambda case, actual: None,
     ) -> Outcome:
         runs, ordinary = [*runs] * runs_of_each_case(self.reference.on_gpu), self._ordinary_cases
-        found = [
-            worst_of_runs([self._differences(number, run(given), wanted) for run in runs])
-            for number, (given, wanted) in enumerate(zip(feeds, expected, strict=True))
-        ]
+
+        def differences(case: int, actual: Tensors) -> dict[str, Difference]:
+            measure(case, actual)
+            return self._differences(case, actual, expected[case])
+
+        found = [worst_of_runs([differences(n, run(given)) for run in runs]) for n, given in enumerate(feeds)]
         original = cache(original)
         misses = left = _misses(found, ordinary)
         noise: Differences = []

@@ -20,19 +20,20 @@ from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Expr, Tensor
 from kiln.compiler.ir.program import Compute, Conv, MatMul, Op, broadcast_index
 from kiln.compiler.ir.program_builder import ProgramBuilder, constant
+from kiln.compiler.ir.short_sums import LARGEST_WEIGHT_SUM, peak_sums
 
 # Products of bytes that float32 sums exactly.
 MOST_EXACT_TERMS = 2**24 // 255**2
-EVERY_BYTE = range(-128, 128)
+_EVERY_BYTE = range(-128, 128)
 
 
 @dataclass(frozen=True)
 class IntegerDot:
     """What a device's integer instructions take. The right operand's bytes are signed."""
 
-    weight_range: range  # of the right operand's bytes, whose sums are exact; empty: no bytes at all
-    left_dtypes: tuple[str, ...]  # the bytes that the left operand may have
+    left_dtypes: tuple[str, ...]  # the bytes that the left operand may have; empty: no bytes at all
     steps: Mapping[int, int]  # by the operands' size in bytes: the depth must be a multiple of this
+    saturates: bool = False  # whether it adds pairs of products in 16 bits
 
 
 def with_integer_operands(
@@ -65,7 +66,7 @@ class _Converter(ProgramBuilder):
 
     def convert_matmul(self, op: MatMul) -> None:
         left_zero, right_zero = op.zeros
-        as_bytes = self._weight_bytes(op.right, right_zero)
+        as_bytes = self._weight_bytes(op.right, right_zero, lambda matrices: matrices)
         if as_bytes is None:
             left, right = self._centred(op.left, left_zero), self._centred(op.right, right_zero)
         else:
@@ -94,7 +95,7 @@ class _Converter(ProgramBuilder):
             self.add(replace(op, output=floats, image=image, weights=weights, zeros=()))
             self._define(op.output, self.cast(floats, "int32"))
             return
-        as_bytes = self._weight_bytes(op.weights, weight_zero)
+        as_bytes = self._weight_bytes(op.weights, weight_zero, lambda filters: filters.T)
         if as_bytes is None or np.any(as_bytes[1].data):
             image, weights = self._centred(op.image, image_zero), self._centred(op.weights, weight_zero)
             self.add(self._with_whole_steps(replace(op, image=image, weights=weights, zeros=())))
@@ -107,14 +108,20 @@ class _Converter(ProgramBuilder):
         sums = weights.data.reshape(filters, -1).sum(1, np.int32).reshape(filters, *[1] * len(window))
         self._correct(op.output, self.add(self._with_whole_steps(raw)), image_zero, sums)
 
-    def _weight_bytes(self, weights: Tensor, zero: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _weight_bytes(
+        self, weights: Tensor, zero: Tensor, as_matrices: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[Tensor, Tensor] | None:
         """The weights as int8, with what remains of their zero point; None if bytes cannot be multiplied."""
-        if weights.data is None or zero.data is None:
+        if weights.data is None or zero.data is None or not self.dot.left_dtypes:
             return None
-        centred = weights.data.astype(np.int16) - zero.data.astype(np.int16)
-        if int(centred.min()) in self.dot.weight_range and int(centred.max()) in self.dot.weight_range:
-            return constant(centred.astype(np.int8)), constant(np.zeros((), np.int32))
-        if self.dot.weight_range != EVERY_BYTE:
+        centred = (
+            weights.data.astype(np.int16) - zero.data.astype(np.int16) if zero.data.any() else weights.data
+        )
+        if self.dot.saturates and peak_sums(as_matrices(centred), 1).max() > LARGEST_WEIGHT_SUM:
+            return None
+        if int(centred.min()) in _EVERY_BYTE and int(centred.max()) in _EVERY_BYTE:
+            return constant(centred.astype(np.int8, copy=False)), constant(np.zeros((), np.int32))
+        if self.dot.saturates:
             return None
         shift = 128 * (weights.dtype == "uint8")
         moved = (weights.data.astype(np.int16) - shift).astype(np.int8)

@@ -13,6 +13,7 @@ from kiln.compiler.fusion.block_matmul import block_matmul_stages
 from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.epilogues import fuse_epilogues
 from kiln.compiler.fusion.inlining import choose_inlined
+from kiln.compiler.fusion.low_rank import with_low_rank_terms
 from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_stages
 from kiln.compiler.fusion.strips import in_strips
 from kiln.compiler.fusion.subnormals import without_subnormal_weights
@@ -138,6 +139,8 @@ class _Stager:
                 ops, self.origins, outputs, lambda op: self.rules.accepts_attention(op, self.tuning)
             )
         ops = [_simplest_form(op) for op in without_subnormal_weights(ops, outputs)]
+        if "fuse" not in self.tuning.disabled_passes:
+            ops = with_low_rank_terms(ops)
         ops, self.origins = self.rules.native_ops(ops, self.origins, outputs, self.tuning)
         stored, inlined = choose_inlined(ops, outputs, self.tuning)
         self.views = {**layout.view_indices(inlined, ops), **self.views}

@@ -5,22 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from kiln import report
-from kiln.compiler.check import Outcome
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.output.reporting import node_record
 from kiln.compiler.search.precision.selection import Selection
+from kiln.compiler.search.result import Result
 from kiln.errors import quote
 from kiln.report import Report, ReportWarning
 
 
-def with_precision(whole: Report, selection: Selection, against_fp32: Outcome | None = None) -> Report:
-    """`against_fp32` is for int8 and int4, where the report's own checks are against the quantised model."""
+def with_precision(whole: Report, selection: Selection, result: Result) -> Report:
+    """With int8 and int4, the report's own checks are against the quantised model."""
     options = selection.options
     if options.precision == "fp32":
         return whole
     summary = whole.summary
-    if against_fp32:
+    if against_fp32 := result.against_fp32:
         summary = summary.model_copy(update={"max_error": against_fp32.max_error})
+    if (outcome := against_fp32 or result.whole) and (agreement := outcome.agreement):
+        summary = summary.model_copy(update={"cosine": agreement.cosine, "top1_agreement": agreement.top1})
     rtol, atol = selection.tolerance.of(np.dtype(np.float32))
     section = report.Precision(
         name=options.precision,
@@ -33,14 +35,17 @@ def with_precision(whole: Report, selection: Selection, against_fp32: Outcome | 
             if (why := selection.returned.get(node))
         ),
         max_error=summary.max_error,
+        cosine=summary.cosine,
+        top1_agreement=summary.top1_agreement,
+        min_cosine=selection.min_cosine,
         rtol=rtol,
         atol=atol,
     )
-    warnings = (*whole.warnings, *_warnings(selection, against_fp32))
+    warnings = (*whole.warnings, *_warnings(selection))
     return whole.model_copy(update={"summary": summary, "precision": section, "warnings": warnings})
 
 
-def _warnings(selection: Selection, against_fp32: Outcome | None) -> Iterator[ReportWarning]:
+def _warnings(selection: Selection) -> Iterator[ReportWarning]:
     precision, graph = selection.options.precision, selection.graph
     if not selection.nodes and not selection.returned:
         why = "is quantised already" if has_byte_products(graph) else "has no float32 node that would gain"
@@ -59,9 +64,3 @@ def _warnings(selection: Selection, against_fp32: Outcome | None) -> Iterator[Re
     if is_dynamic and any(node.op_type == "Conv" and node not in settled for node in graph.nodes):
         message = "Without samples, int8 leaves convolutions in fp32. Send samples to calibrate them on."
         yield ReportWarning(code="needs_calibration", message=message)
-    if against_fp32 and (against_fp32.amplifies or not against_fp32.comparable):
-        message = (
-            "The original differs from itself by more than the tolerance when last bits change, so the error "
-            f"of {precision} could not be held to it. Judge the artifact on your own data."
-        )
-        yield ReportWarning(code="amplifies_rounding", message=message)

@@ -1,6 +1,9 @@
 """The emitter of one processor's kernels."""
 
+from tvm import tirx
+
 from kiln.compiler.backends.cpu.machine import Machine
+from kiln.compiler.backends.tir.builder import Tir, int64
 from kiln.compiler.backends.tir.emitter import Emitter
 
 
@@ -8,3 +11,12 @@ class CpuEmitter(Emitter):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.machine = machine
+
+    def aligned_room(self, vectors: int) -> Tir:
+        """An address on the stack. TVM aligns that to 16 bytes, where most vectors would span two lines."""
+        width = 4 * self.machine.lanes
+        room = self.local("uint8", (vectors + 1) * width)
+        start = tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(room, [int64(0)])))
+        return self.bind(
+            tirx.BitwiseAnd(tirx.Add(tirx.Cast("int64", start), int64(width - 1)), int64(-width))
+        )

@@ -32,6 +32,10 @@ class Machine:
     def has_byte_dot(self) -> bool:
         return not {"avxvnni", "avx512vnni", "dotprod"}.isdisjoint(self.extensions)
 
+    @property
+    def has_bfloat_dot(self) -> bool:
+        return not {"avx512bf16", "bf16"}.isdisjoint(self.extensions)
+
 
 # By the feature that sets the width of a vector.
 _VECTOR_UNITS = {

@@ -16,21 +16,22 @@ _MULTIPLY_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.
 
 # TVM cannot name LLVM's bfloat, so this instruction comes in as LLVM's own text.
 _BFLOAT_DOT = """
-define <16 x float> @bfloat_dot(<16 x float> %sums, <16 x i32> %left, <16 x i32> %right) alwaysinline {
-  %a = bitcast <16 x i32> %left to <32 x bfloat>
-  %b = bitcast <16 x i32> %right to <32 x bfloat>
-  %new = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
-    <16 x float> %sums, <32 x bfloat> %a, <32 x bfloat> %b)
-  ret <16 x float> %new
-}
+define <{n} x float> @bfloat_dot(<{n} x float> %sums, <{n} x i32> %left, <{n} x i32> %right) alwaysinline {{
+  %a = bitcast <{n} x i32> %left to <{halves} x bfloat>
+  %b = bitcast <{n} x i32> %right to <{halves} x bfloat>
+  %new = call <{n} x float> @llvm.{name}(<{n} x float> %sums, <{halves} x bfloat> %a, <{halves} x bfloat> %b)
+  ret <{n} x float> %new
+}}
 """
 
 
 def with_instructions(body: Tir, machine: Machine) -> Tir:
     """A kernel's body, with the definitions that `multiply_add` may call."""
-    if "avx512bf16" not in machine.extensions:
+    if not machine.has_bfloat_dot:
         return body
-    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_BFLOAT_DOT), body)
+    name = "x86.avx512bf16.dpbf16ps.512" if machine.is_x86 else "aarch64.neon.bfdot.v4f32.v8bf16"
+    text = _BFLOAT_DOT.format(n=machine.lanes, halves=2 * machine.lanes, name=name)
+    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), body)
 
 
 def multiply_add(product: Product, machine: Machine, left: Tir, right: Tir, sums: Tir) -> Tir:
@@ -60,6 +61,26 @@ def multiply_add(product: Product, machine: Machine, left: Tir, right: Tir, sums
         left = instruction(f"x86.{_MULTIPLY_BYTES[lanes]}", left, right, result=f"int16x{2 * lanes}")
         right = operations.constant(1, "int16", 2 * lanes)
     return add(instruction(f"x86.{_MULTIPLY_PAIRS[lanes]}", left, right))
+
+
+def add_short_products(machine: Machine, left: Tir, right: Tir, shorts: Tir | None) -> Tir:
+    """One step of a run without VNNI. A lane is two 16-bit sums until `byte_products_total`."""
+    lanes = machine.lanes
+    operands = (tirx.reinterpret(f"int8x{4 * lanes}", each) for each in (left, right))
+    pairs = tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", f"llvm.x86.{_MULTIPLY_BYTES[lanes]}", *operands)
+    if shorts is None:
+        return tirx.reinterpret(f"int32x{lanes}", pairs)
+    total = tirx.Add(tirx.reinterpret(f"int16x{2 * lanes}", shorts), pairs)
+    # The fence keeps LLVM from regrouping the chain and running out of registers.
+    floats = vector_type("float32", lanes)
+    fenced = tirx.call_llvm_pure_intrin(floats, "llvm.arithmetic.fence", tirx.reinterpret(floats, total))
+    return tirx.reinterpret(f"int32x{lanes}", fenced)
+
+
+def multiply_matrices(left: Tir, right: Tir, sums: Tir) -> Tir:
+    """Two rows by two columns, each of eight bytes. The sums are row by row."""
+    operands = (tirx.reinterpret("int8x16", each) for each in (left, right))
+    return tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.smmla", sums, *operands)
 
 
 def add_byte_products(machine: Machine, sums: Tir, codes: Tir, activations: Tir) -> Tir:

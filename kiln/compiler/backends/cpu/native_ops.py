@@ -13,7 +13,7 @@ from functools import cache
 from kiln.compiler.backends.cpu.machine import Machine, machine_of
 from kiln.compiler.backends.cpu.products import FEWEST_WEIGHTS_TO_NARROW, lossless_type, product_for
 from kiln.compiler.fusion.block_matmul import float_activations
-from kiln.compiler.fusion.integer_operands import EVERY_BYTE, IntegerDot, with_integer_operands
+from kiln.compiler.fusion.integer_operands import IntegerDot, with_integer_operands
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor
@@ -22,8 +22,6 @@ from kiln.compiler.ir.program_builder import ProgramBuilder
 
 # Fewer rows wait for the weights to arrive from memory, so rounding them would only add error.
 FEWEST_ROWS_TO_ROUND = 4
-# Without VNNI, x86 adds two products of bytes in 16 bits, and these weights cannot saturate them.
-UNSATURATING_WEIGHTS = range(-64, 65)
 
 
 def native_ops(
@@ -58,7 +56,7 @@ def _rounds(op: MatMul | Conv, machine: Machine) -> bool:
         rows, depth = op.output.shape[0] * dims.product(op.output.shape[2:]), op.weights.shape[1]
     return (
         op.precision == "bfloat16"
-        and "avx512bf16" in machine.extensions
+        and machine.has_bfloat_dot
         and depth % 2 == 0
         and dims.interval(rows)[1] >= FEWEST_ROWS_TO_ROUND
     )
@@ -66,6 +64,6 @@ def _rounds(op: MatMul | Conv, machine: Machine) -> bool:
 
 def _integer_dot(machine: Machine) -> IntegerDot:
     """x86 multiplies unsigned bytes by the weights, and Arm signed ones."""
-    weights = EVERY_BYTE if machine.has_byte_dot else UNSATURATING_WEIGHTS if machine.is_x86 else range(0)
-    steps = {1: product_for("int8", machine).group, 2: product_for("int16", machine).group}
-    return IntegerDot(weights, ("uint8" if machine.is_x86 else "int8",), steps)
+    left = ("uint8",) if machine.is_x86 else ("int8",) if machine.has_byte_dot else ()
+    steps = {size: product_for(f"int{8 * size}", machine).depth_multiple for size in (1, 2)}
+    return IntegerDot(left, steps, saturates=not machine.has_byte_dot)

@@ -17,6 +17,7 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Expr, Load, Tensor, call, substitute
 from kiln.compiler.ir.program import axes_of, index_of
+from kiln.compiler.ir.short_sums import longest_run
 from kiln.compiler.ir.stages import Contraction, Stage
 
 # Rows that lie a multiple of 4 KiB apart fall into one set of L1, which has eight ways.
@@ -74,10 +75,14 @@ def with_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
     tuning = buffers.tuning.at(stage.site)
     product = product_for(core.left.dtype, machine_of(tuning), core.precision)
     columns, extents = stage.shape[-1], (core.extents[0], core.extents[1] // product.group)
+    weights = constant_matrices(stage, core, buffers)
+    if weights and product.group == 4 and not machine_of(tuning).has_byte_dot:
+        by_tap = buffers.constants[weights.buffer]().reshape(-1, core.extents[1], columns)
+        product = replace(product, run=longest_run(by_tap))
     tile = choose_tile(stage.shape[core.row_axis], columns, product, tuning)
     each = packed_size(dims.product(extents), columns, tile)
     packing = []
-    if weights := constant_matrices(stage, core, buffers):
+    if weights:
         pack, size = partial(pack_panels, tile=tile, product=product), weights.shape[0] * tuning.expect(each)
         packed = weights.packed(buffers, (tile.columns, product), size, pack, product.panel_dtype)
         number = weights.number
@@ -145,6 +150,8 @@ def pack_panels(weights: Array, tile: Tile, product: Product) -> Array:
     packed[..., :whole, :, :] = body.swapaxes(-2, -3)
     if rest:
         packed[..., -1, :, :rest] = weights[..., -rest:]
+    if product.is_matrix:  # A column's two steps lie side by side.
+        return packed.reshape(-1, 2, tile.columns).swapaxes(1, 2).reshape(packed.shape)
     return packed
 
 

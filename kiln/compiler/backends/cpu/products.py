@@ -24,6 +24,12 @@ class Product:
     left: str = "float32"
     right: str = "float32"
     group: int = 1
+    run: int = 1  # the steps that are added in 16 bits before they are widened: see `short_sums`
+    is_matrix: bool = False  # Arm's smmla takes two steps of two rows and two columns at once
+
+    @property
+    def depth_multiple(self) -> int:
+        return self.group * (2 if self.is_matrix else 1)
 
     @property
     def total(self) -> str:
@@ -55,7 +61,9 @@ def product_for(left: str, machine: Machine, precision: str = "float32") -> Prod
         return Product(left, precision if converts else left)
     if left == "int16":
         return Product(left, left, 2 if machine.is_x86 else 1)
-    return Product(left, left, 2) if left == "bfloat16" else Product(left, "int8", 4)
+    if left == "bfloat16":
+        return Product(left, left, 2)
+    return Product(left, "int8", 4, is_matrix="i8mm" in machine.extensions)
 
 
 @np.errstate(over="ignore")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,12 @@ from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
-from kiln.compiler.backends.cpu.multiply import multiply_add, prefetch
+from kiln.compiler.backends.cpu.multiply import (
+    add_short_products,
+    byte_products_total,
+    multiply_add,
+    prefetch,
+)
 from kiln.compiler.backends.cpu.panels import SUMS_IN_FLIGHT, UNROLL, Tile
 from kiln.compiler.backends.cpu.products import Product
 from kiln.compiler.backends.tir import operations
@@ -49,7 +54,8 @@ def stream_from(code: CpuEmitter, first: Expr, product: Product, zeros: Tir) -> 
 class RegisterTile:
     def __init__(self, code: CpuEmitter, tile: Tile, product: Product, height: int) -> None:
         self.code, self.tile, self.product = code, tile, product
-        self.sums = self._registers(height * tile.vectors)
+        count = height * tile.vectors
+        self.sums = self._registers(count) if product.run == 1 else self._in_memory(count)
 
     def clear(self) -> None:
         self._clear(self.sums)
@@ -72,16 +78,15 @@ class RegisterTile:
         if iterations != 0:
             # A low tile, such as one row of panels packed for more, would wait on its own few sums.
             # So the steps of an iteration add into separate copies.
-            count = min(max(SUMS_IN_FLIGHT // len(self.sums), 1), UNROLL)
+            count = min(max(SUMS_IN_FLIGHT // len(self.sums), 1), UNROLL) if self.product.run == 1 else 1
             copies = [self.sums, *(self._registers(len(self.sums)) for _ in range(count - 1))]
             for copy in copies[1:]:
                 self._clear(copy)
             with code.loop(iterations) as iteration:
-                for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
-                    assert ahead is not None
-                    prefetch(code, ahead.array, ahead.start + iteration * pace + line)
-                for k in range(UNROLL):
-                    self._step(copies[k % count], rows, panel, iteration * UNROLL + k)
+                self._prefetch(ahead, pace, iteration)
+                for k in range(0, UNROLL, self.product.run):
+                    take = self._step if self.product.run == 1 else self._run
+                    take(copies[k % count], rows, panel, iteration * UNROLL + k)
             for copy in copies[1:]:
                 for total, part in zip(self.sums, copy, strict=True):
                     terms = [code.get(total), code.get(part)]
@@ -90,8 +95,18 @@ class RegisterTile:
             with code.loop(rest) as extra:
                 self._step(self.sums, rows, panel, iterations * UNROLL + extra)
 
+    def _prefetch(self, ahead: Stream | None, pace: int, iteration: Dim) -> None:
+        for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
+            assert ahead is not None
+            prefetch(self.code, ahead.array, ahead.start + iteration * pace + line)
+
     def _registers(self, count: int) -> list[Tir]:
         return [self.code.local(vector_type(self.product.total, self.tile.lanes)) for _ in range(count)]
+
+    def _in_memory(self, count: int) -> list[Tir]:
+        code, lanes, room = self.code, self.tile.lanes, self.code.aligned_room(count)
+        dtype = vector_type(self.product.total, lanes)
+        return [code.array_at(tirx.Add(room, int64(4 * lanes * nth)), dtype) for nth in range(count)]
 
     def _clear(self, sums: Sequence[Tir]) -> None:
         for total in sums:
@@ -101,6 +116,27 @@ class RegisterTile:
         return run(self.code.integer(stream.start + nth * self.tile.lanes), self.tile.lanes)
 
     def _step(self, sums: Sequence[Tir], rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
+        code = self.code
+        for total, (value, weight) in zip(sums, self._operands(rows, panel, k), strict=False):
+            code.set(total, multiply_add(self.product, code.machine, value, weight, code.get(total)))
+
+    def _run(self, sums: Sequence[Tir], rows: Sequence[Stream], panel: Stream, first: Dim) -> None:
+        """The 16-bit sums take the registers, and the 32-bit ones are touched only once."""
+        code, steps = self.code, self.product.run
+        shorts: list[Tir | None] = [None] * len(sums)
+        for k in range(steps):
+            for position, (value, weight) in enumerate(self._operands(rows, panel, first + k)):
+                shorts[position] = short = code.bind(
+                    add_short_products(code.machine, value, weight, shorts[position])
+                )
+                if k == steps - 1:
+                    code.set(
+                        sums[position],
+                        tirx.Add(code.get(sums[position]), byte_products_total(code.machine, short)),
+                    )
+
+    def _operands(self, rows: Sequence[Stream], panel: Stream, k: Dim) -> Iterator[tuple[Tir, Tir]]:
+        """For each sum in turn. A row is loaded only when its turn comes."""
         code, tile, product = self.code, self.tile, self.product
 
         def load(stream: Stream, index: list[Tir], dtype: str, lanes: int) -> Tir:
@@ -112,9 +148,7 @@ class RegisterTile:
         weights = [
             code.bind(load(panel, index, panel.dtype or product.right, tile.lanes)) for index in indices
         ]
-        totals = iter(sums)
         for row in rows:
             at = row.start + k * (1 if row.stride is None else row.stride)
             value = code.bind(splat(load(row, [code.integer(at)], product.left, 1), tile.lanes))
-            for weight, total in zip(weights, totals, strict=False):
-                code.set(total, multiply_add(product, code.machine, value, weight, code.get(total)))
+            yield from ((value, weight) for weight in weights)

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.loops import Span, sweep, widening
+from kiln.compiler.backends.cpu.matrix_tile import MatrixTile
 from kiln.compiler.backends.cpu.panels import UNROLL, PanelContraction, panel_count
 from kiln.compiler.backends.cpu.register_tile import RegisterTile, Stream, stream_from
 from kiln.compiler.backends.cpu.tasks import Split
@@ -169,12 +170,14 @@ class ContractionWriter:
         height = rows.short
         if rows.tall_count != 0:
             height = code.name(rows.start(tile + 1) - rows.start(tile), self.tile.rows + 1)
-        spilled, is_spilled = code.local(self.total, self.tile.rows * self.tile.columns), code.local("bool")
+        spilled = code.array_at(code.aligned_room(self.tile.rows * self.tile.vectors), self.total)
+        is_spilled = code.local("bool")
         code.set(is_spilled, operations.constant(False, "bool"))
 
         def at_height(size: int) -> None:
             row_list = [top + (i if size in rows.exact else dims.minimum(i, height - 1)) for i in range(size)]
-            registers = RegisterTile(code, self.tile, self.core.product, size)
+            kind = MatrixTile if self.core.product.is_matrix else RegisterTile
+            registers = kind(code, self.tile, self.core.product, size)
             code.branch(k_block.is_first, registers.clear, partial(registers.load, partial_sums))
             self._sum(registers, k_block, row_list, nth)
 
@@ -231,6 +234,9 @@ class ContractionWriter:
 
         def over(count: Dim) -> None:
             with code.loop(height) as row:
+                # LLVM cannot hoist these past the stores, which for all it knows may overwrite them.
+                for load in self._loads_of_a_row():
+                    code.value(expr.substitute(load, k_block.point | {self.row_axis: top + row}), 1)
 
                 def body(positions: list[Dim], lanes: int) -> None:
                     for position in positions:
@@ -242,3 +248,9 @@ class ContractionWriter:
                 sweep(code, Span(0, count), body, widen=widening(self.stage))
 
         code.branch(columns - k_block.column - width, lambda: over(width), lambda: over(columns % width))
+
+    def _loads_of_a_row(self) -> list[Load]:
+        """Those of the epilogue that every column repeats. One under a condition may be out of bounds."""
+        if any(isinstance(node, expr.When) for node in expr.walk(self.stage.value)):
+            return []
+        return [load for load in expr.loads(self.stage.value) if self.column_axis not in load.variables]

@@ -9,7 +9,7 @@ from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES, instruction_fo
 from kiln.compiler.fusion.block_matmul import as_gemv, as_matmul
 from kiln.compiler.fusion.buffers import Buffers
 from kiln.compiler.fusion.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
-from kiln.compiler.fusion.integer_operands import EVERY_BYTE, IntegerDot, with_integer_operands
+from kiln.compiler.fusion.integer_operands import IntegerDot, with_integer_operands
 from kiln.compiler.fusion.staging import Origins
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.fusion.windows import is_depthwise, reach, with_channel_multiple
@@ -21,7 +21,7 @@ from kiln.compiler.ir.stages import Stage
 
 # Each row reads the packed weights again, which up to here is less than unpacking them once writes and reads.
 MOST_ROWS_OF_A_GEMV = 8
-_INTEGER_DOT = IntegerDot(EVERY_BYTE, ("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
+_INTEGER_DOT = IntegerDot(("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
 
 
 def native_ops(

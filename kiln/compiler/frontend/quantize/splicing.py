@@ -13,9 +13,7 @@ from kiln.compiler.frontend.graph.scopes import unique_name
 from kiln.compiler.frontend.partition import unchanged, write_model
 from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.frontend.partition.replacement import unused_prefix
-from kiln.compiler.frontend.quantize.pieces import DATA, RESULT, WEIGHTS, Piece, roles
-
-_PRODUCTS = ("Conv", "ConvInteger", "Gather", "Gemm", "MatMul", "MatMulInteger", "MatMulNBits")
+from kiln.compiler.frontend.quantize.pieces import DATA, PRODUCT, RESULT, WEIGHTS, Piece, roles
 
 
 def write_spliced(
@@ -54,23 +52,25 @@ class _Splice:
         edges = {role: value for role, value in zip(roles(node), node.inputs, strict=False) if value}
         result = str(node.source.outputs[0].name)
         # Nodes with the same input share its 8-bit copy, and so do those that read weights the same way.
-        reading = node.op_type + ("T" if node.attributes.get("transB") else "")
-        owners = {DATA: edges[DATA].name, WEIGHTS: f"{edges[WEIGHTS].name}/{reading}"}
+        settings = node.attributes
+        owners = {
+            DATA: edges[DATA].name + ("/T" if settings.get("transA") else ""),
+            WEIGHTS: f"{edges[WEIGHTS].name}/{node.op_type}{settings.get('transB') or settings.get('axis') or ''}",
+        }
         outer = {"": "", RESULT: result} | {role: value.name for role, value in edges.items()}
 
         def renamed(name: str) -> str:
             if name in outer:
                 return outer[name]
-            role = name.partition("_")[0]
-            is_shared = role in owners and not (role == DATA and WEIGHTS in name)
-            return f"{self.prefix}{owners[role] if is_shared else result}/{name}"
+            return f"{self.prefix}{owners.get(name.partition('_')[0], result)}/{name}"
 
         self.constants |= {renamed(name): ir.Tensor(array) for name, array in piece.constants.items()}
+        product = next((step for step in piece.nodes if step.output[0] == PRODUCT), piece.nodes[-1])
         for step in piece.nodes:
             proto = onnx.NodeProto(op_type=step.op_type, domain=step.domain, attribute=step.attribute)
             proto.input.extend(map(renamed, step.input))
             proto.output.extend(map(renamed, step.output))
-            proto.name = node.name if step.op_type in _PRODUCTS else self._name(node, step)
+            proto.name = node.name if step is product else self._name(node, step)
             if proto.output[0] not in self.made:
                 self.made.update(proto.output)
                 self.nodes.append((proto, node.origin))

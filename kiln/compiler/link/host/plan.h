@@ -35,7 +35,7 @@ typedef struct {
 /* What a processor may have, as kiln/targets.py names it. */
 enum {
   SSE4 = 1 << 0, AVX2 = 1 << 1, AVX_VNNI = 1 << 2, AVX512 = 1 << 3, AVX512_VNNI = 1 << 4, AVX512_BF16 = 1 << 5,
-  NEON = 1 << 8, DOTPROD = 1 << 9
+  NEON = 1 << 8, DOTPROD = 1 << 9, I8MM = 1 << 10, BF16 = 1 << 11
 };
 /* Every partition's plan for one target. The plans of all targets have the same ports, ranges and requirements. */
 typedef struct { const char *name, *feature_names; unsigned features; int plan_count; const Plan *plans; } Target;

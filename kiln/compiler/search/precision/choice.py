@@ -18,7 +18,6 @@ _PRODUCTS = frozenset({
 _TABLE_READERS = frozenset({"EmbedLayerNormalization", "Gather"})
 _FEWEST_CHANNELS = 8  # Below it, as in depthwise and first convolutions, there are few bytes to sum.
 _SHORTEST_DEPTH = 32  # Below it, int4 pads a column to a whole block.
-_DYNAMIC_OPSET = 11  # the first with DynamicQuantizeLinear
 _IN_A_BODY = "Nodes in the body of an If, Loop or Scan are not quantised."
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
@@ -114,8 +113,8 @@ def _why_not_int8(node: Node, is_static: bool) -> str | None:
         return "Only a MatMul, Gemm, Conv or Gather with constant weights can be quantised."
     if node.scope:
         return _IN_A_BODY
-    if node.opset < _DYNAMIC_OPSET and (node.op_type == "Gather" or not is_static):
-        return f"Quantising it needs opset {_DYNAMIC_OPSET}, and the model has {node.opset}."
+    if node.op_type == "Conv" and not is_static:
+        return "A convolution needs samples to calibrate on."
     return None
 
 

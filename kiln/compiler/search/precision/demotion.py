@@ -1,4 +1,4 @@
-"""Find the nodes behind an error in few trials, by halving the run of nodes that errs most.
+"""Find the nodes behind an error in few trials, by halving the run that errs most for the work that it does.
 
 The errors of separate nodes add roughly in quadrature, so trials of runs on their own tell when the rest
 will pass. The caller checks that, and asks again if it does not.
@@ -26,6 +26,7 @@ class Suspects:
 @dataclass
 class Demotion:
     seconds: float  # for all trials
+    work: Callable[[Node], int] = lambda node: 1  # what a node gains by being narrow follows this
     runs: list[Suspects] = field(default_factory=list)
     trials: int = 0
 
@@ -37,13 +38,21 @@ class Demotion:
         goal = _HEADROOM * min(1.0, self._total() / excess if 0 < excess < math.inf else 1.0)
         found: list[Suspects] = []
         while self.runs and (not found or self._total() > goal):
-            worst = max(self.runs, key=lambda run: (run.excess, len(run.nodes)))
+            worst = max(self.runs, key=lambda run: (self._price(run), len(run.nodes)))
             self.runs.remove(worst)
             if len(worst.nodes) == 1 or self.trials >= MOST_TRIALS or self.seconds <= 0:
                 found.append(worst)
             else:
                 self.runs += self._halves(worst, measure)
+        # A later find may have made room again for an earlier one.
+        for run in sorted(found, key=self._price):
+            if len(found) > 1 and math.hypot(self._total(), run.excess) <= goal:
+                found.remove(run)
+                self.runs.append(run)
         return found
+
+    def _price(self, run: Suspects) -> float:
+        return run.excess * run.excess / max(sum(map(self.work, run.nodes)), 1)
 
     def _track(self, nodes: Sequence[Node], excess: float) -> None:
         """Keep what earlier rounds measured of these nodes."""

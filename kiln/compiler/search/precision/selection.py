@@ -4,20 +4,22 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 from kiln.compiler.check import Checker, Outcome, Tolerance
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.frontend.partition.dataflow import ort_reads, reads, writes
+from kiln.compiler.frontend.partition.work import arithmetic
 from kiln.compiler.search.precision.demotion import Demotion, Suspects
 from kiln.errors import VerificationError, quote
-from kiln.options import Options
+from kiln.options import QUANTISED, Options
 
 log = logging.getLogger("kiln")
 
 SHARE_OF_DEADLINE = 0.25
+_INT8_COSINE = 0.99
 _DTYPES = {"tf32": "tfloat32", "fp16": "float16", "bf16": "bfloat16"}
 
 # How the model fares under this checker with only these nodes narrow. Without one, only a build can fail.
@@ -51,7 +53,17 @@ class Selection:
 
     @property
     def tolerance(self) -> Tolerance:
-        return Tolerance(self.options.rtol, self.options.atol, self.options.precision)
+        """A cosine that the caller set is the measure of a quantised model, beside which a value may err by
+        as much as the peak."""
+        options = self.options
+        has_only_cosine = options.rtol is None and options.min_cosine and options.precision in QUANTISED
+        return Tolerance(1.0 if has_only_cosine else options.rtol, options.atol, options.precision)
+
+    @property
+    def min_cosine(self) -> float | None:
+        """The default would undo what a caller's own rtol allows."""
+        has_default = self.options.precision == "int8" and self.options.rtol is None
+        return self.options.min_cosine or (_INT8_COSINE if has_default else None)
 
     def dtypes(self, nodes: Iterable[Node]) -> dict[Node, str]:
         """What lowering needs to put these nodes into a narrower float."""
@@ -75,7 +87,8 @@ class Selection:
         for node in self.graph.nodes:
             if not behind.isdisjoint((*reads(node), *ort_reads(node))) or node in narrow:
                 behind.update(value for value in writes(node) if not value.is_known)
-        return replace(checker, tolerance=self.tolerance, narrowed=frozenset(value.name for value in behind))
+        names = frozenset(value.name for value in behind)
+        return replace(checker, tolerance=self.tolerance, narrowed=names, min_cosine=self.min_cosine)
 
     def demote(self, nodes: Sequence[Node], reason: Reason) -> None:
         self.returned |= dict.fromkeys(nodes, reason)
@@ -102,7 +115,9 @@ class Selection:
 
     @cached_property
     def _demotion(self) -> Demotion:
-        return Demotion(SHARE_OF_DEADLINE * self.options.timeout_seconds)
+        return Demotion(
+            SHARE_OF_DEADLINE * self.options.timeout_seconds, partial(arithmetic, sizes=self.graph.usual)
+        )
 
     def _blame(self, run: Suspects, miss: Miss) -> str:
         subject = "This node" if len(run.nodes) == 1 else f"A run of {len(run.nodes)} nodes with this one"
@@ -114,5 +129,5 @@ class Selection:
         return VerificationError(
             f"With only the nodes of precision_allow in {self.options.precision}, {miss.message}. They are "
             f"{quote([node.name for node in forced], 300)}. Remove some from precision_allow, so that they "
-            "may go back to fp32, or raise rtol."
+            "may go back to fp32, or relax rtol or min_cosine."
         )

@@ -31,9 +31,13 @@ static unsigned features(void) {
 #else
 #include <sys/auxv.h>
 
-enum { HAS_DOT_PRODUCTS = 1 << 20 }; /* HWCAP_ASIMDDP, which the oldest glibc does not name */
+/* AT_HWCAP2 and the bits of both words, which the oldest glibc does not name */
+enum { SECOND_WORD = 26, HAS_DOT_PRODUCTS = 1 << 20, HAS_I8MM = 1 << 13, HAS_BF16 = 1 << 14 };
 
-static unsigned features(void) { return NEON | (has(getauxval(AT_HWCAP), HAS_DOT_PRODUCTS) ? DOTPROD : 0); }
+static unsigned features(void) {
+  unsigned long first = getauxval(AT_HWCAP), second = getauxval(SECOND_WORD);
+  return NEON | (has(first, HAS_DOT_PRODUCTS) ? DOTPROD : 0) | (has(second, HAS_I8MM) ? I8MM : 0) | (has(second, HAS_BF16) ? BF16 : 0);
+}
 #endif
 
 /* In a virtual machine, each question to the processor takes tens of microseconds. */
