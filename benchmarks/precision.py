@@ -1,4 +1,4 @@
-"""Compile zoo models in each precision, and print them beside the fp32 artifact, ONNX Runtime and OpenVINO."""
+"""Compile zoo models in each precision, and race them with the fp32 artifact, ONNX Runtime and OpenVINO."""
 
 import argparse
 import tempfile

@@ -19,19 +19,9 @@ _KINDS = {
     rb"\x89HDF": f"an HDF5 file, as Keras saves; {_EXPORT}",
     rb"\x80[\x02-\x05]": f"a Python pickle, which Kiln never opens; {_EXPORT}",
     rb"\x93NUMPY": "a single array in NumPy's .npy format",
-    rb"(?i:(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head))": "an HTML page; download the file itself, and not the page about "
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    "it",
+    rb"(?i:(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head))": (
+        "an HTML page; download the file itself, and not the page about it"
+    ),
 }
 _LONGEST_POINTER = 1024
 

@@ -141,32 +141,8 @@ class Options(BaseModel):
     )
     name: ArtifactName | None = Field(
         default=None,
-        description='What the artifact\'s files are called, so that several fit in one folder: "encoder" gives '
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        ""
-        "encoder.onnx, encoder.kernels.so and so on.",
+        description="What the artifact's files are called, so that several fit in one folder: "
+        '"encoder" gives encoder.onnx, encoder.kernels.so and so on.',
     )
     timeout_seconds: Annotated[float, Field(gt=0, le=7 * 24 * 3600), Number] = Field(
         default=3600.0, description="The deadline for running the job. Time in the queue does not count."

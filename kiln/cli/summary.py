@@ -60,6 +60,9 @@ def summary_rows(report: Report) -> Iterator[Row]:
         yield "Error", "not checked"
     else:
         yield "Error", f"{summary.max_error or 0:.1e} of the largest output; {_COMPARED[summary.verified]}"
+    if summary.cosine is not None:
+        top1 = "" if summary.top1_agreement is None else f"; top-1 agreement {summary.top1_agreement:.1%}"
+        yield "Cosine", f"{summary.cosine:.5f} to fp32 at the lowest{top1}"
     yield "Compiled", f"{share_compiled(report)}, for {report.target}"
     if len(report.levels) > 1:
         yield (

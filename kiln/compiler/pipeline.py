@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kiln.compiler import check
@@ -18,6 +19,7 @@ from kiln.compiler.output.tvm_format import add_tvm_module
 from kiln.compiler.output.vectors import choose_vectors, usual_inputs, write_vectors
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
+from kiln.compiler.search.head_start import with_head_start
 from kiln.compiler.search.repair import with_reproducers
 from kiln.compiler.search.result import Result
 from kiln.compiler.search.rounds import search, search_quantised
@@ -55,14 +57,15 @@ def compile_model(
             selection = precision.choose(graph, options, blocked, has_samples=bool(given))
             builder = _builder(graph, request, scratch, stopwatch)
 
-        with stage("reference"), stopwatch.sharing():
-            checker = _checker(builder, model, given)
-            builder = _builder(checker.graph, request, scratch, stopwatch)
+        checker, head_start = with_head_start(
+            builder, blocked, selection, partial(_checker, builder, model, given), stage
+        )
+        builder = replace(builder, graph=checker.graph)
 
         result = None
         if options.precision in QUANTISED:
             result = search_quantised(builder, checker, blocked, selection, request.shape_hints, given, stage)
-        result = result or search(builder, checker, blocked, selection, stage)
+        result = result or search(builder, checker, blocked, selection, stage, head_start)
 
         with stage("write"):
             result = _write(result, scratch / "artifact")

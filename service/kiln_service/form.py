@@ -22,20 +22,8 @@ FILE_PARTS = {
     Role.SAMPLES: "An .npz of real inputs, to check and time with.",
 }
 TEXT_PARTS = {
-    "source_job": "In place of model: the id of an earlier job, whose model and data are used again. Data that "
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    ""
-    "is sent "
-    "too is added, or replaces the file of its name.",
+    "source_job": "In place of model: the id of an earlier job, whose model and data are used again. "
+    "Data that is sent too is added, or replaces the file of its name.",
     "source_samples": "Which of that job's samples are used again: `all`, or their positions from 0, as in "
     "`0,2`.",
     "shape_hints": "Sizes or ranges for inputs and named dimensions, such as `input_ids:1x128`, "

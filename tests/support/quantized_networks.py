@@ -82,3 +82,44 @@ def dynamic_layer():
         bias=normal(50),
     )
     return graph, [{"x": normal(b, 5, 48)} for b in (2, 1, 3)], "b=1..2..3"
+
+
+def sums_at_their_limits():
+    """Weights that just fit a 16-bit sum over four steps, two, one and none, and that just pass each."""
+    weights = {}
+    for run, size in [(4, 16), (2, 32), (1, 64)]:
+        fits = np.repeat([[size, -size] * 10], 40, axis=0).astype(np.int8)
+        weights |= {f"fits{run}": fits, f"passes{run}": fits + np.eye(40, 20, -21, np.int8) * np.sign(fits)}
+    graph = cases("uint8[9, 40] x", *(f"MatMulInteger (x, {name})" for name in weights), **weights)
+    return graph, [{"x": np.full((9, 40), 255, np.uint8)}, {"x": unsigned(9, 40)}], None
+
+
+def few_large_weights():
+    """As one scale for all weights leaves them: a pair or two would saturate."""
+    matrix, filters = signed(96, 40, limit=30), signed(24, 16, 3, 3, limit=30)
+    matrix[4:6, 3], matrix[90:92, 39] = 127, -128
+    filters[5, 2:4, 0, 2], filters[23, 14:16, 2, 1] = 127, -100
+    graph = cases(
+        "uint8[2, 5, 96] x, uint8[1, 16, 7, 8] image, uint8 zero",
+        "MatMulInteger (x, matrix, zero)",
+        "ConvInteger <pads = [1, 2, 1, 1], strides = [2, 1], dilations = [1, 2]> (image, filters, zero)",
+        matrix=matrix,
+        filters=filters,
+    )
+    feeds = {"x": unsigned(2, 5, 96), "image": unsigned(1, 16, 7, 8), "zero": np.array(9, np.uint8)}
+    return graph, [feeds, {name: np.full_like(x, 255) if x.ndim else x for name, x in feeds.items()}], None
+
+
+def winograd_convolution():
+    graph = cases(
+        "uint8[2, 33, 13, 14] image, uint8 zero",
+        "ConvInteger <pads = [1, 1, 1, 0]> (image, filters, zero, shift)",
+        filters=unsigned(40, 33, 3, 3),
+        shift=np.uint8(3),
+    )
+    images = unsigned(2, 33, 13, 14), np.full((2, 33, 13, 14), 255, np.uint8)
+    return (
+        graph,
+        [{"image": x, "zero": np.array(zero, np.uint8)} for x, zero in zip(images, (77, 0), strict=True)],
+        None,
+    )

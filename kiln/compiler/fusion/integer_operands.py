@@ -9,7 +9,7 @@ The conversions are ordinary ops, so they fuse with their neighbours.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,15 +37,16 @@ class IntegerDot:
 
 
 def with_integer_operands(
-    ops: Sequence[Op], origins: Mapping[Tensor, str], dot: IntegerDot
+    ops: Sequence[Op], origins: Mapping[Tensor, str], dot: IntegerDot, widened: Collection[Tensor] = ()
 ) -> tuple[list[Op], Mapping[Tensor, str]]:
+    """The convolutions whose results are in `widened` take int16 even where bytes would do."""
     b = _Converter(dot)
     for op in ops:
         b.start_node(origins.get(op.output, ""), "")
         if isinstance(op, MatMul) and op.zeros:
             b.convert_matmul(op)
         elif isinstance(op, Conv) and op.zeros:
-            b.convert_conv(op)
+            b.convert_conv(op, widens=op.output in widened)
         else:
             b.ops.append(op)
     return b.ops, {**b.origins, **origins}
@@ -84,7 +85,7 @@ class _Converter(ProgramBuilder):
             result = self.map(lambda s, y, a: s - y * a, result, right_zero, row_sums, shape=result.shape)
         self._correct(op.output, result, left_zero, right.data.sum(-2, np.int32, keepdims=True))
 
-    def convert_conv(self, op: Conv) -> None:
+    def convert_conv(self, op: Conv, *, widens: bool) -> None:
         filters, _, *window = op.weights.shape
         image_zero, weight_zero = op.zeros
         if is_depthwise(op) and dims.at_most(dims.product(window), MOST_EXACT_TERMS):
@@ -95,7 +96,7 @@ class _Converter(ProgramBuilder):
             self.add(replace(op, output=floats, image=image, weights=weights, zeros=()))
             self._define(op.output, self.cast(floats, "int32"))
             return
-        as_bytes = self._weight_bytes(op.weights, weight_zero, lambda filters: filters.T)
+        as_bytes = None if widens else self._weight_bytes(op.weights, weight_zero, lambda filters: filters.T)
         if as_bytes is None or np.any(as_bytes[1].data):
             image, weights = self._centred(op.image, image_zero), self._centred(op.weights, weight_zero)
             self.add(self._with_whole_steps(replace(op, image=image, weights=weights, zeros=())))

@@ -7,6 +7,7 @@ across layers. A batched matmul writes in the order that its readers address mos
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,7 +15,7 @@ from kiln.compiler.fusion.buffers import Order
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Dim, Shape
-from kiln.compiler.ir.expr import Expr, Lookup, Tensor
+from kiln.compiler.ir.expr import Expr, Load, Lookup, Tensor
 from kiln.compiler.ir.program import Compute, Op, axes_of
 
 
@@ -23,9 +24,15 @@ def channels_last(rank: int) -> Order:
 
 
 def main_offset(flat_body: Expr, tuning: Tuning) -> Dim:
-    """Where `flat_body` reads its largest buffer, or 0 if it reads none."""
+    """Where `flat_body` reads the buffer of which it reads most, or 0 if it reads none."""
+
+    def elements(load: Load) -> tuple[int, int]:
+        size = tuning.expect(load.tensor.size)
+        extents = (atom.extent for atom in load.variables if isinstance(atom, dims.Axis))
+        return min(math.prod(map(tuning.expect, extents)), size), size
+
     loads = expr.loads(flat_body)
-    return max(loads, key=lambda load: tuning.expect(load.tensor.size)).index[0] if loads else 0
+    return max(loads, key=elements).index[0] if loads else 0
 
 
 def follow_operand(shape: Shape, flat_body: Expr, tuning: Tuning) -> Order:

@@ -1,8 +1,8 @@
 """How many products of bytes x86 can add in 16 bits, where it has no VNNI.
 
-A step takes four neighbours along the depth, and `pmaddubsw` adds them in two pairs. Each pair's sum may go on to
-take those of the next steps before it is widened. That is exact for any activations if the positive weights
-in it add up to 128 at most, and so do the negative ones.
+A step takes four neighbours along the depth, and `pmaddubsw` adds them in two pairs. Each pair's sum may go
+on to take those of the next steps before it is widened. That is exact for any activations if the positive
+weights in it add up to 128 at most, and so do the negative ones.
 """
 
 from __future__ import annotations

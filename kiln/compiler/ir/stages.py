@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import ClassVar, Self
 
 from kiln.compiler.ir import dims, expr
@@ -147,7 +148,7 @@ class Stage:
         looks_up = any(isinstance(atom, expr.Lookup) for atom in dims.atoms_in(self.offset))
         return (expr.index_value(self.offset),) if looks_up else ()
 
-    @property
+    @cached_property
     def loads(self) -> list[Load]:
         return expr.loads(*self.exprs)
 

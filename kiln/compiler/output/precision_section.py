@@ -13,15 +13,15 @@ from kiln.errors import quote
 from kiln.report import Report, ReportWarning
 
 
-def with_precision(whole: Report, selection: Selection, result: Result) -> Report:
+def with_precision(whole: Report, selection: Selection, result: Result | None = None) -> Report:
     """With int8 and int4, the report's own checks are against the quantised model."""
     options = selection.options
     if options.precision == "fp32":
         return whole
     summary = whole.summary
-    if against_fp32 := result.against_fp32:
-        summary = summary.model_copy(update={"max_error": against_fp32.max_error})
-    if (outcome := against_fp32 or result.whole) and (agreement := outcome.agreement):
+    if result and result.against_fp32:
+        summary = summary.model_copy(update={"max_error": result.against_fp32.max_error})
+    if result and (outcome := result.against_fp32 or result.whole) and (agreement := outcome.agreement):
         summary = summary.model_copy(update={"cosine": agreement.cosine, "top1_agreement": agreement.top1})
     rtol, atol = selection.tolerance.of(np.dtype(np.float32))
     section = report.Precision(

@@ -3,8 +3,10 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,7 +29,7 @@ from kiln.compiler.frontend.partition import (
 from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.support import cache, nvcc
-from kiln.compiler.support.disposable import Failure, attempt
+from kiln.compiler.support.disposable import Failure, meanwhile
 from kiln.disk import write_problem
 from kiln.errors import CompileError, DiskError, InvalidOptionsError, did_you_mean, quote
 from kiln.options import Options
@@ -99,11 +101,17 @@ class ArtifactBuilder:
         return replace(self, plain=self.plain.union(nodes))
 
     def artifact(self, plan: Partitioning) -> Built | Failure:
-        return self._build(plan.groups, lambda calls: contract(self.graph, plan, calls), plan)
+        with self.stopwatch.sharing(), self.building(plan) as built:
+            return built()
+
+    def building(self, plan: Partitioning) -> AbstractContextManager[Callable[[], Built | Failure]]:
+        """Builds while the block runs, for which the caller holds the stopwatch's shared lock."""
+        return self._building(plan.groups, lambda calls: contract(self.graph, plan, calls), plan)
 
     def alone(self, groups: Sequence[Group]) -> Built | Failure:
         """These groups without the rest of the model."""
-        return self._build(groups, lambda calls: calls_alone(self.graph, calls))
+        with self.stopwatch.sharing(), self._building(groups, partial(calls_alone, self.graph)) as built:
+            return built()
 
     def require_toolchain(self) -> None:
         """Fail the job if even an empty library does not build, as no node is to blame for that."""
@@ -127,12 +135,13 @@ class ArtifactBuilder:
             started=self.started,
         )
 
-    def _build(
+    @contextmanager
+    def _building(
         self,
         groups: Sequence[Group],
         contents: Callable[[Sequence[CustomNode]], Contents],
         whole: Partitioning | None = None,
-    ) -> Built | Failure:
+    ) -> Iterator[Callable[[], Built | Failure]]:
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
         debug_dir = directory / DEBUG_FOLDER if whole and self.options.debug else None
         values = {value for group in groups for node in group.all_nodes for value in node.inputs if value}
@@ -175,9 +184,12 @@ class ArtifactBuilder:
                 tuple(op.kernels for op in ops),
             )
 
-        with self.stopwatch.sharing():
-            built = attempt(build, max(min(seconds, self.deadline - time.monotonic()), 0.0))
-        if isinstance(built, Failure):  # No node is to blame for a full disk.
+        with meanwhile(build, max(min(seconds, self.deadline - time.monotonic()), 0.0)) as result:
+            yield lambda: self._unless_disk_is_full(result())
+
+    def _unless_disk_is_full(self, built: Built | Failure) -> Built | Failure:
+        """No node is to blame for that."""
+        if isinstance(built, Failure):
             cache.require_space()
             if problem := write_problem(self.scratch):
                 raise DiskError(f"Cannot write to disk ({problem}). Free some space and try again.")

@@ -16,8 +16,9 @@ from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.measure import races
 from kiln.compiler.measure.node_times import time_nodes
 from kiln.compiler.search import autotuning, precision
-from kiln.compiler.search.building import ArtifactBuilder
+from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.search.faults import Checked, after_failed_timing, after_fault, check_build, has_fault
+from kiln.compiler.search.head_start import HeadStart
 from kiln.compiler.search.keeping import quantised_too_slow, too_slow
 from kiln.compiler.search.precision import Selection
 from kiln.compiler.search.repair import NOT_COMPARABLE, FaultFinder, Finding
@@ -47,11 +48,12 @@ def search(
     blocked: Mapping[Node, Reason],
     selection: Selection,
     stage: StageClock,
+    head_start: HeadStart | None = None,
 ) -> Result:
     """Each retry has fewer nodes compiled, narrow or on tensor cores, so the loop ends."""
     graph, options = builder.graph, builder.options
     with stage("partition"):
-        excluded = partition.judge(graph, blocked)
+        excluded = dict(head_start.excluded) if head_start else partition.judge(graph, blocked)
         if options.verify and not strict.reference.answers:
             excluded = dict.fromkeys(graph.nodes, _NEEDS_SAMPLES) | excluded
     if options.verify:
@@ -74,7 +76,12 @@ def search(
         narrow = selection.compiled_in(plan)
         builder = replace(builder, narrow=selection.dtypes(narrow))
         checker = selection.loosened(strict, narrow)
-        result = _build_and_check(plan, builder, checker, stage, verifies=repair.checker is not None)
+        with stage("build"):
+            built = (
+                head_start.built if head_start and head_start.excluded == excluded else builder.artifact(plan)
+            )
+            head_start = None
+        result = _checked(plan, builder, checker, built, stage, verifies=repair.checker is not None)
         if not isinstance(result, Result):
             with stage("repair"):
                 findings += after_fault(repair, selection, plan, result)
@@ -149,12 +156,16 @@ def search_quantised(
         shutil.rmtree(model.parent)
 
 
-def _build_and_check(
-    plan: Partitioning, builder: ArtifactBuilder, checker: Checker, stage: StageClock, *, verifies: bool
+def _checked(
+    plan: Partitioning,
+    builder: ArtifactBuilder,
+    checker: Checker,
+    built: Built | Failure,
+    stage: StageClock,
+    *,
+    verifies: bool,
 ) -> Result | Checked | Failure:
     """A build that has passed, or else how it failed."""
-    with stage("build"):
-        built = builder.artifact(plan)
     if isinstance(built, Failure):
         return built
     if not verifies:

@@ -12,10 +12,10 @@ import os
 import resource
 import signal
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Literal, NoReturn, TypeVar
 
@@ -50,7 +50,19 @@ def attempt_each(
     """Apply `work` to each item, within `seconds` each. One process serves until it dies; then the next."""
     results: list[Result | Failure] = []
     while len(results) < len(items):
-        results += _until_death(work, items[len(results) :], seconds)
+        with _serving(work, items[len(results) :], seconds) as collect:
+            results += collect()
+    return _without_disk_failures(results)
+
+
+@contextmanager
+def meanwhile(work: Callable[[], Result], seconds: float) -> Iterator[Callable[[], Result | Failure]]:
+    """As `attempt`, while the block runs. The block may wait for the result; its end kills the process."""
+    with _serving(lambda _: work(), [None], seconds) as collect:
+        yield lambda: _without_disk_failures(collect())[0]
+
+
+def _without_disk_failures(results: list[Result | Failure]) -> list[Result | Failure]:
     for failure in results:
         if isinstance(failure, Failure) and failure.kind == "disk":
             raise DiskError(f"Cannot write to disk ({failure.message}). Free some space and try again.")
@@ -82,32 +94,41 @@ def share_out(work: Callable[[Item], object], items: Sequence[Item], processes: 
         os.waitpid(child, 0)
 
 
-def _until_death(
+@contextmanager
+def _serving(
     work: Callable[[Item], Result], items: Sequence[Item], seconds: float
-) -> list[Result | Failure]:
+) -> Iterator[Callable[[], list[Result | Failure]]]:
+    """One process, and the function that collects its results until it is done or dead."""
     receiver, sender = Pipe(duplex=False)
     parent = os.getpid()
     child = os.fork()
     if child == 0:
         _live_for(parent, partial(_serve, work, items, sender))
     sender.close()
-    results: list[Result | Failure] = []
-    died = False
-    try:
-        while len(results) < len(items):
-            if not receiver.poll(seconds):
-                return [*results, Failure("timeout", f"no answer in {seconds:.3g} s")]
-            results.append(receiver.recv())
-    except (EOFError, OSError):
-        died = True
-    finally:
+
+    @cache
+    def exit_status() -> int:
         receiver.close()
         os.kill(child, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if died:
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        results.append(Failure("crash", f"the process died ({cause})"))
-    return results
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def collect() -> list[Result | Failure]:
+        results: list[Result | Failure] = []
+        try:
+            while len(results) < len(items):
+                if not receiver.poll(seconds):
+                    return [*results, Failure("timeout", f"no answer in {seconds:.3g} s")]
+                results.append(receiver.recv())
+        except (EOFError, OSError):
+            status = exit_status()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            results.append(Failure("crash", f"the process died ({cause})"))
+        return results
+
+    try:
+        yield collect
+    finally:
+        exit_status()
 
 
 def _live_for(parent: int, task: Callable[[], None]) -> NoReturn:

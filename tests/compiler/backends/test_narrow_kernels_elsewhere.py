@@ -8,7 +8,7 @@ from tests.support import assert_compiles, assert_equal_values, compile_artifact
 from tests.support.emulated_gpu import emulated, without_gpu
 from tests.support.graphs import cases, normal
 from tests.support.qemu import run_emulated
-from tests.support.quantized_networks import integer_convolutions, integer_matmuls
+from tests.support.quantized_networks import integer_convolutions, integer_matmuls, signed, unsigned
 
 pytestmark = pytest.mark.kernels
 
@@ -37,13 +37,32 @@ def exact_in_halves():
 
 
 @pytest.mark.parametrize(
-    ("target", "processor"), [("aarch64", "cortex-a53"), ("aarch64-dotprod", "neoverse-n1")]
+    ("target", "processor"),
+    [("aarch64", "cortex-a53"), ("aarch64-dotprod", "neoverse-n1"), ("aarch64-i8mm", "max")],
 )
 @pytest.mark.parametrize("network", [integer_matmuls, integer_convolutions])
 def test_integer_sums_on_arm(tmp_path, network, target, processor):
     graph, feeds, hints = network()
     artifact = compile_artifact(graph, tmp_path, hints=hints, target=target, verify=False, require_full=True)
     assert_emulated_values(artifact, feeds, processor)
+
+
+def test_arm_multiplies_bfloat16_and_matrices_of_bytes(tmp_path):
+    x, w = (np.round(normal(*shape) * 16) / 16 for shape in ((7, 38), (38, 50)))
+    graph = cases(
+        "float[7, 38] x, uint8[7, 40] codes",
+        "MatMul (x, w)",
+        "MatMulInteger (codes, v)",
+        w=w,
+        v=signed(40, 20),
+    )
+    artifact = compile_artifact(
+        graph, tmp_path, target="aarch64-bf16", precision="bf16", verify=False, debug=True
+    )
+    code = "".join(path.read_text() for path in artifact.dir.glob("debug/*.tir"))
+    assert '"bfloat_dot"' in code
+    assert "smmla" in code
+    assert_emulated_values(artifact, [{"x": x, "codes": unsigned(7, 40)}], "max")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -56,7 +75,8 @@ def test_half_weights(tmp_path, target, processor, precision):
 
 
 @pytest.mark.parametrize(
-    ("target", "processor"), [("aarch64-dotprod", "cortex-a53"), ("x86-64-v4-vnni", "Haswell")]
+    ("target", "processor"),
+    [("aarch64-dotprod", "cortex-a53"), ("aarch64-i8mm", "neoverse-n1"), ("x86-64-v4-vnni", "Haswell")],
 )
 def test_missing_dot_products_are_an_error(tmp_path, target, processor):
     artifact = compile_artifact(cases("float[40] x", "Relu (x)"), tmp_path, target=target, verify=False)

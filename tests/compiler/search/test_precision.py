@@ -43,6 +43,8 @@ def test_spellings(typed, name):
         ),
         ("cpu", {"precision": ["fp16"]}, InvalidOptionsError, "precision"),
         ("cpu", {"precision_deny": "Conv"}, InvalidOptionsError, 'precision is "fp32"'),
+        ("cpu", {"min_cosine": 0.99}, InvalidOptionsError, 'precision is "fp32"'),
+        ("cpu", {"min_cosine": 99, "precision": "int8"}, InvalidOptionsError, "less than 1"),
         ("cpu", {"low_precision_io": True}, InvalidOptionsError, "no lower type"),
         ("cpu", {"low_precision_io": True, "precision": "bf16"}, InvalidOptionsError, "NumPy"),
         ("cpu", {"low_precision_io": True, "precision": "int8"}, InvalidOptionsError, "scales"),
@@ -201,6 +203,16 @@ def test_lone_culprits_are_found_in_few_trials(errors, culprits, most_trials):
     runs = demotion.culprits(range(64), measure(range(64)), measure)
     assert {node for run in runs for node in run.nodes} == culprits
     assert demotion.trials <= most_trials
+
+
+def test_the_nodes_that_do_least_work_for_their_error_go_back():
+    errors, work = [0.8, 0.5, 0.5, 0.01], [1000, 10, 10, 1]
+
+    def measure(nodes):
+        return math.hypot(*(errors[node] for node in nodes))
+
+    runs = Demotion(math.inf, work.__getitem__).culprits(range(4), measure(range(4)), measure)
+    assert sorted(run.nodes for run in runs) == [(1,), (2,)]
 
 
 def test_an_evenly_spread_error_costs_only_some_nodes():

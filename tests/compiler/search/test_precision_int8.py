@@ -1,4 +1,4 @@
-"""precision "int8": calibrated on samples, or dynamic."""
+"""precision "int8", with samples and without."""
 
 import numpy as np
 import onnx
@@ -39,7 +39,7 @@ def encoder(opset=20):
 
 @pytest.mark.parametrize(
     ("calibration", "opset", "hints"),
-    [("dynamic", 20, "n=1..16"), ("static", 11, "n=1..16"), ("static", 20, "n=12")],
+    [("dynamic", 20, "n=1..16"), ("static", 9, "n=1..16"), ("static", 20, "n=12")],
 )
 def test_weights_become_bytes(tmp_path, calibration, opset, hints):
     feeds = [{"ids": np.arange(start, start + 12)} for start in (0, 50, 100)]
@@ -52,6 +52,8 @@ def test_weights_become_bytes(tmp_path, calibration, opset, hints):
     ]
     assert {node.name: node.position for node in report.partitions[0].nodes}["soft"] == 6
     assert 1e-3 < report.summary.max_error == section.max_error < 0.05
+    assert section.min_cosine == 0.99 < report.summary.cosine == section.cosine < 1
+    assert 0.8 < report.summary.top1_agreement == section.top1_agreement <= 1
     assert 1e-3 < error_of(artifact, feeds[1]) < 0.05
     assert size_of(artifact) < 0.35 * artifact.original.stat().st_size
     written = onnx.load(artifact.dir / "model.onnx")
@@ -86,10 +88,10 @@ def test_convolutions_need_samples(tmp_path):
     assert "needs_calibration" in codes(compile_artifact(residual_block(), tmp_path, **options).report)
 
 
-def with_outlier():
-    """One huge feature reaches m1, which ignores it. The others then round to nothing."""
+def with_outliers(count):
+    """Huge features reach m1, which ignores them. In one scale with them, the others round to nothing."""
     spike, deaf = np.zeros(64, np.float32), normal(64, 64, scale=0.1)
-    spike[0], deaf[0] = 3000, 0
+    spike[:count], deaf[:count] = 3000, 0
     return model(
         """g (float[4, 64] x) => (float[4, 64] y) {
             [m0] a = MatMul(x, w0)
@@ -105,13 +107,78 @@ def with_outlier():
 def test_a_node_that_passes_the_tolerance_goes_back_to_fp32(tmp_path, is_static):
     feeds = {"x": normal(4, 64)}
     options = {"precision": "int8", "samples": save_samples(tmp_path, feeds) if is_static else ()}
-    artifact = compile_artifact(with_outlier(), tmp_path, **options)
+    artifact = compile_artifact(with_outliers(9), tmp_path, **options)
     section = artifact.report.precision
     assert names(section.nodes) == ["m0", "m2"]
     assert [(node.name, node.position, node.code) for node in section.fp32_nodes] == [("m1", 2, "tolerance")]
     assert error_of(artifact, feeds) < 0.05
     with pytest.raises(VerificationError, match="Remove some from precision_allow"):
-        compile_artifact(with_outlier(), tmp_path, precision_allow="m1", **options)
+        compile_artifact(with_outliers(9), tmp_path, precision_allow="m1", **options)
+
+
+def test_a_few_huge_channels_stay_in_float32_inside_the_product_s_kernel(tmp_path):
+    artifact = compile_artifact(with_outliers(8), tmp_path, precision="int8", debug=True)
+    assert names(artifact.report.precision.nodes) == ["m0", "m1", "m2"]
+    assert error_of(artifact, {"x": normal(4, 64, seed=5)}) < 0.05
+    assert not [
+        call
+        for call in artifact.report.partitions[0].calls
+        if "m1/MatMul" in call.nodes and "m1" not in call.nodes
+    ]
+
+
+def test_gemm_s_attributes_and_a_table_along_another_axis(tmp_path):
+    network = model(
+        """g (float[64, 5] x, int64[5] ids) => (float[5, 48] y) {
+            [gemm] p = Gemm<transA=1, alpha=0.5, beta=-2.0>(x, w, b)
+            [table] columns = Gather<axis=1>(rows, ids)
+            turned = Transpose(columns)
+            y = Add(p, turned)
+        }""",
+        initializers={"w": normal(64, 48, scale=0.3), "b": normal(48), "rows": normal(48, 30)},
+    )
+    artifact = compile_artifact(network, tmp_path, precision="int8", require_full=True)
+    assert names(artifact.report.precision.nodes) == ["gemm", "table"]
+    assert 1e-3 < error_of(artifact, {"x": normal(64, 5), "ids": np.array([29, 0, -3, 7, 7])}) < 0.02
+
+
+def test_it_is_judged_on_a_sample_that_calibration_did_not_see(tmp_path):
+    """Either sample's range would clip all of the other."""
+    network = model(
+        "g (float[1, 16, 6, 6] x) => (float[1, 16, 6, 6] y) { [c] y = Conv(x, w) }",
+        initializers={"w": normal(16, 16, 1, 1)},
+    )
+    image = abs(normal(1, 16, 6, 6))
+    for other, returned in [(image, []), (-image, ["tolerance"])]:
+        samples = save_samples(tmp_path, {"x": image}, {"x": other})
+        section = compile_artifact(network, tmp_path, samples=samples, precision="int8").report.precision
+        assert [node.code for node in section.fp32_nodes] == returned
+
+
+def test_what_cannot_be_compared_is_not_quantised(tmp_path):
+    network = model(
+        "g (float[4, 64] x) => (float[4, 64] y) { [m] p = MatMul(x, w) y = Mul(p, void) }",
+        initializers={"w": normal(64, 64), "void": np.float32("nan")},
+    )
+    section = compile_artifact(network, tmp_path, precision="int8", verify=False).report.precision
+    assert (section.nodes, [node.code for node in section.fp32_nodes]) == ((), ["needs_samples"])
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_min_cosine_is_held_and_the_allowance_goes_to_the_larger_product(tmp_path, precision):
+    network = model(
+        """g (float[32, 64] x) => (float[32, 1024] y) {
+            [small] h = MatMul(x, narrow)
+            [large] y = MatMul(h, wide)
+        }""",
+        initializers={"narrow": normal(64, 64), "wide": normal(64, 1024)},
+    )
+    both = compile_artifact(network, tmp_path, precision=precision).report.summary.cosine
+    least = 1 - 0.8 * (1 - both)
+    section = compile_artifact(network, tmp_path, precision=precision, min_cosine=least).report.precision
+    assert (names(section.nodes), section.min_cosine) == (["large"], least)
+    assert section.cosine >= least
+    assert "min_cosine" in section.fp32_nodes[0].reason
 
 
 def test_options_name_the_uploaded_nodes(tmp_path):

@@ -10,15 +10,20 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from kiln.compiler.backends.cpu.machine import Machine, machine_of
-from kiln.compiler.backends.cpu.products import FEWEST_WEIGHTS_TO_NARROW, lossless_type, product_for
+from kiln.compiler.backends.cpu.products import FEWEST_WEIGHTS_TO_NARROW, Product, lossless_type, product_for
+from kiln.compiler.backends.cpu.saturating_pairs import without_saturating_pairs
+from kiln.compiler.backends.cpu.winograd import choose_tile_side
 from kiln.compiler.fusion.block_matmul import float_activations
 from kiln.compiler.fusion.integer_operands import IntegerDot, with_integer_operands
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import BlockMatMul, Conv, MatMul, Op
-from kiln.compiler.ir.program_builder import ProgramBuilder
+from kiln.compiler.ir.program_builder import ProgramBuilder, constant
+from kiln.compiler.ir.short_sums import LONGEST_RUN, longest_run
 
 # Fewer rows wait for the weights to arrive from memory, so rounding them would only add error.
 FEWEST_ROWS_TO_ROUND = 4
@@ -29,12 +34,13 @@ def native_ops(
 ) -> tuple[list[Op], Mapping[Tensor, str]]:
     machine, b = machine_of(tuning), ProgramBuilder()
     rounded = cache(lambda x: b.cast(x, "bfloat16"))  # once for all products, such as attention's projections
+    widened: set[Tensor] = set()
     for op in ops:
         b.start_node(origins.get(op.output, ""), "")
         if isinstance(op, MatMul | Conv) and not op.zeros:
             if (weights := op.inputs[1].data) is None:
                 op = replace(op, precision="float32")
-            elif _rounds(op, machine):
+            elif _rounds(op, tuning):
                 left = rounded(op.inputs[0])
                 op = replace(op, left=left) if isinstance(op, MatMul) else replace(op, image=left)
             elif (
@@ -43,22 +49,41 @@ def native_ops(
                 and weights.size >= FEWEST_WEIGHTS_TO_NARROW
             ):
                 op = replace(op, precision=lossless_type(weights, machine))
+        elif isinstance(op, MatMul | Conv) and machine.is_x86 and not machine.has_byte_dot:
+            if isinstance(op, Conv) and _is_faster_by_winograd(op, tuning):
+                widened.add(op.output)
+            else:
+                op = without_saturating_pairs(b, op)
         elif isinstance(op, BlockMatMul) and not (machine.is_x86 or machine.has_byte_dot):
             op = replace(op, left=(float_activations(b, op),))
         b.ops.append(op)
-    return with_integer_operands(b.ops, {**b.origins, **origins}, _integer_dot(machine))
+    return with_integer_operands(b.ops, {**b.origins, **origins}, _integer_dot(machine), widened)
 
 
-def _rounds(op: MatMul | Conv, machine: Machine) -> bool:
+def _is_faster_by_winograd(op: Conv, tuning: Tuning) -> bool:
+    """On int16, and than bytes whose sums must be widened often."""
+    weights, zero = op.weights.data, op.zeros[1].data
+    if weights is None or zero is None:
+        return False
+    centred = weights.astype(np.int16) - zero.astype(np.int16)
+    side = choose_tile_side(
+        replace(op, weights=constant(centred)), product_for("int16", machine_of(tuning)), tuning
+    )
+    return side is not None and longest_run(centred.T) < LONGEST_RUN
+
+
+def _rounds(op: MatMul | Conv, tuning: Tuning) -> bool:
     if isinstance(op, MatMul):
         rows, depth = dims.product(op.output.shape[:-1]), op.left.shape[-1]
     else:
         rows, depth = op.output.shape[0] * dims.product(op.output.shape[2:]), op.weights.shape[1]
     return (
         op.precision == "bfloat16"
-        and machine.has_bfloat_dot
+        and machine_of(tuning).has_bfloat_dot
         and depth % 2 == 0
         and dims.interval(rows)[1] >= FEWEST_ROWS_TO_ROUND
+        # F(4, 3) saves more products than the instruction does.
+        and not (isinstance(op, Conv) and choose_tile_side(op, Product(), tuning) == 4)
     )
 
 

@@ -26,6 +26,8 @@ from kiln.compiler.ir.stages import Stage, operation_count
 
 # A longer epilogue runs as a loop over the stored tile: written out for each register it would spill.
 LONGEST_EPILOGUE_IN_REGISTERS = 8
+# So does any after this many steps. The loop then costs under 1%, and the kernel builds sooner.
+DEEPEST_WITH_EPILOGUE_IN_REGISTERS = 511
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,9 @@ class ContractionWriter:
                 code.set(is_spilled, operations.constant(True, "bool"))
 
             is_short = operation_count(self.stage.value) <= LONGEST_EPILOGUE_IN_REGISTERS
+            is_short &= not dims.at_most(
+                DEEPEST_WITH_EPILOGUE_IN_REGISTERS + 1, dims.product(self.core.extents)
+            )
             room = self.column_axis.extent - k_block.column - self.tile.columns
             in_place = partial(self._finish_in_registers, k_block, row_list, registers.sums)
             end = partial(code.branch, room if is_short and size in rows.exact else -1, in_place, spill)

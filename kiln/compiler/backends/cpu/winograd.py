@@ -2,6 +2,7 @@
 
 F(m, 3) makes an m x m tile of results from (m + 2)^2 products instead of 9 m^2, at the price of larger
 weights and of two transforms. A NaN or an infinity in the image spreads over the tiles that hold it.
+On int16, F(2, 3) is exact: with its filter transform doubled, it gives four times the sums.
 """
 
 from __future__ import annotations
@@ -62,7 +63,8 @@ def choose_tile_side(op: Conv, product: Product, tuning: Tuning) -> int | None:
     is_plain = window == [3, 3] and op.strides == op.dilations == (1, 1) and op.groups == 1
     if not is_plain or op.weights.data is None or "winograd" in tuning.disabled_passes:
         return None
-    if product.left != "float32" or op.exact:
+    is_integer = product.left == "int16"
+    if not (_fits_int32(op.weights.data) if is_integer else product.left == "float32" and not op.exact):
         return None
     samples, _, height, width = map(tuning.expect, op.output.shape)
     lanes, pairs = machine_of(tuning).lanes, tuning.expect(filters * channels)
@@ -72,13 +74,18 @@ def choose_tile_side(op: Conv, product: Product, tuning: Tuning) -> int | None:
     def cycles(side: int | None) -> float:
         tiles = samples * -(-height // (side or 1)) * -(-width // (side or 1))
         products = (side + 2) ** 2 if side else 9
-        multiplying = max(max(tiles, 4) * pairs / (2 * lanes), 4 * pairs / BYTES_PER_CYCLE)
+        itemsize = 4 if side == 4 else np.dtype(product.right).itemsize
+        multiplying = max(max(tiles, 4) * pairs / (2 * lanes), itemsize * pairs / BYTES_PER_CYCLE)
         transforming = tiles * tuning.expect(filters + channels) / lanes * TRANSFORM_CYCLES if side else 0
         return products * (multiplying + transforming)
 
-    # F(4, 3) magnifies the rounding of its weights many times, which only float32 can afford.
-    ranked = sorted((None, 2, 4) if product.right == "float32" else (None, 2), key=cycles)
+    ranked = sorted((None, 2) if is_integer else (None, 2, 4), key=cycles)
     return ranked[tuning.variant.algorithm % len(ranked)]
+
+
+def _fits_int32(weights: Array) -> bool:
+    """Whether four times any sum does. What the products add up to on the way may wrap."""
+    return bool(4 * 255 * abs(weights).reshape(len(weights), -1).sum(1, np.int64).max() < 2**31)
 
 
 def pick(options: Sequence[Expr], position: Dim) -> Expr:
@@ -100,6 +107,8 @@ def winograd_stages(op: Conv, buffers: Buffers, m: int) -> list[Stage]:
     grid = (samples, dims.ceil_div(height, m), dims.ceil_div(width, m))
     tiles = dims.product(grid)
     stages, pixel = pixel_reader(op, buffers)
+    dtype, total = op.image.dtype, op.output.dtype
+    is_integer = total == "int32"
 
     def transformed(index: Shape) -> Expr:
         sample, top, left = dims.unravel(index[0], grid)
@@ -117,15 +126,17 @@ def winograd_stages(op: Conv, buffers: Buffers, m: int) -> list[Stage]:
 
     def as_matrices() -> Array:
         taps = np.asarray(weights, np.float64).reshape(*weights.shape[:2], 9).transpose(2, 1, 0)
-        return np.tensordot(np.kron(filter_transform, filter_transform), taps, 1)
+        both_ways = np.kron(filter_transform, filter_transform)
+        return np.tensordot(4 * both_ways if is_integer else both_ways, taps, 1)
 
-    matrices = buffers.constant(weights, ("winograd", m), weights.size // 9 * side**2, as_matrices)
-    products = fill_stage((tiles, side**2, filters), lambda _: Total("float32"))
+    matrices = buffers.constant(weights, ("winograd", m), weights.size // 9 * side**2, as_matrices, dtype)
+    products = fill_stage((tiles, side**2, filters), lambda _: Total(total))
     row, point, column = index_of(products.axes)
     k = index_of(axes_of((1, channels), "r"))[1]
-    left = Load("float32", spread.output, ((row * side**2 + point) * channels + k,))
-    right = Load("float32", matrices, (dims.ravel((point, k, column), (side**2, channels, filters)),))
-    core = Contraction((1, channels), left, right, 0, op.precision)
+    left = Load(dtype, spread.output, ((row * side**2 + point) * channels + k,))
+    right = Load(dtype, matrices, (dims.ravel((point, k, column), (side**2, channels, filters)),))
+    # F(4, 3) magnifies the rounding of its weights many times, which only float32 can afford.
+    core = Contraction((1, channels), left, right, 0, op.precision if m == 2 else "float32")
 
     shape = (tiles, m, m, filters)
     row, y, x, column = index_of(axes_of(shape))
@@ -133,11 +144,12 @@ def winograd_stages(op: Conv, buffers: Buffers, m: int) -> list[Stage]:
 
     def product_at(a: int, b: int) -> Expr:
         offset = dims.ravel((row, a, b, column), (tiles, side, side, filters))
-        return Load("float32", products.output, (offset,))
+        return Load(total, products.output, (offset,))
 
     value = _both_ways(result_transform, side, product_at, y, x)
+    value = expr.call("shr", value, 2) if is_integer else value
     place = down * m + y, across * m + x
     output, offset = buffers.locate(op.output, (sample, column, *place))
     guards = tuple(size - 1 - at for size, at in zip((height, width), place, strict=True) if size % m != 0)
-    gathered = Stage(output, shape, offset, Total("float32"), Reduction("add", (), value), guards, unrolled=2)
+    gathered = Stage(output, shape, offset, Total(total), Reduction("add", (), value), guards, unrolled=2)
     return [*stages, spread, replace(products, core=core), gathered]

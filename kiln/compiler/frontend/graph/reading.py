@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import math
+import mmap
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -74,10 +75,17 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise InvalidModelError("The model file is empty. Check that the export or the download finished.")
     if size > MAX_FILE_BYTES:
         raise LimitExceededError("An ONNX file holds at most 2 GiB. Save its weights as external data.")
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
-        proto = onnx.ModelProto()
+    proto = onnx.ModelProto()
+    # Mapping the file saves a copy of it, which takes longer than parsing does.
+    with (
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+        memoryview(mapped) as data,
+    ):
+        try:
+            proto.ParseFromString(data)
+        except DecodeError:
+            proto.Clear()
     if not proto.HasField("graph"):
         guess = (
             "It may be cut short or in another format; send the binary .onnx file that the exporter wrote."

@@ -70,7 +70,7 @@ def quantise_product(node: Node, weights: np.ndarray, seen: Activations | None, 
 def quantise_convolution(
     node: Node, weights: np.ndarray, seen: Activations | None, *, saturates: bool
 ) -> Piece:
-    """The image has one calibrated scale. The sums stay in float32 until another node needs them in 8 bits."""
+    """The image has one calibrated scale. The sums stay in float32 until another node needs bytes."""
     if seen is None or not np.isfinite([seen.low, seen.high]).all():
         raise ValueError("on the samples, its input is not finite")
     piece, step = Piece(), max((seen.high - seen.low) / 255, _TINY)
@@ -132,7 +132,7 @@ def _rows_as_bytes(piece: Piece, data: str, opset: int) -> tuple[str, str, str]:
 
 
 def _as_bytes(weights: np.ndarray, *, saturates: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The codes of [..., K, N], and each column's scale. Where sums saturate, these codes cannot make them."""
+    """The codes of [..., K, N], and each column's scale. With `saturates`, they keep short sums exact."""
     scales = _finite(abs(weights).max(tuple(range(weights.ndim - 1)))) / _LARGEST_CODE
     if saturates:  # Rounding adds up to a half to each of a run's weights, of which a step has two.
         scales = np.maximum(scales, peak_sums(weights, LONGEST_RUN) / (LARGEST_WEIGHT_SUM - LONGEST_RUN))

@@ -1,4 +1,4 @@
-"""The nodes that stand for one quantised node. With a piece for each, any choice of nodes is only a splice."""
+"""The nodes that stand for one quantised node. With a piece for each, any choice of nodes is a splice."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -53,9 +53,10 @@ class _Splice:
         result = str(node.source.outputs[0].name)
         # Nodes with the same input share its 8-bit copy, and so do those that read weights the same way.
         settings = node.attributes
+        reading = settings.get("transB") or settings.get("axis") or ""
         owners = {
             DATA: edges[DATA].name + ("/T" if settings.get("transA") else ""),
-            WEIGHTS: f"{edges[WEIGHTS].name}/{node.op_type}{settings.get('transB') or settings.get('axis') or ''}",
+            WEIGHTS: f"{edges[WEIGHTS].name}/{node.op_type}{reading}",
         }
         outer = {"": "", RESULT: result} | {role: value.name for role, value in edges.items()}
 

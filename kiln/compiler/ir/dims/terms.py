@@ -42,14 +42,14 @@ class Keyed:
         return self.key
 
     def __getstate__(self) -> dict[str, object]:
-        # A cached set of variables holds the object itself, which cannot be hashed while it is unpickled.
-        return {name: value for name, value in vars(self).items() if name != "variables"}
+        # These caches hold the object itself, which cannot be hashed while it is unpickled.
+        return {name: value for name, value in vars(self).items() if name not in ("variables", "dim")}
 
 
 class Atom(Keyed):
     """An integer that the polynomial cannot see into."""
 
-    @property
+    @cached_property
     def dim(self) -> Term:
         return Term((((self,), 1),))
 
@@ -183,9 +183,15 @@ class Term(Keyed):
         return low, high
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int:  # The commonest case, which leaves the order as it is.
+            has_constant = not self.parts[0][0]
+            constant = other + self.parts[0][1] * has_constant
+            return Term((*parts(constant), *self.parts[has_constant:])) if other else self
         return collect([*self.parts, *parts(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int and other:
+            return self if other == 1 else Term(tuple((atoms, x * other) for atoms, x in self.parts))
         return collect(
             (tuple(sorted(a + b, key=repr)), x * y) for a, x in self.parts for b, y in parts(other)
         )

@@ -51,6 +51,7 @@ export function fallbackCard({ fallback_nodes }) {
 export function precisionCard({ precision }) {
   if (!precision) return null;
   const { name, calibration, low_precision_io, nodes, fp32_nodes, max_error, rtol, atol } = precision;
+  const { cosine, top1_agreement, min_cosine } = precision;
   return card(
     "Precision",
     facts([
@@ -58,6 +59,8 @@ export function precisionCard({ precision }) {
       ["Calibration", calibration],
       ["Inputs and outputs", low_precision_io && "float16"],
       ["Error against fp32", max_error != null && format.error(max_error)],
+      ["Lowest cosine", cosine != null && cosine.toFixed(5) + (min_cosine ? `, held to ${min_cosine}` : "")],
+      ["Top-1 agreement", top1_agreement != null && format.percent(top1_agreement)],
       ["Tolerance", `rtol ${format.error(rtol)}, atol ${format.error(atol)}`],
       [`In ${name}`, nodes.length ? format.opTypes(nodes, 6) : "no node"],
       ["Kept in fp32", format.plural(fp32_nodes.length, "node")],

@@ -4,14 +4,18 @@ import pytest
 from kiln.compiler.frontend.graph import runtime
 from kiln.targets import has_byte_dot, resolve_target, runnable_targets
 from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact
+from tests.support.compiling import build
 from tests.support.graphs import cases, integers, normal
 from tests.support.quantized_networks import (
     dynamic_layer,
+    few_large_weights,
     integer_convolutions,
     integer_matmuls,
     scales,
     signed,
+    sums_at_their_limits,
     unsigned,
+    winograd_convolution,
 )
 
 pytestmark = pytest.mark.kernels
@@ -24,10 +28,24 @@ def weight_bytes(artifact):
 
 
 @pytest.mark.parametrize("target", [each for each in runnable_targets() if "bf16" not in each])
-@pytest.mark.parametrize("network", [integer_matmuls, integer_convolutions])
+@pytest.mark.parametrize(
+    "network",
+    [integer_matmuls, integer_convolutions, sums_at_their_limits, few_large_weights, winograd_convolution],
+)
 def test_integer_sums_are_exact_on_every_instruction_set(tmp_path, network, target):
     graph, feeds, hints = network()
     assert_compiles(graph, tmp_path, *feeds, hints=hints, target=target)
+
+
+@pytest.mark.parametrize(
+    ("network", "present", "absent"),
+    [(few_large_weights, "pmadd.ub.sw", '"int16")'), (winograd_convolution, " >> ", "pmadd.ub.sw")],
+)
+def test_without_vnni_they_take_their_own_schedules(tmp_path, network, present, absent):
+    built = build(network()[0], tmp_path, target="x86-64-v3", debug=True)
+    code = "".join(path.read_text() for path in built.dir.glob("debug/*.tir"))
+    assert present in code
+    assert absent not in code
 
 
 def test_cpu_takes_dot_products_only_for_a_model_that_uses_them(tmp_path):

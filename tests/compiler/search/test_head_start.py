@@ -1,0 +1,38 @@
+import pytest
+
+from kiln.compiler.search import head_start
+from kiln.compiler.search.building import ArtifactBuilder
+from tests.support import compile_artifact, model
+from tests.support.graphs import normal
+
+WEIGHTS = {"w": normal(64, 1 << 15)}  # enough for a head start
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The count of compiled nodes in each build that is started."""
+    counts, building = [], ArtifactBuilder.building
+
+    def counted(builder, plan):
+        counts.append(sum(len(group.nodes) for group in plan.groups))
+        return building(builder, plan)
+
+    monkeypatch.setattr(ArtifactBuilder, "building", counted)
+    monkeypatch.setattr(head_start, "core_count", lambda: 2)
+    return counts
+
+
+def test_the_build_that_runs_beside_the_original_is_the_artifact(tmp_path, builds):
+    network = model("g (float[2, 64] x) => (float[2, n] y) { y = MatMul(x, w) }", initializers=WEIGHTS)
+    artifact = compile_artifact(network, tmp_path)
+    assert (builds, artifact.report.summary.verified) == ([1], "model")
+    artifact.assert_matches({"x": normal(2, 64)})
+
+
+def test_it_is_dropped_if_the_run_changes_the_plan(tmp_path, builds):
+    network = model(
+        "g (float[2, 64] x) => (float[2, n] y) { p = MatMul(x, w) y = Mul(p, void) }",
+        initializers=WEIGHTS | {"void": normal() * float("nan")},
+    )
+    report = compile_artifact(network, tmp_path).report
+    assert (builds, report.partitions) == ([2, 0], ())
