@@ -77,7 +77,9 @@ def with_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
     columns, extents = stage.shape[-1], (core.extents[0], core.extents[1] // product.group)
     weights = constant_matrices(stage, core, buffers)
     if weights and product.group == 4 and not machine_of(tuning).has_byte_dot:
-        by_tap = buffers.constants[weights.buffer]().reshape(-1, core.extents[1], columns)
+        by_tap = buffers.constants[weights.buffer]().reshape(
+            -1, tuning.expect(core.extents[1]), weights.shape[-1]
+        )
         product = replace(product, run=longest_run(by_tap))
     tile = choose_tile(stage.shape[core.row_axis], columns, product, tuning)
     each = packed_size(dims.product(extents), columns, tile)
