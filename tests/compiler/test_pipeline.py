@@ -28,6 +28,7 @@ def warnings(artifact):
 
 def op_types(artifact):
     nodes = onnx.load(artifact.dir / "model.onnx").graph.node
+    nodes = [node for node in nodes if not node.name.startswith("kiln_guard_")]
     return ["partition" if node.domain.startswith("ai.kiln.") else node.op_type for node in nodes]
 
 
@@ -53,6 +54,7 @@ def test_the_artifact_is_sealed_with_its_report_and_test_vectors(tmp_path):
     artifact = assert_pipeline_compiles(model(CHAIN), tmp_path, hints="n=1..40")
     manifest = artifacts.verify_checksums(artifact.dir)
     top_level = {"kernels.so", "manifest.json", "model.onnx", "report.json", "test_vectors", "usual_inputs"}
+    top_level |= {"config.pbtxt", "kiln_autoload.py"}
     assert {path.name for path in artifact.dir.iterdir()} == top_level
     assert (manifest.shape_ranges["n"].min, manifest.shape_ranges["n"].max) == (1, 40)
     assert Report.model_validate_json((artifact.dir / "report.json").read_text()) == artifact.report

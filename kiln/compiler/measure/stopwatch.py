@@ -24,7 +24,8 @@ _FEWEST_PAIRS = 3
 _OVERRUN = 4  # times the budget, for a race that noise leaves undecided
 _SETTLING_PAIRS, _ENOUGH_PAIRS = 9, 41
 _SURE_PAIRS = 6
-_CLEAR_MARGIN = 1.15  # A win by this much in every pair is sure after the fewest.
+# A win by this much in every pair is sure sooner. With three pairs, bursts triple the losers that are kept.
+_CLEAR_MARGIN, _CLEAR_PAIRS = 1.15, 4
 _SURE_SHARE = 0.1  # of the budget is spent on the figure, however sure the verdict
 _PRECISION = 0.01
 _ENOUGH_SECONDS = 0.01  # Runs of microseconds need more pairs than that to outlast a scheduler's hiccup.
@@ -112,7 +113,7 @@ def _needs_another_pair(ratios: list[float], spent: float, budget: float, decide
 def _is_sure(ratios: list[float]) -> bool:
     """Whether every pair agrees on the verdict, in enough pairs to rule out a coin."""
     wins = sum(ratio >= LEAST_SPEEDUP for ratio in ratios)
-    if len(ratios) >= _FEWEST_PAIRS and min(ratios) >= _CLEAR_MARGIN * LEAST_SPEEDUP:
+    if len(ratios) >= _CLEAR_PAIRS and min(ratios) >= _CLEAR_MARGIN * LEAST_SPEEDUP:
         return True
     return len(ratios) >= _SURE_PAIRS and wins in (0, len(ratios))
 

@@ -9,13 +9,14 @@ from kiln.errors import KilnError
 from tests.support import assert_equal_values, compile_artifact
 from tests.support.networks import convolutional, encoder, recurrent
 
+pytestmark = pytest.mark.kernels
+
 # In a process of its own, which has TVM but not Kiln, and whose thread pool stays out of this one.
 USER_PROGRAM = """
 import sys
 sys.modules["torch"] = None  # TVM would import it, slowly.
 import numpy, tvm
 
-pytestmark = pytest.mark.kernels
 main = tvm.relax.VirtualMachine(tvm.runtime.load_module(sys.argv[1]), tvm.cpu())["main"]
 result = main(*map(tvm.runtime.tensor, numpy.load(sys.argv[2]).values()))
 numpy.savez(sys.argv[2], *(each.numpy() for each in ([result] if hasattr(result, "numpy") else result)))

@@ -47,7 +47,8 @@ def change(path, function):
 
 def portable_check(directory):
     listed = artifact.read_manifest(directory).files
-    add_portable_check(read_vectors(directory, listed, read_report(directory)), None, directory)
+    where = artifact.locate(directory)
+    add_portable_check(read_vectors(where, listed, read_report(where)), None, directory)
     command = [sys.executable, "-I", directory / "check.py"]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 

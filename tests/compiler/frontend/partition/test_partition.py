@@ -189,7 +189,7 @@ def test_large_tensors_go_to_an_aligned_data_file(tmp_path, monkeypatch):
     assert_contracts(graph, plan, tmp_path, {"x": np.linspace(3, -3, 333, dtype=np.float32)})
     stored = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph.initializer
     offsets = [entry.value for tensor in stored for entry in tensor.external_data if entry.key == "offset"]
-    assert offsets == ["0", "4096"]
+    assert offsets == ["0", "4096", "8192"]  # The last is the partition's stamp.
 
 
 def test_contraction_refuses_steps_out_of_order(tmp_path):
