@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-kernels conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-kernels conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -61,6 +61,10 @@ benchmark-precision: $(VENV)/.extra-benchmark
 
 benchmark-decoders benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+# ARGS must name the commit to compare with: --against COMMIT.
+benchmark-compile: $(VENV)/.extra-benchmark
+	$(BIN)/python -m benchmarks.compile_time $(ARGS)
 
 # Turnaround, cache hits, status polls and a 2 GB upload, on a private service. Needs 3 GB of free disk.
 benchmark-service: $(VENV)/.extra-dev
