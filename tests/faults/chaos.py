@@ -24,6 +24,7 @@ from tests.support.service import eventually, live_processes, save_model
 _JOBS = {"s3": 700, "cluster": 150, "embedded": 150}
 _OUTAGE_SECONDS = 8  # past the lease, the database's timeout and the retries of a request to S3
 _BACKLOG = 4  # Few enough that faults meet uploads too, until the last job.
+_JOBS_BETWEEN_FAULTS = 24  # at most, and fewer in a short run
 _STALL_SECONDS = 300
 _PAUSE_SECONDS = float(QUICK["KILN_LEASE_SECONDS"]) + 1
 # What a fault may turn any job into, and what else each kind of job may end as.
@@ -66,11 +67,11 @@ class Faults:
                 "freeze S3": partial(self._pause, lambda: [kiln.gate.process.pid]),
             }
 
-    def inject_until(self, is_done):
+    def inject_until(self, is_done, most_jobs_between):
         while True:
             # In shuffled rounds, so that even a short run meets many kinds.
             for name in self._random.sample(sorted(self._faults), len(self._faults)):
-                self._let_jobs_end(self._random.randint(0, 24), is_done)
+                self._let_jobs_end(self._random.randint(0, most_jobs_between), is_done)
                 time.sleep(self._random.random())
                 self.seen.update(self._kiln.fork_server_ids(), self._kiln.child_ids())
                 if is_done():
@@ -182,7 +183,7 @@ def run(setup, count, seed, folder):
             kiln.add_worker()
         faults = Faults(kiln, seed)
         sending = pool.submit(_send_jobs, kiln, count, seed)
-        faults.inject_until(sending.done)
+        faults.inject_until(sending.done, min(_JOBS_BETWEEN_FAULTS, count // 4))
         endings, attempts = Counter(), Counter()
         for location, kind in sending.result().items():
             damaged = faults.damaged.get(location.rpartition("/")[2])

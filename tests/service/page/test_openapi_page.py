@@ -24,7 +24,7 @@ def test_it_uploads_a_model_with_and_without_the_other_parts(visit, idle, tmp_pa
             file.name: file.blob.size for file in idle.store.jobs.files(job["id"], *Role)
         }
 
-    sizes = {path.name: path.stat().st_size for path in tmp_path.iterdir()}
+    sizes = {path.name: path.stat().st_size for path in (model, tmp_path / "weights.bin")}
     part("model").locator("input[type=file]").set_input_files(model)
     assert execute() == (None, {model.name: sizes[model.name]})
     part("data").get_by_text("Add").click()
