@@ -41,7 +41,7 @@ def save_model(folder, location=None):
 
 def assert_compiled_and_right(folder):
     report = Report.model_validate_json((folder / "report.json").read_bytes())
-    assert len(report.partitions) == 1
+    assert len(report.partitions) == 1, report.fallback_nodes
     assert not report.fallback_nodes
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(folder / "kernels.so"))

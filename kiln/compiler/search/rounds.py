@@ -81,6 +81,9 @@ def search(
                 head_start.built if head_start and head_start.excluded == excluded else builder.artifact(plan)
             )
             head_start = None
+            # The host can spoil one build, as when a cache is cleaned meanwhile, and no node is to blame.
+            if isinstance(built, Failure) and built.kind != "timeout":
+                built = builder.artifact(plan)
         result = _checked(plan, builder, checker, built, stage, verifies=repair.checker is not None)
         if not isinstance(result, Result):
             with stage("repair"):

@@ -112,6 +112,21 @@ def test_a_fault_that_needs_two_nodes_separates_them(tmp_path, monkeypatch):
     assert_repaired(tmp_path, "build_failed", "with its neighbours", name="next", shown_by=("faulty", "next"))
 
 
+def test_a_build_that_fails_only_once_blames_no_node(tmp_path, monkeypatch):
+    build_library, failed = link.build_library, tmp_path / "failed"
+
+    def fail_once(programs, settings, path):
+        if not failed.exists():
+            failed.touch()
+            raise RuntimeError("a cached kernel went missing before it was linked")
+        return build_library(programs, settings, path)
+
+    monkeypatch.setattr(link, "build_library", fail_once)
+    report = compile_artifact(model(CHAIN), tmp_path).report
+    assert failed.exists()
+    assert (len(report.partitions), len(report.fallback_nodes)) == (1, 0)
+
+
 def test_a_broken_toolchain_blames_no_node(tmp_path, monkeypatch):
     def broken(programs, settings, path):
         raise RuntimeError("the linker is missing")
