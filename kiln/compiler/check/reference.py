@@ -1,6 +1,7 @@
 """The original's answers to the cases that prove something, and the sessions that compare with them."""
 
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -63,7 +64,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Reference:
-    directory: Path  # holds the loaded graph as a model of its own, with nothing compiled
+    write_graph: Callable[[], Path]  # gives `directory`
     rival: Path  # what the artifact is timed against
     threads: int
     is_random: bool
@@ -75,6 +76,11 @@ class Reference:
     reopens: bool = False  # whether it takes a new session to repeat the random draws
     sizes: Mapping[Symbol, int] = field(default_factory=dict)  # in the usual case, where they were measured
     pinned: Tensors = field(default_factory=dict)  # the inputs that only the rival takes
+
+    @property
+    def directory(self) -> Path:
+        """Holds the loaded graph as a model of its own, with nothing compiled. Many compiles never ask."""
+        return self.write_graph()
 
     @property
     def timeout(self) -> float:
@@ -139,18 +145,17 @@ def run_reference(
     *,
     generates: bool = True,
 ) -> Reference:
-    directory.mkdir()
-    write_model(graph, unchanged(graph), directory)
+    written = partial(_written, graph, directory)
     is_random = draws.draws_at_random(graph)
     # The uploaded file is the better witness, as it has not been through Kiln at all.
-    model = directory / MODEL_FILE if options.outputs else upload
+    model = written() / MODEL_FILE if options.outputs else upload
     reopens = False
     if is_random:
-        repeatable = variants.load(directory)
+        repeatable = variants.load(written())
         model, reopens = variants.save_in(directory, repeatable), draws.needs_new_sessions(repeatable)
     rival = model
     if options.low_precision_io:  # Only the loaded graph has the artifact's types at its edges.
-        model = variants.save_in(directory, variants.load(directory))
+        model = variants.save_in(written(), variants.load(written()))
     runner = Runner(model, threads, reopens=reopens, pinned=graph.constants)
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
     checks, caches = candidates(graph, generated, samples), OwnCaches(graph, runner)
@@ -172,7 +177,7 @@ def run_reference(
         results |= {label: found} if isinstance(found, Failure) else found
     answers = tuple(result for result in results.values() if isinstance(result, Answer))
     if graph.bodies and generates:
-        tracer = Reference(directory, rival, threads, is_random, (), {}).tracer()
+        tracer = Reference(written, rival, threads, is_random, (), {}).tracer()
         fatal = {
             label for label, each in results.items() if isinstance(each, Failure) and each.kind != "error"
         }
@@ -209,8 +214,17 @@ def run_reference(
     answered = {answer.case.label for answer in answers}
     skipped = {label: failure.message for label, failure in failures.items() if label not in answered}
     return Reference(
-        directory, rival, threads, is_random, answers, skipped, reopens=reopens, pinned=graph.constants
+        written, rival, threads, is_random, answers, skipped, reopens=reopens, pinned=graph.constants
     )
+
+
+def _written(graph: Graph, directory: Path) -> Path:
+    """By rename, as the process that is first to ask may die halfway."""
+    if not directory.exists():
+        unfinished = Path(tempfile.mkdtemp(dir=directory.parent))
+        write_model(graph, unchanged(graph), unfinished)
+        unfinished.rename(directory)
+    return directory
 
 
 def _wishes(generated: Mapping[str, Recipe], answers: Sequence[Answer]) -> list[Case]:

@@ -18,12 +18,8 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir.program import Program
 from kiln.compiler.link import toolchain
 from kiln.compiler.support import nvcc
-from kiln.compiler.support.cache import cached_file, is_cached
-from kiln.compiler.support.disposable import share_out
-from kiln.targets import core_count, is_gpu
-
-_FEWEST_SHARED_KERNELS = 4  # A fork costs about as much as a small kernel.
-_MOST_BUILDERS = 16
+from kiln.compiler.support.cache import cached_file, cached_files
+from kiln.targets import is_gpu
 
 
 @dataclass(frozen=True)
@@ -35,14 +31,8 @@ class Backend:
 
 
 def _cpu_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
-    def build(name: str) -> Path:
-        return cached_file(f"{name}.o", partial(cpu_codegen.write_object, kernels[name], name))
-
-    missing = [name for name in kernels if not is_cached(f"{name}.o")]
-    if len(missing) >= _FEWEST_SHARED_KERNELS and core_count() > 1:
-        share_out(build, missing, min(core_count(), _MOST_BUILDERS))
-    # What failed there is built again here, and raises its error.
-    return {name: build(name) for name in kernels}
+    writers = {f"{name}.o": partial(cpu_codegen.write_object, each, name) for name, each in kernels.items()}
+    return dict(zip(kernels, cached_files(writers).values(), strict=True))
 
 
 def _cuda_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:

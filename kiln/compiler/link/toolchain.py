@@ -14,7 +14,7 @@ from pathlib import Path
 import ziglang
 
 from kiln.compiler.backends.cpu.machine import MACHINES
-from kiln.compiler.support.cache import cache_dir, cached_file
+from kiln.compiler.support.cache import cache_dir, cached_files
 from kiln.errors import CompileError
 from kiln.targets import is_gpu
 
@@ -71,7 +71,7 @@ def _host_objects(target: str) -> list[Path]:
 
     sources = sorted([*HOST_SOURCES.glob("*.c"), *HOST_SOURCES.glob(f"{device}/*.c")])
     suffix = f"{device}-{_triple(target)}.o"
-    return [cached_file(f"{source.stem}-{suffix}", partial(build, source)) for source in sources]
+    return list(cached_files({f"{each.stem}-{suffix}": partial(build, each) for each in sources}).values())
 
 
 def embed_fatbin(fatbin: Path, target: str, path: Path) -> None:

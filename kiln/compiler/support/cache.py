@@ -3,16 +3,20 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 from kiln import compiler
+from kiln.compiler.support.disposable import share_out
 from kiln.disk import DISK_ERRORS, write_problem
 from kiln.errors import DiskError
+from kiln.targets import core_count
 
 _DIGEST_SUFFIX = ".sha256"
+_FEWEST_SHARED_OUT = 4  # A fork costs about as much as a small kernel.
+_MOST_WRITERS = 16
 
 
 def cache_dir() -> Path:
@@ -66,6 +70,15 @@ def cached_file(name: str, write: Callable[[Path], object]) -> Path:
             error.strerror = f"{error.strerror} in KILN_CACHE_DIR"
         raise
     return path
+
+
+def cached_files(writers: Mapping[str, Callable[[Path], object]]) -> dict[str, Path]:
+    """As `cached_file` for each name, on all cores."""
+    missing = [name for name in writers if not is_cached(name)]
+    if len(missing) >= _FEWEST_SHARED_OUT and core_count() > 1:
+        share_out(lambda name: cached_file(name, writers[name]), missing, min(core_count(), _MOST_WRITERS))
+    # What failed there is written again here, and raises its error.
+    return {name: cached_file(name, write) for name, write in writers.items()}
 
 
 def require_space() -> None:
