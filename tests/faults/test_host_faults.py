@@ -35,10 +35,11 @@ def test_a_full_cache_disk_is_named_and_no_node_is_blamed(model, tmp_path, monke
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
     write = cache.cached_file
 
-    def on_a_full_disk(name, _):
-        return write(name, lambda path: Path("/dev/full").write_bytes(b"code"))
+    def on_a_full_disk(name, writer):
+        is_kernel = name.startswith("kernel_")
+        return write(name, (lambda _: Path("/dev/full").write_bytes(b"code")) if is_kernel else writer)
 
-    monkeypatch.setattr("kiln.compiler.link.backends.cached_file", on_a_full_disk)
+    monkeypatch.setattr(cache, "cached_file", on_a_full_disk)
     with pytest.raises(DiskError, match=f"{os.strerror(errno.ENOSPC)} in KILN_CACHE_DIR"):
         compile_model(model, REQUEST, tmp_path / "out")
 
