@@ -238,14 +238,12 @@ def test_an_integer_to_the_power_of_one_goes_through_double_precision(check):
     check(graph, {"x": np.array([2**53 + 1, -7])})
 
 
-def test_the_phases_of_a_steady_signal_are_numbers(tmp_path):
+def test_the_spectrum_of_a_steady_signal_has_phases(tmp_path):
     window = (0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))).astype(np.float32)
-    graph = model("""g (float[1, N, 1] x) => (float[1, ?, 11] phase)
-        <int64 hop = {5}, int64 re = {0}, int64 im = {1}> {
-        s = STFT(x, hop, window) a = Gather<axis = 3>(s, re) b = Gather<axis = 3>(s, im)
-        q = Div(b, a) phase = Atan(q) }""", initializers={"window": window})  # fmt: skip
-    (phase,) = build(graph, tmp_path).run({"x": 0.03 + 1e-8 * normal(1, 5000, 1)})
-    assert not np.isnan(phase).any()
+    text = "g (float[1, N, 1] x) => (float[1, ?, 11, 2] s) <int64 hop = {5}> { s = STFT(x, hop, window) }"
+    graph = model(text, initializers={"window": window})
+    (spectrum,) = build(graph, tmp_path).run({"x": 0.03 + 1e-8 * normal(1, 5000, 1)})
+    assert spectrum.any(axis=-1).all()
 
 
 @pytest.mark.parametrize("opset", [11, 19])

@@ -7,6 +7,7 @@ from kiln.compiler.frontend import lower
 from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads
 from kiln.compiler.frontend.partition.naming import named_nodes, of_op_types
+from kiln.compiler.frontend.partition.phases import transforms_read_for_phase
 from kiln.compiler.support.disposable import Failure, attempt_each
 from kiln.errors import quote
 from kiln.options import Options
@@ -29,11 +30,16 @@ NOT_ENTERED = Reason(
     "No check entered its body, so compiled code there could not be compared with the original.",
     "Send a sample that takes this branch or runs this loop.",
 )
+_PHASE_IS_READ = Reason(
+    "phase_is_read", "The model takes the phase of its result, which ONNX Runtime's own rounding decides."
+)
 
 
 def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
     """The reason for every node that cannot be compiled, those in `blocked` included."""
     reasons = {node: CONTROL_FLOW for node in graph.nodes if node.bodies and node.op_type == "If"}
+    transforms = (node for node in transforms_read_for_phase(graph) if not is_folded(node))
+    reasons |= dict.fromkeys(transforms, _PHASE_IS_READ)
     reasons |= blocked
     for source in graph.symbols.values():
         if (node := source.value.producer) is not None and not node.bodies:

@@ -147,6 +147,24 @@ def test_sizes_for_onnx_runtime_come_from_a_partition_or_the_original_nodes(tmp_
     assert plan.reasons[plan.steps[1]].code == "size_arithmetic"
 
 
+@pytest.mark.parametrize(
+    ("readers", "codes"),
+    [
+        ("q = Div (im, re)  y = Atan (q)", ["phase_is_read"]),
+        ("scaled = Mul (im, half)  up = Greater (scaled, half)  y = Where (up, re, im)", ["phase_is_read"]),
+        ("a = Mul (re, re) b = Pow (im, two) p = Add (a, b) c = Less (p, two) y = Where (c, p, a)", []),
+    ],
+)  # fmt: skip
+def test_a_transform_stays_on_onnx_runtime_only_if_its_phase_is_read(tmp_path, readers, codes):
+    text = f"""g (float[1, 60, 1] x) => (float[1, 9, 11, 1] y)
+        <int64 hop = {{5}}, int64 frame = {{20}}, float half = {{0.5}}, float two = {{2}}> {{
+        s = STFT (x, hop, "", frame)  re, im = Split <axis = 3, num_outputs = 2> (s)  {readers} }}"""
+    _, plan = planned(model(text, opset=18), tmp_path)
+    assert [(node.op_type, why.code) for node, why in plan.reasons.items()] == [
+        ("STFT", each) for each in codes
+    ]
+
+
 def test_a_size_that_depends_on_data_orders_the_partitions(tmp_path):
     text = """g (float[6] x) => (float[1, m] y) {
         a = Relu (x)  i = NonZero (a)  s = Shape (i)  y = ConstantOfShape (s) }"""
