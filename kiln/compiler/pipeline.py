@@ -54,7 +54,8 @@ def compile_model(
             blocked = partition.blocklisted(graph, options)
             given = check.read_samples(graph, samples)
             graph = check.with_usual_sizes(graph, options, given)
-            selection = precision.choose(graph, options, blocked, has_samples=bool(given))
+            on_gpu = is_gpu(request.target)
+            selection = precision.choose(graph, options, blocked, has_samples=bool(given), on_gpu=on_gpu)
             builder = _builder(graph, request, scratch, stopwatch)
 
         checker, head_start = with_head_start(

@@ -17,7 +17,7 @@ from kiln.compiler.search import precision
 from kiln.options import QUANTISED, Options
 from kiln.report import Report, ReportWarning
 from kiln.request import CompileRequest
-from kiln.targets import core_count
+from kiln.targets import core_count, is_gpu
 
 
 def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] = ()) -> Report:
@@ -31,7 +31,9 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
     given = check.read_samples(graph, samples)
     graph = check.with_usual_sizes(graph, options, given)
     shares = _measured_shares(graph, model, options, given) if given else Shares(graph, {}, {})
-    selection = precision.choose(graph, options, blocked, has_samples=bool(given))
+    selection = precision.choose(
+        graph, options, blocked, has_samples=bool(given), on_gpu=is_gpu(request.target)
+    )
     plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
     if options.precision not in QUANTISED:  # Quantised nodes are so on ONNX Runtime too.
         selection.leave_to_onnxruntime(plan)

@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
+from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.frontend.graph import runtime
 from kiln.errors import VerificationError
+from kiln.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model
 from tests.support.precision_models import codes, error_of, layers, names, normal, save_samples, size_of
 
@@ -86,6 +88,14 @@ def test_convolutions_need_samples(tmp_path):
     assert error_of(artifact, feeds) == pytest.approx(artifact.report.summary.max_error, rel=0.01)
     assert 1e-3 < artifact.report.summary.max_error < 0.05
     assert "needs_calibration" in codes(compile_artifact(residual_block(), tmp_path, **options).report)
+
+
+def test_on_a_gpu_the_first_convolution_is_quantised_too(tmp_path):
+    onnx.save(residual_block(), tmp_path / "block.onnx")
+    request = CompileRequest.parse("n=2", "cuda-sm_80", {"precision": "int8"})
+    samples = save_samples(tmp_path, {"x": normal(2, 3, 10, 10)})
+    report = explain_model(tmp_path / "block.onnx", request, samples)
+    assert names(report.precision.nodes) == ["first", "c1", "c2"]
 
 
 def with_outliers(count):

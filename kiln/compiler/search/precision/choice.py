@@ -23,7 +23,12 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 def choose(
-    graph: Graph, options: Options, blocked: Mapping[Node, Reason], *, has_samples: bool = False
+    graph: Graph,
+    options: Options,
+    blocked: Mapping[Node, Reason],
+    *,
+    has_samples: bool = False,
+    on_gpu: bool = False,
 ) -> Selection:
     precision = options.precision
     allowed = ops_or_nodes(graph, options.precision_allow, "precision_allow")
@@ -39,7 +44,7 @@ def choose(
         if precision == "int4":
             gains = (matrix := matrix_of(node)) is not None and len(matrix) >= _SHORTEST_DEPTH
         elif precision == "int8":
-            gains = _gains_in_int8(node, is_static)
+            gains = _gains_in_int8(node, is_static, on_gpu)
         else:
             gains = _gains_as_floats(node, precision)
         if not gains and node not in allowed:
@@ -70,13 +75,14 @@ def _gains_as_floats(node: Node, precision: str) -> bool:
     return node.op_type in _PRODUCTS and not _is_quantised(node)
 
 
-def _gains_in_int8(node: Node, is_static: bool) -> bool:
+def _gains_in_int8(node: Node, is_static: bool, on_gpu: bool) -> bool:
     weights = weights_of(node)
     if weights is None or _is_quantised(node):
         return False
     if node.op_type == "Conv":
+        takes_tensor_cores = on_gpu and node.attributes.get("group", 1) == 1
         # Measuring each feature map's range in every call costs more than 8 bits save.
-        return is_static and weights.shape[1] >= _FEWEST_CHANNELS
+        return is_static and (takes_tensor_cores or weights.shape[1] >= _FEWEST_CHANNELS)
     return True
 
 
