@@ -184,6 +184,7 @@ def test_with_postgresql_frozen_every_request_gets_503_within_10_s(kiln, model):
         assert timed("/jobs") == (503, True)
     finally:
         kiln.postgres.signal_all(signal.SIGCONT)
+        time.sleep(2)  # For a second after a timeout, the service opens no new connection.
     kiln.heal()
     assert_succeeded_once(kiln, submit(kiln, model))
 
