@@ -40,7 +40,11 @@ FROM compiler AS gpu-worker
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
-RUN pip install --constraint /install/constraints.txt "$(echo /install/*.whl)[cuda]"
+# ONNX Runtime's two builds write the same folder, so the CPU's goes before the GPU's comes, at the same pin.
+RUN pip install --constraint /install/constraints.txt "$(echo /install/*.whl)[cuda]" \
+    && pip uninstall --yes onnxruntime \
+    && pip install --constraint /install/constraints.txt \
+        "onnxruntime-gpu[cuda,cudnn]==$(sed -n 's/^onnxruntime==//p' /install/constraints.txt)"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 CMD ["kiln", "worker"]

@@ -1,5 +1,10 @@
 """Kiln installed outside the checkout. These need the package index; `make test-install` runs them."""
 
+import json
+import os
+import platform
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -78,3 +83,50 @@ def test_an_api_without_tvm_and_a_worker_run_a_job_over_redis(wheel, from_wheel,
         page_files = (path.relative_to(PAGE.parent) for path in PAGE.rglob("*.*"))
         for path in ("", "docs", "docs/assets/swagger-ui-bundle.js", *page_files):
             assert http.get(f"/{path}").status_code == 200, path
+
+
+PROVIDER_EXTRAS = "[cuda,cudnn]"
+INSTALLED_RUNTIME = """if True:
+    import json, onnxruntime
+    from importlib import metadata
+    from kiln.compiler.frontend.graph.runtime import has_cuda_provider
+    from kiln.compiler.support.nvcc import find_nvcc
+    extras = metadata.metadata("onnxruntime-gpu").get_all("Provides-Extra")
+    builds = sorted(set(metadata.packages_distributions()["onnxruntime"]))
+    print(json.dumps([builds, extras, has_cuda_provider(), str(find_nvcc())]))
+"""
+
+
+def documented_gpu_install(wheel, _):
+    (script,) = re.findall(r"```sh\n(pip install [^`]*)```", (ROOT / "docs/targets.md").read_text())
+    return script.replace("'.[cuda]'", f"'{wheel}[cuda]'")
+
+
+def gpu_images_install(wheel, folder):
+    stage = (ROOT / "docker/Dockerfile").read_text().partition("AS gpu-worker")[2]
+    (script,) = re.findall(r"^RUN (pip .*)", stage.replace("\\\n", ""), re.M)
+    for file in (wheel, ROOT / "constraints.txt"):
+        shutil.copy(file, folder)
+    return script.replace("/install/", f"{folder}/")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the GPU install is checked on x86-64")
+@pytest.mark.parametrize("install", [documented_gpu_install, gpu_images_install])
+def test_a_gpu_install_ends_with_onnxruntime_gpu_alone(install, wheel, model, tmp_path):
+    commands, script = environment(tmp_path / "venv"), install(wheel, tmp_path)
+    assert f"onnxruntime-gpu{PROVIDER_EXTRAS}" in script
+    # Those extras are gigabytes, so they are only checked to exist. uv stands in for pip, as it is quicker.
+    script = f'pip() {{ "{sys.executable}" -m uv --quiet pip "$@" --python "{commands}/python"; }}\n' + script
+    subprocess.run(
+        ["bash", "-euc", script.replace(PROVIDER_EXTRAS, "")],
+        env=os.environ | {"UV_CONSTRAINT": str(ROOT / "constraints.txt")},
+        check=True,
+    )
+    probe = subprocess.check_output([commands / "python", "-c", INSTALLED_RUNTIME], cwd=tmp_path)
+    builds, extras, has_provider, nvcc = json.loads(probe)
+    assert (builds, has_provider) == (["onnxruntime-gpu"], True)
+    assert {"cuda", "cudnn"} <= set(extras)
+    assert Path(nvcc).is_relative_to(commands.parent)
+    command = [commands / "kiln", "compile", model, "--shapes", HINTS, "--keep", "all", "-o", "local"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert_compiled_and_right(tmp_path / "local")

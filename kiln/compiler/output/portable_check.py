@@ -47,6 +47,8 @@ def main(script: Path, original: str | None = None) -> int:
     sessions = {"artifact": session}
     if original:
         provider = "CUDA" if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "CPU"
+        if provider == "CUDA" and hasattr(onnxruntime, "preload_dlls"):  # From ORT 1.21 on.
+            onnxruntime.preload_dlls()  # Finds the libraries in NVIDIA's wheels.
         settings = {"device_id": os.environ.get("KILN_CUDA_DEVICE") or "0"} if provider == "CUDA" else {}
         rival = onnxruntime.InferenceSession(original, providers=[(f"{provider}ExecutionProvider", settings)])
         sessions[f"original on {rival.get_providers()[0]}"] = rival

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import logging
 import platform
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,6 +15,8 @@ import onnxruntime
 from kiln.compiler.frontend.graph import unsigned_weights
 from kiln.gpu import device_number
 from kiln.targets import has_byte_dot, runnable_targets
+
+log = logging.getLogger(__name__)
 
 Session: TypeAlias = Any  # onnxruntime.InferenceSession, which has no type information
 
@@ -37,6 +42,7 @@ def open_session(
     Runtime's CUDA provider first, which only a disposable process may do.
     """
     if on_gpu:
+        _load_nvidias_libraries()
         providers = [(CUDA_PROVIDER, {"device_id": device_number()}), CPU_PROVIDER]
         options = _options(library, threads, optimize)
         return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
@@ -55,6 +61,14 @@ def open_session(
 
 def has_cuda_provider() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
+
+
+def _load_nvidias_libraries() -> None:
+    """The CUDA provider needs cuBLAS and more, which NVIDIA's wheels put where the loader does not look."""
+    with redirect_stdout(io.StringIO()) as complaints:  # They would spoil a command's JSON output.
+        onnxruntime.preload_dlls()
+    if text := complaints.getvalue().strip():
+        log.warning("ONNX Runtime's CUDA provider lacks libraries: %s", text)
 
 
 def _options(library: Path | None, threads: int, optimize: bool) -> Any:
