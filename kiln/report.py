@@ -27,6 +27,8 @@ class Summary(Record):
     """ONNX Runtime's time over the artifact's at the usual shape; null where the target could not run."""
     speedup_min: float | None = None
     """The same ratio at the worst shape timed."""
+    raced_cpu_only: bool = False
+    """True if a CUDA artifact's speed-ups are over ONNX Runtime on the CPU, for want of its CUDA provider."""
     compiled_share: float = 0.0
     """The share of the model's arithmetic inside partitions."""
     compiled_share_known: bool = True

@@ -8,6 +8,7 @@ import numpy as np
 from kiln import report
 from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.graph.runtime import CUDA_PROVIDER, has_cuda_provider
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
@@ -77,8 +78,28 @@ def _summary(result: Result, shares: Shares) -> report.Summary:
         "max_error": max((outcome.max_error or 0.0 for outcome in compared), default=None),
         "speedup": next(iter(speedups), None),
         "speedup_min": min(speedups, default=None),
+        "raced_cpu_only": _raced_cpu_only(result),
     }
     return shares.summary(result.plan).model_copy(update=figures)
+
+
+def _raced_cpu_only(result: Result) -> bool:
+    runs_on_gpu = is_gpu(result.builder.target) and bool(result.plan.groups)
+    return runs_on_gpu and any(timing.provider != CUDA_PROVIDER for timing in result.timings)
+
+
+def _cpu_race_warning() -> ReportWarning:
+    if has_cuda_provider():
+        cause = "Its CUDA provider did not load, or failed on this model; the log says how."
+        remedy = "If it lacks NVIDIA's libraries, run `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+    else:
+        cause = "The installed build has no CUDA provider."
+        remedy = (
+            "To race it on the GPU, run `pip uninstall -y onnxruntime onnxruntime-gpu` and then "
+            "`pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+        )
+    message = f"The speed-up is over ONNX Runtime on the CPU. {cause} {remedy} where Kiln compiles."
+    return ReportWarning(code="raced_cpu_only", message=message)
 
 
 def _levels(result: Result) -> Iterator[report.Level]:
@@ -192,6 +213,8 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
             "on it."
         )
         yield ReportWarning(code="level_not_verified", message=message)
+    if _raced_cpu_only(result):
+        yield _cpu_race_warning()
     limit = result.builder.options.run_timeout_ms
     if limit and plan.groups and (late := next((t for t in result.timings if t.compiled_ms > limit), None)):
         message = (

@@ -1,0 +1,70 @@
+"""What a CUDA job says of the provider that it raced."""
+
+import onnxruntime
+import pytest
+
+from kiln.cli.summary import summary_rows
+from kiln.compiler.frontend.graph import runtime
+from tests.support import compile_artifact, fixed_timer
+from tests.support.emulated_gpu import emulated
+from tests.support.graphs import cases
+
+SOFTMAX = cases("float[3, 40] x", "Softmax (x)")
+
+
+def install_gpu_build(has_libraries):
+    """As in the real one, the CUDA provider loads only after its libraries, or else the CPU's is used."""
+    loaded = []
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, model, options, providers, **more):
+            names = [each if isinstance(each, str) else each[0] for each in providers]
+            self.names = names if loaded else names[-1:]
+            super().__init__(model, options, names[-1:], **more)
+
+        def get_providers(self):
+            return self.names
+
+    onnxruntime.InferenceSession = Session
+    onnxruntime.get_available_providers = lambda: [runtime.CUDA_PROVIDER, runtime.CPU_PROVIDER]
+    onnxruntime.preload_dlls = lambda: loaded.extend(["libcublas"] if has_libraries else [])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("build", "remedy"),
+    [("cpu", "pip uninstall -y onnxruntime"), ("bare gpu", "lacks NVIDIA's libraries"), ("gpu", None)],
+)
+def test_a_cuda_job_says_when_it_could_only_race_the_cpu(tmp_path, build, remedy):
+    def test(_):
+        if build == "cpu":
+            onnxruntime.get_available_providers = lambda: [runtime.CPU_PROVIDER]
+        else:
+            install_gpu_build(has_libraries=build == "gpu")
+        report = compile_artifact(
+            SOFTMAX, tmp_path, target="cuda", keep="faster", timer=fixed_timer(2)
+        ).report
+        rows = dict(summary_rows(report))
+        assert report.summary.raced_cpu_only == bool(remedy)
+        assert [warning.code for warning in report.warnings] == (["raced_cpu_only"] if remedy else [])
+        if remedy:
+            assert rows["Speed-up"].startswith("2.00x ONNX Runtime on the CPU only")
+            assert remedy in rows["Warning"]
+        else:
+            assert rows["Speed-up"].startswith("2.00x ONNX Runtime's CUDAExecutionProvider")
+
+    emulated(tmp_path, test)
+
+
+def test_a_cpu_job_has_no_such_warning(tmp_path):
+    report = compile_artifact(SOFTMAX, tmp_path, keep="faster", timer=fixed_timer(2)).report
+    assert report.timings
+    assert (report.summary.raced_cpu_only, report.warnings) == (False, ())
+
+
+def test_missing_libraries_are_logged_and_not_printed(monkeypatch, capsys, caplog):
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcublas.so.13"))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_, **__: None)
+    runtime.open_session(b"", on_gpu=True)
+    assert capsys.readouterr().out == ""
+    assert "libcublas.so.13" in caplog.text
