@@ -14,13 +14,13 @@ from kiln.compiler.backends.cpu.block_panels import BlockPanels
 from kiln.compiler.backends.cpu.block_tiles import BlockWriter
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.kernel import Kernel
-from kiln.compiler.backends.cpu.loops import Span, write_loops
+from kiln.compiler.backends.cpu.loops import write_loops
 from kiln.compiler.backends.cpu.multiply import with_instructions
 from kiln.compiler.backends.cpu.online_softmax import write_attention
 from kiln.compiler.backends.cpu.panels import PanelContraction
 from kiln.compiler.backends.cpu.row_attention import write_row_attention
 from kiln.compiler.backends.cpu.tiles import ContractionWriter, TaskShare, divide_rows
-from kiln.compiler.backends.tir.builder import Tir, int64
+from kiln.compiler.backends.tir.builder import Span, Tir, int64
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kiln.compiler.backends.cpu.attention import AttentionKernel
-from kiln.compiler.backends.cpu.loops import Span
+from kiln.compiler.backends.tir.builder import Span
 from kiln.compiler.backends.tir.results import Point
 from kiln.compiler.ir import expr
 from kiln.compiler.ir.dims import Dim, Shape

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.tir import operations
-from kiln.compiler.backends.tir.builder import Tir
+from kiln.compiler.backends.tir.builder import Span, Tir
 from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import (
     Point,
@@ -36,12 +35,6 @@ PIXELS_IN_FLIGHT = 8
 LONG_CHAIN = 16
 
 Body = Callable[[list[Dim], int], None]
-
-
-@dataclass(frozen=True)
-class Span:
-    start: Dim
-    count: Dim
 
 
 def sweep(code: CpuEmitter, span: Span, body: Body, *, together: int = 1, widen: int = 1) -> None:

@@ -17,17 +17,17 @@ from tvm import tirx
 from kiln.compiler.backends.cpu.attention import SHARED_AREAS, AttentionKernel, packed_dtype, tile_of
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.few_queries import FewQueries
-from kiln.compiler.backends.cpu.loops import Span, sweep, write_loops
+from kiln.compiler.backends.cpu.loops import sweep, write_loops
 from kiln.compiler.backends.cpu.panels import Tile
 from kiln.compiler.backends.cpu.products import Product
 from kiln.compiler.backends.cpu.register_tile import RegisterTile, Stream
 from kiln.compiler.backends.cpu.transpose import transposed
-from kiln.compiler.backends.cpu.visible_keys import visible_keys
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.approximations import softmax_exp
-from kiln.compiler.backends.tir.builder import Tir, vector_type
+from kiln.compiler.backends.tir.builder import Span, Tir, vector_type
 from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import Point, finish
+from kiln.compiler.backends.tir.visible_keys import visible_keys
 from kiln.compiler.fusion.buffers import flat_buffer
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim

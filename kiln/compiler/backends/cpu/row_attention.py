@@ -13,13 +13,13 @@ import numpy as np
 from kiln.compiler.backends.cpu.attention import RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
-from kiln.compiler.backends.cpu.loops import Span, reduce_across_lanes, sweep, write_loops
+from kiln.compiler.backends.cpu.loops import reduce_across_lanes, sweep, write_loops
 from kiln.compiler.backends.cpu.multiply import prefetch
 from kiln.compiler.backends.cpu.online_softmax import is_zero_row
-from kiln.compiler.backends.cpu.visible_keys import visible_keys
 from kiln.compiler.backends.tir.approximations import softmax_exp
-from kiln.compiler.backends.tir.builder import Tir
+from kiln.compiler.backends.tir.builder import Span, Tir
 from kiln.compiler.backends.tir.results import Point, finish, reduce_each_lane, with_total
+from kiln.compiler.backends.tir.visible_keys import visible_keys
 from kiln.compiler.fusion.buffers import flat_buffer
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Dim

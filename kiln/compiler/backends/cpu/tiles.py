@@ -9,13 +9,13 @@ from functools import partial
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
-from kiln.compiler.backends.cpu.loops import Span, sweep, widening
+from kiln.compiler.backends.cpu.loops import sweep, widening
 from kiln.compiler.backends.cpu.matrix_tile import MatrixTile
 from kiln.compiler.backends.cpu.panels import UNROLL, PanelContraction, panel_count
 from kiln.compiler.backends.cpu.register_tile import RegisterTile, Stream, stream_from
 from kiln.compiler.backends.cpu.tasks import Split
 from kiln.compiler.backends.tir import operations
-from kiln.compiler.backends.tir.builder import Tir
+from kiln.compiler.backends.tir.builder import Span, Tir
 from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import Point, finish
 from kiln.compiler.ir import dims, expr

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kiln.compiler.backends.cuda.attention_tiling import suits_attention, with_flash_attention
 from kiln.compiler.backends.cuda.gemm_tiling import with_gemms
-from kiln.compiler.backends.cuda.kernel import device_kernel, in_shared_memory
+from kiln.compiler.backends.cuda.kernel import device_kernel, on_chip
 from kiln.compiler.backends.cuda.launches import in_parts, suits_a_warp, with_siblings_merged
 from kiln.compiler.backends.cuda.narrow_storage import with_narrow_storage
 from kiln.compiler.backends.cuda.native_ops import conv_stages, native_ops
@@ -28,9 +28,14 @@ def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     if "fuse" not in tuning.disabled_passes:
         groups = [with_siblings_merged(members) for members in groups]
     private = private_results([group for members in groups for group in members]) - set(staged.outputs)
+    histories = {window: history for block in staged.blocks for window, history in block.windows.items()}
 
     def call_of(group: StageGroup) -> Invocation:
-        call = fuse_group(group, in_shared_memory(group, private))
-        return replace(call, kernel=device_kernel(call.kernel, group.rows, tuning))
+        call = fuse_group(group, on_chip(group, private))
+        outputs = [stage.output for stage in group.stages]
+        written = {*outputs, *(histories[each] for each in outputs if each in histories)}
+        buffers = zip(call.kernel.parameters, call.buffers, strict=True)
+        read_only = [parameter for parameter, buffer in buffers if buffer not in written]
+        return replace(call, kernel=device_kernel(call.kernel, group.rows, read_only, tuning))
 
     return schedule_groups(staged, groups, call_of)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -54,7 +55,21 @@ def prim_func(kernel: DeviceKernel, name: str) -> Tir:
     attributes = {"global_symbol": name, "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH)}
     if blocks := kernel.resident_blocks:
         attributes["tirx.launch_bounds_min_blocks_per_sm"] = blocks
-    return tirx.PrimFunc([faults, *pointers, *sizes], body).with_attr(attributes | {"tirx.noalias": True})
+    return tirx.PrimFunc([faults, *pointers, *sizes], body).with_attr(attributes)
+
+
+def _with_restrict(source: str, kernels: Mapping[str, DeviceKernel]) -> str:
+    """Marks only what a kernel does not write, where TVM would mark all its pointers or none.
+
+    `__restrict__` lets nvcc move a load above a barrier, and so above another thread's store.
+    """
+
+    def signature(found: re.Match[str]) -> str:
+        kernel = kernels[found[1]]
+        read_only = "|".join(str(kernel.parameters.index(each)) for each in kernel.read_only)
+        return re.sub(rf"\* (?=buffer(?:{read_only})\b)", "* __restrict__ ", found[0])
+
+    return re.sub(rf"\b({'|'.join(kernels)})\(.*\)", signature, source) if kernels else source
 
 
 def _write_tiled(code: DeviceEmitter, stages: list[tuple[Stage, dict[Axis, Dim]]], block: Dim) -> None:
@@ -81,7 +96,7 @@ def cuda_source(kernels: Mapping[str, DeviceKernel], architecture: str) -> str:
         {name: prim_func(kernel, name).with_attr("target", target) for name, kernel in kernels.items()}
     )
     printed = str(tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda"))
-    preamble, *functions = printed.partition('extern "C"')
+    preamble, *functions = _with_restrict(printed, kernels).partition('extern "C"')
     headers = (Path(__file__).with_name(name).read_text() for name in _HEADERS)
     return "".join(
         [preamble, "// Kiln's device code\n#include <math.h>\n#include <string.h>\n", *headers, *functions]

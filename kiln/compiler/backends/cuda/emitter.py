@@ -64,7 +64,15 @@ class DeviceEmitter(IndexBuilder, Emitter):
                 if atom.variables.isdisjoint(varying):
                     self.atom(atom)
 
-    def from_other_lane(self, value: Tir, dtype: str, distance: int) -> Tir:
+    def across_warp(self, reducer: str, value: Tir, dtype: str) -> Tir:
+        """Every lane gets the result."""
+        for distance in (16, 8, 4, 2, 1):
+            value = self.bind(
+                self.operate(reducer, dtype, [value, self._from_lane(value, dtype, distance)], 1)
+            )
+        return value
+
+    def _from_lane(self, value: Tir, dtype: str, distance: int) -> Tir:
         """`value` as the lane holds it whose number differs from this one's in the bit `distance`."""
         carried = dtype if np.dtype(dtype).itemsize >= 4 else "int32"
         everyone = tirx.const(0xFFFFFFFF, "uint32")

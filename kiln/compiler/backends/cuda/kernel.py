@@ -14,7 +14,7 @@ from kiln.compiler.backends.cuda.attention_tiling import FlashAttention
 from kiln.compiler.backends.cuda.gemm import gemm_grid
 from kiln.compiler.backends.cuda.gemm_tiling import Gemm
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES
-from kiln.compiler.backends.cuda.rows import vector_count
+from kiln.compiler.backends.cuda.rows import is_statistic, vector_count
 from kiln.compiler.fusion.fused import Fused
 from kiln.compiler.fusion.row_groups import StageGroup, row_width
 from kiln.compiler.fusion.tuning import Tuning
@@ -38,6 +38,7 @@ class DeviceKernel(Fused):
 
     rows: Shape | None  # a warp takes each index of these
     architecture: Architecture
+    read_only: tuple[Tensor, ...]  # the parameters whose memory the kernel does not write, by any name
 
     @property
     def threads(self) -> int:
@@ -63,8 +64,8 @@ class DeviceKernel(Fused):
     @property
     def private(self) -> dict[Tensor, int]:
         """The results that stay in shared memory, with the bytes of a row."""
-        outputs = (stage.output for stage in self.stages if stage.output not in self.parameters)
-        return {tensor: _row_bytes(tensor, self.rows or ()) for tensor in outputs}
+        private = (stage for stage in self.stages if stage.output not in self.parameters)
+        return {stage.output: size for stage in private if (size := _shared_bytes(stage, self.rows or ()))}
 
     @property
     def scratch_bytes(self) -> int:
@@ -91,23 +92,26 @@ def _grid(stage: Stage) -> dict[Axis, Dim] | None:
     return attention_grid(stage) if isinstance(stage.core, FlashAttention) else None
 
 
-def _row_bytes(tensor: Tensor, rows: Shape) -> int:
-    width = row_width(tensor, rows)
+def _shared_bytes(stage: Stage, rows: Shape) -> int:
+    """For one row of its results."""
+    if is_statistic(stage, rows):
+        return 0
+    width = row_width(stage.output, rows)
     assert width is not None
-    size = dims.interval(width)[1] * np.dtype(tensor.dtype).itemsize
+    size = max(dims.interval(width)[1], 1) * np.dtype(stage.output.dtype).itemsize
     return size + -size % CHUNK_BYTES
 
 
-def in_shared_memory(group: StageGroup, private: Collection[Tensor]) -> Sequence[Tensor]:
-    """Those of the results that nothing outside the group reads which fit, the smallest first."""
-    sizes = {s.output: _row_bytes(s.output, group.rows) for s in group.stages if s.output in private}
+def on_chip(group: StageGroup, private: Collection[Tensor]) -> Sequence[Tensor]:
+    """Of the results that nothing outside the group reads, those that fit in registers or shared memory."""
+    sizes = {s.output: _shared_bytes(s, group.rows) for s in group.stages if s.output in private}
     kept = sorted(sizes, key=sizes.__getitem__)
     while sum(sizes[tensor] for tensor in kept) > MOST_BYTES_IN_A_ROW:
         kept.pop()
     return kept
 
 
-def device_kernel(fused: Fused, rows: Shape, tuning: Tuning) -> DeviceKernel:
+def device_kernel(fused: Fused, rows: Shape, read_only: Sequence[Tensor], tuning: Tuning) -> DeviceKernel:
     first, architecture = fused.stages[0], architecture_of(tuning)
     if len(fused.stages) == 1 and isinstance(first.core, Reduction):
         length, results = tuning.expect(dims.product(first.extents)), tuning.expect(dims.product(first.shape))
@@ -115,4 +119,6 @@ def device_kernel(fused: Fused, rows: Shape, tuning: Tuning) -> DeviceKernel:
         too_few = results < architecture.multiprocessors * WARP
         if length >= WARP and (too_few or reduces_along_memory(first.core, first.axes[-1])):
             rows = first.shape
-    return DeviceKernel(fused.stages, fused.parameters, fused.symbols, rows or None, architecture)
+    return DeviceKernel(
+        fused.stages, fused.parameters, fused.symbols, rows or None, architecture, tuple(read_only)
+    )

@@ -18,6 +18,7 @@ from kiln.compiler.backends.tir.results import (
     new_totals,
     reduce_each_lane,
 )
+from kiln.compiler.fusion.buffers import flat_buffer
 from kiln.compiler.fusion.row_groups import row_width
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape
@@ -52,26 +53,53 @@ def write_rows(
         offset = offset + size
 
     def row(point: Point) -> None:
+        registers: dict[Tensor, Tensor] = {}
         for stage in stages:
-            code.emit(code.block(partial(_row_of, code, _within_row(stage, rows, private), point, lane)))
-            code.call("__syncwarp")
+            local = _within_row(stage, rows, private, registers)
+            if is_statistic(stage, rows):
+                register = registers[stage.output] = flat_buffer(1, stage.output.dtype)
+                code.arrays[register] = code.local(register.dtype)
+                code.emit(code.block(partial(_statistic, code, local, register, point, lane)))
+            else:
+                code.emit(code.block(partial(_row_of, code, local, point, lane)))
+                code.call("__syncwarp")
 
     _if_within(code, block * warps + warp, axes_of(rows), 1, row)
 
 
-def _within_row(stage: Stage, rows: Shape, private: Mapping[Tensor, int]) -> Stage:
-    """Addresses private results from the start of their row."""
+def is_statistic(stage: Stage, rows: Shape) -> bool:
+    """Whether it gives one value for each row, as a mean does. Every lane then holds that in a register."""
+    is_single = dims.product(stage.shape[len(rows) :]) == 1 and row_width(stage.output, rows) == 1
+    return is_single and not stage.guards
+
+
+def _within_row(
+    stage: Stage, rows: Shape, private: Mapping[Tensor, int], registers: Mapping[Tensor, Tensor]
+) -> Stage:
+    """Addresses private results from the start of their row, and reads statistics from their registers."""
 
     def shifted(tensor: Tensor, offset: Dim) -> Dim:
         width = row_width(tensor, rows) if tensor in private else None
         return offset - dims.ravel(index_of(axes_of(rows)), rows) * (width or 0)
 
     def local(load: Load) -> Expr:
+        if load.tensor in registers:
+            return Load(load.dtype, registers[load.tensor], (0,))
         return Load(load.dtype, load.tensor, (shifted(load.tensor, load.index[0]),))
 
     return replace(
         stage.map(lambda body: expr.rewrite(body, local)), offset=shifted(stage.output, stage.offset)
     )
+
+
+def _statistic(code: DeviceEmitter, stage: Stage, register: Tensor, row: Point, lane: Dim) -> None:
+    point = row | dict.fromkeys(stage.axes[len(row) :], 0)
+    core = stage.core
+    total = _reduce_across_warp(code, core, point, lane) if isinstance(core, Reduction) else None
+    finish(code, replace(stage, output=register, offset=0), point, total, 1)
+    if stage.output in code.arrays:  # Another kernel reads it too.
+        copy = replace(stage, value=Load(register.dtype, register, (0,)))
+        code.branch(-lane, lambda: finish(code, copy, point, None, 1))
 
 
 def _row_of(code: DeviceEmitter, stage: Stage, row: Point, lane: Dim) -> None:
@@ -91,7 +119,7 @@ def _row_of(code: DeviceEmitter, stage: Stage, row: Point, lane: Dim) -> None:
 
 def _reduce_across_warp(code: DeviceEmitter, core: Reduction, point: Point, lane: Dim) -> Expr:
     axes, dtype = axes_of(core.extents, "r"), core.body.dtype
-    lanes = lanes_for(expr.loads(core.body), axes[-1])
+    lanes = lanes_for(expr.loads(core.body), axes[-1]) if axes else 1
     totals = new_totals(code, core, 1, lanes)
 
     def add(step: Point) -> None:
@@ -101,11 +129,7 @@ def _reduce_across_warp(code: DeviceEmitter, core: Reduction, point: Point, lane
     parts = list(code.get(totals[0])) if lanes > 1 else [code.get(totals[0])]
     while len(parts) > 1:
         parts.append(code.bind(code.operate(core.reducer, dtype, [parts.pop(0), parts.pop(0)], 1)))
-    (total,) = parts
-    for distance in (16, 8, 4, 2, 1):
-        other = code.from_other_lane(total, dtype, distance)
-        total = code.bind(code.operate(core.reducer, dtype, [total, other], 1))
-    return code.hold(total, dtype, 1)
+    return code.hold(code.across_warp(core.reducer, parts[0], dtype), dtype, 1)
 
 
 def _result(code: DeviceEmitter, stage: Stage, lanes: int, point: Point) -> None:

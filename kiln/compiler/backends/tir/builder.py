@@ -6,6 +6,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tvm import ir, tirx
@@ -14,6 +15,12 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Atom, Axis, Dim
 
 Tir: TypeAlias = Any  # a TIR expression, statement or buffer; TVM's classes carry no usable annotations
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Dim
+    count: Dim
 
 
 def int64(value: int) -> Tir:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tvm import tirx
 
-from kiln.compiler.backends.cpu.emitter import CpuEmitter
-from kiln.compiler.backends.cpu.loops import Span
-from kiln.compiler.backends.tir.builder import int64
+from kiln.compiler.backends.tir.builder import Span, Tir, int64
+from kiln.compiler.backends.tir.emitter import Emitter
 from kiln.compiler.backends.tir.results import Point
 from kiln.compiler.fusion.key_window import key_window
 from kiln.compiler.ir import expr
@@ -14,7 +15,14 @@ from kiln.compiler.ir.program import axes_of
 from kiln.compiler.ir.stages import AttentionCore, Stage
 
 
-def visible_keys(code: CpuEmitter, stage: Stage, outer: Point, queries: Span) -> Span:
+def visible_keys(
+    code: Emitter,
+    stage: Stage,
+    outer: Point,
+    queries: Span,
+    combine: Callable[[str, Tir], Tir] = lambda reducer, bound: bound,
+) -> Span:
+    """No other key may be read, as a cache's unused slots can hold NaN. `combine` joins threads' bounds."""
     assert isinstance(stage.core, AttentionCore)
     key = axes_of(stage.core.extents, "r")[0]
     window = key_window(stage.core.score, key, stage.core.hidden)
@@ -27,5 +35,6 @@ def visible_keys(code: CpuEmitter, stage: Stage, outer: Point, queries: Span) ->
         at = outer | {stage.axes[-2]: queries.start + nth}
         code.set(begin, tirx.Min(code.get(begin), code.value(expr.substitute(window.begin, at), 1)))
         code.set(end, tirx.Max(code.get(end), code.value(expr.substitute(window.end, at), 1)))
-    count = code.bind(tirx.Max(tirx.Sub(code.get(end), code.get(begin)), int64(0)))
-    return Span(code.index(code.get(begin), key.extent + 1), code.index(count, key.extent + 1))
+    first, last = combine("min", code.get(begin)), combine("max", code.get(end))
+    count = code.bind(tirx.Max(tirx.Sub(last, first), int64(0)))
+    return Span(code.index(first, key.extent + 1), code.index(count, key.extent + 1))
