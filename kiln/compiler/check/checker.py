@@ -1,10 +1,11 @@
 """Check partitions on the tensors at their edges, then the whole model."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import chain
+from functools import cache, lru_cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -20,7 +21,7 @@ from kiln.compiler.check.noise import overwhelms, pooled
 from kiln.compiler.check.reference import Edges, Reference, Tensors
 from kiln.compiler.check.runner import runs_of_each_case
 from kiln.compiler.frontend.graph.model import Graph
-from kiln.compiler.support.disposable import Failure, attempt, attempt_each
+from kiln.compiler.support.disposable import Failure, attempt, attempts
 from kiln.errors import CompileError, quote
 
 Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each output
@@ -50,6 +51,9 @@ class Outcome:
         return max((error for case in self.errors for error in case.values()), default=None)
 
 
+Check: TypeAlias = Callable[[], Outcome]  # for a disposable process
+
+
 @dataclass(frozen=True)
 class Checker:
     graph: Graph
@@ -61,22 +65,52 @@ class Checker:
 
     def partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
         """Check each of the partitions that are built in `directory`, on the cases that reach it."""
-        outcomes: dict[Edges, Outcome] = {}
-        for body in dict.fromkeys(edges.body for edges in partitions):
-            inside, cases = (
-                [edges for edges in partitions if edges.body == body],
-                self.reference.cases_within(body),
-            )
-            if not cases:  # Only where a single case is tried again.
-                outcomes |= dict.fromkeys(inside, Outcome())
-                continue
-            found = replace(self, reference=self.reference.within(body))._partitions(directory, inside)
-            outcomes |= {
-                edges: replace(each, case=cases[each.case]) for edges, each in zip(inside, found, strict=True)
-            }
-        return [outcomes[edges] for edges in partitions]
+        return list(self._run(self._partition_checks(directory, partitions)))
 
-    def _partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
+    def partitions_and_model(
+        self, directory: Path, partitions: Sequence[Edges]
+    ) -> tuple[list[Outcome], Outcome | None]:
+        """The model is checked only if each partition passes. All share a process, and so a GPU context."""
+        checks = self._partition_checks(directory, partitions)
+        whole = self._whole_check(partial(self._artifact_runs, directory))
+
+        def last() -> Outcome:
+            checks.clear()  # They hold the tensors at every edge.
+            return whole()
+
+        with closing(self._run(checks, last)) as outcomes:
+            parts = list(islice(outcomes, len(partitions)))
+            return parts, next(outcomes) if all(
+                part.comparable and not part.fault for part in parts
+            ) else None
+
+    def _run(self, checks: list[Check], *more: Check) -> Generator[Outcome, None, None]:
+        count = len(checks)
+
+        def check(number: int) -> Outcome:
+            return (checks[number] if number < count else more[number - count])()
+
+        reference = self.reference
+        with closing(
+            attempts(check, range(count + len(more)), reference.timeout, restarts=reference.on_gpu)
+        ) as results:
+            yield from map(_outcome, results)
+
+    def _partition_checks(self, directory: Path, partitions: Sequence[Edges]) -> list[Check]:
+        @lru_cache(maxsize=1)
+        def within(body: str) -> Callable[[Edges], Outcome]:
+            inside = [edges for edges in partitions if edges.body == body]
+            return replace(self, reference=self.reference.within(body))._partition_check(directory, inside)
+
+        def check(edges: Edges) -> Outcome:
+            if not (cases := self.reference.cases_within(edges.body)):
+                return Outcome()  # Only where a single case is tried again.
+            outcome = within(edges.body)(edges)
+            return replace(outcome, case=cases[outcome.case])
+
+        return [partial(check, edges) for edges in partitions]
+
+    def _partition_check(self, directory: Path, partitions: Sequence[Edges]) -> Callable[[Edges], Outcome]:
         reference, every = self.reference, tuple(partitions)
         built = cache(lambda: variants.Slicer(directory))
 
@@ -102,11 +136,14 @@ class Checker:
             expected = [{name: case[name] for name in edges.outputs} for case in tensors]
             return self._judge(runs, tensors, expected, lambda: reference.slicer().cut(edges.outputs, given))
 
-        return [_outcome(result) for result in attempt_each(check, partitions, reference.timeout)]
+        return check
 
     def model(self, directory: Path) -> Outcome:
         """Check the whole artifact in `directory`."""
-        return self._whole(lambda: self.reference.at_each_level(self.reference.artifact_runner(directory)))
+        return self._whole(partial(self._artifact_runs, directory))
+
+    def _artifact_runs(self, directory: Path) -> Sequence[Callable[[Feeds], Tensors]]:
+        return self.reference.at_each_level(self.reference.artifact_runner(directory))
 
     def plain_model(self, directory: Path) -> Outcome:
         """Check a model that has nothing compiled."""
@@ -118,7 +155,10 @@ class Checker:
         return self._whole(lambda: [load()])
 
     def _whole(self, load: Callable[[], Sequence[Callable[[Feeds], Tensors]]]) -> Outcome:
-        reference, answers = self.reference, self.reference.answers
+        return _outcome(attempt(self._whole_check(load), self.reference.timeout))
+
+    def _whole_check(self, load: Callable[[], Sequence[Callable[[Feeds], Tensors]]]) -> Check:
+        answers = self.reference.answers
 
         def check() -> Outcome:
             feeds, expected = [each.case.feeds for each in answers], [each.outputs for each in answers]
@@ -133,7 +173,7 @@ class Checker:
             outcome = self._judge(load(), feeds, expected, self._whole_original, measure)
             return self._with_agreement(outcome, agreements) if agreements else outcome
 
-        return _outcome(attempt(check, reference.timeout))
+        return check
 
     def _with_agreement(self, outcome: Outcome, agreements: Sequence[tuple[int, str, Agreement]]) -> Outcome:
         outcome = replace(outcome, agreement=Agreement.over(each for *_, each in agreements))

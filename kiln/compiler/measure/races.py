@@ -115,7 +115,7 @@ def time_partitions(
         return stopwatch.race(rival, _warmed(reference, after.bound(tensors)), case, budget)
 
     with stopwatch.alone():
-        results = attempt_each(race, partitions, reference.timeout)
+        results = attempt_each(race, partitions, reference.timeout, restarts=reference.on_gpu)
     failed = {
         edges: each for edges, each in zip(partitions, results, strict=True) if isinstance(each, Failure)
     }

@@ -27,8 +27,7 @@ def check_build(checker: Checker, plan: Partitioning, built: Built) -> Checked:
         whole = checker.model(built.directory)
         if not Fault.of(whole):
             return [whole], whole
-    parts = checker.partitions(built.directory, built.edges)
-    return parts, None if any(map(Fault.of, parts)) else checker.model(built.directory)
+    return checker.partitions_and_model(built.directory, built.edges)
 
 
 def has_fault(parts: Sequence[Outcome], whole: Outcome | None) -> bool:

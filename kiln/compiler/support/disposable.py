@@ -12,7 +12,7 @@ import os
 import resource
 import signal
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -45,30 +45,41 @@ def attempt(work: Callable[[], Result], seconds: float) -> Result | Failure:
 
 
 def attempt_each(
-    work: Callable[[Item], Result], items: Sequence[Item], seconds: float
+    work: Callable[[Item], Result], items: Sequence[Item], seconds: float, *, restarts: bool = False
 ) -> list[Result | Failure]:
-    """Apply `work` to each item, within `seconds` each. One process serves until it dies; then the next."""
-    results: list[Result | Failure] = []
-    while len(results) < len(items):
-        with _serving(work, items[len(results) :], seconds) as collect:
-            results += collect()
-    return _without_disk_failures(results)
+    return list(attempts(work, items, seconds, restarts=restarts))
+
+
+def attempts(
+    work: Callable[[Item], Result], items: Sequence[Item], seconds: float, *, restarts: bool = False
+) -> Generator[Result | Failure, None, None]:
+    """Apply `work` to each item, within `seconds` each. One process serves until it dies; then the next.
+
+    With `restarts`, any error ends a process too. A kernel's fault leaves a CUDA context unusable.
+    """
+    done = 0
+    while done < len(items):
+        with _serving(work, items[done:], seconds) as results:
+            for result in results:
+                done += 1
+                yield result
+                if restarts and isinstance(result, Failure):
+                    break
 
 
 @contextmanager
 def meanwhile(work: Callable[[], Result], seconds: float) -> Iterator[Callable[[], Result | Failure]]:
     """As `attempt`, while the block runs. The block may wait for the result; its end kills the process."""
-    with _serving(lambda _: work(), [None], seconds) as collect:
-        yield lambda: _without_disk_failures(collect())[0]
+    with _serving(lambda _: work(), [None], seconds) as results:
+        yield lambda: next(results)
 
 
-def _without_disk_failures(results: list[Result | Failure]) -> list[Result | Failure]:
-    for failure in results:
-        if isinstance(failure, Failure) and failure.kind == "disk":
-            raise DiskError(f"Cannot write to disk ({failure.message}). Free some space and try again.")
-        if isinstance(failure, Failure) and failure.trace:
-            log.debug("%s", failure.trace)
-    return results
+def _unless_disk_failure(result: Result | Failure) -> Result | Failure:
+    if isinstance(result, Failure) and result.kind == "disk":
+        raise DiskError(f"Cannot write to disk ({result.message}). Free some space and try again.")
+    if isinstance(result, Failure) and result.trace:
+        log.debug("%s", result.trace)
+    return result
 
 
 def share_out(work: Callable[[Item], object], items: Sequence[Item], processes: int) -> None:
@@ -97,8 +108,8 @@ def share_out(work: Callable[[Item], object], items: Sequence[Item], processes: 
 @contextmanager
 def _serving(
     work: Callable[[Item], Result], items: Sequence[Item], seconds: float
-) -> Iterator[Callable[[], list[Result | Failure]]]:
-    """One process, and the function that collects its results until it is done or dead."""
+) -> Iterator[Iterator[Result | Failure]]:
+    """One process, and its results until it is done or dead."""
     receiver, sender = Pipe(duplex=False)
     parent = os.getpid()
     child = os.fork()
@@ -112,21 +123,20 @@ def _serving(
         os.kill(child, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    def collect() -> list[Result | Failure]:
-        results: list[Result | Failure] = []
+    def results() -> Iterator[Result | Failure]:
         try:
-            while len(results) < len(items):
+            for _ in items:
                 if not receiver.poll(seconds):
-                    return [*results, Failure("timeout", f"no answer in {seconds:.3g} s")]
-                results.append(receiver.recv())
+                    yield Failure("timeout", f"no answer in {seconds:.3g} s")
+                    return
+                yield _unless_disk_failure(receiver.recv())
         except (EOFError, OSError):
             status = exit_status()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            results.append(Failure("crash", f"the process died ({cause})"))
-        return results
+            yield Failure("crash", f"the process died ({cause})")
 
     try:
-        yield collect
+        yield results()
     finally:
         exit_status()
 

@@ -49,3 +49,11 @@ def test_shared_work_goes_on_past_an_error_and_a_crash(tmp_path):
 
     share_out(work, range(8), processes=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == list("034567")
+
+
+def test_an_error_can_end_the_process():
+    def work(fails):
+        return 1 // 0 if fails else os.getpid()
+
+    first, second, _, third = attempt_each(work, [False, False, True, False], 10, restarts=True)
+    assert first == second != third

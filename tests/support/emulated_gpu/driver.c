@@ -25,21 +25,20 @@ typedef struct {
 typedef struct { size_t count; Command *commands; } Queue; /* a stream's work, or a graph's */
 typedef struct { Function *function; unsigned grid[3], block[3], shared_bytes; void **arguments, **extra; } KernelNode;
 
-/* Tests set these. */
-
 /* As in sm_80. */
 static int architecture(void) {
   const char *setting = getenv("EMULATED_ARCHITECTURE");
   return setting ? atoi(setting) : 80;
 }
 
-int context_error, module_error, instantiate_error;
+/* Tests set these. */
+int init_error, context_error, module_error, instantiate_error;
 int graphs_do_nothing;
 /* Tests read these. Allocations are of device memory, pinned memory, events and graphs. */
 int kernel_launches, graph_launches, graphs_built, live_graphs, largest_graph;
 int uploads, downloads, bytes_uploaded, pageable_copies, pinned_bytes, live_allocations, overruns;
 
-static int contexts;
+static int contexts, retains;
 static struct { char *start; size_t size; } pinned[MOST_PINNED];
 
 static int append(Queue *queue, Command command) {
@@ -149,6 +148,7 @@ static int copy(void *to, void *from, size_t size, Queue *stream, const char *ho
 }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size, Queue *s) { return uploads++, bytes_uploaded += size, copy(to, from, size, s, from); }
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size, Queue *s) { return downloads++, copy(to, from, size, s, to); }
+int cuMemcpyDtoDAsync_v2(int64_t to, int64_t from, size_t size, Queue *s) { return append(s, (Command){COPY, .arguments = {to, from, size}}); }
 int cuMemsetD8Async(int64_t to, unsigned char value, size_t size, Queue *s) { return append(s, (Command){FILL, .arguments = {to, value, size}}); }
 
 int cuModuleLoadData(Module **module, const char *path) {
@@ -173,7 +173,7 @@ int cuFuncSetAttribute(Function *function, int attribute, int value) {
   return function->shared_limit = value, 0;
 }
 
-int cuInit(unsigned flags) { return 0; }
+int cuInit(unsigned flags) { return init_error; }
 /* From the environment, so that it reaches the process in which Kiln asks for it. */
 int cuDriverGetVersion(int *version) { return *version = atoi(getenv("EMULATED_DRIVER_VERSION") ?: "99000"), 0; }
 int cuGetErrorString(int error, const char **text) { return *text = *grid_fault ? grid_fault : "emulated failure", 0; }
@@ -185,8 +185,15 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
   int values[] = {[13] = 1410000, [16] = 108, [36] = 1215000, [37] = 5120, [75] = architecture() / 10, [76] = architecture() % 10};
   return attribute > 76 ? INVALID : (*value = values[attribute], 0);
 }
-int cuDevicePrimaryCtxRetain(void **context, int device) { return context_error ?: (*context = &contexts, 0); }
-int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+  if (context_error) return context_error;
+  if (!retains++ && getenv("EMULATED_CONTEXT_LOG")) {
+    FILE *log = fopen(getenv("EMULATED_CONTEXT_LOG"), "a");
+    fputs("created\n", log), fclose(log);
+  }
+  return *context = &contexts, 0;
+}
+int cuDevicePrimaryCtxRelease_v2(int device) { return retains--, 0; }
 int cuCtxPushCurrent_v2(void *context) { return contexts++, context != &contexts; }
 int cuCtxPopCurrent_v2(void **context) { return contexts-- < 1; }
 

@@ -155,6 +155,10 @@ void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, in
     arguments[i] = frame->plan->operands[at].space == ITERATION ? iteration : frame->arguments[at];
 }
 
+bool is_in_place(const Frame *frame, const Run *run) {
+  return run->input >= 0 && frame->inputs[run->input] == frame->outputs[run->output];
+}
+
 Status *frame_read_inputs(Frame *frame, void *context) {
   for (int i = 0, at = 0; i < frame->plan->input_count; at += frame->plan->inputs[i++].rank)
     TRY(read_input(frame, context, i, frame->shapes + at));

@@ -100,8 +100,7 @@ static void work(Frame *frame, int thread, bool alone) {
   *faults = 0;
   const Step *steps = plan->steps;
   for (const Run *run = plan->runs; run < plan->runs + plan->run_count; steps += run++->step_count) {
-    if (frame->sizes[run->iterations] <= 0) continue;
-    if (run->input >= 0 && frame->inputs[run->input] == frame->outputs[run->output]) continue;
+    if (frame->sizes[run->iterations] <= 0 || is_in_place(frame, run)) continue;
     bool is_shared = false;
     for (int s = 0; s < run->step_count; s++) is_shared |= !alone && step_is_parallel(frame, &steps[s]);
     if (is_shared || thread == 0)

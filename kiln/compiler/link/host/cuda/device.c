@@ -29,28 +29,27 @@ Status *device_open(const Plan *plan, Device **result) {
   device->functions = (void **)(device + 1);
   device->poisons = getenv("KILN_CUDA_POISON");
   pthread_mutex_init(&device->lock, NULL);
-  TRY(driver_choose_device(&device->number));
-  TRY(CUDA_SETUP(cuDevicePrimaryCtxRetain, &device->context, device->number));
+  int number;
+  TRY(driver_choose_device(&number));
+  /* Never released. Making a context again is slow, and stalls the other processes that use the GPU. */
+  TRY(CUDA_SETUP(cuDevicePrimaryCtxRetain, &device->context, number));
   TRY(CUDA_SETUP(cuCtxPushCurrent_v2, device->context));
   return leave(load_kernels(device, plan));
 }
 
 void device_close(Device *device) {
-  if (device && device->context) {
-    if (!driver.cuCtxPushCurrent_v2(device->context)) {
-      if (device->weights) driver.cuMemFree_v2(device->weights);
-      if (device->module) driver.cuModuleUnload(device->module);
-      leave(NULL);
-    }
-    driver.cuDevicePrimaryCtxRelease_v2(device->number);
+  if (device && device->context && !driver.cuCtxPushCurrent_v2(device->context)) {
+    if (device->weights) driver.cuMemFree_v2(device->weights);
+    if (device->module) driver.cuModuleUnload(device->module);
+    leave(NULL);
   }
   free(device);
 }
 
 static Workspace *workspace_new(const Plan *plan) {
-  int ports = plan->input_count + plan->output_count, length = shape_length(plan, plan->input_count);
+  int ports = plan->input_count + plan->output_count, length = graph_key_length(plan);
   Workspace *space = calloc(1, sizeof *space + (ports + MOST_SHAPES * length) * sizeof(int64_t));
-  for (int i = 0; space && i < MOST_SHAPES; i++) space->recent[i].shapes = (int64_t *)space->ports + ports + i * length;
+  for (int i = 0; space && i < MOST_SHAPES; i++) space->recent[i].key = (int64_t *)space->ports + ports + i * length;
   return space;
 }
 
@@ -143,6 +142,7 @@ static Status *run(Frame *frame, void *context, int32_t *faults) {
   Workspace *space = frame->workspace;
   if (frame->device->poisons) TRY(CUDA(cuMemsetD8Async, space->memory, 0xff, space->memory_size, space->stream));
   TRY(upload_inputs(frame, context));
+  TRY(copy_caches_in_place(frame));
   TRY(frame->step_times ? launch_timed(frame) : launch_or_replay(frame));
   return download_outputs(frame, context, faults);
 }

@@ -39,7 +39,11 @@ Status *device_check(void) {
   if (!(driver.name = dlsym(library, #name))) \
     return fail(ORT_FAIL, UNUSABLE "the NVIDIA driver is too old, as it has no " #name ". Upgrade it.");
   DRIVER_FUNCTIONS(LOAD)
-  return CUDA_SETUP(cuInit, 0);
+  int result = driver.cuInit(0);
+  if (result == NOT_INITIALIZED)
+    return fail(ORT_FAIL, UNUSABLE "CUDA does not start (cuInit gave error 3). That happens in a fork of a process that "
+                                   "has started CUDA, as importing TVM beside PyTorch does. Fork earlier, or spawn.");
+  return driver_setup_status(result, "cuInit");
 }
 
 const Target *device_target(void) { return kiln_library.targets; }

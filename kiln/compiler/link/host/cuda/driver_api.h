@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 typedef uint64_t DeviceAddress;
-enum { STREAM_NON_BLOCKING = 1, MAX_DYNAMIC_SHARED_BYTES = 8, OUT_OF_DEVICE_MEMORY = 2 };
+enum { STREAM_NON_BLOCKING = 1, MAX_DYNAMIC_SHARED_BYTES = 8, OUT_OF_DEVICE_MEMORY = 2, NOT_INITIALIZED = 3 };
 
 typedef struct {
   void *function;
@@ -19,7 +19,6 @@ typedef struct {
   F(cuDeviceGetCount, int *)                                                                              \
   F(cuDeviceGet, int *, int)                                                                              \
   F(cuDevicePrimaryCtxRetain, void **, int)                                                               \
-  F(cuDevicePrimaryCtxRelease_v2, int)                                                                    \
   F(cuCtxPushCurrent_v2, void *)                                                                          \
   F(cuCtxPopCurrent_v2, void **)                                                                          \
   F(cuModuleLoadData, void **, const void *)                                                              \
@@ -32,6 +31,7 @@ typedef struct {
   F(cuMemFreeHost, void *)                                                                                \
   F(cuMemcpyHtoDAsync_v2, DeviceAddress, const void *, size_t, void *)                                    \
   F(cuMemcpyDtoHAsync_v2, void *, DeviceAddress, size_t, void *)                                          \
+  F(cuMemcpyDtoDAsync_v2, DeviceAddress, DeviceAddress, size_t, void *)                                   \
   F(cuMemsetD8Async, DeviceAddress, unsigned char, size_t, void *)                                        \
   F(cuStreamCreate, void **, unsigned)                                                                    \
   F(cuStreamSynchronize, void *)                                                                          \

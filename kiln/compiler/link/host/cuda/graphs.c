@@ -14,17 +14,24 @@ void drop_graphs(Workspace *space) {
   for (int i = 0; i < MOST_SHAPES; i++) drop_graph(&space->recent[i]);
 }
 
-/* The entry of the frame's shapes, or null if they are new. They then replace the least recently used. */
+int graph_key_length(const Plan *plan) { return shape_length(plan, plan->input_count) + plan->output_count; }
+
+/* The entry of this kind of call, or null if it is new. It then replaces the least recently used. */
 static Recent *recall(Frame *frame) {
+  const Plan *plan = frame->plan;
   Workspace *space = frame->workspace;
-  size_t size = shape_length(frame->plan, frame->plan->input_count) * sizeof(int64_t);
+  int64_t key[graph_key_length(plan)], shapes = shape_length(plan, plan->input_count);
+  memset(key, 0, sizeof key);
+  memcpy(key, frame->shapes, shapes * sizeof *key);
+  for (const Run *run = plan->runs; run < plan->runs + plan->run_count; run++)
+    if (is_in_place(frame, run)) key[shapes + run->output] = 1;
   Recent *oldest = space->recent;
   for (Recent *entry = space->recent; entry < space->recent + MOST_SHAPES; entry++) {
-    if (entry->last_call && !memcmp(entry->shapes, frame->shapes, size)) return entry->last_call = ++space->calls, entry;
+    if (entry->last_call && !memcmp(entry->key, key, sizeof key)) return entry->last_call = ++space->calls, entry;
     if (entry->last_call < oldest->last_call) oldest = entry;
   }
   drop_graph(oldest);
-  memcpy(oldest->shapes, frame->shapes, size);
+  memcpy(oldest->key, key, sizeof key);
   oldest->last_call = ++space->calls;
   return NULL;
 }

@@ -13,7 +13,8 @@ bool next_launch(Launch *at) {
   while (at->run < plan->run_count) {
     const Run *run = &plan->runs[at->run];
     int end = at->run_start + run->step_count;
-    if (at->iteration >= at->frame->sizes[run->iterations]) at->run++, at->run_start = at->next = end, at->iteration = 0;
+    bool is_over = at->iteration >= at->frame->sizes[run->iterations] || is_in_place(at->frame, run);
+    if (is_over) at->run++, at->run_start = at->next = end, at->iteration = 0;
     else if (at->next == end) at->next = at->run_start, at->iteration++;
     else if (has_work(at->frame, at->step = at->next++)) return true;
   }

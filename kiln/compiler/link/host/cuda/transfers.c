@@ -84,6 +84,19 @@ Status *upload_inputs(Frame *frame, void *context) {
   return NULL;
 }
 
+/* On the device the two have separate memory, so the output must start as the whole of the input. */
+Status *copy_caches_in_place(const Frame *frame) {
+  const Plan *plan = frame->plan;
+  const Workspace *space = frame->workspace;
+  for (const Run *run = plan->runs; run < plan->runs + plan->run_count; run++) {
+    if (frame->sizes[run->iterations] <= 0 || !is_in_place(frame, run)) continue;
+    int64_t size = lesser(frame->sizes[plan->inputs[run->input].bytes], frame->sizes[plan->outputs[run->output].bytes]);
+    DeviceAddress past = space->ports[run->input], present = space->ports[plan->input_count + run->output];
+    if (size) TRY(CUDA(cuMemcpyDtoDAsync_v2, present, past, size, space->stream));
+  }
+  return NULL;
+}
+
 static Status *fetch(const Workspace *space, Chunk chunk) {
   return CUDA(cuMemcpyDtoHAsync_v2, chunk.staged, space->memory + chunk.start, chunk.end - chunk.start, space->stream);
 }

@@ -7,16 +7,15 @@
 enum { MOST_SHAPES = 32, MOST_GRAPH_NODES = 2048 };
 
 struct Device {
-  int number;
   bool poisons; /* whether a call first overwrites what earlier ones left, so that checks cannot pass on that */
   void *context, *module, **functions;
   pthread_mutex_t lock;
   DeviceAddress weights;
 };
 
-/* A recent shape of the inputs. */
+/* A recent kind of call. Its key is the inputs' shapes, and for each output whether it is bound in place. */
 typedef struct {
-  int64_t *shapes, last_call; /* 0 if the entry is free */
+  int64_t *key, last_call; /* 0 if the entry is free */
   void *graph;
 } Recent;
 
@@ -36,6 +35,7 @@ struct Workspace {
 
 Status *reserve_staging(Workspace *space);
 Status *upload_inputs(Frame *frame, void *context);
+Status *copy_caches_in_place(const Frame *frame);
 Status *download_outputs(Frame *frame, void *context, int32_t *faults); /* waits for the stream */
 
 /* A call's launches in order, with loops unrolled and empty steps left out. Start from {frame}. */
@@ -58,6 +58,7 @@ void chain_add_launch(Chain *chain, const Launch *launch);
 void chain_add_event(Chain *chain, void *event);
 void *chain_finish(Chain *chain); /* an executable graph; null after a failure */
 
+int graph_key_length(const Plan *plan);
 Status *launch_or_replay(Frame *frame);
 void drop_graphs(Workspace *space);
 
