@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-kernels conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-kernels test-gpu require-gpu conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -13,13 +13,25 @@ test: $(VENV)/.extra-dev
 test-kernels: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m kernels $(ARGS)
 
+# The kernel tests, the node cases and a slice of the fuzzer, on this host's GPU.
+# One test at a time, because processes that open CUDA contexts together stall each other.
+test-gpu: require-gpu $(VENV)/.extra-dev $(VENV)/.extra-cuda
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+require-gpu: | $(BIN)/pip
+	@$(BIN)/python -P kiln/gpu.py >/dev/null 2>&1 || { echo "make test-gpu needs an NVIDIA GPU with a working \
+	driver, and found none. Without one, make test test-kernels runs these tests on the emulator." >&2; exit 1; }
+
+# For conformance and fuzz. TARGET=cuda takes this host's GPU, which needs nvcc, or else the emulator.
+TARGET := cpu
+
 # Compiles every node case of the onnx package. ARGS is a pattern that picks cases by name.
 conformance: $(VENV)/.extra-dev
-	$(BIN)/python -m tests.conformance $(ARGS)
+	$(BIN)/python -m tests.conformance --target $(TARGET) $(ARGS)
 
 # 10,000 random graphs beside ONNX Runtime, in about half an hour. ARGS takes --graphs, --start and --seeds.
 fuzz: $(VENV)/.extra-dev
-	$(BIN)/python -m tests.fuzz $(ARGS)
+	$(BIN)/python -m tests.fuzz --target $(TARGET) $(ARGS)
 
 demo: $(VENV)/.extra-demo
 	$(BIN)/python -m examples.demo

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from kiln.compiler.support.startup import quick_imports
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before any test imports ONNX Runtime
+from kiln.compiler.support.startup import quick_imports  # The package turns off ORT's telemetry.
+from tests.support.devices import describe_device, rerun_behind_the_stand_in
+from tests.support.emulated_gpu import AnotherDriver
 
 pytest_plugins = ["tests.support.fixtures"]
 
@@ -14,6 +14,30 @@ def pytest_collection():
     """Every build forks this process, so keep it as light as a compiler's."""
     with quick_imports():
         return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test-gpu` picks its tests by this mark."""
+    for item in items:
+        if "cuda_device" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+
+
+def pytest_report_header():
+    return describe_device()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """On a host with a GPU, a test that needs the emulator gets a process without NVIDIA's driver."""
+    try:
+        return (yield)
+    except AnotherDriver:
+        if "EMULATED_RERUN" in os.environ:
+            raise
+    rerun_behind_the_stand_in(pyfuncitem)
+    return True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The GPU benchmark's checks, on a tiny model and an emulated GPU."""
+"""The GPU benchmark's checks, on a tiny model and a real or emulated GPU."""
 
 import shutil
 import subprocess
@@ -13,10 +13,9 @@ from benchmarks.gpu.bundle import Index, NodeCase, Variant
 from benchmarks.gpu.device_code import inspect_ptx, judge_kernels
 from benchmarks.gpu.originals import write_original
 from benchmarks.gpu.values import Check, sanitize
-from kiln.gpu import host_gpu
 from kiln.report import KernelCall
+from kiln.targets import resolve_target
 from tests.support import model
-from tests.support.emulated_gpu import emulated
 from tests.support.graphs import normal
 
 pytestmark = pytest.mark.kernels
@@ -66,8 +65,7 @@ def test_spills_and_missing_tensor_cores_are_faults(tmp_path):
     assert "tight spills" in faults("tight", "attention", "fp16")
 
 
-@pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
-def test_the_second_half_passes_right_values_and_fails_wrong_ones(tmp_path, capfd):
+def test_the_second_half_passes_right_values_and_fails_wrong_ones(tmp_path, capfd, cuda_device):
     root, archive = tmp_path / "bundle", tmp_path / "bundle.tar.xz"
     root.mkdir()
     original = tiny_original(root)
@@ -76,9 +74,11 @@ def test_the_second_half_passes_right_values_and_fails_wrong_ones(tmp_path, capf
     names = {"wrong": 1.01, "right": 1}
     Index([original], [VARIANT], [NodeCase(name, 1e-3, 1e-5) for name in names]).write(root)
 
-    def test(counter):
+    def test(_):
         folder = root / VARIANT.name
-        compile_unverified(root / "minilm" / bundle.ORIGINAL_FILE, folder, "cuda-sm_80", hints={"b": 2})
+        compile_unverified(
+            root / "minilm" / bundle.ORIGINAL_FILE, folder, resolve_target("cuda"), hints={"b": 2}
+        )
         for name, scale in names.items():
             shutil.copytree(folder, root / name)
             expected = {"y": table[feeds["input_ids"]] @ w * np.float32(scale)}
@@ -104,5 +104,5 @@ def test_the_second_half_passes_right_values_and_fails_wrong_ones(tmp_path, capf
             (table * np.float32(1.01)).tofile(weights)
         assert race.main([str(root), "--pairs", "0", "--no-cases", "--sanitizers"]) == 1
 
-    emulated(tmp_path, test)
+    cuda_device(test)
     assert "call 1 is off by" in capfd.readouterr().err

@@ -7,10 +7,8 @@ from onnxruntime.capi import _pybind_state
 from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.frontend.lower.float16 import FLOAT16_KERNELS
 from kiln.compiler.frontend.lower.registry import all_rules
-from kiln.gpu import host_gpu
 from kiln.targets import resolve_target
 from tests.support import build, compile_artifact, model
-from tests.support.emulated_gpu import emulated
 from tests.support.graphs import normal
 
 on_x86 = pytest.mark.skipif(
@@ -22,7 +20,7 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def check(request, tmp_path):
     """Builds a graph, and holds each value to ORT's on its own scale."""
 
@@ -39,9 +37,7 @@ def check(request, tmp_path):
     def run(graph, *feeds, rtol=0, hints=None):
         if request.param == "cpu":
             return compare(graph, feeds, rtol, hints)
-        if host_gpu():
-            pytest.skip("this host has a GPU")
-        return emulated(tmp_path, lambda _: compare(graph, feeds, rtol, hints))
+        return request.getfixturevalue("cuda_device")(lambda _: compare(graph, feeds, rtol, hints))
 
     return run
 

@@ -7,6 +7,7 @@ from collections import Counter
 
 from tests.conformance.cases import node_cases
 from tests.conformance.judging import COMPILED, FAILED, OUTCOMES, WRONG, judge
+from tests.support.devices import add_target_option, device_for
 
 LEAST_COMPILED = 1050  # of the non-expanded cases
 
@@ -14,18 +15,24 @@ LEAST_COMPILED = 1050  # of the non-expanded cases
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.conformance", description=__doc__)
     parser.add_argument("pattern", nargs="?", help="run only the cases whose names match this expression")
-    pattern = parser.parse_args().pattern
+    add_target_option(parser)
+    arguments = parser.parse_args()
+    with device_for(arguments.target):
+        sys.exit(run(arguments.pattern, arguments.target))
+
+
+def run(pattern, target):
     cases = [case for case in node_cases() if re.search(pattern or "", case.name)]
     plain, expanded = [], []
     for case in sorted(cases, key=lambda case: case.expanded):
         if (reference := case.reference()) is not None:
-            verdict = judge(case, reference)
+            verdict = judge(case, reference, target)
             (expanded if case.expanded else plain).append(verdict)
             print(f"{verdict.outcome:12}{case.name}  {verdict.reason}".rstrip(), flush=True)
     print(f"\nONNX Runtime passes {len(plain) + len(expanded)} of {len(cases)} cases.")
     summarise("Non-expanded", plain)
     summarise("Expanded", expanded)
-    sys.exit(shortfall(plain, expanded, least_compiled=0 if pattern else LEAST_COMPILED))
+    return shortfall(plain, expanded, least_compiled=0 if pattern else LEAST_COMPILED)
 
 
 def summarise(title, verdicts):

@@ -35,14 +35,14 @@ def batches(cases):
     ]
 
 
-def faults(batch, references, folder):
+def faults(batch, references, folder, target="cpu"):
     """By name, each case that does not build, crashes, or differs from its reference."""
-    outputs = attempt(lambda: _run_together(batch, folder), _SECONDS)
+    outputs = attempt(lambda: _run_together(batch, folder, target), _SECONDS)
     if isinstance(outputs, Failure):
         if len(batch) == 1:
             return {batch[0].name: outputs.message}
         first, second = batch[: len(batch) // 2], batch[len(batch) // 2 :]
-        halves = faults(first, references, folder) | faults(second, references, folder)
+        halves = faults(first, references, folder, target) | faults(second, references, folder, target)
         return halves or {f"{batch[0].name} to {batch[-1].name}, together": outputs.message}
     found = {}
     for case in batch:
@@ -54,7 +54,7 @@ def faults(batch, references, folder):
     return found
 
 
-def _run_together(batch, folder):
+def _run_together(batch, folder, target):
     model = onnx.helper.make_model(
         onnx.GraphProto(name="batch"),
         opset_imports=batch[0].model.opset_import,
@@ -64,4 +64,4 @@ def _run_together(batch, folder):
         model.graph.MergeFrom(onnx.compose.add_prefix_graph(case.model.graph, f"{case.name}/"))
     feeds = {f"{case.name}/{name}": array for case in batch for name, array in case.feeds.items()}
     names = [value.name for value in model.graph.output]
-    return dict(zip(names, build(model, folder).run(feeds), strict=True))
+    return dict(zip(names, build(model, folder, target=target).run(feeds), strict=True))

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from kiln.compiler.support.disposable import Failure, attempt
 from tests.support import compile_artifact
+
+_SECONDS = 120
 
 COMPILED, LEFT, REPAIRED, WRONG, FAILED = OUTCOMES = (
     "compiled",
@@ -40,13 +43,17 @@ class Verdict:
     reason: str = ""
 
 
-def judge(case, reference):
+def judge(case, reference, target="cpu"):
     with tempfile.TemporaryDirectory(prefix="kiln-conformance-") as folder:
         try:
-            artifact = compile_artifact(case.model, folder, samples=_samples(case.feeds, Path(folder)))
-            outputs = artifact.run(case.feeds)
+            samples = _samples(case.feeds, Path(folder))
+            artifact = compile_artifact(case.model, folder, target=target, samples=samples)
         except Exception as error:  # Whatever it is, the run goes on to the other cases.
             return Verdict(FAILED, _one_line(f"{type(error).__name__}: {error}"))
+        # Not in this process: once it had used CUDA, the forks that check the next case could not.
+        outputs = attempt(lambda: artifact.run(case.feeds), _SECONDS)
+    if isinstance(outputs, Failure):
+        return Verdict(FAILED, _one_line(outputs.message))
     try:
         case.assert_close(outputs, reference)
     except (AssertionError, ValueError) as error:

@@ -36,24 +36,24 @@ class LeftOnOrt:
     reason: str
 
 
-def build_all(cases, scratch):
+def build_all(cases, scratch, target):
     """A Built, a LeftOnOrt or a Failure for each. What breaks a whole library is found by bisection."""
-    results = attempt(lambda: _build(cases, Path(tempfile.mkdtemp(dir=scratch))), _SECONDS)
+    results = attempt(lambda: _build(cases, Path(tempfile.mkdtemp(dir=scratch)), target), _SECONDS)
     if not isinstance(results, Failure):
         return results
     if len(cases) == 1:
         return [results]
     middle = len(cases) // 2
-    return build_all(cases[:middle], scratch) + build_all(cases[middle:], scratch)
+    return build_all(cases[:middle], scratch, target) + build_all(cases[middle:], scratch, target)
 
 
-def _build(cases, folder):
+def _build(cases, folder, target):
     lowered = [_lower(case, folder / str(number)) for number, case in enumerate(cases)]
     compiled = [each for each in lowered if not isinstance(each, LeftOnOrt)]
     if not compiled:
         return lowered
     usual = {symbol: size for each in compiled for symbol, size in each.graph.usual.items()}
-    settings = link.BuildSettings(resolve_target("cpu", "int8"), _THREADS, usual)
+    settings = link.BuildSettings(resolve_target(target, "int8"), _THREADS, usual)
     library = link.build_library([each.program for each in compiled], settings, folder / LIBRARY_FILE)
     for each, op in zip(compiled, library.ops, strict=True):
         inputs, outputs = tuple(each.program.inputs), each.plan.groups[0].outputs

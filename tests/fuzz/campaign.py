@@ -31,13 +31,13 @@ class Tally:
         return "\n".join([*lines, f"{len(self.ops)} ops were compared, in {self.ops.total():,} nodes"])
 
 
-def fuzz(seeds, report=lambda _: None, shrinks=True):
+def fuzz(seeds, report=lambda _: None, shrinks=True, target="cpu"):
     """`report` hears of each finding as it is made."""
     tally = Tally()
     for start in range(0, len(seeds), BATCH):
         with tempfile.TemporaryDirectory() as scratch:
             cases = _draw_all(seeds[start : start + BATCH], tally, report)
-            for case, verdict in zip(cases, try_all(cases, scratch), strict=True):
+            for case, verdict in zip(cases, try_all(cases, scratch, target), strict=True):
                 if isinstance(verdict, LeftOnOrt):
                     tally.graphs["left on ORT"] += 1
                     tally.refusals[verdict.reason] += 1
@@ -47,7 +47,8 @@ def fuzz(seeds, report=lambda _: None, shrinks=True):
                 tally.feeds += verdict.feeds
                 tally.ops.update(node.op for node in case.nodes if is_compared)
                 if verdict.fault:
-                    found = shrink(case, verdict.fault, scratch) if shrinks else (case, verdict.fault)
+                    found = (case, verdict.fault)
+                    found = shrink(*found, scratch, target) if shrinks else found
                     tally.findings.append(found)
                     report(describe(*found))
     return tally

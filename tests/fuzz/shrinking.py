@@ -14,18 +14,18 @@ _MOST_RUNS = 24
 _TRIALS = 6  # for each step; the last is then judged in full
 
 
-def shrink(case, fault, scratch):
+def shrink(case, fault, scratch, target):
     """Returns the smaller case and its fault."""
     if fault.feed is not None:
         case = replace(case, feeds=(fault.feed,))
     while smaller := _smaller(case):
-        verdicts = zip(smaller, try_all(smaller, scratch), strict=True)
+        verdicts = zip(smaller, try_all(smaller, scratch, target), strict=True)
         found = next(((each, v.fault) for each, v in verdicts if isinstance(v, Verdict) and v.fault), None)
         if not found:
             break
         case, fault = found
     if fault.feed is not None:
-        (built,) = build_all([case], scratch)
+        (built,) = build_all([case], scratch, target)
         plainer = attempt(lambda: _with_plain_values(Comparison(case, built), fault), SECONDS)
         fault = fault if isinstance(plainer, Failure) else plainer
     return case, fault

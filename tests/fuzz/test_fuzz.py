@@ -13,6 +13,7 @@ from tests.fuzz.declared import DECLARED, REFUSALS
 from tests.fuzz.draft import name_of
 from tests.fuzz.drawing import draw_case
 from tests.fuzz.generators import GENERATORS
+from tests.support.devices import real_gpu
 from tests.support.seeds import seeds
 
 
@@ -26,11 +27,22 @@ def test_every_excuse_has_its_line_in_the_manual():
     assert [heading for heading in headings if f"- **{heading}.**" not in page] == []
 
 
-def test_random_graphs_give_the_answers_of_onnxruntime():
-    findings, chosen = [], seeds(0, len(all_rules()))[::4]
-    tally = fuzz(chosen, findings.append)
+def assert_no_findings(target, step):
+    findings, chosen = [], seeds(0, len(all_rules()))[::step]
+    tally = fuzz(chosen, findings.append, target=target)
     assert not findings, "\n\n".join(findings)
     assert tally.graphs["compared"] >= 0.8 * len(chosen), tally.summary()
+
+
+def test_random_graphs_give_the_answers_of_onnxruntime():
+    assert_no_findings("cpu", step=4)
+
+
+@pytest.mark.kernels
+def test_random_graphs_on_a_gpu(cuda_device):
+    """A real GPU takes a graph for each rule. The emulator takes a few, as it builds each kernel slowly."""
+    step = 1 if real_gpu() else 20
+    cuda_device(lambda _: assert_no_findings("cuda", step), seconds=3600)
 
 
 BROKEN = {

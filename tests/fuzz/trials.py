@@ -7,9 +7,9 @@ from tests.fuzz.judging import Fault, Verdict, judge
 SECONDS = 120
 
 
-def try_all(cases, scratch):
-    """A Verdict or a LeftOnOrt for each case."""
-    results = dict(zip(cases, build_all(cases, scratch), strict=True)) if cases else {}
+def try_all(cases, scratch, target):
+    """A Verdict or a LeftOnOrt for each case. One process, and so one CUDA context, runs them all."""
+    results = dict(zip(cases, build_all(cases, scratch, target), strict=True)) if cases else {}
     built = [case for case in cases if isinstance(results[case], Built)]
     results |= zip(built, attempt_each(lambda case: judge(case, results[case]), built, SECONDS), strict=True)
     return [

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+from functools import partial
 
 import pytest
 from fastapi.testclient import TestClient
@@ -12,6 +13,7 @@ from kiln.errors import KilnError
 from kiln.settings import Settings
 from kiln.store import Store
 from kiln_service.app import create_app
+from tests.support.devices import real_gpu, run_on_device
 from tests.support.servers import private_postgres, private_s3
 from tests.support.service import KILN, eventually, running, save_model, serving
 
@@ -84,3 +86,11 @@ def needs_nvcc():
         nvcc.find_nvcc()
     except KilnError:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("nvcc is not installed: pip install '.[cuda]'")
+
+
+@pytest.fixture
+def cuda_device(request, tmp_path):
+    """`cuda_device(test)` runs test(counter) on this host's GPU, or else on the emulator."""
+    if real_gpu():
+        request.getfixturevalue("needs_nvcc")
+    return partial(run_on_device, tmp_path)

@@ -4,10 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kiln.gpu import host_gpu
 from kiln.targets import resolve_target, runnable_targets
 from tests.support import build, model
-from tests.support.emulated_gpu import emulated
 from tests.support.graphs import normal
 
 pytestmark = pytest.mark.kernels
@@ -78,16 +76,15 @@ def test_a_long_depth_is_summed_in_blocks(tmp_path):
     build(graph, tmp_path, hints={"rows": 37}).assert_matches(feeds[-1])
 
 
-@pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
 @pytest.mark.parametrize("hints", [None, MANY_ROWS])
-def test_on_an_emulated_gpu(tmp_path, hints):
+def test_on_a_gpu(tmp_path, cuda_device, hints):
     def test(_):
         graph, feeds = n_bits(4, 32, "packed", 4)
         built = build(graph, tmp_path, hints=hints, target="cuda")
         assert ("matmul" in built.families) == (hints is MANY_ROWS)  # or else a GEMV
         built.assert_matches(*feeds)
 
-    emulated(tmp_path, test)
+    cuda_device(test)
 
 
 @pytest.mark.parametrize(("dtype", "has_zeros"), [("int4", False), ("uint4", True), ("int8", True)])

@@ -5,7 +5,6 @@ import pytest
 
 from kiln.compiler.frontend.graph.runtime import open_session
 from tests.support import assert_compiles, assert_equal_values, compile_artifact
-from tests.support.emulated_gpu import emulated, without_gpu
 from tests.support.graphs import cases, normal
 from tests.support.qemu import run_emulated
 from tests.support.quantized_networks import integer_convolutions, integer_matmuls, signed, unsigned
@@ -95,17 +94,23 @@ def test_nvcc_builds_them(tmp_path, network, precision):
     assert artifact.report.summary.compiled_share == 1
 
 
-@without_gpu
-def test_on_an_emulated_gpu(tmp_path):
-    def test(_):
-        for graph, feeds, hints in (integer_matmuls(), integer_convolutions()):
-            assert_compiles(graph, tmp_path, *feeds, hints=hints, target="cuda")
-        graph, feeds = exact_in_halves()
-        for precision in ("fp16", "bf16"):
-            artifact = compile_artifact(
-                graph, tmp_path, target="cuda", precision=precision, require_full=True
-            )
-            assert len(artifact.report.precision.nodes) == 3
-            artifact.assert_matches(feeds[0])
+@pytest.mark.parametrize("network", [integer_matmuls, integer_convolutions])
+def test_integers_on_a_gpu(tmp_path, cuda_device, network):
+    graph, feeds, hints = network()
 
-    emulated(tmp_path, test)
+    def test(_):
+        assert_compiles(graph, tmp_path, *feeds, hints=hints, target="cuda")
+
+    cuda_device(test)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_halves_on_a_gpu(tmp_path, cuda_device, precision):
+    graph, feeds = exact_in_halves()
+
+    def test(_):
+        artifact = compile_artifact(graph, tmp_path, target="cuda", precision=precision, require_full=True)
+        assert len(artifact.report.precision.nodes) == 3
+        artifact.assert_matches(feeds[0])
+
+    cuda_device(test, architecture=80)

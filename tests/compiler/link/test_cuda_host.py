@@ -33,10 +33,10 @@ from kiln.versions import package_version
 from kiln_worker import app, supervisor
 from tests import support
 from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact, fixed_timer
-from tests.support.emulated_gpu import build_driver, emulated, without_gpu
+from tests.support.emulated_gpu import build_driver, emulated
 from tests.support.graphs import cases, normal
 
-pytestmark = [pytest.mark.kernels, without_gpu]
+pytestmark = pytest.mark.kernels
 
 SOFTMAX = cases("float[3, 40] x", "Softmax (x)")
 TABLE = normal(1000, 8)
@@ -193,7 +193,7 @@ def test_a_fault_that_only_a_replayed_graph_has_is_found(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16", "precision_allow": "MatMul"}])
-def test_a_wrong_partition_is_rebuilt_without_tensor_cores(tmp_path, options):
+def test_a_wrong_partition_is_rebuilt_without_tensor_cores(tmp_path, cuda_device, options):
     graph = cases("float[3, 8] x", "_a = MatMul (x, w)", "_b = Sin (_a)", "Softmax (_b)", w=normal(8, 8))
     schedule_program = cuda.schedule_program
 
@@ -210,13 +210,14 @@ def test_a_wrong_partition_is_rebuilt_without_tensor_cores(tmp_path, options):
         [repair] = report.repairs
         assert ([node.op_type for node in repair.nodes], repair.outcome) == (["MatMul"], "plain_schedule")
         assert [node.op_type for node in report.fallback_nodes] == ["Sin"]
-        assert [warning.code for warning in report.warnings] == ["plain_schedule"]
+        # The other warning depends on which build of ONNX Runtime is installed.
+        assert [each.code for each in report.warnings if each.code != "raced_cpu_only"] == ["plain_schedule"]
         assert report.summary.verified == "model"
 
-    emulated(tmp_path, test)
+    cuda_device(test)
 
 
-def test_tuning_results_belong_to_one_model_of_gpu(tmp_path):
+def test_tuning_results_belong_to_one_model_of_gpu(tmp_path, cuda_device):
     graph = cases("float[40, 64] x", "MatMul (x, w)", w=normal(64, 40))
     by_site = autotuning._by_site
 
@@ -235,11 +236,11 @@ def test_tuning_results_belong_to_one_model_of_gpu(tmp_path):
         autotuning.host_gpu = lambda: gpu.host_gpu()._replace(name="Another GPU")
         assert tuned_kernels(verify=False) == 0
 
-    emulated(tmp_path, test)
+    cuda_device(test)
 
 
 @pytest.mark.parametrize(("precision", "narrow"), [("tf32", ["MatMul"]), ("int8", ["Gather", "MatMul"])])
-def test_precisions_of_a_gpu(tmp_path, precision, narrow):
+def test_precisions_of_a_gpu(tmp_path, cuda_device, precision, narrow):
     graph = cases(
         "int64[20] ids", "_x = Gather (t, ids)", "MatMul (_x, w)", t=normal(50, 64), w=normal(64, 24)
     )
@@ -251,7 +252,7 @@ def test_precisions_of_a_gpu(tmp_path, precision, narrow):
         assert [node.op_type for node in report.precision.nodes] == narrow
         assert not report.repairs and 1e-5 < report.summary.max_error < report.precision.rtol / 4
 
-    emulated(tmp_path, test)
+    cuda_device(test, architecture=80)
 
 
 def test_the_race_is_against_the_cuda_provider_if_that_works(tmp_path):
@@ -394,7 +395,10 @@ def test_onnxruntime_is_found_in_its_gpu_package(tmp_path, monkeypatch):
         ("cuda-sm_90", True, "cannot run cuda-sm_90.*verify to false"),
     ],
 )
-def test_a_missing_gpu_says_what_to_do(tmp_path, target, verify, message):
+def test_a_missing_gpu_says_what_to_do(tmp_path, monkeypatch, request, target, verify, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    gpu.host_gpu.cache_clear()
+    request.addfinalizer(gpu.host_gpu.cache_clear)
     with pytest.raises(KilnError, match=message):
         compile_artifact(SOFTMAX, tmp_path, target=target, verify=verify)
 

@@ -10,21 +10,23 @@ import platform
 import re
 import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
-
-import pytest
 
 from kiln import gpu
 from kiln.compiler.link import toolchain
 from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.gpu import host_gpu
 from kiln.targets import resolve_target
 from tests.support.emulated_gpu.translation import translate
 
 HERE = Path(__file__).parent
-without_gpu = pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
+NAME = "Emulated GPU"  # as the stand-in driver gives it
+
+
+class AnotherDriver(Exception):
+    """This process has loaded NVIDIA's driver, which no stand-in can then replace."""
 
 
 def _build(*arguments):
@@ -52,8 +54,18 @@ def build_kernels(folder, source, architecture):
     return library
 
 
-def emulated(folder, test, architecture=80):
-    """Calls test(driver) in a process of its own, so that the stand-in stays out of this one."""
+def _require_no_other_driver():
+    try:
+        loaded = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return
+    if not hasattr(loaded, "live_allocations"):
+        raise AnotherDriver("The emulator cannot run in a process that has loaded NVIDIA's libcuda.so.1.")
+
+
+@contextmanager
+def emulating(folder, architecture=80):
+    """Yields a function that reads the driver's counters by name. The stand-in stays loaded for good."""
 
     def build_for_this_processor(source, target, fatbin):
         library = build_kernels(folder, source.read_text(), int(re.search(r"\d+", target)[0]))
@@ -66,18 +78,31 @@ def emulated(folder, test, architecture=80):
         with patch.object(cache, "entries_dir", shared_entries):
             return host_objects(target)
 
-    def run():
-        driver = ctypes.CDLL(str(build_driver(folder)), ctypes.RTLD_GLOBAL)
-        os.environ["EMULATED_ARCHITECTURE"] = str(architecture)  # the GPU is probed in another process
-        os.environ["LD_LIBRARY_PATH"] = str(folder)
-        gpu.host_gpu.cache_clear()
-        with (
-            patch.object(nvcc, "build_fatbin", build_for_this_processor),
-            patch.object(nvcc, "find_nvcc", Path),
-            patch.object(cache, "entries_dir", lambda: folder / "entries"),
-            patch.object(toolchain, "_host_objects", shared_host_objects),
-        ):
-            test(lambda counter: ctypes.c_int.in_dll(driver, counter).value)
+    _require_no_other_driver()
+    ctypes.CDLL(str(build_driver(folder)))
+    driver = ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # the first copy loaded, which artifacts get
+    os.environ["EMULATED_ARCHITECTURE"] = str(architecture)  # the GPU is probed in another process
+    os.environ["LD_LIBRARY_PATH"] = str(folder)
+    gpu.host_gpu.cache_clear()
+    with (
+        patch.object(nvcc, "build_fatbin", build_for_this_processor),
+        patch.object(nvcc, "find_nvcc", Path),
+        patch.object(cache, "entries_dir", lambda: folder / "entries"),
+        patch.object(toolchain, "_host_objects", shared_host_objects),
+    ):
+        yield lambda counter: ctypes.c_int.in_dll(driver, counter).value
 
-    result = attempt(run, 600)
-    assert not isinstance(result, Failure), result.message
+
+def emulated(folder, test, architecture=80, seconds=600):
+    """Calls test(counter) in a process of its own, so that the stand-in stays out of this one.
+
+    It is for tests that need the stand-in itself, and works on a host with a GPU too: see conftest.py.
+    """
+
+    def run():
+        with emulating(folder, architecture) as counter:
+            test(counter)
+
+    _require_no_other_driver()
+    result = attempt(run, seconds)
+    assert not isinstance(result, Failure), result.trace or result.message

@@ -1,4 +1,4 @@
-"""CUDA kernels equal ORT on the emulated GPU, at ragged sizes. KERNEL_EXAMPLES=20 runs a longer search."""
+"""CUDA kernels equal ORT, at ragged sizes. KERNEL_EXAMPLES=20 runs a longer search."""
 
 import os
 
@@ -7,16 +7,17 @@ import pytest
 
 from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.fusion.tuning import Variant
+from kiln.compiler.support import nvcc
 from kiln.gpu import host_gpu
+from kiln.targets import can_run
 from tests.support import build
 from tests.support.attention_spellings import SPELLINGS
-from tests.support.emulated_gpu import emulated
 from tests.support.graphs import SPECIAL, cases, every_pair, normal
 from tests.support.quantized_networks import integer_convolutions, integer_matmuls
 from tests.support.random_kernels import convolution, matmul, views_and_reductions
 from tests.support.seeds import seeds
 
-pytestmark = [pytest.mark.kernels, pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")]
+pytestmark = pytest.mark.kernels
 
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "1"))
 PATHS = [(80, "fp32"), (80, "tf32"), (80, "fp16"), (90, "bf16"), (75, "fp16")]
@@ -29,46 +30,56 @@ def small_integers(*shape, seed=0):
     return np.round(normal(*shape, seed=seed) / 2)
 
 
-def on_emulator(tmp_path, test, architecture=80):
-    def checked(counter):
-        assert host_gpu().architecture == architecture
-        test(counter)
-        assert (counter("overruns"), counter("bank_conflicts")) == (0, 0)
+@pytest.fixture
+def on_device(cuda_device):
+    """Calls test(counter, target). A later GPU runs the architecture's own kernels, if its driver can."""
 
-    emulated(tmp_path, checked, architecture)
+    def run(test, architecture=None):
+        def checked(counter):
+            named = f"cuda-sm_{architecture}"
+            test(counter, named if architecture and can_run(named, nvcc.toolkit()) else "cuda")
+            if counter:
+                assert host_gpu().architecture == (architecture or 80)
+                assert counter("bank_conflicts") == 0
+
+        cuda_device(checked, architecture)
+
+    return run
 
 
-def assert_equal_on_cuda(tmp_path, graph, feeds, hints=None, **options):
-    built = build(graph, tmp_path, hints=hints, target="cuda", **options)
+def assert_equal_on_cuda(tmp_path, target, graph, feeds, hints=None, **options):
+    built = build(graph, tmp_path, hints=hints, target=target, **options)
     for each in feeds:
         built.assert_matches(each)
     return built
 
 
 @pytest.mark.parametrize(("architecture", "precision"), PATHS)
-def test_products_at_random_sizes_tiles_and_splits(tmp_path, architecture, precision):
-    def test(counter):
+def test_products_at_random_sizes_tiles_and_splits(tmp_path, on_device, architecture, precision):
+    def test(counter, target):
         first = 1000 * PATHS.index((architecture, precision))
         for seed in seeds(first, first + EXAMPLES):
             for kind in (matmul, convolution):
                 rng = np.random.default_rng([seed, len(kind.__name__)])
                 variant = Variant(0, int(rng.integers(10)), *rng.choice([0.3, 1.0, 3.0], 2).tolist())
                 assert_equal_on_cuda(
-                    tmp_path, *kind(seed, small_integers), precision=precision, variant=variant
+                    tmp_path, target, *kind(seed, small_integers), precision=precision, variant=variant
                 )
-        assert (counter("mma_instructions") > 0) == (precision != "fp32")
+        if counter:
+            assert (counter("mma_instructions") > 0) == (precision != "fp32")
 
-    on_emulator(tmp_path, test, architecture)
+    on_device(test, architecture)
 
 
 @pytest.mark.parametrize("architecture", [75, 80])
-def test_integer_sums_are_exact(tmp_path, architecture):
-    def test(counter):
+def test_integer_sums_are_exact(tmp_path, on_device, architecture):
+    def test(counter, target):
         for network in (integer_matmuls, integer_convolutions):
-            assert_equal_on_cuda(tmp_path, *network())
-        assert counter("mma_instructions") > 0
+            assert_equal_on_cuda(tmp_path, target, *network())
+        if counter:
+            assert counter("mma_instructions") > 0
 
-    on_emulator(tmp_path, test, architecture)
+    on_device(test, architecture)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +94,11 @@ def test_integer_sums_are_exact(tmp_path, architecture):
     if EXAMPLES == 1
     else [(*path, name) for path in PATHS for name in SPELLINGS],
 )
-def test_attention_is_one_kernel(tmp_path, architecture, precision, name):
+def test_attention_is_one_kernel(tmp_path, on_device, architecture, precision, name):
     spelling = SPELLINGS[name]
 
-    def test(counter):
-        built = build(spelling.model, tmp_path, hints=spelling.hints, target="cuda", precision=precision)
+    def test(counter, target):
+        built = build(spelling.model, tmp_path, hints=spelling.hints, target=target, precision=precision)
         assert built.families.count("attention") == 1
         for feeds in spelling.every_feed():
             if precision == "fp32":
@@ -101,23 +112,25 @@ def test_attention_is_one_kernel(tmp_path, architecture, precision, name):
                 ours, theirs, rtol=0, atol=4 * unit * np.nanmax(abs(theirs), initial=1)
             )
 
-    on_emulator(tmp_path, test, architecture)
+    on_device(test, architecture)
 
 
-def test_rows_and_element_wise_kernels(tmp_path):
+def test_rows_and_element_wise_kernels(tmp_path, on_device):
     long = cases(
         "float[n, 1000] x", "ReduceMax (x)", "ReduceMean (x)", "_flat = Reshape (x, [-1])", "Softmax (_flat)"
     )
 
-    def test(counter):
+    def test(counter, target):
         for seed in seeds(0, 2 * EXAMPLES):
-            assert_equal_on_cuda(tmp_path, *views_and_reductions(seed))
-        assert_equal_on_cuda(tmp_path, long, [{"x": normal(n, 1000)} for n in (9, 1, 20)], "n=1..9..20")
+            assert_equal_on_cuda(tmp_path, target, *views_and_reductions(seed))
+        assert_equal_on_cuda(
+            tmp_path, target, long, [{"x": normal(n, 1000)} for n in (9, 1, 20)], "n=1..9..20"
+        )
 
-    on_emulator(tmp_path, test)
+    on_device(test)
 
 
-def test_maxima_and_minima_pass_nan_on(tmp_path):
+def test_maxima_and_minima_pass_nan_on(tmp_path, on_device):
     graph = cases(
         "float[225] x, float[225] y, float[1, 3, 40] z", "Max (x, y)", "Min (x, y)", "GlobalMaxPool (z)"
     )
@@ -125,24 +138,24 @@ def test_maxima_and_minima_pass_nan_on(tmp_path):
     z[0, 0, 0] = z[0, 1, 39] = np.nan
     feeds = every_pair(SPECIAL, np.float32) | {"z": z}
 
-    def test(counter):
+    def test(counter, target):
         expected = (
             np.maximum(feeds["x"], feeds["y"]),
             np.minimum(feeds["x"], feeds["y"]),
             z.max(2, keepdims=True),
         )
-        for ours, theirs in zip(build(graph, tmp_path, target="cuda").run(feeds), expected, strict=True):
+        for ours, theirs in zip(build(graph, tmp_path, target=target).run(feeds), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs)
 
-    on_emulator(tmp_path, test)
+    on_device(test)
 
 
-def test_an_encoder_keeps_its_activations_narrow_and_shares_launches(tmp_path):
+def test_an_encoder_keeps_its_activations_narrow_and_shares_launches(tmp_path, on_device):
     spelling = SPELLINGS["exported"]
 
-    def test(counter):
+    def test(counter, target):
         wide, narrow = (
-            build(spelling.model, tmp_path, hints=spelling.hints, target="cuda", precision=precision)
+            build(spelling.model, tmp_path, hints=spelling.hints, target=target, precision=precision)
             for precision in ("tf32", "fp16")
         )
         # Keys and values are projected in one launch, and only the two inputs are converted.
@@ -151,15 +164,16 @@ def test_an_encoder_keeps_its_activations_narrow_and_shares_launches(tmp_path):
         wide_bytes, narrow_bytes = (each.kernels[-2].traffic for each in (wide, narrow))
         assert narrow_bytes < 0.55 * wide_bytes
 
-    on_emulator(tmp_path, test)
+    on_device(test, 80)
 
 
-def test_the_plain_schedule_uses_no_special_instruction(tmp_path):
-    def test(counter):
+def test_the_plain_schedule_uses_no_special_instruction(tmp_path, on_device):
+    def test(counter, target):
         for kind in (matmul, convolution):
             assert_equal_on_cuda(
-                tmp_path, *kind(5, small_integers), precision="fp16", disable_passes=["tensor_cores"]
+                tmp_path, target, *kind(5, small_integers), precision="fp16", disable_passes=["tensor_cores"]
             )
-        assert counter("mma_instructions") == 0
+        if counter:
+            assert counter("mma_instructions") == 0
 
-    on_emulator(tmp_path, test)
+    on_device(test)

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from kiln.compiler.frontend.graph.runtime import open_session
-from kiln.gpu import host_gpu
 from tests.support import assert_equal_values, build, model
 from tests.support.decoders import grouped_attention, run_in_place, step
-from tests.support.emulated_gpu import emulated
 from tests.support.graphs import normal
 
 # New tokens, each sequence's length, and the past's.
@@ -45,13 +43,12 @@ def test_group_query_attention(tmp_path, attributes, more):
         built.run(feeds | {"mask": 0 * feeds["mask"]})
 
 
-@pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
-def test_group_query_attention_on_an_emulated_gpu(tmp_path):
+def test_group_query_attention_on_a_gpu(tmp_path, cuda_device):
     def test(_):
         built = build(grouped_attention(", local_window_size = 17", rotated=32), tmp_path, target="cuda")
         built.assert_matches(step(5, [5, 2], 0), step(1, [70, 33], 80))
 
-    emulated(tmp_path, test)
+    cuda_device(test)
 
 
 @pytest.mark.parametrize(("mode", "starts"), [("linear", [0, 37]), ("circular", [0, 40])])

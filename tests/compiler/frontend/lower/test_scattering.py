@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from kiln.gpu import host_gpu
 from tests.support import assert_compiles, build, model
-from tests.support.emulated_gpu import emulated
 
 SCATTERS = """
 g (float[n, 20] x, int64[m, 1] rows, float[m, 20] u, int64[m, 20] at)
@@ -43,10 +41,8 @@ def test_scatters_apply_repeated_positions_in_order(tmp_path):
         built.run(scatter_feed(5, 9) | {"rows": np.full((9, 1), 5)})
 
 
-@pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
-def test_scatters_on_the_emulated_gpu(tmp_path):
-    def test(counter):
+def test_scatters_on_a_gpu(tmp_path, cuda_device):
+    def test(_):
         build(model(SCATTERS), tmp_path, target="cuda").assert_matches(scatter_feed(5, 9), scatter_feed(3, 0))
-        assert counter("overruns") == 0
 
-    emulated(tmp_path, test)
+    cuda_device(test)

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from kiln.gpu import host_gpu
 from tests.support import assert_compiles, build
-from tests.support.emulated_gpu import emulated
 from tests.support.graphs import SPECIAL, cases, integers, normal
 
 
@@ -96,12 +94,10 @@ def test_on_the_cpu(example, tmp_path):
     assert_compiles(graph, tmp_path, *feeds)
 
 
-@pytest.mark.skipif(host_gpu() is not None, reason="this host has a GPU")
 @pytest.mark.parametrize("example", [scans, states, adaptive_boxes])
-def test_on_the_emulated_gpu(example, tmp_path):
-    def test(counter):
+def test_on_a_gpu(example, tmp_path, cuda_device):
+    def test(_):
         graph, feeds = example()
         build(graph, tmp_path, target="cuda").assert_matches(*feeds)
-        assert counter("overruns") == 0
 
-    emulated(tmp_path, test)
+    cuda_device(test)
