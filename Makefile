@@ -19,7 +19,7 @@ test-gpu: require-gpu $(VENV)/.extra-dev $(VENV)/.extra-cuda
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 require-gpu: | $(BIN)/pip
-	@$(BIN)/python -P kiln/gpu.py >/dev/null 2>&1 || { echo "make test-gpu needs an NVIDIA GPU with a working \
+	@$(BIN)/python -P kiln/target/gpu.py >/dev/null 2>&1 || { echo "make test-gpu needs an NVIDIA GPU with a working \
 	driver, and found none. Without one, make test test-kernels runs these tests on the emulator." >&2; exit 1; }
 
 # For conformance and fuzz. TARGET=cuda takes this host's GPU, which needs nvcc, or else the emulator.

@@ -30,8 +30,8 @@ from benchmarks.service import Compiled, ServiceError, compile_over_http, privat
 from benchmarks.zoo import ZOO, Feeds, ZooError, ZooModel, add_model_argument, add_sizes_argument
 from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.errors import KilnError
-from kiln.targets import core_count, processor_name
+from kiln.base.errors import KilnError
+from kiln.target import core_count, processor_name
 
 
 @dataclass

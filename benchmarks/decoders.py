@@ -20,8 +20,8 @@ from benchmarks.measure import print_table
 from benchmarks.zoo import CACHE_DIR
 from kiln.artifact import REPORT_FILE
 from kiln.compiler.measure.roofs import measure_roofs
-from kiln.report import Report
-from kiln.targets import processor_name, resolve_target
+from kiln.spec.report import Report
+from kiln.target import canonical_target, processor_name, resolve_target, targets_in
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG_FILE = "genai_config.json"
@@ -169,7 +169,7 @@ def main() -> int:
     )
     print_table(_row(name, rates, results["Kiln"]) for name, rates in results.items())
     read = step_bytes * statistics.median(decode for _, decode in results["Kiln"])
-    _, roof = measure_roofs(resolve_target(settings.target), threads)
+    _, roof = measure_roofs(resolve_target(targets_in(canonical_target(settings.target))[-1]), threads)
     print(f"\nDecoding reads {read / 1e9:.1f} GB/s, {read / roof:.0%} of the {roof / 1e9:.1f} GB/s roof")
     return 0 if distance < MOST_DIVERGENCE else 1
 

@@ -16,7 +16,7 @@ from benchmarks.service import compile_over_http, private_service
 from benchmarks.zoo import Images, Tokens, ZooModel, add_model_argument, add_sizes_argument
 from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.targets import core_count
+from kiln.target import core_count
 
 CALIBRATED, QDQ = "int8-calibrated", "int8-qdq"  # The second is the rivals' own file, compiled as it is.
 PRECISIONS = ("fp16", "bf16", "int8", CALIBRATED, QDQ)

@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks.published import VOICE, VOICES, spoken_sentence
 from benchmarks.zoo import Feeds
 from kiln.artifact import REPORT_FILE
-from kiln.report import Report
+from kiln.spec.report import Report
 
 
 @dataclass(frozen=True)

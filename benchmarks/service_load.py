@@ -21,10 +21,10 @@ import onnx
 from sqlalchemy import insert
 
 from benchmarks.service import ServiceError, running_service
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store import schema
 from kiln.store.database import open_database
-from kiln.targets import core_count, processor_name, runnable_targets
+from kiln.target import Target, core_count, processor_name, runnable_levels
 
 REPEATS = 3
 JOB_SECONDS = 100
@@ -117,7 +117,7 @@ def resident_bytes(pid: int) -> int:
 def upload(http: httpx2.Client, pid: int, megabytes: int) -> tuple[int, float]:
     """The most that the API's memory grows while it takes a file of this size, and the seconds."""
     # No worker here takes this target, so nothing opens the file, which is not a model.
-    target = "x86-64-v3" if "aarch64" in runnable_targets() else "aarch64"
+    target = "x86-64-v3" if Target.named("aarch64") in runnable_levels() else "aarch64"
     boundary = uuid.uuid4().hex
     part = f"--{boundary}\r\nContent-Disposition: form-data; name="
     megabyte = random.Random(0).randbytes(10**6)

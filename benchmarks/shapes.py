@@ -10,8 +10,8 @@ from benchmarks.service import compile_over_http, private_service
 from benchmarks.zoo import ZooModel, add_model_argument
 from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.report import Report
-from kiln.targets import core_count
+from kiln.spec.report import Report
+from kiln.target import core_count
 
 LEAST_COMPILED_SHARE = 0.95
 CANDIDATES = ((2, 2), (5, 11), (4, 70), (6, 19), (2, 333), (7, 5))

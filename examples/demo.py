@@ -10,7 +10,7 @@ from benchmarks.zoo import ZOO, ZooError, ZooModel
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.cli.progress import showing_progress
 from kiln.cli.terminal import say
-from kiln.targets import core_count, processor_name
+from kiln.target import core_count, processor_name
 
 PAIRS = 40
 

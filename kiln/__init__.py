@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING
 __all__ = ["Client", "FolderJob", "Job", "KilnError", "LocalJob", "Report", "autoload", "compile", "load"]
 
 if TYPE_CHECKING:
+    from kiln.artifact.hook import autoload
+    from kiln.artifact.loading import load
+    from kiln.base.errors import KilnError
     from kiln.client import Client, Job
-    from kiln.errors import KilnError
     from kiln.folder import FolderJob
-    from kiln.hook import autoload
-    from kiln.loading import load
     from kiln.local import LocalJob, compile
-    from kiln.report import Report
+    from kiln.spec.report import Report
 else:
     _MODULES = {
         "Client": "client",
         "FolderJob": "folder",
         "Job": "client",
-        "KilnError": "errors",
+        "KilnError": "base.errors",
         "LocalJob": "local",
-        "Report": "report",
-        "autoload": "hook",
+        "Report": "spec.report",
+        "autoload": "artifact.hook",
         "compile": "local",
-        "load": "loading",
+        "load": "artifact.loading",
     }
 
     def __getattr__(name: str) -> object:

@@ -7,8 +7,8 @@ import zipfile
 import pytest
 
 from kiln.artifact import HostRequirements, ShapeRange, pack, unpack, verify_checksums, write_manifest
-from kiln.errors import ArtifactError
-from kiln.report import Check, FallbackNode, Report, Summary
+from kiln.base.errors import ArtifactError
+from kiln.spec.report import Check, FallbackNode, Report, Summary
 
 FILES = {"model.onnx": b"graph", "kernels.so": b"machine code", "debug/lowered.txt": b"ir"}
 

@@ -15,7 +15,7 @@ import pytest
 import yaml
 from sqlalchemy import text
 
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store.database import open_database
 from tests.support.servers import free_port, not_installed, postgres_programs, private_postgres
 from tests.support.service import (

@@ -1,9 +1,9 @@
 import onnx
 import pytest
 
-from kiln.errors import InvalidModelError
-from kiln.external_data import locations, place_by_base_name
-from kiln.file_search import contains
+from kiln.base.errors import InvalidModelError
+from kiln.base.file_contents import contains
+from kiln.spec.external_data import locations, place_by_base_name
 
 
 def model_naming(folder, *names):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.errors import InvalidHintsError
-from kiln.hints import MAX_SIZE, MAX_TEXT_LENGTH, Extent, format_hints, hints_to_json, parse_hints
+from kiln.base.errors import InvalidHintsError
+from kiln.spec.hints import MAX_SIZE, MAX_TEXT_LENGTH, Extent, format_hints, hints_to_json, parse_hints
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

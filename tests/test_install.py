@@ -89,7 +89,7 @@ PROVIDER_EXTRAS = "[cuda,cudnn]"
 INSTALLED_RUNTIME = """if True:
     import json, onnxruntime
     from importlib import metadata
-    from kiln.compiler.frontend.graph.runtime import has_cuda_provider
+    from kiln.compiler.frontend.ort.sessions import has_cuda_provider
     from kiln.compiler.support.nvcc import find_nvcc
     extras = metadata.metadata("onnxruntime-gpu").get_all("Provides-Extra")
     builds = sorted(set(metadata.packages_distributions()["onnxruntime"]))

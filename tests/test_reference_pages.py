@@ -2,8 +2,8 @@ import re
 
 from kiln.artifact import FORMAT_VERSION, Manifest
 from kiln.compiler.commands.verify import Verification
-from kiln.compiler.frontend.graph import preparation, reading
-from kiln.report import Report
+from kiln.compiler.frontend.load import preparation, reading
+from kiln.spec.report import Report
 from tests.support import options_page
 
 ARTIFACT_PAGE = options_page.PAGE.with_name("artifact.md").read_text(encoding="utf-8")

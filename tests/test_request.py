@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from kiln.errors import InvalidHintsError, InvalidOptionsError, InvalidTargetError, KilnError
-from kiln.hints import Extent
-from kiln.options import Options
-from kiln.request import CompileRequest
+from kiln.base.errors import InvalidHintsError, InvalidOptionsError, InvalidTargetError, KilnError
+from kiln.spec.hints import Extent
+from kiln.spec.options import Options
+from kiln.spec.request import CompileRequest
 
 
 @pytest.mark.parametrize("blank", [None, "", " \n"])
@@ -110,7 +110,7 @@ def test_errors_cross_process_boundaries(error):
 
 
 def test_the_shared_types_import_nothing_heavy():
-    script = "import sys, kiln.request, kiln.artifact; print(*sys.modules)"
+    script = "import sys, kiln.spec.request, kiln.artifact; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not {"tvm", "onnx", "onnxruntime", "numpy"} & set(loaded.split())
 

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
-from kiln import targets
-from kiln.errors import InvalidTargetError
+from kiln import target as targets
+from kiln.base.errors import InvalidTargetError
+from kiln.target import host as probe
+from tests.support.targets import resolved, runnable_names
 
 NEHALEM = "fpu sse2 cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"
 HASWELL = f"{NEHALEM} abm avx avx2 bmi1 bmi2 f16c fma movbe xsave"
@@ -13,8 +15,8 @@ SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
 @pytest.fixture
 def host(monkeypatch):
     def pretend(machine, cpuinfo):
-        monkeypatch.setattr(targets.platform, "machine", lambda: machine)
-        monkeypatch.setattr(targets, "_cpuinfo", lambda: cpuinfo)
+        monkeypatch.setattr(probe.platform, "machine", lambda: machine)
+        monkeypatch.setattr(probe, "_cpuinfo", lambda: cpuinfo)
 
     return pretend
 
@@ -30,25 +32,25 @@ def host(monkeypatch):
 )
 def test_cpu_is_the_best_level_with_every_feature(host, flags, levels):
     host("x86_64", {"flags": flags})
-    assert targets.runnable_targets() == tuple(f"x86-64-v{level}" for level in levels)
-    assert targets.resolve_target("cpu") == f"x86-64-v{levels[0]}"
+    assert runnable_names() == tuple(f"x86-64-v{level}" for level in levels)
+    assert resolved("cpu").name == f"x86-64-v{levels[0]}"
 
 
 def test_an_arm_host(host):
     host("aarch64", {"CPU implementer": "0x41", "CPU part": "0xd0c"})
-    assert targets.resolve_target("cpu") == "aarch64"
+    assert resolved("cpu").name == "aarch64"
     assert "0xd0c" in targets.processor_name()
 
 
 def test_a_host_below_every_level_can_still_name_a_target(host):
     host("x86_64", {"flags": "fpu sse2", "model name": "Athlon 64"})
-    assert targets.resolve_target(" ARM64\n") == "aarch64"
+    assert resolved(" ARM64\n").name == "aarch64"
     with pytest.raises(InvalidTargetError, match="Athlon 64"):
-        targets.resolve_target("cpu")
+        resolved("cpu")
 
 
 def test_this_host_runs_a_target():
-    assert targets.resolve_target(None) in targets.CPU_TARGETS
+    assert resolved(None).name in targets.LEVELS
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_a_wrong_target_is_explained(name, cause):
 )
 def test_cores_follow_the_containers_quota(monkeypatch, tmp_path, quota, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    monkeypatch.setattr(targets, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(probe, "_CPU_QUOTA", tmp_path / "cpu.max")
     if quota:
         (tmp_path / "cpu.max").write_text(quota + "\n")
     assert targets.core_count() == cores
@@ -72,12 +74,12 @@ def test_cores_follow_the_containers_quota(monkeypatch, tmp_path, quota, cores):
 
 def test_features_need_not_form_a_ladder(host):
     host("x86_64", {"flags": f"{HASWELL} avx_vnni"})
-    assert (targets.resolve_target("cpu"), targets.resolve_target("cpu", "int8")) == (
+    assert (resolved("cpu").name, resolved("cpu", "int8").name) == (
         "x86-64-v3",
         "x86-64-v3-vnni",
     )
     host("x86_64", {"flags": f"{SKYLAKE} avx512_vnni"})
-    assert targets.runnable_targets() == ("x86-64-v4-vnni", "x86-64-v4", "x86-64-v3", "x86-64-v2")
+    assert runnable_names() == ("x86-64-v4-vnni", "x86-64-v4", "x86-64-v3", "x86-64-v2")
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ from kiln.artifact import DATA_FILE, LIBRARY_FILE, MODEL_FILE, REPORT_FILE
 from kiln.compiler.pipeline import compile_model
 from kiln.compiler.support.cache import cache_dir
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.report import Report
-from kiln.request import CompileRequest
+from kiln.spec.report import Report
+from kiln.spec.request import CompileRequest
 
 BUILD_SECONDS = 1800
 CALIBRATION_SEEDS = range(100, 104)  # The second half's inputs have other seeds.

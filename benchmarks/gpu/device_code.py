@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.compiler.support.nvcc import find_nvcc
-from kiln.report import KernelCall
+from kiln.spec.report import KernelCall
 
 OPERAND_TYPES = {"tf32": {"tf32"}, "fp16": {"f16"}, "bf16": {"bf16"}, "int8": {"s8", "u8"}}
 # What is left is for products too thin to fill a tile, such as a classifier's.

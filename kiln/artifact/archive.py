@@ -9,7 +9,7 @@ from pathlib import Path
 from kiln.artifact.installing import install, staging
 from kiln.artifact.layout import MANIFEST_FILE, named
 from kiln.artifact.manifest import FETCH_AGAIN, Manifest, files_in, parse_manifest, verify_checksums
-from kiln.errors import ArtifactError
+from kiln.base.errors import ArtifactError
 
 
 def pack(directory: Path, zip_path: Path) -> None:

@@ -15,7 +15,7 @@ from kiln.artifact.layout import (
     named,
 )
 from kiln.artifact.manifest import Manifest, manifests_in, read_manifest
-from kiln.errors import ArtifactError
+from kiln.base.errors import ArtifactError
 
 
 def require_room(directory: Path, name: str | None = None) -> None:

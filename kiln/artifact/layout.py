@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.errors import ArtifactError, quote
+from kiln.base.errors import ArtifactError, quote
 
 DEFAULT_NAME = "model"
 
@@ -19,7 +19,7 @@ HOOK_FILE = "kiln_autoload.py"  # The artifacts in a folder share it.
 
 
 def named(file: str, name: str | None) -> str:
-    """What the default artifact's file is called in one of this name. kiln/hook.py knows this too."""
+    """What the default artifact's file is called in one of this name. hook.py knows this too."""
     if name in (None, DEFAULT_NAME) or file == HOOK_FILE:
         return file
     return f"{name}{file.removeprefix(DEFAULT_NAME)}" if file in (MODEL_FILE, DATA_FILE) else f"{name}.{file}"

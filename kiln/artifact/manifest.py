@@ -9,9 +9,10 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, ValidationError
 
 from kiln.artifact.layout import DEFAULT_NAME, HOOK_FILE, MANIFEST_FILE, Artifact, artifacts_in, named
-from kiln.errors import ArtifactError, quote
-from kiln.file_names import is_artifact_name
-from kiln.report import Record
+from kiln.base.errors import ArtifactError, quote
+from kiln.base.file_names import is_artifact_name
+from kiln.spec.report import Record
+from kiln.target import Target
 
 # An artifact of the default name still has format 1, so that earlier releases read it.
 FORMAT_VERSION = 2
@@ -63,8 +64,8 @@ class HostRequirements(Record):
     """The same on a later generation, for which the driver compiles the kernels. This is nvcc's version."""
 
     @property
-    def whole_target(self) -> str:
-        return ",".join(self.levels) or self.target
+    def targets(self) -> tuple[Target, ...]:
+        return tuple(map(Target.named, self.levels or [self.target]))
 
 
 class ShapeRange(Record):

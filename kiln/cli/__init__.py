@@ -37,7 +37,7 @@ class _Kiln(TyperGroup):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from kiln.versions import package_version
+        from kiln.base.versions import package_version
 
         typer.echo(f"kiln {package_version('onnx-kiln')}")
         raise typer.Exit

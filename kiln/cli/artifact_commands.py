@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kiln.artifact import MODEL_FILE, Artifact
+from kiln.base.errors import InvalidModelError, InvalidRequestError, KilnError
 from kiln.cli import flags
 from kiln.cli.summary import counted, first_few, milliseconds, require_speedup
 from kiln.cli.terminal import Row, as_data, printable, say, say_json, say_rows
-from kiln.errors import InvalidModelError, InvalidRequestError, KilnError
 from kiln.folder import artifacts_under
 from kiln.folder.index import read_index
 from kiln.folder.interface import Interface, require_takers
-from kiln.options import Options
-from kiln.submission import existing_file
+from kiln.spec.options import Options
+from kiln.spec.submission import existing_file
 
 if TYPE_CHECKING:
     from kiln.compiler.commands.profile import Profile

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kiln.report import FallbackNode
+from kiln.spec.report import FallbackNode
 
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\d+\.\d+x""")  # a tensor's name, or a partition's speed
 

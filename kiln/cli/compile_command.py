@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from kiln import artifact
+from kiln.base.errors import InvalidRequestError, KilnError
 from kiln.cli import flags
 from kiln.cli.folder_command import compile_folder
 from kiln.cli.progress import showing_progress
 from kiln.cli.summary import conclude
 from kiln.cli.terminal import as_data, say, say_json
-from kiln.errors import InvalidRequestError, KilnError
 from kiln.folder import ModelFolder, read_source
 
 

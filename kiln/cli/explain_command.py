@@ -9,8 +9,8 @@ from kiln.cli import flags
 from kiln.cli.causes import Cause, by_cause
 from kiln.cli.summary import cause_line, census, precision_rows, share_compiled
 from kiln.cli.terminal import Row, as_data, say, say_json, say_rows
-from kiln.report import Node, Report, Tensor
-from kiln.submission import Submission
+from kiln.spec.report import Node, Report, Tensor
+from kiln.spec.submission import Submission
 
 _MOST_TENSORS, _MOST_PARTITIONS, _MOST_CAUSES, _MOST_PLACES = 3, 3, 4, 2  # so that it fits a screen
 

@@ -8,8 +8,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
+from kiln.base.errors import KilnError
 from kiln.cli.terminal import say, say_json
-from kiln.errors import KilnError
 
 
 class ExitCode(IntEnum):

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.errors import InvalidHintsError, InvalidOptionsError, InvalidRequestError, KilnError, quote
-from kiln.hints import Extent, parse_hints
-from kiln.options import Options
-from kiln.submission import read_text
+from kiln.base.errors import InvalidHintsError, InvalidOptionsError, InvalidRequestError, KilnError, quote
+from kiln.spec.hints import Extent, parse_hints
+from kiln.spec.options import Options
+from kiln.spec.submission import read_text
 
 
 def _speedup(text: str) -> float:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from kiln.artifact import HOOK_FILE
+from kiln.base.errors import KilnError
 from kiln.cli.progress import showing_progress
 from kiln.cli.summary import first_few, require_speedup, summary_rows
 from kiln.cli.terminal import as_data, say, say_json, say_rows
-from kiln.errors import KilnError
 from kiln.folder import FolderJob, ModelFolder
 
 

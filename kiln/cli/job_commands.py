@@ -16,14 +16,14 @@ from rich.table import Table
 from rich.text import Text
 
 from kiln import artifact
+from kiln.base.errors import KilnError
 from kiln.cli import flags
 from kiln.cli.failures import Command, ResultError
 from kiln.cli.progress import showing_progress
 from kiln.cli.summary import conclude, summary_rows
 from kiln.cli.terminal import Row, as_data, printable, say, say_json, say_rows
 from kiln.client import Client, Job
-from kiln.errors import KilnError
-from kiln.job import State
+from kiln.spec.job import State
 
 _LOCAL_SERVER = "http://localhost:8000"
 _LOG_POLL_SECONDS = 1.0

@@ -9,7 +9,7 @@ import rich.progress
 from rich.console import Console, RenderableType
 
 from kiln.cli.terminal import printable, say
-from kiln.submission import DOWNLOAD, UPLOAD, Progress
+from kiln.spec.submission import DOWNLOAD, UPLOAD, Progress
 
 _TUNE = "tune"
 _STEPS_OF_A_TRANSFER = 4

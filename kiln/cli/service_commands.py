@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kiln.logs import log_to_stderr
+from kiln.base.logs import log_to_stderr
 
 if TYPE_CHECKING:
-    from kiln.settings import Settings
+    from kiln.spec.settings import Settings
 
 Host = Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")]
 Port = Annotated[
@@ -53,7 +53,7 @@ def worker(data_dir: DataDir = None) -> None:
 
 
 def _start(**flags: object) -> "Settings":
-    from kiln.settings import Settings
+    from kiln.spec.settings import Settings
 
     settings = Settings.load(**flags)
     log_to_stderr(settings.log_format)

@@ -9,7 +9,7 @@ from kiln.artifact import LIBRARY_FILE, MODEL_FILE, REPORT_FILE, named
 from kiln.cli.causes import Cause, by_cause
 from kiln.cli.failures import ResultError
 from kiln.cli.terminal import Row, as_data, say, say_json, say_rows
-from kiln.report import Node, Report
+from kiln.spec.report import Node, Report
 
 _MOST_NAMES = _MOST_REASONS = 5
 _COMPARED = {"model": "the whole model was compared", "partitions": "only the partitions could be compared"}

@@ -10,15 +10,24 @@ from urllib.parse import quote as url_quote
 
 from pydantic import PrivateAttr
 
-from kiln import job as records
+from kiln.base.errors import KilnError
 from kiln.client.connection import Connection
 from kiln.client.download import download
 from kiln.client.upload import multipart
-from kiln.errors import KilnError
 from kiln.folder import FolderJob, ModelFolder, read_source
-from kiln.options import Options
-from kiln.report import Report
-from kiln.submission import QUEUED, Progress, Shapes, StrPath, Submission, Target, TextOrMapping, no_progress
+from kiln.spec import job as records
+from kiln.spec.options import Options
+from kiln.spec.report import Report
+from kiln.spec.submission import (
+    QUEUED,
+    Progress,
+    Shapes,
+    StrPath,
+    Submission,
+    Target,
+    TextOrMapping,
+    no_progress,
+)
 
 _WATCHING_SECONDS, _WAITING_SECONDS = 0.3, 30.0  # for one poll, with and without someone to show it to
 _STOPPING_SECONDS = 10.0

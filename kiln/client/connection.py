@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import httpx2
 from pydantic import BaseModel, ValidationError
 
-from kiln.errors import KilnError, quote
+from kiln.base.errors import KilnError, quote
 
 _TIMEOUT = httpx2.Timeout(120, connect=10)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0

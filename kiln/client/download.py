@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kiln import artifact
+from kiln.base.errors import ArtifactError
 from kiln.client.connection import Connection, PassingError
-from kiln.errors import ArtifactError
-from kiln.job import ArtifactLink
-from kiln.submission import DOWNLOAD, Progress
+from kiln.spec.job import ArtifactLink
+from kiln.spec.submission import DOWNLOAD, Progress
 
 
 def download(

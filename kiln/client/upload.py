@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kiln import external_data
-from kiln.errors import InvalidModelError
-from kiln.hints import format_hints
-from kiln.submission import UPLOAD, Progress, Submission, existing_file
+from kiln.base.errors import InvalidModelError
+from kiln.spec import external_data
+from kiln.spec.hints import format_hints
+from kiln.spec.submission import UPLOAD, Progress, Submission, existing_file
 
 
 class _File:

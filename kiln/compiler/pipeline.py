@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from kiln.base.errors import InvalidTargetError
 from kiln.compiler import check
 from kiln.compiler.check import Checker, Tolerance
 from kiln.compiler.frontend import partition
@@ -25,11 +26,18 @@ from kiln.compiler.search.result import Result
 from kiln.compiler.search.rounds import search, search_quantised
 from kiln.compiler.support import nvcc
 from kiln.compiler.support.progress import Progress, StageClock
-from kiln.errors import InvalidTargetError
-from kiln.options import QUANTISED, Options
-from kiln.report import Report, ReportWarning
-from kiln.request import CompileRequest, require_precision
-from kiln.targets import can_run, core_count, is_gpu, levels_of, outdated_driver, resolve_target
+from kiln.spec.options import QUANTISED, Options
+from kiln.spec.report import Report, ReportWarning
+from kiln.spec.request import CompileRequest, require_precision
+from kiln.target import (
+    CPU,
+    Target,
+    can_run,
+    core_count,
+    joined_name,
+    outdated_driver,
+    resolve_target,
+)
 
 
 def compile_model(
@@ -45,7 +53,7 @@ def compile_model(
     """Write the unpacked artifact into `out_dir`. This forks, so call it from a process without threads."""
     options, stage = request.options, StageClock(progress)
     stopwatch = replace(stopwatch, waiting=stage.waiting)
-    _target(request, needs=None)  # Refuse what can be refused without loading.
+    _targets(request, needs=None)  # Refuse what can be refused without loading.
     out_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
         scratch = Path(folder)
@@ -54,8 +62,9 @@ def compile_model(
             blocked = partition.blocklisted(graph, options)
             given = check.read_samples(graph, samples)
             graph = check.with_usual_sizes(graph, options, given)
-            on_gpu = is_gpu(request.target)
-            selection = precision.choose(graph, options, blocked, has_samples=bool(given), on_gpu=on_gpu)
+            selection = precision.choose(
+                graph, options, blocked, has_samples=bool(given), device=request.device
+            )
             builder = _builder(graph, request, scratch, stopwatch)
 
         checker, head_start = with_head_start(
@@ -81,7 +90,7 @@ def compile_model(
 def _builder(graph: Graph, request: CompileRequest, scratch: Path, stopwatch: Stopwatch) -> ArtifactBuilder:
     """It starts from the schedules that earlier searches on this kind of processor found."""
     options = request.options
-    levels = levels_of(_target(request, _dot_products(graph, options)))
+    levels = _targets(request, _dot_products(graph, options))
     target = max(levels, key=lambda level: (can_run(level), levels.index(level)))
     others, threads = tuple(level for level in levels if level != target), options.threads or core_count()
     builder = ArtifactBuilder(graph, options, target, threads, scratch, stopwatch, other_levels=others)
@@ -93,8 +102,8 @@ def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[check.Case
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:
         precision.require_float16_outputs(reference)
-    levels = (builder.target, *filter(can_run, builder.other_levels))
-    reference = replace(check.measure_sizes(graph, reference), on_gpu=is_gpu(builder.target), levels=levels)
+    levels = tuple(level.name for level in (builder.target, *filter(can_run, builder.other_levels)))
+    reference = replace(check.measure_sizes(graph, reference), device=builder.target.device, levels=levels)
     graph = check.with_measured_sizes(graph, reference)
     return Checker(graph, reference, Tolerance(options.rtol, options.atol))
 
@@ -107,7 +116,7 @@ def _write(result: Result, directory: Path) -> Result:
     write_vectors(vectors, usual, directory)
     if builder.options.format == "tvm":
         add_tvm_module(builder, checker if result.whole else None, result.plan, directory)
-    if is_gpu(builder.target):
+    if builder.target.device != CPU:
         add_portable_check(vectors, usual, directory)
     if builder.options.debug:
         return replace(result, findings=with_reproducers(checker, result.findings, directory))
@@ -121,20 +130,21 @@ def _dot_products(graph: Graph, options: Options) -> str | None:
     return "int8" if options.precision == "int4" or has_byte_products(graph) else None
 
 
-def _target(request: CompileRequest, needs: str | None) -> str:
-    if request.options.format == "tvm" and is_gpu(request.target):
+def _targets(request: CompileRequest, needs: str | None) -> list[Target]:
+    if request.options.format == "tvm" and not request.device.runs_tvm_modules:
         raise InvalidTargetError(
             'format "tvm" is for CPU targets. Choose one, or leave the format at "onnx".'
         )
-    target = resolve_target(request.target, needs)
-    require_precision(target, request.options.precision)
-    if request.options.verify and is_gpu(target) and (problem := outdated_driver(target, nvcc.toolkit())):
+    targets = [resolve_target(target, needs) for target in request.targets]
+    toolkit = nvcc.toolkit() if request.options.verify and request.device.needs_nvcc else None
+    require_precision(targets, request.options.precision)
+    if problem := outdated_driver(targets[0], toolkit):
         raise InvalidTargetError(
             f"{problem} Upgrade the driver, install an older nvcc, or set the option verify to false."
         )
-    if request.options.verify and not can_run(target):
+    if request.options.verify and not any(map(can_run, targets)):
         raise InvalidTargetError(
-            f"This host cannot run {target}, so it cannot check the artifact. Compile on a host that can, "
-            "or set the option verify to false."
+            f"This host cannot run {joined_name(targets)}, so it cannot check the artifact. Compile on a "
+            "host that can, or set the option verify to false."
         )
-    return target
+    return targets

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kiln import artifact
-from kiln.errors import InvalidModelError
+from kiln.base.errors import InvalidModelError
 
 CONFIG_FILE = "genai_config.json"
 

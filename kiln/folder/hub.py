@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from kiln.errors import InvalidModelError, KilnError, quote
+from kiln.base.errors import InvalidModelError, KilnError, quote
 from kiln.folder.variants import choose_models
 
 _ADDRESS = re.compile(r"hf:/+(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/*(?P<inside>.*?)/*")

@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kiln import artifact
-from kiln.errors import ArtifactError, quote
-from kiln.report import Record
+from kiln.base.errors import ArtifactError, quote
+from kiln.spec.report import Record
 
 INDEX_FILE = "kiln_folder.json"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kiln.errors import (
+from kiln.base.errors import (
     InvalidHintsError,
     InvalidOptionsError,
     InvalidSamplesError,
@@ -14,8 +14,8 @@ from kiln.errors import (
     did_you_mean,
     quote,
 )
-from kiln.hints import ShapeHints
-from kiln.options import Options
+from kiln.spec.hints import ShapeHints
+from kiln.spec.options import Options
 
 
 @dataclass(frozen=True)

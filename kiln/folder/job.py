@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol, Self
 
-from kiln.errors import KilnError
+from kiln.base.errors import KilnError
 from kiln.folder.model_folder import ModelFolder
-from kiln.report import Report
-from kiln.submission import StrPath
+from kiln.spec.report import Report
+from kiln.spec.submission import StrPath
 
 
 class ModelJob(Protocol):

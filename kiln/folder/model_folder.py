@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kiln import artifact
-from kiln.errors import KilnError
+from kiln.base.errors import KilnError
 from kiln.folder.index import INDEX_FILE, Index, installed_files
-from kiln.submission import Progress, Submission
+from kiln.spec.submission import Progress, Submission
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from kiln import artifact, external_data
-from kiln.errors import (
+from kiln import artifact
+from kiln.base.errors import (
     InvalidHintsError,
     InvalidModelError,
     InvalidOptionsError,
@@ -13,17 +13,18 @@ from kiln.errors import (
     LimitExceededError,
     quote,
 )
-from kiln.file_names import safe_name
+from kiln.base.file_names import safe_name
 from kiln.folder import genai, hub
 from kiln.folder.index import INDEX_FILE
 from kiln.folder.interface import Interface, require_takers
 from kiln.folder.model_folder import Member, ModelFolder
 from kiln.folder.variants import choose_models
-from kiln.hints import ShapeHints, parse_hints
-from kiln.options import Options
-from kiln.request import CompileRequest
-from kiln.shape_log import hints_from_log, is_shape_log, logged_artifacts
-from kiln.submission import (
+from kiln.spec import external_data
+from kiln.spec.hints import ShapeHints, parse_hints
+from kiln.spec.options import Options
+from kiln.spec.request import CompileRequest
+from kiln.spec.shape_log import hints_from_log, is_shape_log, logged_artifacts
+from kiln.spec.submission import (
     Shapes,
     StrPath,
     Submission,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from kiln.errors import InvalidModelError, InvalidRequestError, did_you_mean, quote
+from kiln.base.errors import InvalidModelError, InvalidRequestError, did_you_mean, quote
 
 PLAIN = "default"
 

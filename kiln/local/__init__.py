@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from kiln import artifact
 from kiln.folder import FolderJob, Member, ModelFolder, read_source
-from kiln.job import State
 from kiln.local.process import compile_apart
-from kiln.options import Options
-from kiln.report import Report
-from kiln.submission import Progress, Shapes, StrPath, Submission, Target, TextOrMapping, no_progress
+from kiln.spec.job import State
+from kiln.spec.options import Options
+from kiln.spec.report import Report
+from kiln.spec.submission import Progress, Shapes, StrPath, Submission, Target, TextOrMapping, no_progress
 
 
 class LocalJob:

@@ -10,8 +10,8 @@ import traceback
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
+from kiln.base.errors import KilnError
 from kiln.compiler.support.startup import quick_imports
-from kiln.errors import KilnError
 
 _PR_SET_PDEATHSIG = 1
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from kiln.errors import KilnError
-from kiln.report import Report
-from kiln.submission import Progress, Submission
+from kiln.base.errors import KilnError
+from kiln.spec.report import Report
+from kiln.spec.submission import Progress, Submission
 
 _LAST_WORDS = 2000  # characters of what a crashed compiler printed
 

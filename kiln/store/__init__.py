@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store.blobs import Blobs
 from kiln.store.database import open_database
 from kiln.store.doorbell import Doorbell

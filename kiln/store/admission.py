@@ -8,8 +8,8 @@ from sqlalchemy import (
     select,
 )
 
-from kiln.errors import KilnError, quote
-from kiln.job import State
+from kiln.base.errors import KilnError, quote
+from kiln.spec.job import State
 from kiln.store.schema import jobs
 
 

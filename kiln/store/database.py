@@ -11,7 +11,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from kiln.settings import SettingsError
+from kiln.spec.settings import SettingsError
 from kiln.store import postgres
 
 _MIGRATION_LOCK = 0x6B696C6E  # "kiln"

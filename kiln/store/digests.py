@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from kiln.store.files import JobFile, Role
 
 # These options do not change the artifact.

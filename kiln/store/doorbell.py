@@ -11,9 +11,9 @@ from filelock import FileLock
 from kombu.transport import sqlalchemy as sql_transport
 from sqlalchemy import delete, make_url
 
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from kiln.store.workers import Announcement
-from kiln.targets import is_gpu, levels_of
+from kiln.target import CUDA
 
 TASK = "kiln.compile"
 UNVERIFIED_QUEUE = "kiln.unverified"
@@ -44,10 +44,11 @@ def queue_for(request: CompileRequest, live: Iterable[Announcement] = ()) -> str
 
     Of several levels it takes the best that a live worker runs, so that the most are verified.
     """
-    if request.options.verify or request.target == "cuda":  # Only a GPU can say what `cuda` stands for.
-        levels, served = levels_of(request.target), {target for worker in live for target in worker.targets}
+    if request.options.verify or request.target == CUDA.name:  # Only a GPU can say what `cuda` stands for.
+        levels = [target.name for target in request.targets]
+        served = {target for worker in live for target in worker.targets}
         return f"kiln.{next((level for level in reversed(levels) if level in served), levels[0])}"
-    return UNVERIFIED_CUDA_QUEUE if is_gpu(request.target) else UNVERIFIED_QUEUE
+    return UNVERIFIED_CUDA_QUEUE if request.device.needs_nvcc else UNVERIFIED_QUEUE
 
 
 def queues_of(worker: Announcement) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from kiln.disk import write_problem
+from kiln.base.disk import write_problem
 from kiln.store.blobs import CHUNK_BYTES, Blobs, Sink, name_of
 
 

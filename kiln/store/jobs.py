@@ -22,8 +22,8 @@ from sqlalchemy import (
     update,
 )
 
-from kiln.job import State
-from kiln.request import CompileRequest
+from kiln.spec.job import State
+from kiln.spec.request import CompileRequest
 from kiln.store.admission import Admission, admit, check_room
 from kiln.store.blobs import Blob
 from kiln.store.database import Now

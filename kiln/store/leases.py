@@ -16,8 +16,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Engine, and_, exists, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from kiln.job import Notice, State
-from kiln.report import Report
+from kiln.spec.job import Notice, State
+from kiln.spec.report import Report
 from kiln.store.database import Now
 from kiln.store.files import JobFile, attach_files
 from kiln.store.schema import job_logs, jobs, turns, workers

@@ -13,7 +13,7 @@ from typing import Any
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from kiln.settings import SettingsError
+from kiln.spec.settings import SettingsError
 from kiln.store.blobs import CHUNK_BYTES, Blobs, Sink
 
 # S3 takes 10,000 parts, so a file may have 78 GiB. An upload holds about five parts in memory.

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from sqlalchemy.exc import DBAPIError
 
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store import Store
 
 _BATCH = 100

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kiln.errors import KilnError, quote
-from kiln.settings import Settings
+from kiln.base.errors import KilnError, quote
+from kiln.spec.settings import Settings
 from kiln.store.jobs import ANONYMOUS
 from kiln_service import problems
 

@@ -9,7 +9,7 @@ from enum import StrEnum
 from sqlalchemy import RowMapping
 from sqlalchemy.exc import DBAPIError
 
-from kiln.errors import InvalidRequestError
+from kiln.base.errors import InvalidRequestError
 from kiln.store import Store
 from kiln.store.admission import Admission, DuplicateKeyError, JobNotFoundError
 from kiln.store.blobs import LostBlobError

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Depends, FastAPI
 
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln_service import (
     job_routes,

@@ -10,7 +10,7 @@ from anyio import CapacityLimiter, fail_after, to_thread
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.detached import detached
 from kiln_service.access import Caller, Keyring

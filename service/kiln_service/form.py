@@ -5,13 +5,13 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import PurePosixPath
 
-from kiln.errors import InvalidModelError, InvalidRequestError, LimitExceededError, did_you_mean, quote
-from kiln.file_names import safe_name
-from kiln.request import CompileRequest
-from kiln.shape_log import is_shape_log
+from kiln.base.errors import InvalidModelError, InvalidRequestError, LimitExceededError, did_you_mean, quote
+from kiln.base.file_names import safe_name
+from kiln.spec.request import CompileRequest
+from kiln.spec.shape_log import is_shape_log
 from kiln.store.blobs import Blobs, BlobWriter
 from kiln.store.files import JobFile, Role
-from kiln.targets import TARGETS
+from kiln.target import TARGETS
 
 MAX_FILES = 10_000
 MAX_TEXT_BYTES = 2**20

@@ -12,8 +12,8 @@ from fastapi.sse import EventSourceResponse
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.concurrency import run_in_threadpool
 
-from kiln.job import Job, JobPage, State
-from kiln.logs import about_job
+from kiln.base.logs import about_job
+from kiln.spec.job import Job, JobPage, State
 from kiln.store.admission import JobNotFoundError
 from kiln.store.sweeper import delete_unnamed
 from kiln_service.context import CurrentCaller, CurrentService

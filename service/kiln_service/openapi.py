@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from kiln.options import Options
+from kiln.spec.options import Options
 from kiln.store.files import Role
-from kiln.targets import GPU_ARCHITECTURES, TARGETS
+from kiln.target import GPU_ARCHITECTURES, TARGETS, Target
 from kiln_service.form import FILE_PARTS, TEXT_PARTS
 from kiln_service.problems import CODES, HEADERS, MEDIA_TYPE, Problem
 
@@ -52,7 +52,7 @@ def header(name: str, description: str) -> dict[str, object]:
 def upload_body() -> dict[str, object]:
     file = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
     files, text = {"type": "array", "items": file}, {"type": "string", "default": ""}
-    targets = [*TARGETS, *(f"cuda-sm_{number}" for number in GPU_ARCHITECTURES)]
+    targets = [*TARGETS, *(Target.of_gpu(number).name for number in GPU_ARCHITECTURES)]
     # Without a default or an example, Swagger UI fills a part with values of its own making.
     shapes: dict[str, dict[str, Any]] = {
         Role.MODEL: file,

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import exc as sql_errors
 from starlette.exceptions import HTTPException
 
-from kiln.errors import InvalidRequestError, KilnError
+from kiln.base.errors import InvalidRequestError, KilnError
 from kiln.store.database import is_away
 
 MEDIA_TYPE = "application/problem+json"

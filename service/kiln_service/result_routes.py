@@ -8,8 +8,8 @@ from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from kiln.errors import KilnError
-from kiln.report import Report
+from kiln.base.errors import KilnError
+from kiln.spec.report import Report
 from kiln.store.blobs import Blob, LostBlobError
 from kiln.store.files import Role
 from kiln_service import problems

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 
 import uvicorn
 
-from kiln.settings import Settings, SettingsError
+from kiln.spec.settings import Settings, SettingsError
 from kiln.store import Store
 from kiln.store.sweeper import sweeping
 from kiln_service.app import create_app

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from kiln.errors import KilnError
+from kiln.base.errors import KilnError
 from kiln.store.detached import detached
 from kiln.store.leases import MAX_ATTEMPTS
 from kiln_service.context import CurrentService

@@ -9,8 +9,8 @@ from typing import Annotated
 from fastapi import APIRouter, BackgroundTasks, Header, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from kiln.job import Job
-from kiln.logs import about_job
+from kiln.base.logs import about_job
+from kiln.spec.job import Job
 from kiln_service import upload
 from kiln_service.admission import Disposition, admit, check_room
 from kiln_service.context import CurrentCaller, CurrentService, Service

@@ -9,8 +9,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
-from kiln.errors import InvalidRequestError, KilnError, LimitExceededError
-from kiln.settings import Settings
+from kiln.base.errors import InvalidRequestError, KilnError, LimitExceededError
+from kiln.spec.settings import Settings
 from kiln.store.detached import detached
 from kiln_service.form import Form
 

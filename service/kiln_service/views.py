@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from sqlalchemy import RowMapping
 
-from kiln.errors import KilnError
-from kiln.job import WAITING, ArtifactLink, Job, State
-from kiln.options import Options
+from kiln.base.errors import KilnError
+from kiln.spec.job import WAITING, ArtifactLink, Job, State
+from kiln.spec.options import Options
 from kiln.store import Store
 from kiln.store.admission import JobNotFoundError
 from kiln.store.blobs import Blob
 from kiln.store.doorbell import UNVERIFIED_CUDA_QUEUE, queues_of
 from kiln.store.files import Role
 from kiln.store.workers import Announcement
-from kiln.targets import is_gpu
+from kiln.target import Target
 from kiln_service.access import Caller
 
 _JOB_ID = re.compile("[0-9a-f]{32}")
@@ -98,7 +98,7 @@ def _waiting_reason(row: RowMapping, live: Sequence[Announcement]) -> str | None
         return f"Waiting for a free worker. {row['handed_back'] or ''}".strip()
     if row["queue"] == UNVERIFIED_CUDA_QUEUE:
         return "No live worker has nvcc. Install Kiln's cuda extra and g++ on one, and start it again."
-    if is_gpu(row["target"]):
+    if Target.named(row["target"]).device.needs_nvcc:
         return (
             f"No live worker has nvcc and a GPU that runs {row['target']}. Start one that has, or send "
             "the job again for an architecture, such as cuda-sm_90, with the option verify set to false."

@@ -6,7 +6,7 @@ from itertools import islice
 
 from starlette.concurrency import run_in_threadpool
 
-from kiln.job import Job
+from kiln.spec.job import Job
 from kiln.store import Store
 from kiln_service.views import show_jobs
 

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.measure import relative_error, time_pairs
 from benchmarks.zoo import ZOO
-from kiln.hints import parse_hints
+from kiln.spec.hints import parse_hints
 
 
 def test_error_is_a_share_of_each_outputs_own_peak():

@@ -13,10 +13,10 @@ from benchmarks.gpu.bundle import Index, NodeCase, Variant
 from benchmarks.gpu.device_code import inspect_ptx, judge_kernels
 from benchmarks.gpu.originals import write_original
 from benchmarks.gpu.values import Check, sanitize
-from kiln.report import KernelCall
-from kiln.targets import resolve_target
+from kiln.spec.report import KernelCall
 from tests.support import model
 from tests.support.graphs import normal
+from tests.support.targets import resolved
 
 pytestmark = pytest.mark.kernels
 
@@ -77,7 +77,7 @@ def test_the_second_half_passes_right_values_and_fails_wrong_ones(tmp_path, capf
     def test(_):
         folder = root / VARIANT.name
         compile_unverified(
-            root / "minilm" / bundle.ORIGINAL_FILE, folder, resolve_target("cuda"), hints={"b": 2}
+            root / "minilm" / bundle.ORIGINAL_FILE, folder, resolved("cuda").name, hints={"b": 2}
         )
         for name, scale in names.items():
             shutil.copytree(folder, root / name)

@@ -14,11 +14,11 @@ from importlib import metadata
 import onnx
 import pytest
 
+from kiln.base.errors import KilnError
 from kiln.cli import flags
 from kiln.cli.failures import ExitCode
 from kiln.cli.terminal import say, say_rows
-from kiln.errors import KilnError
-from kiln.options import Options
+from kiln.spec.options import Options
 from tests.support.options_page import PAGE
 from tests.support.service import (
     HINTS,

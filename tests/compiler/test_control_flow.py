@@ -6,16 +6,16 @@ import numpy as np
 import onnx
 import pytest
 
+from kiln.base.errors import InvalidOptionsError, InvalidSamplesError
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.profile import profile_artifact
 from kiln.compiler.commands.verify import verify_artifact
-from kiln.compiler.frontend.graph import load_graph
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.lower import registry
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.measure import races
-from kiln.errors import InvalidOptionsError, InvalidSamplesError
-from kiln.report import Timing
-from kiln.request import CompileRequest
+from kiln.spec.report import Timing
+from kiln.spec.request import CompileRequest
 from tests.support import assert_equal_values, compile_artifact, model
 from tests.support.graphs import normal
 

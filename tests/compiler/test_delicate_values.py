@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from onnxruntime.capi import _pybind_state
 
-from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.frontend.lower.float16 import FLOAT16_KERNELS
 from kiln.compiler.frontend.lower.registry import all_rules
-from kiln.targets import resolve_target
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import build, compile_artifact, model
 from tests.support.graphs import normal
+from tests.support.targets import resolved
 
 on_x86 = pytest.mark.skipif(
-    not resolve_target("cpu").startswith("x86"), reason="ORT has other float16 kernels on Arm"
+    not resolved("cpu").name.startswith("x86"), reason="ORT has other float16 kernels on Arm"
 )
 
 

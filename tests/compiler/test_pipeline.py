@@ -3,9 +3,9 @@ import onnx
 import pytest
 
 from kiln import artifact as artifacts
-from kiln.errors import InvalidModelError, InvalidOptionsError, InvalidTargetError, NotFullyCompiledError
-from kiln.report import Report
-from kiln.targets import CPU_TARGETS, runnable_targets
+from kiln.base.errors import InvalidModelError, InvalidOptionsError, InvalidTargetError, NotFullyCompiledError
+from kiln.spec.report import Report
+from kiln.target import LEVELS
 from tests.support import (
     assert_equal_values,
     assert_pipeline_compiles,
@@ -13,9 +13,10 @@ from tests.support import (
     fixed_timer,
     model,
 )
+from tests.support.targets import runnable_names
 
 CHAIN = "g (float[n, 3] x) => (float[n, 3] y) { a = Relu (x)  [middle] b = Tanh (a)  y = Neg (b) }"
-FOREIGN_TARGET = next(target for target in CPU_TARGETS if target not in runnable_targets())
+FOREIGN_TARGET = next(target for target in LEVELS if target not in runnable_names())
 
 
 def normal(*shape):

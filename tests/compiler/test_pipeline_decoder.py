@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import assert_equal_values, compile_artifact, model
 
 LAYERS, HEADS, HEAD, VOCABULARY = 2, 2, 8, 50

@@ -5,9 +5,9 @@ from collections import defaultdict
 import onnx
 
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.request import Options
+from kiln.spec.request import Options
 from tests.support import build
 
 _SECONDS = 600

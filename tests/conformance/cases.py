@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 
 # The suite feeds every operand. Exporters write these, which are shapes or axes, as constants.
 SHAPE_OPERANDS = {

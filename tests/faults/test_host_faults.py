@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from kiln.base.errors import DiskError
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.pipeline import compile_model
 from kiln.compiler.support import cache
-from kiln.errors import DiskError
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from kiln.store.folder import FolderBlobs
 from tests.support.service import HINTS, KILN, assert_compiled_and_right
 

@@ -14,8 +14,8 @@ import pytest
 import kiln
 from kiln.folder import read_source
 from kiln.folder.variants import choose_models
-from kiln.hints import Extent
-from kiln.options import Options
+from kiln.spec.hints import Extent
+from kiln.spec.options import Options
 from tests.support import model
 from tests.support.graphs import normal
 from tests.support.service import KILN

@@ -9,13 +9,13 @@ import onnx
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler import link
 from kiln.compiler.frontend import lower, partition
-from kiln.compiler.frontend.graph import load_graph
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.frontend.partition.dataflow import is_folded
 from kiln.compiler.ir.program_builder import Unsupported
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.request import CompileRequest
-from kiln.targets import resolve_target
+from kiln.spec.request import CompileRequest
+from tests.support.targets import resolved
 
 _REQUEST = CompileRequest.parse(None, "cpu", {"keep": "all"})
 _SECONDS = 600
@@ -53,7 +53,7 @@ def _build(cases, folder, target):
     if not compiled:
         return lowered
     usual = {symbol: size for each in compiled for symbol, size in each.graph.usual.items()}
-    settings = link.BuildSettings(resolve_target(target, "int8"), _THREADS, usual)
+    settings = link.BuildSettings(resolved(target, "int8"), _THREADS, usual)
     library = link.build_library([each.program for each in compiled], settings, folder / LIBRARY_FILE)
     for each, op in zip(compiled, library.ops, strict=True):
         inputs, outputs = tuple(each.program.inputs), each.plan.groups[0].outputs

@@ -3,7 +3,7 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from kiln.settings import Settings, SettingsError
+from kiln.spec.settings import Settings, SettingsError
 from kiln_service.app import create_app
 from kiln_service.server import listen
 from tests.support.stand_in import accepted, assert_problem, post, stored_blobs, succeed

@@ -7,9 +7,9 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from kiln.options import Options
-from kiln.report import Report, Summary
-from kiln.request import CompileRequest
+from kiln.spec.options import Options
+from kiln.spec.report import Report, Summary
+from kiln.spec.request import CompileRequest
 from kiln.store.files import JobFile, Role
 from kiln.store.workers import Announcement
 from kiln_service.problems import CODES

@@ -9,8 +9,8 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event
 
-from kiln.job import Notice
-from kiln.settings import Settings
+from kiln.spec.job import Notice
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.files import Role
 from kiln.store.leases import Standing

@@ -13,10 +13,10 @@ import pytest
 import schemathesis
 from schemathesis import checks
 
+from kiln.base.errors import KilnError
 from kiln.client import Client
-from kiln.errors import KilnError
-from kiln.job import Notice
-from kiln.settings import Settings
+from kiln.spec.job import Notice
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from tests.support.service import KILN, eventually, serving
 from tests.support.stand_in import MODEL, accepted, stored_blobs, succeed

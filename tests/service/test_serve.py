@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from kiln.compiler.support.nvcc import nvcc_version
-from kiln.gpu import host_gpu
+from kiln.target.gpu import host_gpu
 from tests.support.service import PIXELS, assert_job_gives_right_artifact, finish, save_model, submit
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import redis
 
-from kiln.settings import Settings, SettingsError
+from kiln.spec.settings import Settings, SettingsError
 from kiln.store.doorbell import Doorbell
 from tests.support.servers import free_port, not_installed, self_signed
 from tests.support.service import eventually, running

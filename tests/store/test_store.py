@@ -8,10 +8,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text, update
 
-from kiln.job import Notice
-from kiln.report import Report
-from kiln.request import CompileRequest
-from kiln.settings import Settings, SettingsError
+from kiln.spec.job import Notice
+from kiln.spec.report import Report
+from kiln.spec.request import CompileRequest
+from kiln.spec.settings import Settings, SettingsError
 from kiln.store import schema
 from kiln.store.database import open_database
 from kiln.store.files import JobFile, Role

@@ -11,17 +11,17 @@ from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler import check
 from kiln.compiler.check.inputs import InputGenerator
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph import load_graph
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.pipeline import compile_model
 from kiln.compiler.search import precision
 from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.support.disposable import Failure
-from kiln.report import Report
-from kiln.request import CompileRequest
-from kiln.targets import is_gpu, resolve_target
+from kiln.spec.report import Report
+from kiln.spec.request import CompileRequest
+from tests.support.targets import resolved
 
 THREADS = 2
 TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
@@ -139,7 +139,7 @@ def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
     folder = original.with_name("reference")
     reference = check.run_reference(graph, original, folder, request.options, samples, THREADS)
     assert reference.answers, reference.skipped
-    reference = replace(reference, on_gpu=is_gpu(target))
+    reference = replace(reference, device=request.device)
     outcome = check.Checker(graph, reference, check.Tolerance()).model(built.dir)
     assert not outcome.fault, outcome.fault
     _assert_matches_each(built, graph, feeds)
@@ -161,7 +161,7 @@ def _build(original, request, graph, variant=None):
     builder = ArtifactBuilder(
         graph,
         request.options,
-        resolve_target(request.target, "int8" if has_byte_products(graph) else None),
+        resolved(request.target, "int8" if has_byte_products(graph) else None),
         THREADS,
         original.parent,
         Stopwatch(lock=original.with_name("timing.lock")),

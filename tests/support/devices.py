@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.gpu import host_gpu
-from kiln.targets import is_gpu
+from kiln.target import CPU, Target
+from kiln.target.gpu import host_gpu
 from tests.support import emulated_gpu
 
 
@@ -52,9 +52,9 @@ def add_target_option(parser):
 @contextmanager
 def device_for(target):
     """For a command: lets this process and its forks run `target`, and says on what."""
-    if is_gpu(target):
+    if Target.named(target).device != CPU:
         print(describe_device(), flush=True)
-    if not is_gpu(target) or real_gpu():
+    if Target.named(target).device == CPU or real_gpu():
         yield
         return
     with tempfile.TemporaryDirectory(prefix="kiln-emulator-") as folder, emulated_gpu.emulating(Path(folder)):

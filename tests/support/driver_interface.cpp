@@ -1,4 +1,4 @@
-// Compiles only if the host's declarations agree with NVIDIA's header. The test adds the attributes of kiln/gpu.py.
+// Compiles only if the host's declarations agree with NVIDIA's header. The test adds the attributes of kiln/target/gpu.py.
 #include <cuda.h>
 
 #include <type_traits>

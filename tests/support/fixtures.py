@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 from fastapi.testclient import TestClient
 
+from kiln.base.errors import KilnError
 from kiln.compiler.support import nvcc
-from kiln.errors import KilnError
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln_service.app import create_app
 from tests.support.devices import real_gpu, run_on_device

@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from kiln.compiler.frontend.graph import load_graph
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.ir.dims import evaluate
-from kiln.hints import parse_hints
-from kiln.options import Options
+from kiln.spec.hints import parse_hints
+from kiln.spec.options import Options
 
 
 def parse(text, *, opset=20, ir_version=9, **initializers):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln import artifact
-from kiln.job import State
+from kiln.spec.job import State
 from kiln_worker.workspace import Workspace
 from tests.support.deployment import PATIENCE, send
 from tests.support.service import HINTS, assert_compiled_and_right, eventually, group_members

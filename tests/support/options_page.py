@@ -3,14 +3,14 @@
 import json
 from pathlib import Path
 
-from kiln.options import Options
+from kiln.spec.options import Options
 
 PAGE = Path(__file__).parents[2] / "docs" / "options.md"
 
 INTRODUCTION = """\
 # Options
 
-<!-- Generated from kiln/options.py by `python -m tests.support.options_page`. -->
+<!-- Generated from kiln/spec/options.py by `python -m tests.support.options_page`. -->
 
 Options are one JSON object: the `options` part of `POST /compile`, or `--options` on the command line.
 Each is also a [flag](command-line.md#hints-and-options), and a [keyword in Python](python.md).

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import model
 
 

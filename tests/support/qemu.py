@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from kiln.compiler.link import toolchain
+from kiln.target import Target
 
 
 def run_emulated(artifact, feeds, processor):
@@ -21,7 +22,9 @@ def run_emulated(artifact, feeds, processor):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
     folder = artifact.dir.parent
     source = Path(__file__).with_name("run_partition.c")
-    toolchain.zig_cc(artifact.report.target, ["-w", source, "-ldl", "-lpthread", "-o", folder / "run"])
+    toolchain.zig_cc(
+        Target.named(artifact.report.target), ["-w", source, "-ldl", "-lpthread", "-o", folder / "run"]
+    )
     graph = onnx.load(artifact.dir / "model.onnx").graph
     (node,) = graph.node
     arrays = feeds | {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}

@@ -14,7 +14,7 @@ import onnx
 import onnxruntime
 
 from kiln import artifact
-from kiln.report import Report
+from kiln.spec.report import Report
 
 KILN = (sys.executable, "-m", "kiln")
 HINTS = "pixels:4x16"

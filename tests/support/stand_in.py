@@ -1,6 +1,6 @@
 """The test takes a worker's place, so that it decides when a job starts and ends."""
 
-from kiln.report import Report, Summary
+from kiln.spec.report import Report, Summary
 from kiln.store.files import JobFile, Role
 from kiln.store.workers import Announcement
 

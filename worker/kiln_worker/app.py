@@ -14,25 +14,27 @@ from typing import Any
 from celery import signals
 from sqlalchemy.exc import DBAPIError
 
+from kiln.base.errors import KilnError
+from kiln.base.logs import about_job
+from kiln.base.versions import package_version
 from kiln.compiler.support import nvcc
 from kiln.compiler.support.cache import compiler_fingerprint
-from kiln.errors import KilnError
-from kiln.gpu import host_gpu
-from kiln.logs import about_job
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.doorbell import TASK, queues_of
 from kiln.store.sweeper import repeating, ring_again, sweeping
 from kiln.store.workers import Announcement
-from kiln.targets import (
+from kiln.target import (
+    CUDA,
     DEFAULT_TARGET,
+    Target,
     can_run,
     core_count,
     outdated_driver,
     processor_name,
-    runnable_targets,
+    runnable_levels,
 )
-from kiln.versions import package_version
+from kiln.target.gpu import host_gpu
 from kiln_worker.attempt import Attempts
 from kiln_worker.health import Health
 from kiln_worker.scratch import scratch_folder
@@ -63,12 +65,12 @@ def _describe_host(name: str) -> Announcement:
         versions = {package: package_version(package) for package in _FINGERPRINTED_PACKAGES}
     except PackageNotFoundError as error:
         raise KilnError(f"A worker needs {error.name}. Install Kiln with its dependencies.") from None
-    levels, gpu = runnable_targets(), host_gpu()
+    levels, gpu = [level.name for level in runnable_levels()], host_gpu()
     targets = [DEFAULT_TARGET, *levels] if levels else []
     cuda = {"nvcc": version} if (version := nvcc.nvcc_version()) else {}
     if gpu and cuda:
         cuda |= {"gpu": gpu.name, "driver": str(gpu.driver)}
-        targets += _gpu_targets(f"cuda-sm_{gpu.architecture}")
+        targets += _gpu_targets(Target.of_gpu(gpu.architecture))
     return Announcement(
         name=name,
         targets=targets,
@@ -84,14 +86,14 @@ def _describe_host(name: str) -> Announcement:
     )
 
 
-def _gpu_targets(own: str) -> list[str]:
+def _gpu_targets(own: Target) -> list[str]:
     """Those that nvcc builds and the driver loads."""
     toolkit = nvcc.toolkit()
     if problem := outdated_driver(own, toolkit):
         logger.warning("%s Upgrade the driver to take CUDA jobs.", problem)
-    built = (f"cuda-sm_{each}" for each in sorted(nvcc.architectures(), reverse=True))
-    targets = [target for target in built if can_run(target, toolkit)]
-    return ["cuda", *targets] if own in targets else targets
+    built = (Target.of_gpu(each) for each in sorted(nvcc.architectures(), reverse=True))
+    targets = [target.name for target in built if can_run(target, toolkit)]
+    return [CUDA.name, *targets] if own.name in targets else targets
 
 
 class _Worker:

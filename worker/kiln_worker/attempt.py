@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
-from kiln.errors import DiskError, KilnError
-from kiln.job import Notice
-from kiln.report import Report
-from kiln.request import CompileRequest
-from kiln.settings import Settings
+from kiln.base.errors import DiskError, KilnError
+from kiln.spec.job import Notice
+from kiln.spec.report import Report
+from kiln.spec.request import CompileRequest
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.database import is_away
 from kiln.store.files import JobFile, Role

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln import artifact
-from kiln.disk import DISK_ERRORS
-from kiln.errors import DiskError, KilnError, quote
-from kiln.job import Notice
-from kiln.report import ReportWarning
+from kiln.base.disk import DISK_ERRORS
+from kiln.base.errors import DiskError, KilnError, quote
+from kiln.spec.job import Notice
+from kiln.spec.report import ReportWarning
 from kiln_worker.workspace import DISK_FAILED, Task, Workspace
 
 logger = logging.getLogger("kiln")
@@ -41,7 +41,7 @@ def main(workspace: Workspace) -> int:
 def _compile(task: Task, workspace: Workspace) -> None:
     # Imported here, so that a failed import is reported as the job's error.
     from kiln.compiler.pipeline import compile_model
-    from kiln.external_data import place_by_base_name
+    from kiln.spec.external_data import place_by_base_name
 
     warnings = []
     if task.has_external_data and (unused := place_by_base_name(task.model)):

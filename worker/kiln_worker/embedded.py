@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kiln.errors import KilnError
-from kiln.logs import log_to_stderr
-from kiln.settings import Settings
+from kiln.base.errors import KilnError
+from kiln.base.logs import log_to_stderr
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.sweeper import repeating
 from kiln_worker.app import new_worker_name, run_worker

@@ -20,7 +20,7 @@ from kiln.compiler.support.startup import quick_imports
 from kiln_worker import child
 from kiln_worker.workspace import Workspace
 
-_PRELOADED = ("kiln.compiler.pipeline", "kiln.compiler.link", "kiln.external_data")
+_PRELOADED = ("kiln.compiler.pipeline", "kiln.compiler.link", "kiln.spec.external_data")
 _STDIN, _STDOUT, _STDERR = range(3)
 
 

@@ -4,8 +4,8 @@ import logging
 import time
 from pathlib import Path
 
+from kiln.base.disk import write_problem
 from kiln.compiler.support.cache import cache_dir
-from kiln.disk import write_problem
 from kiln.store.blobs import Blobs
 
 _LONGEST_REST_SECONDS = 30

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from kiln.errors import DiskError, KilnError
-from kiln.job import Notice
+from kiln.base.errors import DiskError, KilnError
+from kiln.spec.job import Notice
 from kiln_worker.workspace import DISK_FAILED, Workspace
 
 _POLL_SECONDS = 0.05

@@ -7,8 +7,8 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from kiln.disk import DISK_ERRORS
-from kiln.errors import KilnError, quote
+from kiln.base.disk import DISK_ERRORS
+from kiln.base.errors import KilnError, quote
 from kiln.store.blobs import Blobs, LostBlobError
 from kiln.store.detached import detached
 from kiln.store.files import JobFile, Role

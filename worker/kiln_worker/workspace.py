@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 
 DISK_FAILED = 74  # The child's exit status when it may not even be able to write down why.
 

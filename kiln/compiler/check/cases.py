@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kiln.base.errors import InvalidOptionsError, LimitExceededError, did_you_mean, quote
 from kiln.compiler.check.case_sizes import Sizes, consistent, generated_sizes, input_symbols
 from kiln.compiler.check.decoder_sizes import PHASES, decoder_sizes, related
 from kiln.compiler.check.decoders import InPlace, find_decoder
@@ -11,9 +12,8 @@ from kiln.compiler.check.inputs import HARD_STYLES, STYLES, Feeds, InputGenerato
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition.work import shape_at
 from kiln.compiler.ir import dims
-from kiln.errors import InvalidOptionsError, LimitExceededError, did_you_mean, quote
-from kiln.options import Options
-from kiln.report import ReportWarning
+from kiln.spec.options import Options
+from kiln.spec.report import ReportWarning
 
 MAX_GENERATED_ELEMENTS = 1 << 29
 

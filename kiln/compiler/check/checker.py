@@ -12,6 +12,7 @@ from typing import TypeAlias
 import onnx
 
 from kiln.artifact import LIBRARY_FILE
+from kiln.base.errors import CompileError, quote
 from kiln.compiler.check import variants
 from kiln.compiler.check.agreement import Agreement
 from kiln.compiler.check.compare import Difference, Tolerance, arrays_in, compare, worst_of_runs
@@ -22,7 +23,6 @@ from kiln.compiler.check.reference import Edges, Reference, Tensors
 from kiln.compiler.check.runner import runs_of_each_case
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.support.disposable import Failure, attempt, attempts
-from kiln.errors import CompileError, quote
 
 Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each output
 Miss: TypeAlias = tuple[int, str]  # a case's number, and an output's name
@@ -92,7 +92,9 @@ class Checker:
 
         reference = self.reference
         with closing(
-            attempts(check, range(count + len(more)), reference.timeout, restarts=reference.on_gpu)
+            attempts(
+                check, range(count + len(more)), reference.timeout, restarts=reference.device.keeps_faults
+            )
         ) as results:
             yield from map(_outcome, results)
 
@@ -219,7 +221,7 @@ class Checker:
         original: Callable[[], onnx.ModelProto],
         measure: Callable[[int, Tensors], None] = lambda case, actual: None,
     ) -> Outcome:
-        runs, ordinary = [*runs] * runs_of_each_case(self.reference.on_gpu), self._ordinary_cases
+        runs, ordinary = [*runs] * runs_of_each_case(self.reference.device), self._ordinary_cases
 
         def differences(case: int, actual: Tensors) -> dict[str, Difference]:
             measure(case, actual)

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from kiln.compiler.frontend.graph.folding import RANDOM_OPS
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.graph.protos import all_nodes
+from kiln.compiler.frontend.infer.folding import RANDOM_OPS
 
 _TABLE_SIZE = 4099  # a prime, so that rows of any usual length differ
 _TABLED_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")

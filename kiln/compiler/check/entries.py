@@ -11,7 +11,7 @@ import numpy as np
 
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.check.runner import Runner
-from kiln.compiler.frontend.graph.bodies import BRANCHES, scan_setting, state_count
+from kiln.compiler.frontend.graph.control_flow import BRANCHES, scan_setting, state_count
 from kiln.compiler.frontend.graph.model import Body, Value
 
 log = logging.getLogger("kiln")

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from kiln.base.errors import quote
 from kiln.compiler.check.case_sizes import input_symbols
 from kiln.compiler.check.reference import Reference
 from kiln.compiler.frontend.graph.model import Body, Graph
 from kiln.compiler.ir.dims import Symbol
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.errors import quote
-from kiln.report import ReportWarning
+from kiln.spec.report import ReportWarning
 
 
 def measure_sizes(graph: Graph, reference: Reference) -> Reference:

@@ -16,14 +16,14 @@ from kiln.compiler.check.inputs import HARD_STYLES
 from kiln.compiler.check.reference import RUN_SECONDS
 from kiln.compiler.check.runner import Runner
 from kiln.compiler.check.samples import read_samples
-from kiln.compiler.frontend.graph import load_graph
-from kiln.compiler.frontend.graph.inference import may_be_observed
 from kiln.compiler.frontend.graph.model import Graph, Observed
+from kiln.compiler.frontend.infer.inference import may_be_observed
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.partition import unchanged, write_model
 from kiln.compiler.frontend.partition.dataflow import writes
 from kiln.compiler.support.disposable import attempt_each
-from kiln.hints import ShapeHints
-from kiln.options import Options
+from kiln.spec.hints import ShapeHints
+from kiln.spec.options import Options
 
 _MOST_ROUNDS = 4  # Each may uncover other ops that inference knows nothing of.
 

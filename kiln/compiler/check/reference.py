@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE, named
+from kiln.base.errors import CompileError, InvalidModelError, InvalidSamplesError
 from kiln.compiler.check import draws, variants
 from kiln.compiler.check.body_cases import with_bodies_entered
 from kiln.compiler.check.cases import Case, Recipe, by_name, candidates, recipes
@@ -27,8 +28,8 @@ from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.partition import unchanged, write_model
 from kiln.compiler.ir.dims import Symbol
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
-from kiln.errors import CompileError, InvalidModelError, InvalidSamplesError
-from kiln.options import Options
+from kiln.spec.options import Options
+from kiln.target import CPU, Device
 
 Tensors: TypeAlias = Mapping[str, Any]
 
@@ -70,7 +71,7 @@ class Reference:
     is_random: bool
     answers: tuple[Answer, ...]  # the usual shape first, and the hard cases last
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
-    on_gpu: bool = False  # whether the artifacts that are compared with it run on one
+    device: Device = CPU  # of the artifacts that are compared with it
     levels: tuple[str, ...] = ("",)  # those of the artifacts' CPU levels to check; "" is the best
     artifact_name: str | None = None  # that of a finished one, whose files have their final names
     reopens: bool = False  # whether it takes a new session to repeat the random draws

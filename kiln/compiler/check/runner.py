@@ -14,7 +14,8 @@ import onnxruntime
 
 from kiln.compiler.check.decoders import InPlace
 from kiln.compiler.check.inputs import Feeds
-from kiln.compiler.frontend.graph.runtime import Session, open_session, saturates_bytes
+from kiln.compiler.frontend.ort.sessions import Session, open_session, saturates_bytes
+from kiln.target import CPU, Device
 
 _BYTE_PRODUCTS = frozenset({
     "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QAttention",
@@ -29,7 +30,7 @@ class Runner:
     library: Path | None = None
     optimize: bool = True
     reopens: bool = False
-    times_on_gpu: bool = False  # with ONNX Runtime's CUDA provider; values always come from its CPU provider
+    timed_on: Device = CPU  # Values always come from ONNX Runtime's CPU provider.
     pinned: Mapping[str, Any] = field(default_factory=dict)  # for the inputs that only the original has
     level: str = ""  # which of an artifact's CPU levels to run; the best by default
     profile: Path | None = None  # how the name starts of a file with each node's time in the `bound` runs
@@ -40,7 +41,7 @@ class Runner:
 
     @cached_property
     def _as_deployed(self) -> Session:
-        return self._open(exact=False, on_gpu=self.times_on_gpu)
+        return self._open(exact=False, device=self.timed_on)
 
     @property
     def timed_provider(self) -> str:
@@ -68,7 +69,7 @@ class Runner:
     def end_profiling(self) -> Path:
         return Path(self._as_deployed.end_profiling())
 
-    def _open(self, *, exact: bool = True, on_gpu: bool = False) -> Session:
+    def _open(self, *, exact: bool = True, device: Device = CPU) -> Session:
         # The host reads these when a session opens. Checks are no production calls, to be logged or cut
         # short.
         with _environment(KILN_CPU_LEVEL=self.level, KILN_SHAPE_LOG="", KILN_RUN_TIMEOUT_MS="0"):
@@ -78,7 +79,7 @@ class Runner:
                 threads=self.threads,
                 optimize=self.optimize,
                 exact=exact,
-                on_gpu=on_gpu,
+                device=device,
                 profile=self.profile,
             )
 
@@ -93,15 +94,15 @@ def _environment(**variables: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def runs_of_each_case(on_gpu: bool) -> int:
+def runs_of_each_case(device: Device) -> int:
     """How often to run a case in order to compare it. Call this before the artifact's session opens.
 
     A CUDA artifact launches its kernels in the first call at a shape, and replays a graph from the second on.
     It is told to overwrite its memory between them, or else a graph that did nothing would pass.
     """
-    if on_gpu:
+    if device.replays_graphs:
         os.environ["KILN_CUDA_POISON"] = "1"
-    return 2 if on_gpu else 1
+    return 2 if device.replays_graphs else 1
 
 
 def saturates(model: onnx.ModelProto) -> bool:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from kiln.base.errors import InvalidSamplesError, LimitExceededError, did_you_mean, quote
+from kiln.base.file_contents import file_kind
 from kiln.compiler.check.cases import Case, by_name
 from kiln.compiler.check.inputs import required_inputs
 from kiln.compiler.frontend.graph.model import Graph, Value
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Symbol
-from kiln.errors import InvalidSamplesError, LimitExceededError, did_you_mean, quote
-from kiln.file_kinds import file_kind
 
 MAX_SAMPLE_BYTES = 2 << 30
 

@@ -12,7 +12,7 @@ from kiln.compiler.check.cases import Case, by_name
 from kiln.compiler.check.entries import Tracer
 from kiln.compiler.check.inputs import HARD_STYLES, STYLES, Feeds, InputGenerator
 from kiln.compiler.frontend.graph.model import Body, Graph, Value
-from kiln.compiler.frontend.graph.usual import fitted_sizes
+from kiln.compiler.frontend.load.usual import fitted_sizes
 from kiln.compiler.frontend.partition.dataflow import reads
 from kiln.compiler.ir.dims import symbols
 

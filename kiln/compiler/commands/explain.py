@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kiln import report
 from kiln.compiler import check
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.graph.model import Graph, Value
@@ -14,10 +13,11 @@ from kiln.compiler.output.precision_section import with_precision
 from kiln.compiler.output.reporting import fallback_records, node_record, tensor_record
 from kiln.compiler.output.shares import Shares
 from kiln.compiler.search import precision
-from kiln.options import QUANTISED, Options
-from kiln.report import Report, ReportWarning
-from kiln.request import CompileRequest
-from kiln.targets import core_count, is_gpu
+from kiln.spec import report
+from kiln.spec.options import QUANTISED, Options
+from kiln.spec.report import Report, ReportWarning
+from kiln.spec.request import CompileRequest
+from kiln.target import core_count
 
 
 def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] = ()) -> Report:
@@ -31,9 +31,7 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
     given = check.read_samples(graph, samples)
     graph = check.with_usual_sizes(graph, options, given)
     shares = _measured_shares(graph, model, options, given) if given else Shares(graph, {}, {})
-    selection = precision.choose(
-        graph, options, blocked, has_samples=bool(given), on_gpu=is_gpu(request.target)
-    )
+    selection = precision.choose(graph, options, blocked, has_samples=bool(given), device=request.device)
     plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
     if options.precision not in QUANTISED:  # Quantised nodes are so on ONNX Runtime too.
         selection.leave_to_onnxruntime(plan)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kiln.artifact import locate
+from kiln.base.errors import ArtifactError, InvalidTargetError, VerificationError
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.commands.verify import read_report, runnable_manifest
 from kiln.compiler.measure.kernel_times import step_seconds
@@ -10,10 +11,8 @@ from kiln.compiler.measure.roofs import measure_roofs
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.vectors import read_usual_inputs
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.errors import ArtifactError, InvalidTargetError, VerificationError
-from kiln.gpu import host_gpu
-from kiln.report import FallbackNode, KernelCall, Record
-from kiln.targets import can_run, core_count, is_gpu, processor_name
+from kiln.spec.report import FallbackNode, KernelCall, Record
+from kiln.target import Target, can_run, core_count, gpu_for, processor_name
 
 _SECONDS = 2.0
 
@@ -49,12 +48,12 @@ def profile_artifact(
     """Runs the artifact at its usual shape. This forks."""
     where, team = locate(directory), threads or core_count()
     requires, report = runnable_manifest(where).requires, read_report(where)
-    target = report.target or requires.target
+    target = Target.named(report.target or requires.target)
     if not can_run(target):
         raise InvalidTargetError(
             f"The report lists the kernels of {target}. Profile on a host that runs that level."
         )
-    gpu = host_gpu() if is_gpu(target) else None
+    gpu = gpu_for(target)
     if (feeds := read_usual_inputs(where)) is None:
         raise ArtifactError(
             "The artifact holds no inputs of its usual shape: they were your samples, too large, "
@@ -63,7 +62,7 @@ def profile_artifact(
 
     def measure() -> tuple[tuple[float, float], dict[int, list[float]]]:
         roofs = (gpu.peak_flops, gpu.peak_bytes_per_second) if gpu else measure_roofs(target, team)
-        return roofs, step_seconds([where], feeds, team, _SECONDS, level=target)[0]
+        return roofs, step_seconds([where], feeds, team, _SECONDS, level=target.name)[0]
 
     with stopwatch.alone():
         measured = attempt(measure, LOAD_SECONDS + RUN_SECONDS)

@@ -11,6 +11,14 @@ import numpy as np
 from pydantic import ValidationError
 
 from kiln import artifact
+from kiln.base.errors import (
+    ArtifactError,
+    InvalidModelError,
+    InvalidRequestError,
+    InvalidTargetError,
+    VerificationError,
+    quote,
+)
 from kiln.compiler.check import Case
 from kiln.compiler.check.compare import Difference, arrays_in
 from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
@@ -20,18 +28,18 @@ from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.reporting import check_records, environment_record
 from kiln.compiler.output.vectors import Vector, read_usual_inputs, read_vectors
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.errors import (
-    ArtifactError,
-    InvalidModelError,
-    InvalidRequestError,
-    InvalidTargetError,
-    VerificationError,
-    quote,
+from kiln.spec.options import QUANTISED
+from kiln.spec.report import Check, Environment, Record, Report, ReportWarning
+from kiln.target import (
+    CPU,
+    Device,
+    can_run,
+    core_count,
+    joined_name,
+    outdated_driver,
+    processor_name,
 )
-from kiln.gpu import CudaVersion
-from kiln.options import QUANTISED
-from kiln.report import Check, Environment, Record, Report, ReportWarning
-from kiln.targets import can_run, core_count, is_gpu, levels_of, outdated_driver, processor_name
+from kiln.target.gpu import CudaVersion
 
 _PATIENCE_SECONDS = LOAD_SECONDS + RUN_SECONDS
 _TIMING_SECONDS = 1.0  # for each vector
@@ -76,12 +84,12 @@ def verify_artifact(
         raise InvalidRequestError("--samples needs --baseline: the original model, to compare with.")
     where, threads = artifact.locate(directory), threads or core_count()
     manifest, report = runnable_manifest(where), read_report(where)
-    levels = [level for level in levels_of(manifest.requires.whole_target) if can_run(level)]
+    levels = [level for level in manifest.requires.targets if can_run(level)]
     target, vectors = levels[-1], read_vectors(where, manifest.files, report)
     compiled = Runner(where / artifact.MODEL_FILE, threads, where / artifact.LIBRARY_FILE)
     original = None if baseline is None else Runner(baseline, threads, pinned=report.constants)
 
-    found = _replay([replace(compiled, level=level) for level in levels], vectors, on_gpu=is_gpu(target))
+    found = _replay([replace(compiled, level=level.name) for level in levels], vectors, target.device)
     if isinstance(found, Failure):
         raise VerificationError(
             f"The artifact does not run on this host: {found.message}. It needs glibc "
@@ -128,8 +136,8 @@ def verify_artifact(
         checks=checks,
         speedup=measured[1],
         warnings=(*doubts, *other_baseline),
-        target=target,
-        levels=tuple(levels),
+        target=target.name,
+        levels=tuple(level.name for level in levels),
         environment=environment_record(threads, target),
     )
 
@@ -138,18 +146,18 @@ def runnable_manifest(where: artifact.Artifact) -> artifact.Manifest:
     """Raises unless the files are whole and built for this host."""
     manifest = artifact.verify_checksums(where.directory, where.name)
     requires = manifest.requires
-    target, built_by = requires.whole_target, requires.cuda_driver_for_ptx
+    targets, built_by = requires.targets, requires.cuda_driver_for_ptx
     if requires.processor not in (None, platform.machine()):
         raise InvalidTargetError(
             f"The artifact is built for a host with an {quote(requires.processor)} processor, and this is "
             f"{platform.machine()}. Compile it on a host of this kind."
         )
-    if problem := outdated_driver(target, CudaVersion.parse(built_by) if built_by else None):
+    if problem := outdated_driver(targets[0], CudaVersion.parse(built_by) if built_by else None):
         raise InvalidTargetError(f"{problem} Upgrade the driver, or compile with an older nvcc.")
-    if not can_run(target):
+    if not any(map(can_run, targets)):
         raise InvalidTargetError(
-            f"The artifact is built for {quote(target)}, which this host ({processor_name()}) cannot run. "
-            "Verify it on a host that can, or compile for this one."
+            f"The artifact is built for {quote(joined_name(targets))}, which this host ({processor_name()}) "
+            "cannot run. Verify it on a host that can, or compile for this one."
         )
     return manifest
 
@@ -163,7 +171,7 @@ def read_report(where: artifact.Artifact) -> Report:
 
 
 def _replay(
-    runners: Sequence[Runner], vectors: Sequence[Vector], *, on_gpu: bool = False
+    runners: Sequence[Runner], vectors: Sequence[Vector], device: Device = CPU
 ) -> list[list[tuple[str, _Verdict]]] | Failure:
     """For each vector, the name of each output with its verdict, from every run."""
 
@@ -177,7 +185,7 @@ def _replay(
             yield name, vector.allowances[name].judge(actual, expected)
 
     def replay() -> list[list[tuple[str, _Verdict]]]:
-        runs = [*runners] * runs_of_each_case(on_gpu)
+        runs = [*runners] * runs_of_each_case(device)
         _ = runners[0].session  # Even without vectors, it has to load.
         return [[each for runner in runs for each in judged(runner, vector)] for vector in vectors]
 

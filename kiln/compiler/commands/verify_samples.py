@@ -8,10 +8,10 @@ from pathlib import Path
 
 from kiln.artifact import Artifact
 from kiln.compiler.check import Checker, Outcome, Reference, Tolerance, read_samples, run_reference
-from kiln.compiler.frontend.graph import load_graph
-from kiln.report import Report
-from kiln.request import CompileRequest
-from kiln.targets import can_run, is_gpu
+from kiln.compiler.frontend.load import load_graph
+from kiln.spec.report import Report
+from kiln.spec.request import CompileRequest
+from kiln.target import Target, can_run
 
 
 def check_samples(
@@ -31,9 +31,14 @@ def check_samples(
     with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
         folder = Path(scratch, "original")
         reference = run_reference(graph, baseline, folder, request.options, samples, threads, generates=False)
-        levels = tuple(level.target for level in report.levels if can_run(level.target)) or ("",)
+        levels = tuple(level.target for level in report.levels if can_run(Target.named(level.target))) or (
+            "",
+        )
         reference = replace(
-            reference, on_gpu=is_gpu(str(report.target)), levels=levels, artifact_name=artifact.name
+            reference,
+            device=Target.named(str(report.target)).device,
+            levels=levels,
+            artifact_name=artifact.name,
         )
         directory = artifact.directory
         if reference.is_random:  # A seeded model is written beside the artifact's own.

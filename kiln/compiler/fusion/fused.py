@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kiln.compiler.fusion.buffers import Array
-from kiln.compiler.fusion.row_groups import StageGroup
+from kiln.compiler.fusion.passes.row_groups import StageGroup
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Dim, Shape, Symbol

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from kiln.compiler.fusion.fused import Invocation, Repetition, Schedule
-from kiln.compiler.fusion.row_groups import StageGroup
+from kiln.compiler.fusion.passes.row_groups import StageGroup
 from kiln.compiler.fusion.staging import Staged
 
 

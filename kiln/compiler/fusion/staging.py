@@ -6,17 +6,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from kiln.compiler.fusion import layout
-from kiln.compiler.fusion.attention_fusion import with_attention
-from kiln.compiler.fusion.attention_stages import attention_stages
-from kiln.compiler.fusion.block_matmul import block_matmul_stages
+from kiln.compiler.fusion.attention.matching import with_attention
+from kiln.compiler.fusion.attention.stages import attention_stages
 from kiln.compiler.fusion.buffers import Buffers, Order
-from kiln.compiler.fusion.epilogues import fuse_epilogues
-from kiln.compiler.fusion.inlining import choose_inlined
-from kiln.compiler.fusion.low_rank import with_low_rank_terms
-from kiln.compiler.fusion.matmul import as_reduction, is_worth_tiling, matmul_stages
-from kiln.compiler.fusion.strips import in_strips
-from kiln.compiler.fusion.subnormals import without_subnormal_weights
+from kiln.compiler.fusion.contractions.block_matmul import block_matmul_stages
+from kiln.compiler.fusion.contractions.matmul import as_reduction, is_worth_tiling, matmul_stages
+from kiln.compiler.fusion.passes import layout
+from kiln.compiler.fusion.passes.epilogues import fuse_epilogues
+from kiln.compiler.fusion.passes.inlining import choose_inlined
+from kiln.compiler.fusion.passes.low_rank import with_low_rank_terms
+from kiln.compiler.fusion.passes.strips import in_strips
+from kiln.compiler.fusion.passes.subnormals import without_subnormal_weights
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Symbol
+from kiln.target import Target
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Variant:
 class Tuning:
     """Steers choices between schedules. No result may depend on it, only speed."""
 
-    target: str
+    target: Target
     threads: int
     usual: Mapping[Symbol, int]
     disabled_passes: frozenset[str] = frozenset()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
+from kiln.base.errors import quote
 from kiln.compiler.fusion import PASSES
 from kiln.compiler.fusion.fused import Fused, Schedule
 from kiln.compiler.fusion.tuning import Tuning, Variant
@@ -21,8 +22,7 @@ from kiln.compiler.link.phases import schedule_phases
 from kiln.compiler.link.plan import Plan, make_plan
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
-from kiln.errors import quote
-from kiln.targets import canonical_target, is_gpu, levels_of
+from kiln.target import Target, best_last
 
 __all__ = [
     "PASSES",
@@ -38,14 +38,14 @@ __all__ = [
 
 @dataclass(frozen=True)
 class BuildSettings:
-    target: str
+    target: Target
     threads: int
     usual: Mapping[Symbol, int]
     disabled_passes: frozenset[str] = frozenset()
     debug_dir: Path | None = None
     variants: Mapping[str, Variant] = field(default_factory=dict)  # by `KernelInfo.site`
     also_disabled: Mapping[int, Set[str]] = field(default_factory=dict)  # passes, by a program's position
-    other_levels: tuple[str, ...] = ()  # more targets in the library, which take no variants
+    other_levels: tuple[Target, ...] = ()  # more targets in the library, which take no variants
     started: float = field(default_factory=time.time)  # kernels that were cached before this count as reused
 
     @property
@@ -87,10 +87,10 @@ class Library:
 
 def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
     tuning, backend = settings.tuning, backend_for(settings.target)
-    targets = levels_of(canonical_target([settings.target, *settings.other_levels]))
+    targets = best_last([settings.target, *settings.other_levels])
     own = targets.index(settings.target)
 
-    def scheduled(position: int, target: str) -> Schedule:
+    def scheduled(position: int, target: Target) -> Schedule:
         program, chosen = programs[position], settings.of_program(position)
         if program.is_guard:
             return Schedule((), tuple(program.inputs.values()), tuple(program.outputs.values()), {}, {})
@@ -100,8 +100,8 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
 
     # By program, and then by target.
     schedules = [[scheduled(position, target) for target in targets] for position in range(len(programs))]
-    # On a GPU, each node uploads its whole initializer.
-    layouts = lay_out_weights(schedules, may_share=not is_gpu(settings.target))
+    # Where the device has its own memory, each node uploads its whole initializer.
+    layouts = lay_out_weights(schedules, may_share=not settings.target.device.has_own_memory)
     plans = {
         target: [
             make_plan(p, s[nth], w[nth], tuning) for p, s, w in zip(programs, schedules, layouts, strict=True)

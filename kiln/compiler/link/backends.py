@@ -19,7 +19,7 @@ from kiln.compiler.ir.program import Program
 from kiln.compiler.link import toolchain
 from kiln.compiler.support import nvcc
 from kiln.compiler.support.cache import cached_file, cached_files
-from kiln.targets import is_gpu
+from kiln.target import CPU, CUDA, Target
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,17 @@ class Backend:
     schedule: Callable[[Program, Tuning], Schedule]
     prim_func: Callable[[Any, str], Tir]
     # From kernels by name and a target, to the object file of each; "" names one that is always needed.
-    objects: Callable[[Mapping[str, Any], str], dict[str, Path]]
+    objects: Callable[[Mapping[str, Any], Target], dict[str, Path]]
 
 
-def _cpu_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
+def _cpu_objects(kernels: Mapping[str, Any], target: Target) -> dict[str, Path]:
     writers = {f"{name}.o": partial(cpu_codegen.write_object, each, name) for name, each in kernels.items()}
     return dict(zip(kernels, cached_files(writers).values(), strict=True))
 
 
-def _cuda_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
+def _cuda_objects(kernels: Mapping[str, Any], target: Target) -> dict[str, Path]:
     """One object for all kernels, because nvcc takes a second to start."""
-    architecture = target.removeprefix("cuda-")
+    architecture = f"sm_{target.architecture}"
 
     def write(path: Path) -> None:
         source, fatbin = path.with_name("kernels.cu"), path.with_name("kernels.fatbin")
@@ -45,12 +45,13 @@ def _cuda_objects(kernels: Mapping[str, Any], target: str) -> dict[str, Path]:
         nvcc.build_fatbin(source, architecture, fatbin)
         toolchain.embed_fatbin(fatbin, target, path)
 
-    identity = " ".join([target, nvcc.build_identity(), *sorted(kernels)])
+    identity = " ".join([target.name, nvcc.build_identity(), *sorted(kernels)])
     digest = hashlib.sha256(identity.encode()).hexdigest()[:20]
     return dict.fromkeys(("", *kernels), cached_file(f"kernel_{digest}.o", write))
 
 
-def backend_for(target: str) -> Backend:
-    if is_gpu(target):
-        return Backend(cuda.schedule_program, cuda_codegen.prim_func, _cuda_objects)
-    return Backend(cpu.schedule_program, cpu_codegen.prim_func, _cpu_objects)
+def backend_for(target: Target) -> Backend:
+    return {
+        CPU: Backend(cpu.schedule_program, cpu_codegen.prim_func, _cpu_objects),
+        CUDA: Backend(cuda.schedule_program, cuda_codegen.prim_func, _cuda_objects),
+    }[target.device]

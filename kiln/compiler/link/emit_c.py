@@ -12,7 +12,7 @@ from kiln.compiler.ir.dims import Atom, Dim
 from kiln.compiler.ir.expr import DTYPES
 from kiln.compiler.ir.program import ITERATION
 from kiln.compiler.link.plan import Plan, Port
-from kiln.targets import LEVELS, is_gpu
+from kiln.target import Target
 
 
 class _Sizes:
@@ -103,14 +103,14 @@ def op_type(position: int) -> str:
     return f"Partition{position}"
 
 
-def plans_source(plans: Mapping[str, Sequence[Plan]], names: Mapping[int, str], threads: int) -> str:
+def plans_source(plans: Mapping[Target, Sequence[Plan]], names: Mapping[int, str], threads: int) -> str:
     """`plans` are by target, the best last. `names` gives each kernel's symbol, by the kernel's id."""
-    on_gpu = any(map(is_gpu, plans))
-    declarations = [] if on_gpu else [f"Kernel {name};" for name in sorted(set(names.values()))]
-    names = {key: f'"{name}"' for key, name in names.items()} if on_gpu else names
+    by_name = any(target.device.needs_nvcc for target in plans)  # The driver looks those up.
+    declarations = [] if by_name else [f"Kernel {name};" for name in sorted(set(names.values()))]
+    names = {key: f'"{name}"' for key, name in names.items()} if by_name else names
 
-    def target_row(target: str) -> str:
-        features = [name.upper() for name in LEVELS.get(target, ())]
+    def target_row(target: Target) -> str:
+        features = [feature.name.upper() for feature in target.features]
         tables = (
             _plan(plan, op_type(position), names, threads) for position, plan in enumerate(plans[target])
         )

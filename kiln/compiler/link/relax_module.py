@@ -19,6 +19,7 @@ from kiln.compiler.ir.dims import Dim, Symbol
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import ITERATION, Program, Requirement
 from kiln.compiler.link import toolchain
+from kiln.target import Target
 
 # TVM's pool gives each thread an equal run of a parallel loop, so these divide well among most counts.
 SHARES = 48
@@ -214,8 +215,8 @@ class _Main:
         held |= {buffer: made[i] if len(results) > 1 else made for i, buffer in enumerate(results)}
 
 
-def export(module: Tir, kernels: Sequence[Path], target: str, path: Path) -> None:
-    machine = MACHINES[target]
+def export(module: Tir, kernels: Sequence[Path], target: Target, path: Path) -> None:
+    machine = MACHINES[target.name]
     llvm = tvm.target.Target({"kind": "llvm", "mtriple": machine.triple, "mcpu": machine.cpu})
 
     passes = tvm.transform.Sequential([getattr(relax.transform, name)() for name in _PASSES])

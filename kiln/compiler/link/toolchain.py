@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import shutil
 import subprocess
 import tempfile
@@ -13,10 +12,9 @@ from pathlib import Path
 
 import ziglang
 
-from kiln.compiler.backends.cpu.machine import MACHINES
+from kiln.base.errors import CompileError
 from kiln.compiler.support.cache import cache_dir, cached_files
-from kiln.errors import CompileError
-from kiln.targets import is_gpu
+from kiln.target import Target
 
 HOST_SOURCES = Path(__file__).with_name("host")
 OLDEST_GLIBC = "2.17"
@@ -24,15 +22,10 @@ OLDEST_GLIBC = "2.17"
 _FLAGS = ("-mcpu=baseline", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden")
 
 
-def _triple(target: str) -> str:
-    """A GPU's host code is for the processor that builds it."""
-    return f"{platform.machine()}-linux-gnu" if is_gpu(target) else MACHINES[target].triple
-
-
 def zig_cc(
-    target: str, arguments: Sequence[str | Path], cwd: Path | None = None, cache: Path | None = None
+    target: Target, arguments: Sequence[str | Path], cwd: Path | None = None, cache: Path | None = None
 ) -> None:
-    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{_triple(target)}.{OLDEST_GLIBC}"
+    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{target.triple}.{OLDEST_GLIBC}"
     with tempfile.TemporaryDirectory() as local:
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache or _zig_cache()), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(
@@ -52,7 +45,7 @@ def _zig_cache() -> Path:
     return cache_dir() / "zig"
 
 
-def _mending_cache(target: str, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
+def _mending_cache(target: Target, arguments: Sequence[str | Path], cwd: Path | None = None) -> None:
     """zig trusts the files in its cache. If it works without them, they are damaged, and have to go."""
     try:
         zig_cc(target, arguments, cwd)
@@ -63,24 +56,24 @@ def _mending_cache(target: str, arguments: Sequence[str | Path], cwd: Path | Non
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _host_objects(target: str) -> list[Path]:
-    device = "cuda" if is_gpu(target) else "cpu"
+def _host_objects(target: Target) -> list[Path]:
+    device = target.device.name
 
     def build(source: Path, path: Path) -> None:
         _mending_cache(target, ["-c", source, "-o", path])
 
     sources = sorted([*HOST_SOURCES.glob("*.c"), *HOST_SOURCES.glob(f"{device}/*.c")])
-    suffix = f"{device}-{_triple(target)}.o"
+    suffix = f"{device}-{target.triple}.o"
     return list(cached_files({f"{each.stem}-{suffix}": partial(build, each) for each in sources}).values())
 
 
-def embed_fatbin(fatbin: Path, target: str, path: Path) -> None:
+def embed_fatbin(fatbin: Path, target: Target, path: Path) -> None:
     source = fatbin.with_name("fatbin.c")
     source.write_text(f'_Alignas(64) const unsigned char kiln_fatbin[] = {{\n#embed "{fatbin.name}"\n}};\n')
     zig_cc(target, ["-w", "-c", source, "-o", path])
 
 
-def link(plans_source: str, domain: str, kernels: Sequence[Path], target: str, path: Path) -> None:
+def link(plans_source: str, domain: str, kernels: Sequence[Path], target: Target, path: Path) -> None:
     objects = [*_host_objects(target), *kernels]
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         folder = Path(name).absolute()

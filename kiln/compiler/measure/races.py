@@ -11,11 +11,12 @@ from kiln.compiler.check.cases import Case
 from kiln.compiler.check.decoder_sizes import PHASES
 from kiln.compiler.check.reference import Edges, Reference, Tensors
 from kiln.compiler.check.runner import Runner
-from kiln.compiler.frontend.graph.runtime import has_cuda_provider
+from kiln.compiler.frontend.ort.sessions import has_provider
 from kiln.compiler.measure.kernel_times import step_seconds
 from kiln.compiler.measure.stopwatch import Stopwatch, Timed
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
-from kiln.report import Timing
+from kiln.spec.report import Timing
+from kiln.target import CPU, Device
 
 log = logging.getLogger("kiln")
 
@@ -34,16 +35,16 @@ class FailedWhileTimedError(Exception):
 
 
 def time_model(
-    reference: Reference, directory: Path, stopwatch: Stopwatch, *, against_gpu: bool
+    reference: Reference, directory: Path, stopwatch: Stopwatch, *, baseline_on: Device
 ) -> tuple[Timing, ...]:
     """The whole artifact beside the original, at the usual shape first.
 
-    `against_gpu` runs the original on ONNX Runtime's CUDA provider, if it has one that works.
+    The original runs on that device if ONNX Runtime has a provider for it that works, and else on the CPU.
     """
     cases = _timed_cases(reference)
 
-    def race(on_gpu: bool) -> tuple[Timing, ...]:
-        original = Runner(reference.rival, reference.threads, times_on_gpu=on_gpu, pinned=reference.pinned)
+    def race(device: Device) -> tuple[Timing, ...]:
+        original = Runner(reference.rival, reference.threads, timed_on=device, pinned=reference.pinned)
         compiled = reference.artifact_runner(directory)
         return tuple(
             stopwatch.race(
@@ -57,12 +58,12 @@ def time_model(
         )
 
     with stopwatch.alone():
-        if against_gpu and has_cuda_provider():
-            timings = attempt(partial(race, on_gpu=True), 4 * reference.timeout)
+        if baseline_on != CPU and has_provider(baseline_on):
+            timings = attempt(partial(race, baseline_on), 4 * reference.timeout)
             if not isinstance(timings, Failure):
                 return timings
             log.warning("The race with ONNX Runtime's CUDA provider failed: %s", timings.message)
-        timings = attempt(partial(race, on_gpu=False), 4 * reference.timeout)
+        timings = attempt(partial(race, CPU), 4 * reference.timeout)
     if isinstance(timings, Failure):
         raise FailedWhileTimedError(timings)
     return timings
@@ -70,7 +71,7 @@ def time_model(
 
 def _warmed(reference: Reference, run: Timed) -> Timed:
     """A race leaves out only a shape's first call, and a CUDA artifact builds its graph in the second."""
-    if reference.on_gpu:
+    if reference.device.replays_graphs:
         run()
     return run
 
@@ -115,7 +116,7 @@ def time_partitions(
         return stopwatch.race(rival, _warmed(reference, after.bound(tensors)), case, budget)
 
     with stopwatch.alone():
-        results = attempt_each(race, partitions, reference.timeout, restarts=reference.on_gpu)
+        results = attempt_each(race, partitions, reference.timeout, restarts=reference.device.keeps_faults)
     failed = {
         edges: each for edges, each in zip(partitions, results, strict=True) if isinstance(each, Failure)
     }

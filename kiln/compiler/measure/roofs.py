@@ -10,15 +10,16 @@ import numpy as np
 from kiln.compiler.backends.cpu.machine import MACHINES
 from kiln.compiler.link.toolchain import zig_cc
 from kiln.compiler.support.cache import cached_file
+from kiln.target import Target
 
 _ITERATIONS = 1 << 24
 _BYTES = 512 << 20  # several times the largest caches
 _TRIES = 5
 
 
-def measure_roofs(target: str, threads: int) -> tuple[float, float]:
+def measure_roofs(target: Target, threads: int) -> tuple[float, float]:
     """Operations and bytes a second, with the target's instructions."""
-    machine = MACHINES[target]
+    machine = MACHINES[target.name]
     flags = [f"-mcpu={machine.cpu.replace('-', '_')}", f"-DLANES={machine.lanes}", "-shared"]
     source = Path(__file__).with_suffix(".c")
     path = cached_file(f"roofs-{target}.so", lambda out: zig_cc(target, [*flags, source, "-o", out]))

@@ -12,7 +12,7 @@ from statistics import median, quantiles
 from typing import Literal, TypeAlias
 
 from kiln.compiler.check.cases import Case
-from kiln.report import Timing
+from kiln.spec.report import Timing
 
 Side: TypeAlias = Literal["original", "compiled"]
 Timed: TypeAlias = Callable[[], object]

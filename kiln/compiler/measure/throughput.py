@@ -6,7 +6,7 @@ from kiln.compiler.check.case_sizes import input_symbols
 from kiln.compiler.check.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.ir import dims
-from kiln.report import Throughput, Timing
+from kiln.spec.report import Throughput, Timing
 
 
 def throughput(graph: Graph, timings: Sequence[Timing]) -> tuple[Throughput, ...]:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kiln import report
+from kiln.base.errors import quote
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.output.reporting import node_record
 from kiln.compiler.search.precision.selection import Selection
 from kiln.compiler.search.result import Result
-from kiln.errors import quote
-from kiln.report import Report, ReportWarning
+from kiln.spec import report
+from kiln.spec.report import Report, ReportWarning
 
 
 def with_precision(whole: Report, selection: Selection, result: Result | None = None) -> Report:

@@ -5,10 +5,11 @@ from itertools import zip_longest
 
 import numpy as np
 
-from kiln import report
+from kiln.base.errors import quote
+from kiln.base.versions import package_version
 from kiln.compiler.check import Outcome, Reference
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
-from kiln.compiler.frontend.graph.runtime import CUDA_PROVIDER, has_cuda_provider
+from kiln.compiler.frontend.ort.sessions import has_provider
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
@@ -17,11 +18,9 @@ from kiln.compiler.output.causes import root_causes
 from kiln.compiler.output.shares import Shares
 from kiln.compiler.search.building import Built
 from kiln.compiler.search.result import Result
-from kiln.errors import quote
-from kiln.gpu import host_gpu
-from kiln.report import Report, ReportWarning, StageTime
-from kiln.targets import is_gpu, levels_of, processor_name
-from kiln.versions import package_version
+from kiln.spec import report
+from kiln.spec.report import Report, ReportWarning, StageTime
+from kiln.target import CUDA, Target, gpu_for, processor_name
 
 _CLEAR_LOSS = 0.97
 _HARD_CASE_SKIPPED = "on these values, rounding or a declared difference decides the outputs"
@@ -33,7 +32,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
     return Report(
         summary=_summary(result, shares),
         warnings=(*_coverage_warnings(graph, reference, result), *_warnings(reference, result)),
-        target=result.builder.target,
+        target=result.builder.target.name,
         levels=tuple(_levels(result)),
         name=result.builder.options.name,
         rtol=result.builder.options.rtol,
@@ -84,12 +83,12 @@ def _summary(result: Result, shares: Shares) -> report.Summary:
 
 
 def _raced_cpu_only(result: Result) -> bool:
-    runs_on_gpu = is_gpu(result.builder.target) and bool(result.plan.groups)
-    return runs_on_gpu and any(timing.provider != CUDA_PROVIDER for timing in result.timings)
+    provider = result.builder.target.device.provider
+    return bool(result.plan.groups) and any(timing.provider != provider for timing in result.timings)
 
 
 def _cpu_race_warning() -> ReportWarning:
-    if has_cuda_provider():
+    if has_provider(CUDA):
         cause = "Its CUDA provider did not load, or failed on this model; the log says how."
         remedy = "If it lacks NVIDIA's libraries, run `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
     else:
@@ -103,9 +102,10 @@ def _cpu_race_warning() -> ReportWarning:
 
 
 def _levels(result: Result) -> Iterator[report.Level]:
-    for level in levels_of(result.builder.whole_target):
+    for level in result.builder.targets:
         yield report.Level(
-            target=level, verified=result.verified != "no" and level in result.checker.reference.levels
+            target=level.name,
+            verified=result.verified != "no" and level.name in result.checker.reference.levels,
         )
 
 
@@ -275,8 +275,8 @@ def fallback_records(graph: Graph, plan: Partitioning, shares: Shares) -> tuple[
     )
 
 
-def environment_record(threads: int, target: str) -> report.Environment:
-    gpu = host_gpu() if is_gpu(target) else None
+def environment_record(threads: int, target: Target) -> report.Environment:
+    gpu = gpu_for(target)
     return report.Environment(
         processor=processor_name(),
         threads=threads,

@@ -1,14 +1,14 @@
 """The least that a host needs to run an artifact."""
 
-import platform
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 
 from kiln.artifact import MODEL_FILE, HostRequirements
+from kiln.base.versions import package_version
 from kiln.compiler.support import nvcc
-from kiln.targets import is_gpu, levels_of
-from kiln.versions import package_version
+from kiln.target import Target
 
 # For each release of ONNX Runtime that raised one: the newest IR version, opset and ai.onnx.ml opset.
 _RELEASES = {
@@ -20,18 +20,18 @@ _RELEASES = {
 }
 
 
-def host_requirements(target: str, directory: Path) -> HostRequirements:
+def host_requirements(targets: Sequence[Target], directory: Path) -> HostRequirements:
     model = onnx.load(directory / MODEL_FILE, format="protobuf", load_external_data=False)
     onnxruntime = oldest_onnxruntime(model)
-    if not is_gpu(target):
-        lowest, *others = levels_of(target)
-        levels = (lowest, *others) if others else ()
-        return HostRequirements(target=lowest, levels=levels, onnxruntime=onnxruntime)
+    target = targets[0]
+    if not target.device.needs_nvcc:
+        levels = tuple(each.name for each in targets) if len(targets) > 1 else ()
+        return HostRequirements(target=target.name, levels=levels, onnxruntime=onnxruntime)
     toolkit = nvcc.toolkit()
     return HostRequirements(
-        target=target,
+        target=target.name,
         onnxruntime=onnxruntime,
-        processor=platform.machine(),
+        processor=target.processor,
         cuda_driver=str(toolkit.for_machine_code()) if toolkit else None,
         cuda_driver_for_ptx=str(toolkit) if toolkit else None,
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kiln import artifact
+from kiln.base.versions import package_version
 from kiln.compiler.check import compare
 from kiln.compiler.check.case_sizes import input_symbols
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
@@ -16,11 +17,10 @@ from kiln.compiler.output.requirements import host_requirements
 from kiln.compiler.output.triton import triton_config
 from kiln.compiler.output.vectors import Vector
 from kiln.compiler.search.building import ArtifactBuilder, Built
-from kiln.report import Report
-from kiln.versions import package_version
+from kiln.spec.report import Report
 
 _TOOLS = ("onnx-kiln", "apache-tvm", "onnx", "onnxruntime", "ziglang")
-_HOOK = Path(artifact.__file__).parents[1] / "hook.py"
+_HOOK = Path(artifact.__file__).with_name("hook.py")
 
 
 def gather(built: Built, directory: Path, name: str | None) -> None:
@@ -49,7 +49,7 @@ def add_portable_check(vectors: Sequence[Vector], usual: Mapping[str, Any] | Non
 
 def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Path) -> None:
     graph, name = builder.graph, builder.options.name or artifact.DEFAULT_NAME
-    requires = host_requirements(builder.whole_target, directory)
+    requires = host_requirements(builder.targets, directory)
     shape_ranges = {
         symbol.name: artifact.ShapeRange(
             min=symbol.low,

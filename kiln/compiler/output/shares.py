@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
-from kiln import report
 from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.partition import Partitioning, arithmetic
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
 from kiln.compiler.frontend.partition.work import has_known_work
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Symbol
+from kiln.spec import report
 
 
 class Shares:

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.text_encoding import CEscape
 
 from kiln.artifact import DEFAULT_NAME, LIBRARY_FILE, MODEL_FILE, ShapeRange, named
-from kiln.report import Report, Tensor
+from kiln.spec.report import Report, Tensor
 
 _TYPES = {
     "bool": "BOOL", "string": "STRING", "bfloat16": "BF16",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.artifact import TVM_MODULE_FILE
+from kiln.base.errors import CompileError, NotFullyCompiledError, VerificationError, quote
 from kiln.compiler.check import Checker
 from kiln.compiler.check.inputs import Feeds
 from kiln.compiler.frontend import lower
@@ -14,7 +15,6 @@ from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.ir.expr import DTYPES, Tensor
 from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.errors import CompileError, NotFullyCompiledError, VerificationError, quote
 
 
 def add_tvm_module(

@@ -12,14 +12,14 @@ import onnx
 from pydantic_core import to_json
 
 from kiln.artifact import Artifact
+from kiln.base.errors import ArtifactError, quote
 from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.check.compare import NOISE_MARGIN, Allowance, Difference, Scales, Tolerance, sample
 from kiln.compiler.check.decoders import InPlace, find_decoder
 from kiln.compiler.check.noise import overwhelms
 from kiln.compiler.check.reference import Answer, Reference
-from kiln.errors import ArtifactError, quote
-from kiln.options import QUANTISED
-from kiln.report import Report
+from kiln.spec.options import QUANTISED
+from kiln.spec.report import Report
 
 VECTORS_FOLDER = "test_vectors"  # in the layout of ONNX's own test data, which its tools read
 SAMPLED_FOLDER = "sampled_vectors"  # apart, as those tools would take a sample for the whole output

@@ -22,8 +22,7 @@ from kiln.compiler.search.faults import check_build, has_fault
 from kiln.compiler.search.result import Result
 from kiln.compiler.support import cache
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.gpu import host_gpu
-from kiln.targets import is_gpu, processor_name
+from kiln.target import gpu_for, processor_name
 
 log = logging.getLogger("kiln")
 
@@ -82,7 +81,7 @@ def remember(builder: ArtifactBuilder, results: TunedSites) -> None:
 
 
 def _prefix(builder: ArtifactBuilder) -> str:
-    gpu = host_gpu() if is_gpu(builder.target) else None
+    gpu = gpu_for(builder.target)
     device = gpu.name if gpu else processor_name()
     host = f"{device} {builder.target} {builder.threads} {sorted(builder.options.disable_passes)}"
     return f"tuned_{hashlib.sha256(host.encode()).hexdigest()[:16]}_"
@@ -127,7 +126,7 @@ class _Search:
     def run(self, known: TunedSites) -> tuple[Built, TunedSites]:
         """The build to go on with, which is `start`'s unless another measured faster, and what is new."""
         built = self.start.built
-        changes = GPU_CHANGES if is_gpu(self.start.builder.target) else CHANGES
+        changes = GPU_CHANGES if self.start.builder.target.device.has_tensor_cores else CHANGES
         sites = {kernel.site for kernels in built.kernels for kernel in kernels} - {""}
         initial = {site: known.get(site, Tuned(Variant(), 0)) for site in sorted(sites)}
         best, gains = variants_of(initial), dict.fromkeys(sites, 1.0)

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.artifact import DATA_FILE, LIBRARY_FILE, named
+from kiln.base.disk import write_problem
+from kiln.base.errors import CompileError, DiskError, InvalidOptionsError, did_you_mean, quote
 from kiln.compiler.check import Edges
 from kiln.compiler.frontend import lower
-from kiln.compiler.frontend.graph import PASSES as GRAPH_PASSES
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.listings import DEBUG_FOLDER, write_listings
+from kiln.compiler.frontend.load import PASSES as GRAPH_PASSES
 from kiln.compiler.frontend.partition import (
     CustomNode,
     Group,
@@ -30,10 +32,8 @@ from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, meanwhile
-from kiln.disk import write_problem
-from kiln.errors import CompileError, DiskError, InvalidOptionsError, did_you_mean, quote
-from kiln.options import Options
-from kiln.targets import can_run, canonical_target, is_gpu
+from kiln.spec.options import Options
+from kiln.target import Target, best_last, can_run
 
 if TYPE_CHECKING:
     from kiln.compiler.fusion.tuning import Variant
@@ -60,19 +60,19 @@ class Built:
 class ArtifactBuilder:
     graph: Graph
     options: Options
-    target: str  # the one that is timed, tuned and reported on
+    target: Target  # the one that is timed, tuned and reported on
     threads: int
     scratch: Path
     stopwatch: Stopwatch
     variants: Mapping[str, "Variant"] = field(default_factory=dict)
     narrow: Mapping[Node, str] = field(default_factory=dict)  # the type of each node in a lower precision
     plain: frozenset[Node] = frozenset()  # a partition with any of these is built without tensor cores
-    other_levels: tuple[str, ...] = ()  # more targets for the same library
+    other_levels: tuple[Target, ...] = ()  # more targets for the same library
     deadline: float = math.inf  # on the monotonic clock
     started: float = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
-        if is_gpu(self.target):
+        if self.target.device.needs_nvcc:
             nvcc.find_nvcc()  # Without it, no node is to blame.
         # TVM takes seconds to import: once here, before the forks, and not at all to explain or verify.
         from kiln.compiler import link
@@ -87,15 +87,15 @@ class ArtifactBuilder:
 
     @property
     def runs_here(self) -> bool:
-        return can_run(self.target, nvcc.toolkit() if is_gpu(self.target) else None)
+        return can_run(self.target, nvcc.toolkit() if self.target.device.needs_nvcc else None)
 
     @property
-    def whole_target(self) -> str:
-        return canonical_target([self.target, *self.other_levels])
+    def targets(self) -> list[Target]:
+        return best_last([self.target, *self.other_levels])
 
     def may_use_tensor_cores(self, group: Group) -> bool:
         is_allowed = TENSOR_CORES not in self.options.disable_passes and self.plain.isdisjoint(group.nodes)
-        return is_gpu(self.target) and is_allowed
+        return self.target.device.has_tensor_cores and is_allowed
 
     def without_tensor_cores(self, nodes: Iterable[Node]) -> "ArtifactBuilder":
         return replace(self, plain=self.plain.union(nodes))

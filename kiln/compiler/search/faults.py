@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from kiln.base.errors import CompileError, VerificationError
 from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.check.checker import require_usable_gpu
 from kiln.compiler.frontend.graph.model import Node
@@ -16,7 +17,6 @@ from kiln.compiler.search.precision import Miss, Selection
 from kiln.compiler.search.repair import Fault, FaultFinder, Finding
 from kiln.compiler.search.result import Result
 from kiln.compiler.support.disposable import Failure
-from kiln.errors import CompileError, VerificationError
 
 Checked: TypeAlias = tuple[Sequence[Outcome], Outcome | None]  # each partition, and the whole model
 

@@ -12,8 +12,8 @@ from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.search.precision import Selection
 from kiln.compiler.support.disposable import Failure
 from kiln.compiler.support.progress import StageClock
-from kiln.options import QUANTISED
-from kiln.targets import core_count
+from kiln.spec.options import QUANTISED
+from kiln.target import core_count
 
 # Fewer bytes load at once. With more, the two processes together would raise the peak of memory.
 _WEIGHTS = range(8 << 20, 1 << 30)

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from kiln.compiler.frontend.graph.model import Node
-from kiln.compiler.frontend.graph.runtime import CUDA_PROVIDER
 from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.measure import races
 from kiln.compiler.measure.stopwatch import LEAST_SPEEDUP
 from kiln.compiler.measure.throughput import throughput
 from kiln.compiler.search.result import Result
-from kiln.report import Timing
-from kiln.targets import is_gpu
+from kiln.spec.report import Timing
+from kiln.target import CPU, CUDA
 
 log = logging.getLogger("kiln")
 
@@ -40,7 +39,7 @@ def too_slow(result: Result) -> dict[Node, Reason]:
 def quantised_too_slow(result: Result) -> Reason | None:
     """Why int8 or int4 is dropped: even on ONNX Runtime alone, a quantised model may lose to the original."""
     timings, precision = result.timings, result.builder.options.precision
-    if is_gpu(result.builder.target) and not result.plan.groups:
+    if result.builder.target.device != CPU and not result.plan.groups:
         return _not_faster(
             f'In {precision}, nothing was kept on the GPU. Set keep to "all" to have it anyway.'
         )
@@ -67,7 +66,7 @@ def _time_again(result: Result, numbers: Sequence[int]) -> Sequence[Timing | Non
 
 
 def _relative_speed(timing: Timing) -> str:
-    where = " on its CUDA provider" if timing.provider == CUDA_PROVIDER else ""
+    where = " on its CUDA provider" if timing.provider == CUDA.provider else ""
     return f"{timing.speedup:.2f}x ONNX Runtime's speed{where}"
 
 

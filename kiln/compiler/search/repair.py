@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kiln.base.errors import quote
 from kiln.compiler.check import Checker, Outcome, write_reproducer
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.frontend.partition import Group, Reason
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.support.disposable import Failure
-from kiln.errors import quote
 
 log = logging.getLogger("kiln")
 

@@ -9,7 +9,7 @@ from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.search.repair import Finding
-from kiln.report import Timing
+from kiln.spec.report import Timing
 
 
 @dataclass(frozen=True)

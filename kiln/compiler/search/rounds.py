@@ -5,12 +5,13 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from kiln.base.errors import NotFullyCompiledError, quote
 from kiln.compiler import check
 from kiln.compiler.check import Case, Checker, Tolerance
 from kiln.compiler.check.coverage import never_entered, never_exercised
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph import load_graph
 from kiln.compiler.frontend.graph.model import Node
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.measure import races
@@ -25,9 +26,9 @@ from kiln.compiler.search.repair import NOT_COMPARABLE, FaultFinder, Finding
 from kiln.compiler.search.result import Result
 from kiln.compiler.support.disposable import Failure
 from kiln.compiler.support.progress import StageClock
-from kiln.errors import NotFullyCompiledError, quote
-from kiln.hints import ShapeHints
-from kiln.options import QUANTISED
+from kiln.spec.hints import ShapeHints
+from kiln.spec.options import QUANTISED
+from kiln.target import CPU
 
 log = logging.getLogger("kiln")
 
@@ -127,7 +128,7 @@ def search_quantised(
 ) -> Result | None:
     """Compile a quantised model as any other, and hold the artifact to the original. None if none will do."""
     options, stopwatch = builder.options, builder.stopwatch
-    quantiser = precision.Quantiser(selection, original, builder.whole_target, builder.scratch)
+    quantiser = precision.Quantiser(selection, original, builder.targets, builder.scratch)
     while True:
         with stage("quantize"), stopwatch.sharing():
             if (quantised := quantiser.model()) is None:
@@ -141,7 +142,7 @@ def search_quantised(
             reference = check.measure_sizes(graph, reference)
             graph = check.with_measured_sizes(graph, reference)
         fp32 = original.reference
-        reference = replace(reference, rival=fp32.rival, on_gpu=fp32.on_gpu, levels=fp32.levels)
+        reference = replace(reference, rival=fp32.rival, device=fp32.device, levels=fp32.levels)
         checker = Checker(graph, reference, Tolerance())
         by_name = {node.name: why for node, why in blocked.items()}
         still_blocked = {node: by_name[node.name] for node in graph.nodes if node.name in by_name}
@@ -185,8 +186,8 @@ def _timed(result: Result) -> Result:
     reference, built, stopwatch = result.checker.reference, result.built, result.builder.stopwatch
     if not result.plan.groups and result.builder.options.precision not in QUANTISED:  # It is the original.
         return result
-    against_gpu = reference.on_gpu and bool(result.plan.groups)  # With nothing compiled, it is a CPU model.
-    timings = races.time_model(reference, built.directory, stopwatch, against_gpu=against_gpu)
+    device = reference.device if result.plan.groups else CPU  # With nothing compiled, it is a CPU model.
+    timings = races.time_model(reference, built.directory, stopwatch, baseline_on=device)
     if not result.plan.reasons:  # One partition is the whole model.
         return replace(result, timings=timings, partition_timings=timings[:1])
     by_partition = races.time_partitions(reference, built.directory, built.edges, stopwatch)

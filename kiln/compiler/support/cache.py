@@ -9,10 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from kiln import compiler
+from kiln.base.disk import DISK_ERRORS, write_problem
+from kiln.base.errors import DiskError
 from kiln.compiler.support.disposable import share_out
-from kiln.disk import DISK_ERRORS, write_problem
-from kiln.errors import DiskError
-from kiln.targets import core_count
+from kiln.target import core_count
 
 _DIGEST_SUFFIX = ".sha256"
 _FEWEST_SHARED_OUT = 4  # A fork costs about as much as a small kernel.

@@ -19,8 +19,8 @@ from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Literal, NoReturn, TypeVar
 
-from kiln.disk import DISK_ERRORS
-from kiln.errors import DiskError
+from kiln.base.disk import DISK_ERRORS
+from kiln.base.errors import DiskError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -8,8 +8,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from kiln.errors import CompileError
-from kiln.gpu import CudaVersion
+from kiln.base.errors import CompileError
+from kiln.target.gpu import CudaVersion
 
 
 def find_nvcc() -> Path:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from kiln.job import WAITING
-from kiln.report import StageTime
+from kiln.spec.job import WAITING
+from kiln.spec.report import StageTime
 
 Progress: TypeAlias = Callable[[str, float], None]
 

@@ -4,15 +4,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kiln.targets import resolve_target, runnable_targets
 from tests.support import build, model
 from tests.support.graphs import normal
+from tests.support.targets import resolved, runnable_names
 
 pytestmark = pytest.mark.kernels
 
-DOT_PRODUCTS = resolve_target("cpu", "int8")
+DOT_PRODUCTS = resolved("cpu", "int8").name
 OLDER_TARGETS = [
-    t for t in ("x86-64-v2", "x86-64-v3", "aarch64") if t in runnable_targets() and t != DOT_PRODUCTS
+    t for t in ("x86-64-v2", "x86-64-v3", "aarch64") if t in runnable_names() and t != DOT_PRODUCTS
 ]
 MANY_ROWS = {"rows": {"min": 0, "opt": 64, "max": 100}}
 

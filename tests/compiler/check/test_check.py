@@ -5,13 +5,13 @@ import numpy as np
 import onnx
 import pytest
 
+from kiln.base.errors import InvalidOptionsError, InvalidSamplesError
 from kiln.compiler import check
 from kiln.compiler.check import Case, case_sizes
 from kiln.compiler.check.inputs import InputGenerator
-from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.measure.stopwatch import Stopwatch
-from kiln.errors import InvalidOptionsError, InvalidSamplesError
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from tests.support import model
 
 ENCODER = """g (int64[batch, seq] ids, int64[batch, seq] attention_mask) => (float[batch, seq] y) {

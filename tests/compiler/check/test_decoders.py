@@ -11,8 +11,8 @@ from kiln.cli.summary import summary_rows
 from kiln.compiler.check import Checker, Tolerance, run_reference
 from kiln.compiler.check.decoders import InPlace
 from kiln.compiler.check.runner import Runner
-from kiln.compiler.frontend.graph import load_graph
-from kiln.request import CompileRequest
+from kiln.compiler.frontend.load import load_graph
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model
 from tests.support.decoders import grouped_attention, quantised_decoder
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kiln.compiler.check import draws
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import model
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from kiln.compiler import check
 from kiln.compiler.check import growth
-from kiln.compiler.frontend.graph import load_graph
-from kiln.request import CompileRequest
+from kiln.compiler.frontend.load import load_graph
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 

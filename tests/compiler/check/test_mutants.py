@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from kiln.compiler.check import Checker, Tolerance, run_reference
-from kiln.compiler.frontend.graph import load_graph
-from kiln.request import CompileRequest
+from kiln.compiler.frontend.load import load_graph
+from kiln.spec.request import CompileRequest
 from tests.support import build, model
 from tests.support.graphs import normal
 

@@ -7,8 +7,8 @@ import pytest
 
 from kiln.compiler import check
 from kiln.compiler.check.runner import Runner
-from kiln.compiler.frontend.graph import load_graph
-from kiln.options import Options
+from kiln.compiler.frontend.load import load_graph
+from kiln.spec.options import Options
 from tests.support import model
 
 # Cancellation leaves the last bits of `big`, far beyond the tolerance of so small a result.

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from kiln.compiler.check import load_observed_graph
-from kiln.options import Options
+from kiln.spec.options import Options
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 

@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 from kiln import artifact
+from kiln.base.errors import KilnError
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.measure.stopwatch import Stopwatch
-from kiln.errors import KilnError
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model
 
 GRAPH = "g (float[n, 4] x) => (float[n, 4] y) { a = Relu (x) b = Sin (a) y = Mul (b, a) }"

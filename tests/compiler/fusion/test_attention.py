@@ -5,13 +5,14 @@ import onnx
 import pytest
 
 from kiln.compiler.backends import cpu
-from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.lower import lower_nodes
-from kiln.compiler.fusion.attention_fusion import with_attention
+from kiln.compiler.fusion.attention.matching import with_attention
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.program import Attention
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
+from kiln.target import Target
 from tests.support import assert_compiles, build
 from tests.support.attention_spellings import SPELLINGS
 from tests.support.graphs import cases, normal
@@ -77,7 +78,7 @@ def test_the_pass_can_be_switched_off(tmp_path):
 @pytest.mark.parametrize("name", ["exported", "additive mask and epilogue", "ONNX, causal"])
 def test_memory_is_linear_in_the_length(tmp_path, name):
     program, usual = lowered(SPELLINGS[name].model, tmp_path)
-    schedule = cpu.schedule_program(program, Tuning("x86-64-v3", 2, usual))
+    schedule = cpu.schedule_program(program, Tuning(Target.named("x86-64-v3"), 2, usual))
     sizes = {symbol: 1 if symbol.name == "b" else 1 << 20 for symbol in usual}
     assert max(dims.evaluate(x.size, sizes) for call in schedule.calls for x in call.buffers) <= 64 << 20
     assert max(dims.evaluate(call.kernel.scratch_bytes, sizes) for call in schedule.calls) < 1 << 20

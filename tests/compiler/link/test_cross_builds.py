@@ -5,7 +5,7 @@ import platform
 import numpy as np
 import pytest
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import assert_equal_values, compile_artifact
 from tests.support.graphs import cases, normal
 from tests.support.networks import convolutional, encoder

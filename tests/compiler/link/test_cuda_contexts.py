@@ -6,8 +6,8 @@ import os
 
 import pytest
 
+from kiln.base.errors import KilnError
 from kiln.compiler.check import Checker
-from kiln.errors import KilnError
 from tests.support import compile_artifact
 from tests.support.emulated_gpu import emulated
 from tests.support.graphs import cases, normal

@@ -20,16 +20,16 @@ import onnxruntime
 import pytest
 import tvm
 
-from kiln import gpu
 from kiln.artifact import read_manifest
+from kiln.base.errors import KilnError
+from kiln.base.versions import package_version
 from kiln.compiler.backends import cuda
 from kiln.compiler.commands.profile import profile_artifact
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.link.toolchain import HOST_SOURCES
 from kiln.compiler.search import autotuning
 from kiln.compiler.support import nvcc
-from kiln.errors import KilnError
-from kiln.versions import package_version
+from kiln.target import gpu
 from kiln_worker import app, supervisor
 from tests import support
 from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact, fixed_timer

@@ -4,7 +4,8 @@ import onnxruntime
 import pytest
 
 from kiln.cli.summary import summary_rows
-from kiln.compiler.frontend.graph import runtime
+from kiln.compiler.frontend.ort import sessions
+from kiln.target import CPU, CUDA
 from tests.support import compile_artifact, fixed_timer
 from tests.support.emulated_gpu import emulated
 from tests.support.graphs import cases
@@ -26,7 +27,7 @@ def install_gpu_build(has_libraries):
             return self.names
 
     onnxruntime.InferenceSession = Session
-    onnxruntime.get_available_providers = lambda: [runtime.CUDA_PROVIDER, runtime.CPU_PROVIDER]
+    onnxruntime.get_available_providers = lambda: [CUDA.provider, CPU.provider]
     onnxruntime.preload_dlls = lambda: loaded.extend(["libcublas"] if has_libraries else [])
 
 
@@ -38,7 +39,7 @@ def install_gpu_build(has_libraries):
 def test_a_cuda_job_says_when_it_could_only_race_the_cpu(tmp_path, build, remedy):
     def test(_):
         if build == "cpu":
-            onnxruntime.get_available_providers = lambda: [runtime.CPU_PROVIDER]
+            onnxruntime.get_available_providers = lambda: [CPU.provider]
         else:
             install_gpu_build(has_libraries=build == "gpu")
         report = compile_artifact(
@@ -65,6 +66,6 @@ def test_a_cpu_job_has_no_such_warning(tmp_path):
 def test_missing_libraries_are_logged_and_not_printed(monkeypatch, capsys, caplog):
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcublas.so.13"))
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_, **__: None)
-    runtime.open_session(b"", on_gpu=True)
+    sessions.open_session(b"", device=CUDA)
     assert capsys.readouterr().out == ""
     assert "libcublas.so.13" in caplog.text

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
-from kiln.compiler.frontend.graph.runtime import open_session
-from kiln.targets import CPU_TARGETS, runnable_targets
+from kiln.compiler.frontend.ort.sessions import open_session
+from kiln.target import LEVELS
 from tests.support import assert_compiles, assert_equal_values, compile_artifact, model
 from tests.support.graphs import normal
+from tests.support.targets import runnable_names
 
 
 def perceptron(activation, seed):
@@ -111,14 +112,14 @@ def test_the_library_exports_only_its_entry_and_holds_no_name_from_the_model(tmp
     assert exported_symbols(library) == ["RegisterCustomOps"]
 
 
-@pytest.mark.parametrize("target", CPU_TARGETS)
+@pytest.mark.parametrize("target", LEVELS)
 def test_every_target_builds_and_those_that_run_here_are_right(tmp_path, target):
-    runs = target in runnable_targets()
+    runs = target in runnable_names()
     artifact = compile_artifact(perceptron("Erf", 5), tmp_path, target=target, verify=runs, require_full=True)
     machine = int.from_bytes((artifact.dir / LIBRARY_FILE).read_bytes()[18:20], "little")
     assert machine == (183 if target.startswith("aarch64") else 62)
     if runs:
         artifact.assert_matches({"x": normal(23, 96)})
-    elif target.startswith("x86") and runnable_targets()[0].startswith("x86"):
+    elif target.startswith("x86") and runnable_names()[0].startswith("x86"):
         with pytest.raises(Exception, match=f"needs an {target}"):
             artifact.session()

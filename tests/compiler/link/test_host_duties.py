@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.errors import InvalidHintsError
-from kiln.hints import Extent
-from kiln.request import CompileRequest
+from kiln.base.errors import InvalidHintsError
+from kiln.spec.hints import Extent
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 

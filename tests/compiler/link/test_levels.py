@@ -9,17 +9,19 @@ from kiln.artifact import read_manifest
 from kiln.compiler import link
 from kiln.compiler.commands.profile import profile_artifact
 from kiln.compiler.commands.verify import verify_artifact
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.link.plan import make_plan
 from kiln.compiler.measure.stopwatch import Stopwatch
-from kiln.targets import can_run
+from kiln.target import Target, can_run
 from tests.support import assert_equal_values, compile_artifact
 from tests.support.graphs import cases, normal
 from tests.support.qemu import run_emulated
 
 LOW, HIGH = ("aarch64", "aarch64-dotprod") if platform.machine() == "aarch64" else ("x86-64-v2", "x86-64-v3")
 FEEDS = {"x": normal(5, 96)}
-on_x86 = pytest.mark.skipif(not can_run("x86-64-v3"), reason="it tells the levels apart by their FMA")
+on_x86 = pytest.mark.skipif(
+    not can_run(Target.named("x86-64-v3")), reason="it tells the levels apart by their FMA"
+)
 
 
 def product():
@@ -54,7 +56,7 @@ def test_a_fault_at_a_lower_level_alone_is_found(tmp_path, monkeypatch):
 
 
 def test_a_level_that_this_host_lacks_is_built_and_said_to_be_unverified(tmp_path, monkeypatch):
-    monkeypatch.setattr("kiln.targets.runnable_targets", lambda: (LOW,))
+    monkeypatch.setattr("kiln.target.host.runnable_levels", lambda: (Target.named(LOW),))
     report = compile_artifact(product(), tmp_path, target=[LOW, HIGH]).report
     assert [(each.target, each.verified) for each in report.levels] == [(LOW, True), (HIGH, False)]
     assert report.target == LOW
@@ -87,7 +89,7 @@ def test_arm_levels_share_a_library(tmp_path, processor):
     assert_equal_values(np.frombuffer(found, np.int32)[: expected.size].reshape(expected.shape), expected)
 
 
-@pytest.mark.skipif(not can_run("x86-64-v3-vnni"), reason="qemu has no AVX-VNNI either")
+@pytest.mark.skipif(not can_run(Target.named("x86-64-v3-vnni")), reason="qemu has no AVX-VNNI either")
 def test_avx_vnni_sums_any_bytes_exactly(tmp_path):
     weights = np.random.default_rng(0).integers(-128, 128, (64, 48), np.int8)
     artifact = compile_artifact(

@@ -9,8 +9,8 @@ from kiln.cli.explain_command import explain
 from kiln.cli.summary import share_compiled
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.measure import node_times
-from kiln.report import Report
-from kiln.request import CompileRequest
+from kiln.spec.report import Report
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 

@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from kiln.compiler.frontend.graph.runtime import open_session
-from kiln.errors import KilnError
+from kiln.base.errors import KilnError
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import assert_equal_values, compile_artifact
 from tests.support.networks import convolutional, encoder, recurrent
 

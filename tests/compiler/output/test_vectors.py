@@ -10,11 +10,11 @@ import onnx
 import pytest
 
 from kiln import artifact
+from kiln.base.errors import VerificationError
 from kiln.compiler.commands.verify import read_report, verify_artifact
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.output.sealing import add_portable_check
 from kiln.compiler.output.vectors import read_vectors
-from kiln.errors import VerificationError
 from tests.support import compile_artifact, fixed_timer, model
 
 # Floor turns the last bits of Tanh into whole steps, but only in `steps`.

@@ -8,7 +8,7 @@ import pytest
 from kiln.compiler.check import Case
 from kiln.compiler.measure import races
 from kiln.compiler.measure.stopwatch import Stopwatch
-from kiln.report import Timing
+from kiln.spec.report import Timing
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 

@@ -6,18 +6,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from kiln.base.errors import InvalidOptionsError, InvalidSamplesError, InvalidTargetError, VerificationError
 from kiln.compiler.check import Tolerance
 from kiln.compiler.check.compare import compare
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.verify import verify_artifact
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.search.precision.demotion import MOST_TRIALS, Demotion
-from kiln.errors import InvalidOptionsError, InvalidSamplesError, InvalidTargetError, VerificationError
-from kiln.options import Options
-from kiln.request import CompileRequest
-from kiln.targets import runnable_targets
+from kiln.spec.options import Options
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model
 from tests.support.precision_models import codes, error_of, layers, names, normal, save_samples, size_of
+from tests.support.targets import runnable_names
 
 FP32_ERROR = 1e-5  # An error above it shows that something was rounded.
 
@@ -69,7 +69,7 @@ def test_tall_products_of_weights_that_16_bits_hold_are_exact(tmp_path, precisio
             name: normal(*shape).astype(dtype).astype(np.float32) for name, shape in shapes.items()
         },
     )
-    target = next(level for level in runnable_targets() if "bf16" not in level)  # That one rounds x too.
+    target = next(level for level in runnable_names() if "bf16" not in level)  # That one rounds x too.
     options = {"precision": precision, "disable_passes": ["winograd"], "target": target}
     artifact = compile_artifact(network, tmp_path, hints={"n": {"min": 1, "opt": 64, "max": 70}}, **options)
     assert len(artifact.report.precision.nodes) == 3

@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
+from kiln.base.errors import VerificationError
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.verify import verify_artifact
-from kiln.compiler.frontend.graph import runtime
-from kiln.errors import VerificationError
-from kiln.request import CompileRequest
+from kiln.compiler.frontend.ort import sessions
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model
 from tests.support.precision_models import codes, error_of, layers, names, normal, save_samples, size_of
 
@@ -246,11 +246,11 @@ def test_a_quantised_model_is_compiled_as_it_is_and_never_saturates(tmp_path):
     ],
 )
 def test_exact_sessions_take_shared_weights_and_missing_zero_points(tmp_path, monkeypatch, body):
-    monkeypatch.setattr(runtime, "saturates_bytes", lambda: True)
+    monkeypatch.setattr(sessions, "saturates_bytes", lambda: True)
     weights = np.full((64, 32), 127, np.int8)
     constants = {"w": weights, "v": weights, "u": np.uint8(0), "z": np.int8(0), "s": np.float32(1)}
     constants["columns"] = np.ones(32, np.float32)
     network = model(f"g (uint8[2, 64] x) => (float[2, 32] y) {{ {body} }}", initializers=constants)
     onnx.save(network, tmp_path / "m.onnx", save_as_external_data=True)
-    session = runtime.open_session(tmp_path / "m.onnx", exact=True)
+    session = sessions.open_session(tmp_path / "m.onnx", exact=True)
     assert (session.run(None, {"x": np.full((2, 64), 255, np.uint8)})[0] == 2 * 255 * 127 * 64).all()

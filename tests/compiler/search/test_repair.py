@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 import pytest
 
+from kiln.base.errors import CompileError
 from kiln.compiler import link
 from kiln.compiler.frontend import lower
-from kiln.compiler.frontend.graph.runtime import open_session
 from kiln.compiler.frontend.lower import registry
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.frontend.partition import model_file, verdicts
-from kiln.errors import CompileError
 from tests.support import compile_artifact, model
 
 CHAIN = """g (float[n, 5] x) => (float[n, 5] y) {

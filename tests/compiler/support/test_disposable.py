@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from kiln.base.errors import CompileError
 from kiln.compiler.support.disposable import attempt, attempt_each, share_out
-from kiln.errors import CompileError
 
 
 def test_work_goes_on_after_an_error_a_crash_and_a_hang():

@@ -1,6 +1,6 @@
 """Ops on quantised tensors."""
 
-from kiln.compiler.frontend.graph.runtime import saturates_bytes
+from kiln.compiler.frontend.ort.sessions import saturates_bytes
 from tests.fuzz.generators.networks import filters, image, window
 from tests.fuzz.generators.registry import generates
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from kiln.settings import Settings
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from tests.support.proxy import tls_proxy
 from tests.support.service import KILN, serving

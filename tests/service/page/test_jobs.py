@@ -5,9 +5,9 @@ import re
 
 from playwright.sync_api import expect
 
-from kiln.job import Notice
-from kiln.request import CompileRequest
-from kiln.settings import Settings
+from kiln.spec.job import Notice
+from kiln.spec.request import CompileRequest
+from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.files import Role
 from kiln.store.leases import Standing

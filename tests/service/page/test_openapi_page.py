@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from kiln.options import Options
+from kiln.spec.options import Options
 from kiln.store.files import Role
 from tests.support.service import save_model
 

@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-from kiln.report import (
+from kiln.spec.report import (
     Check,
     FallbackNode,
     KernelCall,

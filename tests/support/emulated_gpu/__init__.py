@@ -14,12 +14,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from kiln import gpu
 from kiln.compiler.link import toolchain
 from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, attempt
-from kiln.targets import resolve_target
+from kiln.target import gpu
 from tests.support.emulated_gpu.translation import translate
+from tests.support.targets import resolved
 
 HERE = Path(__file__).parent
 NAME = "Emulated GPU"  # as the stand-in driver gives it
@@ -30,7 +30,7 @@ class AnotherDriver(Exception):
 
 
 def _build(*arguments):
-    toolchain.zig_cc(resolve_target("cpu"), ["-shared", "-w", "-fvisibility=default", *arguments])
+    toolchain.zig_cc(resolved("cpu"), ["-shared", "-w", "-fvisibility=default", *arguments])
 
 
 def build_driver(folder, soname="libcuda.so.1"):

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kiln.compiler.backends.cpu.attention import accepts_attention, attention_kernel
-from kiln.compiler.backends.cpu.block_panels import with_block_panels
-from kiln.compiler.backends.cpu.convolution import conv_stages
+from kiln.compiler.backends.cpu.attention.tiling import accepts_attention, attention_kernel
+from kiln.compiler.backends.cpu.conv.algorithms import conv_stages
 from kiln.compiler.backends.cpu.kernel import cpu_kernel
 from kiln.compiler.backends.cpu.machine import machine_of
+from kiln.compiler.backends.cpu.matmul.block_panels import with_block_panels
+from kiln.compiler.backends.cpu.matmul.panels import PanelContraction, with_panels
+from kiln.compiler.backends.cpu.matmul.tied_weights import with_tied_weights
 from kiln.compiler.backends.cpu.native_ops import native_ops
-from kiln.compiler.backends.cpu.panels import PanelContraction, with_panels
 from kiln.compiler.backends.cpu.tasks import FEWEST_TILES_IN_A_GROUP
-from kiln.compiler.backends.cpu.tied_weights import with_tied_weights
 from kiln.compiler.fusion.fused import Invocation, Schedule, fuse_group
-from kiln.compiler.fusion.row_groups import StageGroup, group_stages, private_results
+from kiln.compiler.fusion.passes.row_groups import StageGroup, group_stages, private_results
 from kiln.compiler.fusion.runs import schedule_groups
 from kiln.compiler.fusion.staging import StagingRules, stage_program
 from kiln.compiler.fusion.tuning import Tuning

@@ -9,17 +9,17 @@ from pathlib import Path
 import tvm
 from tvm import ir, tirx
 
-from kiln.compiler.backends.cpu.attention import AttentionKernel, RowAttentionKernel
-from kiln.compiler.backends.cpu.block_panels import BlockPanels
-from kiln.compiler.backends.cpu.block_tiles import BlockWriter
+from kiln.compiler.backends.cpu.attention.online_softmax import write_attention
+from kiln.compiler.backends.cpu.attention.row_attention import write_row_attention
+from kiln.compiler.backends.cpu.attention.tiling import AttentionKernel, RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import write_loops
-from kiln.compiler.backends.cpu.multiply import with_instructions
-from kiln.compiler.backends.cpu.online_softmax import write_attention
-from kiln.compiler.backends.cpu.panels import PanelContraction
-from kiln.compiler.backends.cpu.row_attention import write_row_attention
-from kiln.compiler.backends.cpu.tiles import ContractionWriter, TaskShare, divide_rows
+from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
+from kiln.compiler.backends.cpu.matmul.block_tiles import BlockWriter
+from kiln.compiler.backends.cpu.matmul.multiply import with_instructions
+from kiln.compiler.backends.cpu.matmul.panels import PanelContraction
+from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, TaskShare, divide_rows
 from kiln.compiler.backends.tir.builder import Span, Tir, int64
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim

@@ -1,5 +1,7 @@
 """The emitter of one processor's kernels."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.machine import Machine
@@ -20,3 +22,14 @@ class CpuEmitter(Emitter):
         return self.bind(
             tirx.BitwiseAnd(tirx.Add(tirx.Cast("int64", start), int64(width - 1)), int64(-width))
         )
+
+    def transposed(self, vectors: Sequence[Tir]) -> list[Tir]:
+        """Of a square. Each round swaps one bit of the row with that bit of the lane."""
+        lanes, rows = len(vectors), list(vectors)
+        for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+            low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
+            for row in (row for row in range(lanes) if not row & bit):
+                pair = [rows[row], rows[row + bit]]
+                rows[row] = self.bind(tirx.Shuffle(pair, low))
+                rows[row + bit] = self.bind(tirx.Shuffle(pair, [lane + bit for lane in low]))
+        return rows

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kiln.compiler.backends.cpu.machine import Machine, machine_of
-from kiln.compiler.backends.cpu.panels import PanelContraction
+from kiln.compiler.backends.cpu.matmul.panels import PanelContraction
 from kiln.compiler.backends.cpu.tasks import Split, split_work
 from kiln.compiler.fusion.fused import Fused
-from kiln.compiler.fusion.row_groups import row_width
+from kiln.compiler.fusion.passes.row_groups import row_width
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape

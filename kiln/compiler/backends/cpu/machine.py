@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.targets import LEVELS
+from kiln.target import LEVELS
 
 KIB = 1024
 
@@ -53,8 +53,8 @@ def _machine(features: Sequence[str]) -> Machine:
     return replace(widest, extensions=tuple(others))
 
 
-MACHINES = {level: _machine(features) for level, features in LEVELS.items()}
+MACHINES = {level: _machine([each.name for each in features]) for level, features in LEVELS.items()}
 
 
 def machine_of(tuning: Tuning) -> Machine:
-    return MACHINES[tuning.target]
+    return MACHINES[tuning.target.name]

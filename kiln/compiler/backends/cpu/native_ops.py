@@ -12,12 +12,17 @@ from functools import cache
 
 import numpy as np
 
+from kiln.compiler.backends.cpu.conv.winograd import choose_tile_side
 from kiln.compiler.backends.cpu.machine import Machine, machine_of
-from kiln.compiler.backends.cpu.products import FEWEST_WEIGHTS_TO_NARROW, Product, lossless_type, product_for
-from kiln.compiler.backends.cpu.saturating_pairs import without_saturating_pairs
-from kiln.compiler.backends.cpu.winograd import choose_tile_side
-from kiln.compiler.fusion.block_matmul import float_activations
-from kiln.compiler.fusion.integer_operands import IntegerDot, with_integer_operands
+from kiln.compiler.backends.cpu.matmul.products import (
+    FEWEST_WEIGHTS_TO_NARROW,
+    Product,
+    lossless_type,
+    product_for,
+)
+from kiln.compiler.backends.cpu.matmul.saturating_pairs import without_saturating_pairs
+from kiln.compiler.fusion.contractions.block_matmul import float_activations
+from kiln.compiler.fusion.passes.integer_operands import IntegerDot, with_integer_operands
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kiln.compiler.backends.cpu.machine import machine_of
-from kiln.compiler.backends.cpu.panels import PanelContraction, panel_count
+from kiln.compiler.backends.cpu.matmul.panels import PanelContraction, panel_count
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape

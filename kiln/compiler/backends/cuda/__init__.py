@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kiln.compiler.backends.cuda.attention_tiling import suits_attention, with_flash_attention
-from kiln.compiler.backends.cuda.gemm_tiling import with_gemms
+from kiln.compiler.backends.cuda.attention.tiling import suits_attention, with_flash_attention
 from kiln.compiler.backends.cuda.kernel import device_kernel, on_chip
 from kiln.compiler.backends.cuda.launches import in_parts, suits_a_warp, with_siblings_merged
-from kiln.compiler.backends.cuda.narrow_storage import with_narrow_storage
+from kiln.compiler.backends.cuda.matmul.narrow_storage import with_narrow_storage
+from kiln.compiler.backends.cuda.matmul.tiling import with_gemms
 from kiln.compiler.backends.cuda.native_ops import conv_stages, native_ops
 from kiln.compiler.fusion.fused import Invocation, Schedule, fuse_group
-from kiln.compiler.fusion.row_groups import StageGroup, group_stages, private_results
+from kiln.compiler.fusion.passes.row_groups import StageGroup, group_stages, private_results
 from kiln.compiler.fusion.runs import schedule_groups
 from kiln.compiler.fusion.staging import StagingRules, stage_program
 from kiln.compiler.fusion.tuning import Tuning

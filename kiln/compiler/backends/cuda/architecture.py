@@ -51,5 +51,4 @@ _ARCHITECTURES = (
 
 def architecture_of(tuning: Tuning) -> Architecture:
     """That of the target, or the nearest before it."""
-    number = int(tuning.target.removeprefix("cuda-sm_"))
-    return [each for each in _ARCHITECTURES if each.number <= number][-1]
+    return [each for each in _ARCHITECTURES if each.number <= tuning.target.architecture][-1]

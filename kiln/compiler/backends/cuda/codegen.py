@@ -10,13 +10,13 @@ from pathlib import Path
 import tvm
 from tvm import ir, tirx
 
-from kiln.compiler.backends.cuda.attention import AttentionWriter
-from kiln.compiler.backends.cuda.attention_tiling import FlashAttention
+from kiln.compiler.backends.cuda.attention.flash import AttentionWriter
+from kiln.compiler.backends.cuda.attention.tiling import FlashAttention
 from kiln.compiler.backends.cuda.emitter import DeviceEmitter
-from kiln.compiler.backends.cuda.gemm import write_gemm
-from kiln.compiler.backends.cuda.gemm_tiling import Gemm
 from kiln.compiler.backends.cuda.kernel import DeviceKernel
-from kiln.compiler.backends.cuda.plain import write_plain
+from kiln.compiler.backends.cuda.matmul.gemm import write_gemm
+from kiln.compiler.backends.cuda.matmul.plain import write_plain
+from kiln.compiler.backends.cuda.matmul.tiling import Gemm
 from kiln.compiler.backends.cuda.rows import write_results, write_rows
 from kiln.compiler.backends.tir.builder import Tir, pointer_type
 from kiln.compiler.backends.tir.results import Point

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kiln.compiler.backends.cuda import plain
 from kiln.compiler.backends.cuda.architecture import KIB, WARP, Architecture, architecture_of
-from kiln.compiler.backends.cuda.attention import attention_grid
-from kiln.compiler.backends.cuda.attention_tiling import FlashAttention
-from kiln.compiler.backends.cuda.gemm import gemm_grid
-from kiln.compiler.backends.cuda.gemm_tiling import Gemm
+from kiln.compiler.backends.cuda.attention.flash import attention_grid
+from kiln.compiler.backends.cuda.attention.tiling import FlashAttention
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES
+from kiln.compiler.backends.cuda.matmul import plain
+from kiln.compiler.backends.cuda.matmul.gemm import gemm_grid
+from kiln.compiler.backends.cuda.matmul.tiling import Gemm
 from kiln.compiler.backends.cuda.rows import is_statistic, vector_count
 from kiln.compiler.fusion.fused import Fused
-from kiln.compiler.fusion.row_groups import StageGroup, row_width
+from kiln.compiler.fusion.passes.row_groups import StageGroup, row_width
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim, Shape

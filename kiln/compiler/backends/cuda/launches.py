@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from kiln.compiler.backends.cuda.architecture import WARP, architecture_of
-from kiln.compiler.backends.cuda.gemm_tiling import Gemm
+from kiln.compiler.backends.cuda.matmul.tiling import Gemm
 from kiln.compiler.fusion.buffers import Buffers, flat_buffer
-from kiln.compiler.fusion.row_groups import StageGroup
+from kiln.compiler.fusion.passes.row_groups import StageGroup
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Dim, Shape

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES, instruction_for
-from kiln.compiler.fusion.block_matmul import as_gemv, as_matmul
 from kiln.compiler.fusion.buffers import Buffers
-from kiln.compiler.fusion.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
-from kiln.compiler.fusion.integer_operands import IntegerDot, with_integer_operands
+from kiln.compiler.fusion.contractions.block_matmul import as_gemv, as_matmul
+from kiln.compiler.fusion.contractions.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
+from kiln.compiler.fusion.contractions.windows import is_depthwise, reach, with_channel_multiple
+from kiln.compiler.fusion.passes.integer_operands import IntegerDot, with_integer_operands
 from kiln.compiler.fusion.staging import Origins
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.compiler.fusion.windows import is_depthwise, reach, with_channel_multiple
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import BlockMatMul, Compute, Conv, Op

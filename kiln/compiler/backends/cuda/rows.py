@@ -19,7 +19,7 @@ from kiln.compiler.backends.tir.results import (
     reduce_each_lane,
 )
 from kiln.compiler.fusion.buffers import flat_buffer
-from kiln.compiler.fusion.row_groups import row_width
+from kiln.compiler.fusion.passes.row_groups import row_width
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape
 from kiln.compiler.ir.expr import Expr, Load, Tensor

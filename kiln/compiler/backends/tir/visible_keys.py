@@ -9,7 +9,7 @@ from tvm import tirx
 from kiln.compiler.backends.tir.builder import Span, Tir, int64
 from kiln.compiler.backends.tir.emitter import Emitter
 from kiln.compiler.backends.tir.results import Point
-from kiln.compiler.fusion.key_window import key_window
+from kiln.compiler.fusion.attention.key_window import key_window
 from kiln.compiler.ir import expr
 from kiln.compiler.ir.program import axes_of
 from kiln.compiler.ir.stages import AttentionCore, Stage

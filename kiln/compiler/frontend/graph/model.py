@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kiln.compiler.ir.dims import Dim, Shape, Symbol
-from kiln.report import ReportWarning
+from kiln.spec.report import ReportWarning
 
 Observed: TypeAlias = Mapping[str, tuple[str, int]]  # by name, the type and rank that runs gave a tensor
 

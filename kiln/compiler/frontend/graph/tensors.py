@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from kiln.compiler.frontend.graph.model import Node
-from kiln.compiler.frontend.graph.node_view import Array
+
+Array: TypeAlias = np.ndarray[Any, Any]
 
 DTYPE_NAMES: dict[int, str] = {
     int(dtype): "string" if dtype == ir.DataType.STRING else dtype.numpy().name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from kiln.compiler.frontend.graph.bodies import trip_count
+from kiln.compiler.frontend.graph.control_flow import trip_count
 from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
 from kiln.compiler.frontend.lower.float16 import reads_unrounded
 from kiln.compiler.frontend.lower.narrowing import Narrowing

@@ -19,8 +19,8 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Symbol
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import Program
-from kiln.options import Options
-from kiln.shape_log import Key
+from kiln.spec.options import Options
+from kiln.spec.shape_log import Key
 
 
 def guard_program(

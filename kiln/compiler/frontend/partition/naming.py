@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
+from kiln.base.errors import InvalidOptionsError, did_you_mean, quote
 from kiln.compiler.frontend.graph.model import Graph, Node
-from kiln.errors import InvalidOptionsError, did_you_mean, quote
 
 _POSITIONS = re.compile(r"\s*(\d{1,18})\s*(?:(?:-|\u2013|\.\.)\s*(\d{1,18})\s*)?")
 

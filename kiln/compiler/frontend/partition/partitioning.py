@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value, at_any_depth
 from kiln.compiler.frontend.partition.dataflow import compiled_reads, is_folded, ort_reads, reads, writes
 from kiln.compiler.frontend.partition.verdicts import CONTROL_FLOW, NOT_ENTERED, Reason
-from kiln.options import Options
+from kiln.spec.options import Options
 
 # ONNX Runtime does these without a copy, or in one pass that a kernel of ours would not beat.
 _CHEAP_OPS = frozenset(

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from kiln.base.errors import CompileError, quote
 from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
 from kiln.compiler.frontend.graph.protos import outer_names_read
 from kiln.compiler.frontend.graph.scopes import defined
@@ -15,7 +16,6 @@ from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.fallback import with_fallback
 from kiln.compiler.frontend.partition.model_file import Contents, Streamed
 from kiln.compiler.frontend.partition.partitioning import Group, Partitioning
-from kiln.errors import CompileError, quote
 
 
 @dataclass(frozen=True)

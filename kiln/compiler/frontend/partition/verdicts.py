@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from kiln.base.errors import quote
 from kiln.compiler.frontend import lower
 from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads
 from kiln.compiler.frontend.partition.naming import named_nodes, of_op_types
 from kiln.compiler.frontend.partition.phases import transforms_read_for_phase
 from kiln.compiler.support.disposable import Failure, attempt_each
-from kiln.errors import quote
-from kiln.options import Options
+from kiln.spec.options import Options
 
 TRIAL_SECONDS = 60.0
 

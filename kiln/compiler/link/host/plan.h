@@ -32,7 +32,7 @@ typedef struct {
   int instruction_count; const Instruction *instructions;
 } Plan;
 
-/* What a processor may have, as kiln/targets.py names it. */
+/* What a processor may have, as kiln/target/features.py names it. */
 enum {
   SSE4 = 1 << 0, AVX2 = 1 << 1, AVX_VNNI = 1 << 2, AVX512 = 1 << 3, AVX512_VNNI = 1 << 4, AVX512_BF16 = 1 << 5,
   NEON = 1 << 8, DOTPROD = 1 << 9, I8MM = 1 << 10, BF16 = 1 << 11

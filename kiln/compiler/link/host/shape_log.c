@@ -1,5 +1,5 @@
 /* Calls are counted in memory, and now and then merged into the file under a lock, so processes can share it.
- * The file has one line for each dimension, which kiln/shape_log.py describes. Trouble with it never fails a call. */
+ * The file has one line for each dimension, which kiln/spec/shape_log.py describes. Trouble with it never fails a call. */
 #define _GNU_SOURCE
 #include "shape_log.h"
 

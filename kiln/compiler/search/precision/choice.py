@@ -9,7 +9,8 @@ from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
 from kiln.compiler.frontend.partition.naming import ops_or_nodes
 from kiln.compiler.search.precision.selection import Selection
-from kiln.options import Options
+from kiln.spec.options import Options
+from kiln.target import CPU, Device
 
 _PRODUCTS = frozenset({
     "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "GRU",
@@ -28,7 +29,7 @@ def choose(
     blocked: Mapping[Node, Reason],
     *,
     has_samples: bool = False,
-    on_gpu: bool = False,
+    device: Device = CPU,
 ) -> Selection:
     precision = options.precision
     allowed = ops_or_nodes(graph, options.precision_allow, "precision_allow")
@@ -44,7 +45,7 @@ def choose(
         if precision == "int4":
             gains = (matrix := matrix_of(node)) is not None and len(matrix) >= _SHORTEST_DEPTH
         elif precision == "int8":
-            gains = _gains_in_int8(node, is_static, on_gpu)
+            gains = _gains_in_int8(node, is_static, device)
         else:
             gains = _gains_as_floats(node, precision)
         if not gains and node not in allowed:
@@ -75,12 +76,12 @@ def _gains_as_floats(node: Node, precision: str) -> bool:
     return node.op_type in _PRODUCTS and not _is_quantised(node)
 
 
-def _gains_in_int8(node: Node, is_static: bool, on_gpu: bool) -> bool:
+def _gains_in_int8(node: Node, is_static: bool, device: Device) -> bool:
     weights = weights_of(node)
     if weights is None or _is_quantised(node):
         return False
     if node.op_type == "Conv":
-        takes_tensor_cores = on_gpu and node.attributes.get("group", 1) == 1
+        takes_tensor_cores = device.has_tensor_cores and node.attributes.get("group", 1) == 1
         # Measuring each feature map's range in every call costs more than 8 bits save.
         return is_static and (takes_tensor_cores or weights.shape[1] >= _FEWEST_CHANNELS)
     return True

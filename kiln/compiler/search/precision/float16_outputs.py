@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from kiln.base.errors import InvalidOptionsError, quote
 from kiln.compiler.check import Reference
 from kiln.compiler.check.reference import RUN_SECONDS
 from kiln.compiler.check.runner import Runner
 from kiln.compiler.support.disposable import attempt
-from kiln.errors import InvalidOptionsError, quote
 
 
 def require_float16_outputs(reference: Reference) -> None:

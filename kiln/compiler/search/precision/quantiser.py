@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kiln.artifact import MODEL_FILE
+from kiln.base.errors import CompileError
 from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.frontend.graph.model import Lineage, Node
 from kiln.compiler.frontend.partition import Reason
@@ -19,8 +20,7 @@ from kiln.compiler.search.precision.calibration import held_out, observe
 from kiln.compiler.search.precision.choice import matrix_of, weights_of
 from kiln.compiler.search.precision.selection import Miss, Selection
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
-from kiln.errors import CompileError
-from kiln.targets import has_byte_dot
+from kiln.target import Target
 
 _PIECE_SECONDS = 300.0
 _LEAST_SHARE = 0.05  # of the model's arithmetic, for quantising to be worth its error
@@ -34,7 +34,7 @@ _GAINS_NOTHING = Reason("not_faster", "The nodes that hold the accuracy do too l
 class Quantiser:
     selection: Selection
     original: Checker  # of the fp32 model
-    target: str
+    targets: Sequence[Target]
     scratch: Path
 
     def model(self) -> tuple[Path, Lineage] | None:
@@ -95,7 +95,7 @@ class Quantiser:
         products = [node for node in nodes if node.op_type != "Gather" and not is_int4]
         data = {node: str(node.source.inputs[0].name) for node in products if node.source.inputs[0]}
         seen = self._observe(list(dict.fromkeys(data.values()))) if data else {}
-        saturates = self.target.startswith("x86") and not has_byte_dot(self.target)
+        saturates = any(each.processor == "x86_64" and not each.has_byte_dot for each in self.targets)
 
         def quantise(node: Node) -> Piece:
             weights = matrix_of(node) if is_int4 else weights_of(node)

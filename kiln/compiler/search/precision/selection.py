@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TypeAlias
 
+from kiln.base.errors import VerificationError, quote
 from kiln.compiler.check import Checker, Outcome, Tolerance
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.frontend.partition.dataflow import ort_reads, reads, writes
 from kiln.compiler.frontend.partition.work import arithmetic
 from kiln.compiler.search.precision.demotion import Demotion, Suspects
-from kiln.errors import VerificationError, quote
-from kiln.options import QUANTISED, Options
+from kiln.spec.options import QUANTISED, Options
 
 log = logging.getLogger("kiln")
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kiln.compiler.frontend.graph import runtime
-from kiln.targets import has_byte_dot, resolve_target, runnable_targets
+from kiln.compiler.frontend.ort import sessions
+from kiln.target import Target
 from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact
 from tests.support.compiling import build
 from tests.support.graphs import cases, integers, normal
@@ -17,6 +17,7 @@ from tests.support.quantized_networks import (
     unsigned,
     winograd_convolution,
 )
+from tests.support.targets import resolved, runnable_names
 
 pytestmark = pytest.mark.kernels
 
@@ -27,7 +28,7 @@ def weight_bytes(artifact):
     return sum(path.stat().st_size for path in artifact.dir.glob("model.onnx*"))
 
 
-@pytest.mark.parametrize("target", [each for each in runnable_targets() if "bf16" not in each])
+@pytest.mark.parametrize("target", [each for each in runnable_names() if "bf16" not in each])
 @pytest.mark.parametrize(
     "network",
     [integer_matmuls, integer_convolutions, sums_at_their_limits, few_large_weights, winograd_convolution],
@@ -50,10 +51,13 @@ def test_without_vnni_they_take_their_own_schedules(tmp_path, network, present, 
 
 def test_cpu_takes_dot_products_only_for_a_model_that_uses_them(tmp_path):
     graph, feeds, hints = dynamic_layer()
-    assert assert_pipeline_compiles(graph, tmp_path, *feeds, hints=hints).report.target == resolve_target(
-        "cpu", "int8"
+    assert (
+        assert_pipeline_compiles(graph, tmp_path, *feeds, hints=hints).report.target
+        == resolved("cpu", "int8").name
     )
-    assert not has_byte_dot(assert_pipeline_compiles(cases("float[4] x", "Relu (x)"), tmp_path).report.target)
+    assert not Target.named(
+        assert_pipeline_compiles(cases("float[4] x", "Relu (x)"), tmp_path).report.target
+    ).has_byte_dot
 
 
 def test_qlinear_products(tmp_path):
@@ -118,7 +122,7 @@ def test_qlinear_concat_softmax_and_pooling_are_within_a_step(tmp_path, dtype):
         output.type.tensor_type.elem_type = graph.graph.input[0].type.tensor_type.elem_type
     artifact = compile_artifact(graph, tmp_path, hints="b=1..4..8", require_full=True)
     feeds = {"x": integers(low, low + 256, 5, 9, 6, 10, dtype=dtype)}
-    expected = runtime.open_session(artifact.original).run(None, feeds)
+    expected = sessions.open_session(artifact.original).run(None, feeds)
     for ours, theirs in zip(artifact.run(feeds), expected, strict=True):
         steps = abs(ours.astype(int) - theirs)
         assert steps.max() <= 1
@@ -127,7 +131,7 @@ def test_qlinear_concat_softmax_and_pooling_are_within_a_step(tmp_path, dtype):
 
 def test_signed_activations_compile_where_onnxruntime_has_no_exact_kernel(tmp_path, monkeypatch):
     """This is what quantize_static writes by default in its QOperator format."""
-    monkeypatch.setattr(runtime, "saturates_bytes", lambda: True)
+    monkeypatch.setattr(sessions, "saturates_bytes", lambda: True)
     graph = cases(
         "int8[3, 40] x",
         "QLinearMatMul (x, s, none, w, s, none, t, none)",

@@ -8,14 +8,13 @@ import pytest
 
 from kiln.compiler.backends.cpu.machine import MACHINES
 from kiln.compiler.commands.profile import profile_artifact
-from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.lower import lower_nodes
-from kiln.compiler.fusion.bags import find_bags
+from kiln.compiler.fusion.passes.inlining import find_bags
 from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.search import autotuning
 from kiln.compiler.support import cache
-from kiln.request import CompileRequest
-from kiln.targets import resolve_target
+from kiln.spec.request import CompileRequest
 from tests.support import (
     EverySite,
     assert_compiles,
@@ -26,6 +25,7 @@ from tests.support import (
     model,
 )
 from tests.support.graphs import cases, normal
+from tests.support.targets import resolved
 
 pytestmark = pytest.mark.kernels
 
@@ -217,7 +217,7 @@ def test_the_profile_gives_each_kernel_its_rate(tmp_path):
 @pytest.mark.parametrize("shaped_as", MACHINES)
 def test_each_targets_tiles_are_right_and_write_nothing_past_the_end(tmp_path, monkeypatch, shaped_as):
     """LLVM splits wide vectors, so this host can run every target's tile shapes."""
-    here = resolve_target("cpu")
+    here = resolved("cpu").name
     like = replace(MACHINES[shaped_as], triple=MACHINES[here].triple, cpu=MACHINES[here].cpu, extensions=())
     monkeypatch.setitem(MACHINES, here, like)
     w = normal(37, 100)

@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import assert_equal_values, build, compile_artifact
 from tests.support.decoders import grouped_attention, quantised_decoder, run_in_place, step
 

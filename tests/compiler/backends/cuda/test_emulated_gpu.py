@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kiln.errors import CompileError
+from kiln.base.errors import CompileError
 from tests.support.emulated_gpu import build_driver, build_kernels
 from tests.support.emulated_gpu.translation import OWN_CODE, translate
 

@@ -5,11 +5,11 @@ import os
 import numpy as np
 import pytest
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.support import nvcc
-from kiln.gpu import host_gpu
-from kiln.targets import can_run
+from kiln.target import Target, can_run
+from kiln.target.gpu import host_gpu
 from tests.support import build
 from tests.support.attention_spellings import SPELLINGS
 from tests.support.graphs import SPECIAL, cases, every_pair, normal
@@ -37,7 +37,7 @@ def on_device(cuda_device):
     def run(test, architecture=None):
         def checked(counter):
             named = f"cuda-sm_{architecture}"
-            test(counter, named if architecture and can_run(named, nvcc.toolkit()) else "cuda")
+            test(counter, named if architecture and can_run(Target.named(named), nvcc.toolkit()) else "cuda")
             if counter:
                 assert host_gpu().architecture == (architecture or 80)
                 assert counter("bank_conflicts") == 0

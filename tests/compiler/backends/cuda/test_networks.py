@@ -2,11 +2,11 @@ import gc
 
 import pytest
 
-from kiln.gpu import host_gpu
-from kiln.targets import resolve_target
+from kiln.target.gpu import host_gpu
 from tests.support import assert_pipeline_compiles, compile_artifact
 from tests.support.graphs import cases, normal
 from tests.support.networks import convolutional, encoder, recurrent
+from tests.support.targets import resolved
 
 pytestmark = pytest.mark.kernels
 
@@ -35,7 +35,7 @@ def test_values_on_a_gpu(tmp_path, cuda_device, network):
 
     def test(counter):
         report = assert_pipeline_compiles(graph, tmp_path, *feeds, hints=hints, target="cuda").report
-        assert (report.target, report.summary.verified) == (resolve_target("cuda"), "model")
+        assert (report.target, report.summary.verified) == (resolved("cuda").name, "model")
         gc.collect()
         if counter:
             assert counter("live_allocations") == 0

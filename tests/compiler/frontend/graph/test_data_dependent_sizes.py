@@ -3,9 +3,9 @@
 import onnx
 import pytest
 
-from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.lower import refusal
-from kiln.options import Options
+from kiln.spec.options import Options
 from tests.support import model
 from tests.support.graphs import cases
 

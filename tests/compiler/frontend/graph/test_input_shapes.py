@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
+from kiln.base.errors import InvalidHintsError
 from kiln.compiler.ir.dims import LARGEST_SIZE
-from kiln.errors import InvalidHintsError
 from tests.support.graph_loading import feeds_at, load, parse, run_everything, spelled
 
 TOKENS = "g (int64[batch, seq] ids, int64[batch, seq] mask) => (int64[batch, seq] y) { y = Add(ids, mask) }"

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.frontend.partition import model_file
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.pipeline import compile_model
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from tests.support import (
     Artifact,
     assert_equal_values,

@@ -3,9 +3,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from kiln.compiler.frontend.graph import load_graph
-from kiln.errors import CompileError, InvalidModelError, InvalidOptionsError, LimitExceededError
-from kiln.options import Options
+from kiln.base.errors import CompileError, InvalidModelError, InvalidOptionsError, LimitExceededError
+from kiln.compiler.frontend.load import load_graph
+from kiln.spec.options import Options
 from tests.support import compile_artifact, model
 from tests.support.graph_loading import assert_agrees_with_ort, feeds_at, load, parse, run_everything
 

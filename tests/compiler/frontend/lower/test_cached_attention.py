@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import assert_equal_values, build, model
 from tests.support.decoders import grouped_attention, run_in_place, step
 from tests.support.graphs import normal

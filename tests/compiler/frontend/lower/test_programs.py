@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.lower import lower_nodes, refusal
 from kiln.compiler.ir.program import MatMul
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from tests.support.graphs import cases, normal
 
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from kiln.compiler.commands.profile import profile_artifact
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import assert_compiles, assert_equal_values, assert_pipeline_compiles, compile_artifact
 from tests.support.graphs import cases, normal
 from tests.support.networks import recurrent

@@ -3,8 +3,8 @@
 import pytest
 
 from kiln.artifact import verify_checksums
-from kiln.errors import InvalidHintsError, InvalidOptionsError
-from kiln.hints import Extent, format_hints, parse_hints
+from kiln.base.errors import InvalidHintsError, InvalidOptionsError
+from kiln.spec.hints import Extent, format_hints, parse_hints
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 

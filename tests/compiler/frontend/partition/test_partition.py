@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kiln.base.errors import CompileError, InvalidOptionsError
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph import load_graph
-from kiln.compiler.frontend.graph.runtime import open_session
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.lower import lower_nodes
+from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.frontend.partition import model_file
 from kiln.compiler.frontend.partition.dataflow import reads, writes
-from kiln.errors import CompileError, InvalidOptionsError
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from tests.support import assert_equal_values, model
 
 X = np.linspace(-2, 2, 6, dtype=np.float32).reshape(2, 3)

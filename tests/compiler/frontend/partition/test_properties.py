@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.graph import load_graph
+from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.lower import lower_nodes
 from kiln.compiler.frontend.partition.dataflow import reads, writes
-from kiln.request import CompileRequest
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model
 from tests.support.seeds import SEED
 

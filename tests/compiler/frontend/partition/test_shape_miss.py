@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from kiln.errors import InvalidOptionsError
+from kiln.base.errors import InvalidOptionsError
 from tests.support import compile_artifact, model
 
 CHAIN = "g (float[n, 3] x) => (float[n, 3] y) { a = Relu (x)  b = Tanh (a)  y = Neg (b) }"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kiln.compiler.frontend.graph.shapes.signals import default_dft_axis
+from kiln.compiler.frontend.infer.shapes.signals import default_dft_axis
 from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
 from kiln.compiler.ir.dims import Dim, Shape

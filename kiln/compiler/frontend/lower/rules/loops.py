@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from kiln.compiler.frontend.graph.bodies import scan_setting, state_count, trip_count
+from kiln.compiler.frontend.graph.control_flow import scan_setting, state_count, trip_count
 from kiln.compiler.frontend.graph.model import Body, Value
 from kiln.compiler.frontend.lower.operation import Operation, axis_in, type_of
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule

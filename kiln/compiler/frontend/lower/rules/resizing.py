@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from kiln.compiler.frontend.graph.shapes.arithmetic import common_scale
+from kiln.compiler.frontend.infer.shapes.arithmetic import common_scale
 from kiln.compiler.frontend.lower.operation import Operation, axes_in
 from kiln.compiler.frontend.lower.registry import NUMBERS, rule
 from kiln.compiler.frontend.lower.scalars import clip, size_as

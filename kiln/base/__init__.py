@@ -1,0 +1,1 @@
+"""Errors, logs and files: what every other folder may use."""

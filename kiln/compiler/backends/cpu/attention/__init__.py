@@ -1,0 +1,1 @@
+"""Fused attention, for panels of queries and for single ones."""

@@ -1,0 +1,1 @@
+"""Contractions: instructions, packed panels and register tiles."""

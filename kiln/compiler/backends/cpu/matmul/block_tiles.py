@@ -1,0 +1,170 @@
+"""The inner loops of a product with block-quantised weights.
+
+With int8 activations, a run of integer dot products is scaled into the float sums. The codes are unsigned, so
+the zero point comes off there, times the run's sum of activations. With float activations the weights are
+dequantised. Several row tiles share one unpacking of a panel in scratch memory; a few unpack in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from kiln.compiler.backends.cpu.kernel import CACHE_LINE
+from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
+from kiln.compiler.backends.cpu.matmul.multiply import add_byte_products, byte_products_total, prefetch
+from kiln.compiler.backends.cpu.matmul.products import Product
+from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream, stream_from
+from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, DepthBlock
+from kiln.compiler.backends.tir import operations
+from kiln.compiler.backends.tir.builder import Tir, splat, vector_type
+from kiln.compiler.backends.tir.emitter import lanes_from
+from kiln.compiler.backends.tir.results import Point
+from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.expr import Expr, Load, fma
+from kiln.compiler.ir.program import axes_of
+
+# Far enough ahead to cover the latency of main memory, and past the page's end, where the hardware stops.
+PREFETCH_BYTES = 4096
+_NIBBLES = 0x0F0F0F0F
+
+
+class BlockWriter(ContractionWriter):
+    """A `start` counts the elements of unpacked panels, as it does for any other product."""
+
+    core: BlockPanels
+
+    def _weights(self, start: Dim, steps: Dim) -> Stream:
+        code, core, tile = self.code, self.core, self.tile
+        if self.block.widened is None:
+            return Stream(code.arrays[core.right.tensor], start)
+        copy = code.array_at(self.block.widened, "int32" if core.is_integer else "float32")
+        with code.loop(steps // core.run_steps) as nth:
+            run = self._run(start, nth)
+            for step in range(core.run_steps):
+                for vector in range(tile.vectors):
+                    at = (nth * core.run_steps + step) * tile.columns + vector * tile.lanes
+                    index = code.vector_index(lanes_from(at, tile.lanes), tile.lanes)
+                    code.emit(tirx.BufferStore(copy, self._unpacked(run, step, vector), index))
+        return Stream(copy, start, "float32")
+
+    def _sum(self, registers: RegisterTile, k_block: DepthBlock, rows: Sequence[Dim], nth_tile: Dim) -> None:
+        code, core, tile, panel = self.code, self.core, self.tile, k_block.weights
+        depth_axis = axes_of(core.extents, "r")[1]
+        product = Product("int8", "int8", core.step) if core.is_integer else Product()
+        places: list[Point] = [{self.row_axis: row, depth_axis: k_block.depth.start} for row in rows]
+        lefts = [
+            stream_from(code, expr.substitute(core.left, at), product, self.block.zeros) for at in places
+        ]
+        if panel.dtype and not core.is_integer:
+            registers.accumulate(lefts, Stream(panel.array), k_block.depth.count)
+            return
+        with code.loop(k_block.depth.count // core.run_steps) as nth:
+            first, run = nth * core.run_steps, self._run(panel.start, nth, prefetches=not panel.dtype)
+
+            def weight(step: int, vector: int) -> Tir:
+                if not panel.dtype:
+                    return self._unpacked(run, step, vector)
+                at = lanes_from((first + step) * tile.columns + vector * tile.lanes, tile.lanes)
+                return code.bind(tirx.BufferLoad(panel.array, code.vector_index(at, tile.lanes)))
+
+            def activation(step: int, row: int) -> Tir:
+                at = code.integer(lefts[row].start + first + step)
+                return code.bind(splat(tirx.BufferLoad(lefts[row].array, [at]), tile.lanes))
+
+            if core.is_integer:
+                totals = self._integer_run(len(rows), weight, activation)
+                self._scale(registers, totals, rows, run, k_block.depth.start // core.run_steps + nth)
+            else:
+                self._steps(registers.sums, weight, activation, self._multiply_add)
+
+    def _run(self, start: Dim, nth: Dim, *, prefetches: bool = True) -> Dim:
+        """The number of the nth run from `start`, counted over all panels."""
+        code, core, width = self.code, self.core, self.tile.columns
+        run = code.name(start // (width * core.run_steps) + nth, dims.LARGEST_SIZE)
+        words = width * core.run_steps // core.steps_in_a_word
+        for line in range(0, words * prefetches, CACHE_LINE // 4):
+            prefetch(code, code.arrays[core.right.tensor], run * words + line + PREFETCH_BYTES // 4)
+        return run
+
+    def _in_panel(self, first: Load, row: Dim, vector: int) -> Expr:
+        return first.tensor[lanes_from(row * self.tile.columns + vector * self.tile.lanes, self.tile.lanes)]
+
+    def _column_factors(self, run: Dim, vector: int) -> list[Expr]:
+        block = run // (self.core.block_steps // self.core.run_steps)
+        return [self._in_panel(first, block, vector).astype("float32") for first in self.core.column_factors]
+
+    def _unpacked(self, run: Dim, step: int, vector: int) -> Tir:
+        """Four bytes in each lane, or a dequantised weight."""
+        core, nth = self.core, step % self.core.steps_in_a_word
+        word = self._in_panel(core.right, (run * core.run_steps + step) // core.steps_in_a_word, vector)
+        word = expr.call("shr", word, nth * core.bits) if nth else word
+        if core.is_integer:
+            return self.code.value(word & _NIBBLES if core.bits == 4 else word, self.tile.lanes)
+        scale, *zero = self._column_factors(run, vector)
+        code = (word & ((1 << core.bits) - 1)).astype("float32")
+        return self.code.value((code - (zero[0] if zero else 2 ** (core.bits - 1))) * scale, self.tile.lanes)
+
+    def _multiply_add(self, total: Tir, weight: Tir, activation: Tir) -> Tir:
+        return operations.operate("fma", "float32", [activation, weight, total], self.tile.lanes)
+
+    def _steps(
+        self,
+        totals: Sequence[Tir],
+        weight: Callable[[int, int], Tir],
+        activation: Callable[[int, int], Tir],
+        add: Callable[[Tir, Tir, Tir], Tir],
+    ) -> None:
+        code, vectors = self.code, self.tile.vectors
+        for step in range(self.core.run_steps):
+            weights = [weight(step, vector) for vector in range(vectors)]
+            for row in range(len(totals) // vectors):
+                value = activation(step, row)
+                for total, each in zip(totals[row * vectors :], weights, strict=False):
+                    code.set(total, add(code.get(total), each, value))
+
+    def _integer_run(
+        self, height: int, weight: Callable[[int, int], Tir], activation: Callable[[int, int], Tir]
+    ) -> list[Expr]:
+        """Only VNNI takes whole unsigned bytes. Elsewhere their two nibbles are summed apart."""
+        code, lanes, machine = self.code, self.tile.lanes, self.code.machine
+
+        def sums(of: Callable[[int, int], Tir]) -> list[Expr]:
+            totals = [code.local(vector_type("int32", lanes)) for _ in range(height * self.tile.vectors)]
+            for total in totals:
+                code.set(total, operations.constant(0, "int32", lanes))
+            self._steps(totals, of, activation, lambda *operands: add_byte_products(machine, *operands))
+            return [
+                code.hold(byte_products_total(machine, code.get(each)), "int32", lanes) for each in totals
+            ]
+
+        def nibbles(shift: int) -> list[Expr]:
+            def of(step: int, vector: int) -> Tir:
+                word = code.hold(weight(step, vector), "int32", lanes)
+                return code.value(expr.call("shr", word, shift) & _NIBBLES, lanes)
+
+            return sums(of)
+
+        if self.core.bits == 4 or (machine.is_x86 and machine.has_byte_dot):
+            return sums(weight)
+        return [low + expr.call("shl", high, 4) for low, high in zip(nibbles(0), nibbles(4), strict=True)]
+
+    def _scale(
+        self, registers: RegisterTile, totals: Sequence[Expr], rows: Sequence[Dim], run: Dim, in_row: Dim
+    ) -> None:
+        code, core, lanes = self.code, self.core, self.tile.lanes
+        positions = in_row // (core.block_steps // core.run_steps), in_row
+        for nth, (total, before) in enumerate(zip(totals, registers.sums, strict=True)):
+            row, vector = divmod(nth, self.tile.vectors)
+            firsts = expr.loads(*(expr.substitute(x, {self.row_axis: rows[row]}) for x in core.row_factors))
+            row_scale, row_sum = (x.tensor[x.index[0] + at] for x, at in zip(firsts, positions, strict=True))
+            scale, *zero = self._column_factors(run, vector)
+            if zero:
+                centred = fma(-zero[0], row_sum, total.astype("float32") * row_scale)
+            else:
+                centred = fma(total.astype("float32"), row_scale, row_sum * -(2 ** (core.bits - 1)))
+            code.set(
+                before, code.value(fma(centred, scale, code.hold(code.get(before), "float32", lanes)), lanes)
+            )

@@ -1,0 +1,1 @@
+"""Contractions: tiles, slabs in shared memory, and epilogues."""

@@ -1,0 +1,93 @@
+"""Make the uploaded graph flat: inline functions, choose the outputs, drop what is dead, name each node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from kiln.base.errors import InvalidOptionsError, did_you_mean, quote
+from kiln.compiler.frontend.graph.scopes import captured, defined, subgraphs, unique_name
+from kiln.compiler.frontend.load.functions import inline_functions
+
+_ORIGIN = "kiln.origin"  # The inliner copies a call's metadata to the nodes that replace it.
+
+
+def flatten(model: ir.Model, outputs: Sequence[str]) -> dict[ir.Node, int]:
+    """Rewrite the model in place. Returns each remaining node's position in the uploaded graph."""
+    graph = model.graph
+    for position, node in enumerate(graph):
+        node.metadata_props[_ORIGIN] = str(position)
+    inline_functions(model)
+    if outputs:
+        _choose_outputs(graph, outputs)
+    graph.sort()
+    prune(model)
+    origins = {node: int(node.metadata_props[_ORIGIN]) for node in graph}
+    for node in graph.all_nodes():
+        node.metadata_props.pop(_ORIGIN, None)
+    _name_nodes(origins)
+    _name_bodies(graph)
+    return origins
+
+
+def _choose_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
+    values = [*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)]
+    by_name = {value.name: value for value in values if value.name}
+    for name in names:
+        if name not in by_name:
+            shown = ", ".join(quote(value.name) for value in graph.outputs[:20])
+            raise InvalidOptionsError(
+                f"Option outputs names {quote(name)}, which is no tensor of the model."
+                f"{did_you_mean(name, by_name)} Its own outputs are {shown}."
+            )
+    graph.outputs.clear()
+    graph.outputs.extend(by_name[name] for name in dict.fromkeys(names))
+
+
+def prune(model: ir.Model) -> None:
+    """Inputs stay even if nothing reads them, so that the caller's feeds keep working."""
+    graph = model.graph
+    live: set[ir.Value | None] = set(graph.outputs)
+    dead = []
+    for node in reversed(graph):
+        if live.isdisjoint(node.outputs):
+            dead.append(node)
+        else:
+            live.update(node.inputs, captured(node))
+    for node in dead:
+        for position in range(len(node.inputs)):
+            node.replace_input_with(position, None)
+    graph.remove(dead)
+    live.update(graph.inputs)
+    for name in [name for name, value in graph.initializers.items() if value not in live]:
+        del graph.initializers[name]
+
+
+def _name_nodes(origins: dict[ir.Node, int]) -> None:
+    taken: set[str] = set()
+    # The caller's names are reserved before any is made up.
+    for node in sorted(origins, key=lambda node: not node.name):
+        node.name = unique_name(node.name or f"{node.op_type}_{origins[node]}", taken)
+
+
+def _name_bodies(graph: ir.Graph) -> None:
+    """Branches may repeat each other's names. Kiln tells tensors, nodes and bodies apart by name alone."""
+    values = {str(value.name) for value in defined(graph)}
+    nodes = {str(node.name) for node in graph}
+    bodies: set[str] = set()
+    pending = list(graph)
+    for owner in pending:
+        for body in subgraphs(owner):
+            attribute = next((name for name, each in owner.attributes.items() if each.value is body), "body")
+            body.name = unique_name(f"{owner.name}/{attribute}", bodies)
+            own = [value for value in dict.fromkeys(defined(body)) if value.name]
+            repeated = [value for value in own if value.name in values]
+            values.update(str(value.name) for value in own)
+            for value in repeated:
+                value.name = unique_name(f"{body.name}/{value.name}", values)
+            for position, node in enumerate(body):
+                is_new = node.name and node.name not in nodes
+                wanted = node.name if is_new else f"{body.name}/{node.name or f'{node.op_type}_{position}'}"
+                node.name = unique_name(str(wanted), nodes)
+            pending += body

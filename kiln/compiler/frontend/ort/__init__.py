@@ -1,0 +1,1 @@
+"""ONNX Runtime's sessions, as the compiler needs them."""

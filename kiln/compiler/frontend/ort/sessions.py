@@ -1,0 +1,111 @@
+"""The one place that opens ONNX Runtime sessions."""
+
+from __future__ import annotations
+
+import io
+import logging
+import platform
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+import onnxruntime
+
+from kiln.compiler.frontend.ort import unsigned_weights
+from kiln.target import CPU, Device, runnable_levels
+from kiln.target.gpu import device_number
+
+log = logging.getLogger(__name__)
+
+Session: TypeAlias = Any  # onnxruntime.InferenceSession, which has no type information
+
+
+_FATAL_ONLY = 4  # Errors reach the caller as exceptions; printing them too would only repeat them.
+_NO_KERNEL = "Failed to find kernel"
+
+
+def open_session(
+    model: Path | bytes,
+    *,
+    library: Path | None = None,
+    threads: int = 1,
+    optimize: bool = True,
+    exact: bool = False,
+    device: Device = CPU,
+    profile: Path | None = None,
+) -> Session:
+    """Load a model on the CPU. With one thread, the session starts none, so the process may still fork.
+
+    `exact`, with `optimize`, trades speed for 8-bit products that do not saturate. Another `device`
+    puts its provider first, which only a disposable process may do.
+    """
+    if device != CPU:
+        _load_nvidias_libraries()
+        providers = [(device.provider, {"device_id": device_number()}), CPU.provider]
+        options = _options(library, threads, optimize)
+        return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    if exact and saturates_bytes():
+        try:
+            return _open_exact(model, _options(library, threads, optimize))
+        except Exception as error:  # ORT's errors share no narrower base.
+            # The setting also makes weights unsigned beside signed activations, which no kernel takes.
+            if _NO_KERNEL not in str(error):
+                raise
+    options = _options(library, threads, optimize)
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    return _open(model, options)
+
+
+def has_provider(device: Device) -> bool:
+    return device.provider in onnxruntime.get_available_providers()
+
+
+def _load_nvidias_libraries() -> None:
+    """The CUDA provider needs cuBLAS and more, which NVIDIA's wheels put where the loader does not look."""
+    with redirect_stdout(io.StringIO()) as complaints:  # They would spoil a command's JSON output.
+        onnxruntime.preload_dlls()
+    if text := complaints.getvalue().strip():
+        log.warning("ONNX Runtime's CUDA provider lacks libraries: %s", text)
+
+
+def _options(library: Path | None, threads: int, optimize: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # Otherwise an idle session's threads spin, and steal a core from the one that is being timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Otherwise a file name that ends in .ort picks another parser.
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if library is not None:
+        options.register_custom_ops_library(str(library.absolute()))
+    return options
+
+
+def _open(model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None) -> Session:
+    source = model if isinstance(model, bytes) else str(model)
+    if rewritten is not None:
+        source = rewritten.SerializeToString()
+    if rewritten is not None and isinstance(model, Path):
+        folder = str(model.absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    return onnxruntime.InferenceSession(source, options, providers=[CPU.provider], enable_fallback=False)
+
+
+def _open_exact(model: Path | bytes, options: Any) -> Session:
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    rewritten = unsigned_weights.with_zero_points(model)
+    try:
+        return _open(model, options, rewritten)
+    except Exception as error:
+        if unsigned_weights.CONVERTED_TWICE not in str(error):
+            raise
+    return _open(model, options, unsigned_weights.unshared(rewritten or unsigned_weights.parse(model)))
+
+
+def saturates_bytes() -> bool:
+    """On x86 without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in 16 bits."""
+    return platform.machine() == "x86_64" and not any(level.has_byte_dot for level in runnable_levels())

@@ -1,0 +1,1 @@
+"""Finds attention, and makes stages of it."""

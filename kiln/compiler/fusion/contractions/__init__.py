@@ -1,0 +1,1 @@
+"""Stages for matmuls and convolutions."""

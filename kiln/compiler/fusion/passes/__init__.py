@@ -1,0 +1,1 @@
+"""Passes that decide what is stored, in which order, and what shares a kernel."""
