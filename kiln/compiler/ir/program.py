@@ -258,4 +258,3 @@ class Program:
     ops: tuple[Op, ...]
     requirements: tuple[Requirement, ...]
     origins: Mapping[Tensor, str]  # the name of the node that each op came from, for the report
-    is_guard: bool = False  # It has no kernels: the host checks its inputs' shapes, and writes its output.

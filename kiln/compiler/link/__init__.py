@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
 from kiln.base.errors import quote
+from kiln.compiler.frontend.graph.model import Value
+from kiln.compiler.frontend.partition import CustomNode, Guard
 from kiln.compiler.fusion import PASSES
 from kiln.compiler.fusion.fused import Fused, Schedule
 from kiln.compiler.fusion.tuning import Tuning, Variant
@@ -17,9 +19,9 @@ from kiln.compiler.ir.dims import Symbol, evaluate
 from kiln.compiler.ir.program import Program
 from kiln.compiler.link import relax_module, toolchain
 from kiln.compiler.link.backends import backend_for
-from kiln.compiler.link.emit_c import op_type, plans_source
+from kiln.compiler.link.emit_c import GUARD_OP_TYPE, op_type, plans_source
 from kiln.compiler.link.phases import schedule_phases
-from kiln.compiler.link.plan import Plan, make_plan
+from kiln.compiler.link.plan import Plan, guard_ports, make_plan
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.target import Target, best_last
@@ -71,29 +73,32 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class CustomOp:
-    """Its node takes the program's inputs and then the weights."""
-
     op_type: str
+    inputs: tuple[str, ...]  # Its node takes these, and then the weights.
     attributes: Mapping[str, str]
     weights: Weights
-    kernels: tuple[KernelInfo, ...]
+    kernels: tuple[KernelInfo, ...] = ()
 
 
 @dataclass(frozen=True)
 class Library:
     domain: str
     ops: tuple[CustomOp, ...]
+    guard: CustomNode | None = None
+
+    def node(self, op: CustomOp, outputs: tuple[Value, ...]) -> CustomNode:
+        return CustomNode(self.domain, op.op_type, op.attributes, op.inputs, outputs, op.weights)
 
 
-def build_library(programs: Sequence[Program], settings: BuildSettings, path: Path) -> Library:
+def build_library(
+    programs: Sequence[Program], settings: BuildSettings, path: Path, guard: Guard | None = None
+) -> Library:
     tuning, backend = settings.tuning, backend_for(settings.target)
     targets = best_last([settings.target, *settings.other_levels])
     own = targets.index(settings.target)
 
     def scheduled(position: int, target: Target) -> Schedule:
         program, chosen = programs[position], settings.of_program(position)
-        if program.is_guard:
-            return Schedule((), tuple(program.inputs.values()), tuple(program.outputs.values()), {}, {})
         if target != settings.target:
             chosen = replace(chosen, target=target, variants={})
         return schedule_phases(program, chosen.tuning, backend.schedule)
@@ -111,7 +116,8 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
     named = [(_name(call.kernel), call.kernel) for each in chain(*schedules) for call in each.calls]
     names = {id(kernel): name for name, kernel in named}
     objects = backend.objects(dict(named), settings.target)
-    source = plans_source(plans, names, settings.threads)
+    ports = guard_ports(guard) if guard else None
+    source = plans_source(plans, ports, names, settings.threads)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
     domain = "ai.kiln." + _digest(compiler_fingerprint(), source)
     toolchain.link(source, domain, list(dict.fromkeys(objects.values())), settings.target, path)
@@ -141,12 +147,15 @@ def build_library(programs: Sequence[Program], settings: BuildSettings, path: Pa
         )
 
     ops = (
-        CustomOp(
-            op_type(position), _attributes(program, plan), plan.weights, kernels(schedules[position][own])
-        )
+        _custom_op(op_type(position), program.inputs, plan, kernels(schedules[position][own]))
         for position, (program, plan) in enumerate(zip(programs, plans[settings.target], strict=True))
     )
-    return Library(domain, tuple(ops))
+    library = Library(domain, tuple(ops))
+    if not (guard and ports):
+        return library
+    return replace(
+        library, guard=library.node(_custom_op(GUARD_OP_TYPE, guard.inputs, ports), (guard.clock,))
+    )
 
 
 def build_tvm_module(program: Program, settings: BuildSettings, path: Path) -> None:
@@ -165,22 +174,27 @@ def _name(kernel: Fused) -> str:
     return f"kernel_{_digest(kernel)}"
 
 
-def _attributes(program: Program, plan: Plan) -> dict[str, str]:
-    """All that link/host/node.c reads. The last two are blank unless the node has that duty."""
-    return {"labels": _labels(program, plan), "stamp": plan.weights.stamp, "timeout": "", "logged_axes": ""}
+def _custom_op(
+    name: str, inputs: Iterable[str], plan: Plan, kernels: tuple[KernelInfo, ...] = ()
+) -> CustomOp:
+    """With all the attributes that the host reads. `with_timeout_and_shape_log` fills in the blank ones."""
+    attributes = {
+        "labels": _labels(inputs, plan),
+        "stamp": plan.weights.stamp,
+        "timeout": "",
+        "logged_axes": "",
+    }
+    return CustomOp(name, tuple(inputs), attributes, plan.weights, kernels)
 
 
-def _labels(program: Program, plan: Plan) -> str:
+def _labels(inputs: Iterable[str], plan: Plan) -> str:
     """What the host's error messages say, a line for each input, symbol and requirement.
 
     These hold the model's own names, so they travel in the node's attribute and never in C.
     """
     shapes = (", ".join(map(str, port.shape)) for port in plan.inputs)
     lines = [
-        *(
-            f"{quote(name)} [{shape}]"
-            for name, shape in zip([*program.inputs, "weights"], shapes, strict=True)
-        ),
+        *(f"{quote(name)} [{shape}]" for name, shape in zip([*inputs, "weights"], shapes, strict=True)),
         *(quote(binding.symbol.name) for binding in plan.bindings),
         *(requirement.message for requirement in plan.requirements),
     ]

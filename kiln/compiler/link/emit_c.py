@@ -14,6 +14,8 @@ from kiln.compiler.ir.program import ITERATION
 from kiln.compiler.link.plan import Plan, Port
 from kiln.target import Target
 
+GUARD_OP_TYPE = "Guard"
+
 
 class _Sizes:
     """Numbers each size, as an instruction over earlier ones. The host runs these when a shape changes."""
@@ -103,7 +105,9 @@ def op_type(position: int) -> str:
     return f"Partition{position}"
 
 
-def plans_source(plans: Mapping[Target, Sequence[Plan]], names: Mapping[int, str], threads: int) -> str:
+def plans_source(
+    plans: Mapping[Target, Sequence[Plan]], guard: Plan | None, names: Mapping[int, str], threads: int
+) -> str:
     """`plans` are by target, the best last. `names` gives each kernel's symbol, by the kernel's id."""
     by_name = any(target.device.needs_nvcc for target in plans)  # The driver looks those up.
     declarations = [] if by_name else [f"Kernel {name};" for name in sorted(set(names.values()))]
@@ -118,5 +122,7 @@ def plans_source(plans: Mapping[Target, Sequence[Plan]], names: Mapping[int, str
             f'{{"{target}", "{", ".join(features)}", {" | ".join(features) or 0}, {_table("Plan", tables)}}}'
         )
 
-    library = f"const Library kiln_library = {{KILN_DOMAIN, {_table('Target', map(target_row, plans))}}};\n"
+    guard_row = f"(const Plan[]){{{_plan(guard, GUARD_OP_TYPE, {}, 0)}}}" if guard else "0"
+    targets = _table("Target", map(target_row, plans))
+    library = f"const Library kiln_library = {{KILN_DOMAIN, {guard_row}, {targets}}};\n"
     return "\n".join(['#include "plan.h"', *declarations, library])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kiln.compiler.frontend.partition import Guard
 from kiln.compiler.fusion.fused import Fused, Repetition, Schedule
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
@@ -60,10 +61,8 @@ class Repeat:
 
     steps: int
     iterations: Dim
-    copies: tuple[int, int] = (
-        -1,
-        -1,
-    )  # an input and an output, for which it is skipped if they are one buffer
+    # An input and an output. It is skipped if they are one buffer.
+    copies: tuple[int, int] = (-1, -1)
 
 
 @dataclass(frozen=True)
@@ -71,11 +70,19 @@ class Plan:
     inputs: tuple[Port, ...]  # the last one is the weights
     outputs: tuple[Port, ...]
     bindings: tuple[Binding, ...]
-    requirements: tuple[Requirement, ...]
-    slots: tuple[Shape, ...]  # for each part of the arena, the byte sizes of the buffers that use it
-    steps: tuple[Step, ...]
-    runs: tuple[Repeat, ...]
     weights: Weights
+    requirements: tuple[Requirement, ...] = ()
+    slots: tuple[Shape, ...] = ()  # for each part of the arena, the byte sizes of the buffers that use it
+    steps: tuple[Step, ...] = ()
+    runs: tuple[Repeat, ...] = ()
+
+
+def guard_ports(guard: Guard) -> Plan:
+    """What the host checks a call of the guard against. Its weights are only their stamp."""
+    inputs, weights = [Port(x.dtype, x.shape, is_read=False) for x in guard.inputs.values()], Weights()
+    return Plan(
+        (*inputs, Port("uint8", (weights.nbytes,))), (Port("int64", (1,)),), _bindings(inputs), weights
+    )
 
 
 def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuning) -> Plan:

@@ -21,8 +21,8 @@ _FEWEST_SHARED_BYTES = 4096
 
 @dataclass(frozen=True)
 class Weights:
-    nbytes: int
-    pieces: tuple[tuple[int, Callable[[], Array]], ...]  # each one's offset, and what packs it
+    nbytes: int = CACHE_LINE
+    pieces: tuple[tuple[int, Callable[[], Array]], ...] = ()  # each one's offset, and what packs it
     # The first bytes, and an attribute of the node. They differ if the data file is another artifact's.
     stamp: str = field(default_factory=lambda: uuid.uuid4().hex)
 

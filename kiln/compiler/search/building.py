@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,20 +14,18 @@ from kiln.base.disk import write_problem
 from kiln.base.errors import CompileError, DiskError, InvalidOptionsError, did_you_mean, quote
 from kiln.compiler.check import Edges
 from kiln.compiler.frontend import lower
-from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.listings import DEBUG_FOLDER, write_listings
 from kiln.compiler.frontend.load import PASSES as GRAPH_PASSES
 from kiln.compiler.frontend.partition import (
-    CustomNode,
     Group,
     Partitioning,
     calls_alone,
     contract,
-    guard_program,
-    with_duties,
+    guard_for,
+    with_timeout_and_shape_log,
     write_model,
 )
-from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, meanwhile
@@ -106,11 +103,11 @@ class ArtifactBuilder:
 
     def building(self, plan: Partitioning) -> AbstractContextManager[Callable[[], Built | Failure]]:
         """Builds while the block runs, for which the caller holds the stopwatch's shared lock."""
-        return self._building(plan.groups, lambda calls: contract(self.graph, plan, calls), plan)
+        return self._building(plan.groups, plan)
 
     def alone(self, groups: Sequence[Group]) -> Built | Failure:
         """These groups without the rest of the model."""
-        with self.stopwatch.sharing(), self._building(groups, partial(calls_alone, self.graph)) as built:
+        with self.stopwatch.sharing(), self._building(groups) as built:
             return built()
 
     def require_toolchain(self) -> None:
@@ -137,10 +134,7 @@ class ArtifactBuilder:
 
     @contextmanager
     def _building(
-        self,
-        groups: Sequence[Group],
-        contents: Callable[[Sequence[CustomNode]], Contents],
-        whole: Partitioning | None = None,
+        self, groups: Sequence[Group], whole: Partitioning | None = None
     ) -> Iterator[Callable[[], Built | Failure]]:
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
         debug_dir = directory / DEBUG_FOLDER if whole and self.options.debug else None
@@ -155,33 +149,27 @@ class ArtifactBuilder:
             programs = [
                 lower.lower_nodes(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
             ]
-            outputs = [group.outputs for group in groups]
-            if whole and (guard := guard_program(self.graph, whole, programs, self.options)):
-                programs.append(guard)
-                outputs.append(tuple(Value(name, t.dtype, t.shape) for name, t in guard.outputs.items()))
+            guard = guard_for(self.graph, whole, programs, self.options) if whole else None
             if whole and debug_dir:
                 debug_dir.mkdir()
-                write_listings(self.graph, whole, programs[: len(groups)], debug_dir)
+                write_listings(self.graph, whole, programs, debug_dir)
             plain = {n: {TENSOR_CORES} for n, g in enumerate(groups) if not self.plain.isdisjoint(g.nodes)}
             settings = replace(self.settings(debug_dir), also_disabled=plain)
-            library = link.build_library(programs, settings, directory / LIBRARY_FILE)
-            calls = [
-                CustomNode(
-                    library.domain, op.op_type, op.attributes, tuple(program.inputs), results, op.weights
-                )
-                for results, program, op in zip(outputs, programs, library.ops, strict=True)
-            ]
+            library = link.build_library(programs, settings, directory / LIBRARY_FILE, guard)
+            calls = [library.node(op, group.outputs) for op, group in zip(library.ops, groups, strict=True)]
             if whole:
-                calls = with_duties(self.graph, whole, calls, self.options)
-            write_model(self.graph, contents(calls), directory, named(DATA_FILE, self.options.name))
-            programs, ops = programs[: len(groups)], library.ops[: len(groups)]  # A guard is no partition.
+                calls, guard_node = with_timeout_and_shape_log(self.graph, calls, library.guard, self.options)
+                contents = contract(self.graph, whole, calls, guard_node)
+            else:
+                contents = calls_alone(self.graph, calls)
+            write_model(self.graph, contents, directory, named(DATA_FILE, self.options.name))
             return Built(
                 directory,
                 tuple(
                     Edges(tuple(program.inputs), tuple(program.outputs), group.body)
                     for program, group in zip(programs, groups, strict=True)
                 ),
-                tuple(op.kernels for op in ops),
+                tuple(op.kernels for op in library.ops),
             )
 
         with meanwhile(build, max(min(seconds, self.deadline - time.monotonic()), 0.0)) as result:

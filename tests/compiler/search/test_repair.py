@@ -115,11 +115,11 @@ def test_a_fault_that_needs_two_nodes_separates_them(tmp_path, monkeypatch):
 def test_a_build_that_fails_only_once_blames_no_node(tmp_path, monkeypatch):
     build_library, failed = link.build_library, tmp_path / "failed"
 
-    def fail_once(programs, settings, path):
+    def fail_once(programs, settings, path, guard):
         if not failed.exists():
             failed.touch()
             raise RuntimeError("a cached kernel went missing before it was linked")
-        return build_library(programs, settings, path)
+        return build_library(programs, settings, path, guard)
 
     monkeypatch.setattr(link, "build_library", fail_once)
     report = compile_artifact(model(CHAIN), tmp_path).report
@@ -128,7 +128,7 @@ def test_a_build_that_fails_only_once_blames_no_node(tmp_path, monkeypatch):
 
 
 def test_a_broken_toolchain_blames_no_node(tmp_path, monkeypatch):
-    def broken(programs, settings, path):
+    def broken(programs, settings, path, guard):
         raise RuntimeError("the linker is missing")
 
     monkeypatch.setattr(link, "build_library", broken)

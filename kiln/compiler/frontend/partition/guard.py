@@ -6,8 +6,8 @@ all that itself.
 """
 
 import hashlib
-from collections.abc import Container, Sequence
-from dataclasses import replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from kiln.artifact import DEFAULT_NAME
 from kiln.compiler.frontend.graph.model import Graph, Value
@@ -23,9 +23,15 @@ from kiln.spec.options import Options
 from kiln.spec.shape_log import Key
 
 
-def guard_program(
+@dataclass(frozen=True)
+class Guard:
+    inputs: Mapping[str, Tensor]  # It reads only their shapes.
+    clock: Value  # its output: when the run began
+
+
+def guard_for(
     graph: Graph, plan: Partitioning, programs: Sequence[Program], options: Options
-) -> Program | None:
+) -> Guard | None:
     """None where it would have nothing to do. `programs` are those of the plan's groups."""
     always_run = [each for each, group in zip(programs, plan.groups, strict=True) if not group.body]
     if graph.falls_back:
@@ -60,23 +66,21 @@ def guard_program(
         for value in graph.inputs
         if value.name in seen
     }
-    return Program(inputs, {f"{unused_prefix(graph)}clock": Tensor((1,), "int64")}, (), (), {}, is_guard=True)
+    return Guard(inputs, Value(f"{unused_prefix(graph)}clock", "int64", (1,)))
 
 
-def with_duties(
-    graph: Graph, plan: Partitioning, calls: Sequence[CustomNode], options: Options
-) -> list[CustomNode]:
-    """`calls` are those of the plan's groups, and then any guard's."""
-    partitions, guards = list(calls[: len(plan.groups)]), list(calls[len(plan.groups) :])
+def with_timeout_and_shape_log(
+    graph: Graph, partitions: list[CustomNode], guard: CustomNode | None, options: Options
+) -> tuple[list[CustomNode], CustomNode | None]:
+    """Every node gets the time limit. The guard logs the sizes, or else a lone partition does."""
     if milliseconds := options.run_timeout_ms:
-        clock = guards[0].outputs[0].name if guards else None
-        partitions = [
-            replace(_set(each, timeout=f"{milliseconds} {len(guards)}"), clock=clock) for each in partitions
-        ]
-        guards = [_set(each, timeout=f"{milliseconds} 0") for each in guards]
-    if guards:
-        return [*partitions, _logging(graph, guards[0], options)]
-    return [_logging(graph, partitions[0], options)] if len(partitions) == 1 else partitions
+        clock = guard.outputs[0].name if guard else None
+        timeout = f"{milliseconds} {1 if guard else 0}"
+        partitions = [replace(_set(each, timeout=timeout), clock=clock) for each in partitions]
+        guard = _set(guard, timeout=f"{milliseconds} 0") if guard else None
+    if guard:
+        return partitions, _logging(graph, guard, options)
+    return [_logging(graph, partitions[0], options)] if len(partitions) == 1 else partitions, None
 
 
 def _logging(graph: Graph, call: CustomNode, options: Options) -> CustomNode:

@@ -20,7 +20,7 @@ from kiln.compiler.frontend.partition.partitioning import Group, Partitioning
 
 @dataclass(frozen=True)
 class CustomNode:
-    """A built group, as its node in the artifact needs it."""
+    """A built group or guard, as its node in the artifact needs it."""
 
     domain: str
     op_type: str
@@ -44,21 +44,23 @@ def calls_alone(graph: Graph, calls: Sequence[CustomNode]) -> Contents:
     return Contents(tuple(nodes), {}, blobs, ())
 
 
-def contract(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> Contents:
-    """The artifact's graph, given a call for each of the plan's groups, and then any guard's."""
-    count = len(plan.groups)
-    guards, blobs = _call_nodes(graph, calls[count:], "guard")
-    edges = [_value_info(value) for call in calls[count:] for value in call.outputs]
-    contents = unchanged(graph) if plan.is_original else _spliced(graph, plan, calls[:count])
+def contract(
+    graph: Graph, plan: Partitioning, calls: Sequence[CustomNode], guard: CustomNode | None = None
+) -> Contents:
+    """The artifact's graph, given a call for each of the plan's groups."""
+    contents = unchanged(graph) if plan.is_original else _spliced(graph, plan, calls)
     if graph.falls_back and not plan.is_original:
         contents = with_fallback(graph, contents, unchanged(graph), unused_prefix(graph))
+    if guard is None:
+        return contents
+    (node,), blobs = _call_nodes(graph, [guard], "guard")
     # Of the nodes whose outputs nothing reads, ONNX Runtime runs the last one first.
     is_read = any(call.clock for call in calls)
     return replace(
         contents,
-        nodes=(*guards, *contents.nodes) if is_read else (*contents.nodes, *guards),
+        nodes=(node, *contents.nodes) if is_read else (*contents.nodes, node),
         blobs={**contents.blobs, **blobs},
-        value_info=(*contents.value_info, *edges),
+        value_info=(*contents.value_info, *map(_value_info, guard.outputs)),
     )
 
 

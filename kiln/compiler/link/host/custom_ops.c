@@ -39,20 +39,24 @@ static bool has_kernels(void) {
   return false;
 }
 
+static Status *add_op(void *domain, Op *op, const Plan *plan, Status *(*compute)(Node *, void *)) {
+  *op = (Op){{[VERSION] = (void *)ORT_API_VERSION, [NAME] = name, [PROVIDER] = standard,
+              [INPUT_TYPE] = input_type, [INPUT_COUNT] = input_count, [OUTPUT_TYPE] = output_type,
+              [OUTPUT_COUNT] = output_count, [DESTROY] = node_close, [INPUT_KIND] = input_kind,
+              [OUTPUT_KIND] = standard, [INPUT_MEMORY] = standard, [CREATE] = create, [COMPUTE] = compute},
+             plan};
+  return ort_add_op(domain, op);
+}
+
 static Status *make_domain(void) {
   if (has_kernels()) TRY(device_check());
-  if (!ops && !(ops = calloc(kiln_library.targets->plan_count, sizeof *ops))) return fail(ORT_FAIL, "out of memory.");
+  const Target *first = kiln_library.targets;
+  if (!ops && !(ops = calloc(first->plan_count + 1, sizeof *ops))) return fail(ORT_FAIL, "out of memory.");
   void *made;
   TRY(ort_create_domain(kiln_library.domain, &made));
-  for (int i = 0; i < kiln_library.targets->plan_count; i++) {
-    ops[i] = (Op){{[VERSION] = (void *)ORT_API_VERSION, [NAME] = name, [PROVIDER] = standard,
-                   [INPUT_TYPE] = input_type, [INPUT_COUNT] = input_count, [OUTPUT_TYPE] = output_type,
-                   [OUTPUT_COUNT] = output_count, [DESTROY] = node_close, [INPUT_KIND] = input_kind,
-                   [OUTPUT_KIND] = standard, [INPUT_MEMORY] = standard, [CREATE] = create, [COMPUTE] = node_compute},
-                  &kiln_library.targets->plans[i]};
-    Status *status = ort_add_op(made, &ops[i]);
-    if (status) return ort_release_domain(made), status;
-  }
+  Status *status = kiln_library.guard ? add_op(made, ops, kiln_library.guard, guard_compute) : NULL;
+  for (int i = 0; !status && i < first->plan_count; i++) status = add_op(made, &ops[i + 1], &first->plans[i], partition_compute);
+  if (status) return ort_release_domain(made), status;
   domain = made;
   return NULL;
 }
@@ -69,7 +73,7 @@ __attribute__((visibility("default"))) Status *RegisterCustomOps(void *options, 
   void *const *api = base->get_api(ORT_API_VERSION);
   ort_api = api ? api : base->get_api(1);
   if (!api) return fail(ORT_FAIL, "this artifact needs ONNX Runtime 1.17 or newer.");
-  if (!kiln_library.targets->plan_count) return NULL;
+  if (!kiln_library.targets->plan_count && !kiln_library.guard) return NULL;
   pthread_mutex_lock(&registration_lock);
   Status *status = domain ? NULL : make_domain();
   pthread_mutex_unlock(&registration_lock);

@@ -89,7 +89,7 @@ static Status *set_deadline(const Node *node, Frame *frame, void *context) {
   return NULL;
 }
 
-static Status *run(const Node *node, Frame *frame, void *context) {
+static Status *bind(const Node *node, Frame *frame, void *context) {
   const Plan *plan = node->plan;
   TRY(frame_read_inputs(frame, context));
   if (node->shape_log) shape_log_add(node->shape_log, frame->shapes);
@@ -97,11 +97,16 @@ static Status *run(const Node *node, Frame *frame, void *context) {
   if (strncmp(frame->inputs[plan->input_count - 1], node->stamp, strnlen(node->stamp, CACHE_LINE)))
     return fail(ORT_FAIL, "the weights are another artifact's, so its .onnx.data file has replaced this one's. "
                           "Unpack each artifact into a folder of its own, or compile each with the option name.");
-  if (!plan->step_count) {
-    if (plan->outputs[0].element_type == ORT_INT64 && frame->sizes[plan->outputs[0].bytes])
-      *(int64_t *)frame->outputs[0] = node->timeout ? nanoseconds_now() : 0;
-    return NULL;
-  }
+  return NULL;
+}
+
+static Status *run_guard(const Node *node, Frame *frame, void *context) {
+  *(int64_t *)frame->outputs[0] = node->timeout ? nanoseconds_now() : 0;
+  return NULL;
+}
+
+static Status *run_partition(const Node *node, Frame *frame, void *context) {
+  if (!node->plan->step_count) return NULL;
   if (node->timeout) TRY(set_deadline(node, frame, context));
   int32_t faults = 0;
   TRY(device_run(frame, context, &faults));
@@ -113,7 +118,7 @@ static Status *run(const Node *node, Frame *frame, void *context) {
   return NULL;
 }
 
-Status *node_compute(Node *node, void *context) {
+static Status *compute(Node *node, void *context, Status *(*run)(const Node *, Frame *, void *)) {
   pthread_mutex_lock(&node->lock);
   Frame *frame = node->idle;
   if (frame) node->idle = frame->next_idle;
@@ -121,7 +126,8 @@ Status *node_compute(Node *node, void *context) {
   if (!frame && !(frame = frame_new(node->plan, node->labels, node->device, node->profile)))
     return fail(ORT_FAIL, "out of memory.");
 
-  Status *status = run(node, frame, context);
+  Status *status = bind(node, frame, context);
+  if (!status) status = run(node, frame, context);
 
   pthread_mutex_lock(&node->lock);
   if (!status && node->profile) write_profile(node, frame);
@@ -130,3 +136,6 @@ Status *node_compute(Node *node, void *context) {
   pthread_mutex_unlock(&node->lock);
   return status;
 }
+
+Status *partition_compute(Node *node, void *context) { return compute(node, context, run_partition); }
+Status *guard_compute(Node *node, void *context) { return compute(node, context, run_guard); }

@@ -21,4 +21,5 @@ typedef struct {
 
 Status *node_open(const Plan *plan, const void *info, Node **result);
 void node_close(Node *node);
-Status *node_compute(Node *node, void *context);
+Status *partition_compute(Node *node, void *context);
+Status *guard_compute(Node *node, void *context);

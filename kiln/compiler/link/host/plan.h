@@ -39,5 +39,9 @@ enum {
 };
 /* Every partition's plan for one target. The plans of all targets have the same ports, ranges and requirements. */
 typedef struct { const char *name, *feature_names; unsigned features; int plan_count; const Plan *plans; } Target;
-typedef struct { const char *domain; int target_count; const Target *targets; /* the best last */ } Library;
+typedef struct {
+  const char *domain;
+  const Plan *guard; /* only its ports and ranges; null if the model has no guard */
+  int target_count; const Target *targets; /* the best last */
+} Library;
 extern const Library kiln_library;
