@@ -1,7 +1,7 @@
 """Turns the file that artifacts write under KILN_SHAPE_LOG into shape hints.
 
 After its heading, each line is a key, the least and the greatest size, and `size:calls` for each bucket of
-sizes, with tabs between. link/host/shape_log.c writes it.
+sizes, with tabs between. runtime/core/shape_log.c writes it.
 """
 
 import json

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Feature:
-    name: str  # runtime's plan.h has the same, in capitals
+    name: str  # runtime/core/plan.h has the same, in capitals
     flags: str = ""  # in /proc/cpuinfo
     dot_products: str = ""  # the precision that it adds them for, if it adds nothing else
 

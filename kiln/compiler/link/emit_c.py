@@ -125,4 +125,4 @@ def plans_source(
     guard_row = f"(const Plan[]){{{_plan(guard, GUARD_OP_TYPE, {}, 0)}}}" if guard else "0"
     targets = _table("Target", map(target_row, plans))
     library = f"const Library kiln_library = {{KILN_DOMAIN, {guard_row}, {targets}}};\n"
-    return "\n".join(['#include "plan.h"', *declarations, library])
+    return "\n".join(['#include "core/plan.h"', *declarations, library])

@@ -16,7 +16,7 @@ from kiln.base.errors import CompileError
 from kiln.compiler.support.cache import cache_dir, cached_files
 from kiln.target import Target
 
-HOST_SOURCES = Path(__file__).with_name("host")
+HOST_SOURCES = Path(__file__).parent.with_name("runtime")
 OLDEST_GLIBC = "2.17"
 # The host is built for the baseline processor, so that it can say when the kernels are too new.
 _FLAGS = ("-mcpu=baseline", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden")
@@ -57,14 +57,13 @@ def _mending_cache(target: Target, arguments: Sequence[str | Path], cwd: Path | 
 
 
 def _host_objects(target: Target) -> list[Path]:
-    device = target.device.name
-
     def build(source: Path, path: Path) -> None:
         _mending_cache(target, ["-c", source, "-o", path])
 
-    sources = sorted([*HOST_SOURCES.glob("*.c"), *HOST_SOURCES.glob(f"{device}/*.c")])
-    suffix = f"{device}-{target.triple}.o"
-    return list(cached_files({f"{each.stem}-{suffix}": partial(build, each) for each in sources}).values())
+    layers = (f"{layer}/*.c" for layer in ("core", "ort", target.device.name))
+    sources = [each for layer in (*layers, f"os/{target.os}.c") for each in sorted(HOST_SOURCES.glob(layer))]
+    writers = {f"{each.parent.name}-{each.stem}-{target.triple}.o": partial(build, each) for each in sources}
+    return list(cached_files(writers).values())
 
 
 def embed_fatbin(fatbin: Path, target: Target, path: Path) -> None:
@@ -78,7 +77,7 @@ def link(plans_source: str, domain: str, kernels: Sequence[Path], target: Target
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         folder = Path(name).absolute()
         (folder / "plans.c").write_text(f'#define KILN_DOMAIN "{domain}"\n{plans_source}')
-        exports = f"-Wl,--version-script={HOST_SOURCES / 'exports.map'}"
+        exports = f"-Wl,--version-script={HOST_SOURCES / 'os' / target.os}.map"
         flags = ["-shared", "-s", "-Wl,-z,defs", exports]
         _mending_cache(target, [*flags, "plans.c", *objects, "-lm", "-ldl", "-o", "kernels.so"], folder)
         # A library that is loaded crashes its process when it is overwritten in place.

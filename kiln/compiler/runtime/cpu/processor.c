@@ -1,8 +1,7 @@
 /* Picks the best of the library's targets that this processor runs. Under zig, __builtin_cpu_supports always says no. */
-#include <stdlib.h>
 #include <string.h>
 
-#include "../frame.h"
+#include "core/device.h"
 
 static bool has(unsigned long bits, unsigned long wanted) { return (bits & wanted) == wanted; }
 
@@ -29,22 +28,14 @@ static unsigned features(void) {
   return found;
 }
 #else
-#include <sys/auxv.h>
-
-/* AT_HWCAP2 and the bits of both words, which the oldest glibc does not name */
-enum { SECOND_WORD = 26, HAS_DOT_PRODUCTS = 1 << 20, HAS_I8MM = 1 << 13, HAS_BF16 = 1 << 14 };
-
-static unsigned features(void) {
-  unsigned long first = getauxval(AT_HWCAP), second = getauxval(SECOND_WORD);
-  return NEON | (has(first, HAS_DOT_PRODUCTS) ? DOTPROD : 0) | (has(second, HAS_I8MM) ? I8MM : 0) | (has(second, HAS_BF16) ? BF16 : 0);
-}
+static unsigned features(void) { return os_arm_features(); }
 #endif
 
 /* In a virtual machine, each question to the processor takes tens of microseconds. */
 static unsigned host_features;
 
 const Target *device_target(void) {
-  const char *wanted = getenv("KILN_CPU_LEVEL");
+  const char *wanted = os_setting("KILN_CPU_LEVEL");
   const Target *best = NULL;
   for (const Target *target = kiln_library.targets; target < kiln_library.targets + kiln_library.target_count; target++) {
     if (!has(host_features, target->features)) continue;
@@ -57,6 +48,6 @@ const Target *device_target(void) {
 Status *device_check(void) {
   host_features = features();
   if (device_target()) return NULL;
-  return fail(ORT_FAIL, "this artifact needs an %s (%s) processor, and this is an older one. Compile it for a lower target.",
+  return fail(FAILED, "this artifact needs an %s (%s) processor, and this is an older one. Compile it for a lower target.",
               kiln_library.targets->name, kiln_library.targets->feature_names);
 }

@@ -1,7 +1,7 @@
 /* Moves a call's tensors through pinned memory, which the GPU reads and writes without the driver's help.
  *
  * All inputs go over as one transfer, and all outputs come back as one. Past a chunk's size they are cut up, so that
- * the GPU moves one chunk while ONNX Runtime's threads copy the next. One thread copies far slower than PCIe does. */
+ * the GPU moves one chunk while the caller's threads copy the next. One thread copies far slower than PCIe does. */
 #include <string.h>
 
 #include "workspace.h"
@@ -65,19 +65,19 @@ static void copy_piece(void *data, size_t piece) {
   }
 }
 
-static Status *copy_chunk(Chunk *chunk, void *context) {
+static Status *copy_chunk(Chunk *chunk, Call *call) {
   int64_t size = chunk->end - chunk->start, pieces = (size + PIECE - 1) / PIECE;
-  if (size >= LEAST_SHARED_COPY) return ort_parallel_for(context, copy_piece, pieces, 0, chunk);
+  if (size >= LEAST_SHARED_COPY) return call_in_parallel(call, copy_piece, pieces, chunk);
   for (int64_t piece = 0; piece < pieces; piece++) copy_piece(chunk, piece);
   return NULL;
 }
 
-Status *upload_inputs(Frame *frame, void *context) {
+Status *upload_inputs(Frame *frame, Call *call) {
   Workspace *space = frame->workspace;
   for (int64_t start = 0; start < upload_end(space); start += CHUNK) {
     Chunk chunk = chunk_at(frame, true, start);
     if (start && chunk.staged == space->staging) TRY(CUDA(cuStreamSynchronize, space->stream)); /* the ring is full */
-    TRY(copy_chunk(&chunk, context));
+    TRY(copy_chunk(&chunk, call));
     if (chunk.end == upload_end(space)) memset(chunk.staged + (space->flags_offset - start), 0, sizeof(int32_t));
     TRY(CUDA(cuMemcpyHtoDAsync_v2, space->memory + start, chunk.staged, chunk.end - start, space->stream));
   }
@@ -101,7 +101,7 @@ static Status *fetch(const Workspace *space, Chunk chunk) {
   return CUDA(cuMemcpyDtoHAsync_v2, chunk.staged, space->memory + chunk.start, chunk.end - chunk.start, space->stream);
 }
 
-Status *download_outputs(Frame *frame, void *context, int32_t *faults) {
+Status *download_outputs(Frame *frame, Call *call, int32_t *faults) {
   Workspace *space = frame->workspace;
   TRY(fetch(space, chunk_at(frame, false, space->flags_offset)));
   for (int64_t start = space->flags_offset; start < space->arena_offset; start += CHUNK) {
@@ -109,7 +109,7 @@ Status *download_outputs(Frame *frame, void *context, int32_t *faults) {
     TRY(CUDA(cuStreamSynchronize, space->stream));
     if (chunk.end < space->arena_offset) TRY(fetch(space, chunk_at(frame, false, chunk.end)));
     if (start == space->flags_offset) memcpy(faults, chunk.staged, sizeof *faults);
-    TRY(copy_chunk(&chunk, context));
+    TRY(copy_chunk(&chunk, call));
   }
   return NULL;
 }

@@ -1,22 +1,15 @@
 /* Calls are counted in memory, and now and then merged into the file under a lock, so processes can share it.
  * The file has one line for each dimension, which kiln/spec/shape_log.py describes. Trouble with it never fails a call. */
-#define _GNU_SOURCE
 #include "shape_log.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
-#include <unistd.h>
 
 #include "frame.h"
 
 #define HEADING "# Kiln shape log: dimension, least size, greatest size, size:calls\n"
-enum { EXACT_BITS = 4, BUCKETS = 8 * 62, LARGEST_FILE = 1 << 20 };
+enum { EXACT_BITS = 4, BUCKETS = 8 * 62 };
 static const int64_t PAUSE = 1000000000; /* between merges, unless a size is new */
 
 typedef struct { int64_t size, calls; } Bucket; /* the size is the last that fell into it */
@@ -24,7 +17,7 @@ typedef struct { int position; char *key; int64_t least, greatest; Bucket bucket
 
 struct ShapeLog {
   struct ShapeLog *next;
-  pthread_mutex_t lock;
+  Lock lock;
   char *path;
   bool has_warned;
   int64_t unmerged, merged_at;
@@ -32,7 +25,7 @@ struct ShapeLog {
   Dimension dimensions[];
 };
 
-static pthread_mutex_t open_logs_lock = PTHREAD_MUTEX_INITIALIZER;
+static Lock open_logs_lock;
 static ShapeLog *open_logs;
 
 /* One for each size below 16, and then eight for each doubling. */
@@ -75,24 +68,15 @@ static void print_counts(const ShapeLog *log, FILE *text) {
   }
 }
 
-/* Returns what went wrong, if anything. */
-static const char *merge_into(ShapeLog *log, int file, char *old) {
-  ssize_t length = pread(file, old, LARGEST_FILE, 0);
-  if (length < 0) return strerror(errno);
-  old[length] = 0;
-  if (length && strncmp(old, HEADING, strlen(HEADING))) return "it holds something else";
-  char *merged = NULL;
-  size_t size = 0;
-  FILE *text = open_memstream(&merged, &size);
-  if (!text) return strerror(errno);
-  if (!length) fputs(HEADING, text);
-  for (char *line; (line = strsep(&old, "\n"));)
+static const char *merge_into(void *log, char *old, FILE *text) {
+  if (*old && strncmp(old, HEADING, strlen(HEADING))) return "it holds something else";
+  if (!*old) fputs(HEADING, text);
+  while (*old) {
+    char *line = take_line(&old);
     if (*line && !absorb(log, line)) fprintf(text, "%s\n", line);
+  }
   print_counts(log, text);
-  const char *problem = fclose(text) ? strerror(errno) : size >= LARGEST_FILE ? "it is full" : NULL;
-  if (!problem && (pwrite(file, merged, size, 0) != size || ftruncate(file, size))) problem = "it cannot be written";
-  free(merged);
-  return problem;
+  return NULL;
 }
 
 static void forget_calls(ShapeLog *log) {
@@ -102,69 +86,61 @@ static void forget_calls(ShapeLog *log) {
 
 /* A call does not wait for another process's lock: its counts stay for the next merge. */
 static void merge(ShapeLog *log, int attempts) {
-  int file = open(log->path, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
-  const char *problem = file < 0 ? strerror(errno) : NULL;
-  while (!problem && flock(file, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
-    if (--attempts) usleep(1000);
-    else return (void)close(file);
-  char *old = problem ? NULL : malloc(LARGEST_FILE + 1);
-  if (old) problem = merge_into(log, file, old);
-  free(old);
-  if (file >= 0) close(file);
+  const char *problem;
+  if (!os_edit_file(log->path, attempts, merge_into, log, &problem)) return;
   if (problem && !log->has_warned) fprintf(stderr, "Kiln: the file in KILN_SHAPE_LOG is not used: %s.\n", problem);
   log->has_warned |= problem != NULL;
   forget_calls(log);
-  log->merged_at = nanoseconds_now();
+  log->merged_at = os_now();
 }
 
 ShapeLog *shape_log_open(const Plan *plan, const char *axes) {
-  const char *path = getenv("KILN_SHAPE_LOG");
+  const char *path = os_setting("KILN_SHAPE_LOG");
   if (!path || !*path || !*axes) return NULL;
   size_t lines = 0;
   for (const char *c = axes; *c; c++) lines += *c == '\n';
   ShapeLog *log = calloc(1, sizeof *log + lines * sizeof(Dimension));
   if (!log) return NULL;
   /* The process may change its folder later. */
-  char *folder = *path == '/' ? NULL : getcwd(NULL, 0);
-  if (asprintf(&log->path, "%s/%s", folder ? folder : "", path + (*path == '/')) < 0) return free(folder), free(log), NULL;
-  free(folder);
+  if (!(log->path = os_absolute_path(path))) return free(log), NULL;
   for (char *end; (end = strchr(axes, '\n')); axes = end + 1) {
     char *key;
     long input = strtol(axes, &key, 10), axis = strtol(key, &key, 10);
     if (key >= end || input < 0 || input >= plan->input_count || axis < 0 || axis >= plan->inputs[input].rank) continue;
     Dimension *dimension = &log->dimensions[log->count];
     dimension->position = shape_length(plan, input) + axis, dimension->least = INT64_MAX, dimension->greatest = -1;
-    log->count += (dimension->key = strndup(key + 1, end - key - 1)) != NULL;
+    if (!(dimension->key = calloc(1, end - key))) continue;
+    memcpy(dimension->key, key + 1, end - key - 1);
+    log->count++;
   }
-  pthread_mutex_init(&log->lock, NULL);
-  pthread_mutex_lock(&open_logs_lock);
+  os_lock(&open_logs_lock);
   log->next = open_logs, open_logs = log;
-  pthread_mutex_unlock(&open_logs_lock);
+  os_unlock(&open_logs_lock);
   return log;
 }
 
 void shape_log_add(ShapeLog *log, const int64_t *shapes) {
-  pthread_mutex_lock(&log->lock);
+  os_lock(&log->lock);
   bool is_due = false;
   for (int i = 0; i < log->count; i++) is_due |= count(&log->dimensions[i], shapes[log->dimensions[i].position], 1);
   log->unmerged++;
-  if (is_due || nanoseconds_now() - log->merged_at > PAUSE) merge(log, 1);
-  pthread_mutex_unlock(&log->lock);
+  if (is_due || os_now() - log->merged_at > PAUSE) merge(log, 1);
+  os_unlock(&log->lock);
 }
 
 static void merge_the_rest(ShapeLog *log) {
-  pthread_mutex_lock(&log->lock);
+  os_lock(&log->lock);
   if (log->unmerged) merge(log, 200);
-  pthread_mutex_unlock(&log->lock);
+  os_unlock(&log->lock);
 }
 
 void shape_log_close(ShapeLog *log) {
   if (!log) return;
-  pthread_mutex_lock(&open_logs_lock);
+  os_lock(&open_logs_lock);
   ShapeLog **link = &open_logs;
   while (*link != log) link = &(*link)->next;
   *link = log->next;
-  pthread_mutex_unlock(&open_logs_lock);
+  os_unlock(&open_logs_lock);
   merge_the_rest(log);
   for (int i = 0; i < log->count; i++) free(log->dimensions[i].key);
   free(log->path);
@@ -173,7 +149,7 @@ void shape_log_close(ShapeLog *log) {
 
 /* Many programs exit without closing their sessions. */
 __attribute__((destructor)) static void merge_open_logs(void) {
-  pthread_mutex_lock(&open_logs_lock);
+  os_lock(&open_logs_lock);
   for (ShapeLog *log = open_logs; log; log = log->next) merge_the_rest(log);
-  pthread_mutex_unlock(&open_logs_lock);
+  os_unlock(&open_logs_lock);
 }

@@ -1,26 +1,15 @@
 /* Binds a call's tensors to a frame. Sizes are worked out and checked only when a shape has changed. */
-#include "frame.h"
-
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-Status *fail(int code, const char *format, ...) {
-  char message[2048] = "Kiln: ";
-  va_list values;
-  va_start(values, format);
-  vsnprintf(message + strlen(message), sizeof message - strlen(message), format, values);
-  va_end(values);
-  return ort_create_status(code, message);
-}
+#include "device.h"
 
-int64_t nanoseconds_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
+char *take_line(char **rest) {
+  char *line = *rest;
+  *rest += strcspn(line, "\n");
+  if (**rest) *(*rest)++ = 0;
+  return line;
 }
 
 int shape_length(const Plan *plan, int inputs) {
@@ -52,21 +41,6 @@ void frame_free(Frame *frame) {
   free(frame);
 }
 
-static Status *read_input(Frame *frame, void *context, int input, int64_t *shape) {
-  void *value, *info;
-  size_t rank = 0, expected = frame->plan->inputs[input].rank;
-  TRY(ort_input(context, input, &value));
-  if (!value) return fail(ORT_INVALID_ARGUMENT, "the input %s is missing.", frame->labels[input]);
-  TRY(ort_tensor_info(value, &info));
-  Status *status = ort_rank(info, &rank);
-  if (!status && rank == expected && rank) status = ort_dimensions(info, shape, rank);
-  ort_release_info(info);
-  TRY(status);
-  if (rank != expected)
-    return fail(ORT_INVALID_ARGUMENT, "%s was given %zu dimensions.", frame->labels[input], rank);
-  return ort_tensor_data(value, &frame->inputs[input]);
-}
-
 /* False on overflow. */
 static bool evaluate(const Frame *frame, Instruction instruction, int64_t *result) {
   if (instruction.op == CONSTANT) return *result = instruction.left, true;
@@ -92,16 +66,16 @@ static Status *check_sizes(Frame *frame) {
   char given[1024] = "";
   for (int i = 0; i < plan->instruction_count; i++) {
     if (!evaluate(frame, plan->instructions[i], &sizes[i]))
-      return fail(ORT_INVALID_ARGUMENT, "the shapes are too large%s.", given);
+      return fail(BAD_INPUT, "the shapes are too large%s.", given);
     if (i >= plan->range_count) continue;
     Range range = plan->ranges[i];
     if (sizes[i] < range.low || sizes[i] > range.high)
-      return fail(ORT_INVALID_ARGUMENT,
+      return fail(BAD_INPUT,
                   "%s is %" PRId64 ", outside the range %" PRId64 "..%" PRId64 " that this model was compiled for. "
                   "Compile it with wider shape hints, or with on_shape_miss set to \"fallback\".",
                   symbols[i], sizes[i], range.low, range.high);
     if (sizes[i] % range.step)
-      return fail(ORT_INVALID_ARGUMENT,
+      return fail(BAD_INPUT,
                   "%s is %" PRId64 ", but this model was compiled for multiples of %" PRId64 ". "
                   "Pad the input, or compile with on_shape_miss set to \"fallback\".",
                   symbols[i], sizes[i], range.step);
@@ -111,11 +85,11 @@ static Status *check_sizes(Frame *frame) {
   for (int i = 0; i < plan->input_count; i++)
     for (int axis = 0; axis < plan->inputs[i].rank; axis++, shape++)
       if (*shape != sizes[plan->inputs[i].sizes[axis]])
-        return fail(ORT_INVALID_ARGUMENT, "the shape of %s has %" PRId64 " on axis %d instead of %" PRId64 "%s.",
+        return fail(BAD_INPUT, "the shape of %s has %" PRId64 " on axis %d instead of %" PRId64 "%s.",
                     frame->labels[i], *shape, axis, sizes[plan->inputs[i].sizes[axis]], given);
   for (int i = 0; i < plan->requirement_count; i++)
     if (sizes[plan->requirements[i]])
-      return fail(ORT_INVALID_ARGUMENT, "%s%s.", symbols[plan->range_count + i], given);
+      return fail(BAD_INPUT, "%s%s.", symbols[plan->range_count + i], given);
   return NULL;
 }
 
@@ -131,7 +105,7 @@ static Status *lay_out_arena(Frame *frame) {
     for (int j = 0; j < plan->slots[i].count; j++)
       if (frame->sizes[plan->slots[i].sizes[j]] > largest) largest = frame->sizes[plan->slots[i].sizes[j]];
     frame->slot_offsets[i] = frame->arena_size;
-    if (!grow_aligned(&frame->arena_size, largest, CACHE_LINE)) return fail(ORT_FAIL, NOT_ENOUGH_MEMORY);
+    if (!grow_aligned(&frame->arena_size, largest, CACHE_LINE)) return fail(FAILED, NOT_ENOUGH_MEMORY);
   }
   return NULL;
 }
@@ -159,13 +133,17 @@ bool is_in_place(const Frame *frame, const Run *run) {
   return run->input >= 0 && frame->inputs[run->input] == frame->outputs[run->output];
 }
 
-Status *frame_read_inputs(Frame *frame, void *context) {
-  for (int i = 0, at = 0; i < frame->plan->input_count; at += frame->plan->inputs[i++].rank)
-    TRY(read_input(frame, context, i, frame->shapes + at));
+Status *frame_read_inputs(Frame *frame, Call *call) {
+  const Port *ports = frame->plan->inputs;
+  for (int i = 0, at = 0, rank; i < frame->plan->input_count; at += ports[i++].rank) {
+    TRY(call_input(call, i, ports[i].rank, &rank, frame->shapes + at, &frame->inputs[i]));
+    if (rank < 0) return fail(BAD_INPUT, "the input %s is missing.", frame->labels[i]);
+    if (rank != ports[i].rank) return fail(BAD_INPUT, "%s was given %d dimensions.", frame->labels[i], rank);
+  }
   return NULL;
 }
 
-Status *frame_bind(Frame *frame, void *context) {
+Status *frame_bind(Frame *frame, Call *call) {
   const Plan *plan = frame->plan;
   int length = shape_length(plan, plan->input_count);
   if (!frame->is_prepared || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
@@ -179,10 +157,8 @@ Status *frame_bind(Frame *frame, void *context) {
   for (int i = 0; i < plan->output_count; i++) {
     const Port *port = &plan->outputs[i];
     int64_t shape[port->rank + 1];
-    void *value;
     for (int axis = 0; axis < port->rank; axis++) shape[axis] = frame->sizes[port->sizes[axis]];
-    TRY(ort_output(context, i, shape, port->rank, &value));
-    TRY(ort_tensor_data(value, &frame->outputs[i]));
+    TRY(call_output(call, i, port->rank, shape, &frame->outputs[i]));
   }
   return NULL;
 }

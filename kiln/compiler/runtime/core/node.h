@@ -1,9 +1,6 @@
 /* One node of Kiln's in one session: its attributes, and what its calls share. */
 #pragma once
-#include <pthread.h>
-#include <stdio.h>
-
-#include "frame.h"
+#include "device.h"
 #include "shape_log.h"
 
 typedef struct {
@@ -14,12 +11,12 @@ typedef struct {
   bool reads_clock;  /* its last input is when the run began, as the guard saw it */
   ShapeLog *shape_log;
   FILE *profile;
-  pthread_mutex_t lock;
+  Lock lock;
   Device *device;
   Frame *idle;
 } Node;
 
-Status *node_open(const Plan *plan, const void *info, Node **result);
+Status *node_open(const Plan *plan, const Attributes *attributes, Node **result);
 void node_close(Node *node);
-Status *partition_compute(Node *node, void *context);
-Status *guard_compute(Node *node, void *context);
+Status *partition_compute(Node *node, Call *call);
+Status *guard_compute(Node *node, Call *call);

@@ -1,7 +1,5 @@
 /* What the host keeps for a GPU, and the parts of a call: transfers.c, launches.c, graphs.c and timing.c. */
 #pragma once
-#include <pthread.h>
-
 #include "driver.h"
 
 enum { MOST_SHAPES = 32, MOST_GRAPH_NODES = 2048 };
@@ -9,7 +7,7 @@ enum { MOST_SHAPES = 32, MOST_GRAPH_NODES = 2048 };
 struct Device {
   bool poisons; /* whether a call first overwrites what earlier ones left, so that checks cannot pass on that */
   void *context, *module, **functions;
-  pthread_mutex_t lock;
+  Lock lock;
   DeviceAddress weights;
 };
 
@@ -34,9 +32,9 @@ struct Workspace {
 };
 
 Status *reserve_staging(Workspace *space);
-Status *upload_inputs(Frame *frame, void *context);
+Status *upload_inputs(Frame *frame, Call *call);
 Status *copy_caches_in_place(const Frame *frame);
-Status *download_outputs(Frame *frame, void *context, int32_t *faults); /* waits for the stream */
+Status *download_outputs(Frame *frame, Call *call, int32_t *faults); /* waits for the stream */
 
 /* A call's launches in order, with loops unrolled and empty steps left out. Start from {frame}. */
 typedef struct {

@@ -30,7 +30,7 @@ static Status *run_between_events(Workspace *space, const Launch *launches, int 
 
 Status *launch_timed(Frame *frame) {
   Workspace *space = frame->workspace;
-  if (!space->events && !(space->events = calloc(EVENT_COUNT, sizeof(void *)))) return fail(ORT_FAIL, "out of memory.");
+  if (!space->events && !(space->events = calloc(EVENT_COUNT, sizeof(void *)))) return out_of_memory();
   memset(frame->step_times, 0, frame->plan->step_count * sizeof(int64_t));
   Launch launch = {frame}, launches[LAUNCHES_AT_A_TIME];
   for (;;) {

@@ -1,7 +1,7 @@
 #pragma once
 #include <stdatomic.h>
 
-#include "../frame.h"
+#include "core/device.h"
 
 enum { MOST_THREADS = 64 };
 

@@ -1,11 +1,9 @@
 /* The part of ONNX Runtime's C interface that the host calls. Its table of functions only ever grows,
- * so a slot's number holds in every release from 1.17 on. A null status means success. */
+ * so a slot's number holds in every release from 1.17 on. */
 #pragma once
-#include <stddef.h>
-#include <stdint.h>
+#include "core/caller.h"
 
-enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2, ORT_INT64 = 7, ORT_OPTIONAL = 1 };
-typedef struct Status Status;
+enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2, ORT_EP_FAIL = 11, ORT_INT64 = 7, ORT_OPTIONAL = 1 };
 extern void *const *ort_api;
 
 #define ORT_FUNCTION(slot, ...) ((Status * (*)(__VA_ARGS__)) ort_api[slot])
@@ -25,5 +23,3 @@ extern void *const *ort_api;
 #define ort_release_info ORT_RELEASE(99)
 #define ort_release_domain ORT_RELEASE(101)
 #define ort_parallel_for ORT_FUNCTION(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
-
-#define TRY(call) do { Status *failure = (call); if (failure) return failure; } while (0)

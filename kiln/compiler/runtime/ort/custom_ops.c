@@ -1,8 +1,8 @@
-/* Presents each plan to ONNX Runtime as a custom op. */
-#include <pthread.h>
+/* Presents each partition, and the guard, to ONNX Runtime as a custom op. */
 #include <stdlib.h>
 
-#include "node.h"
+#include "api.h"
+#include "core/node.h"
 
 void *const *ort_api;
 
@@ -13,9 +13,9 @@ enum {
 };
 typedef struct { void *slots[SLOT_COUNT]; const Plan *plan; } Op;
 
-static Status *create(const Op *op, const void *api, const void *info, Node **result) {
-  if (!op->plan->step_count) return node_open(op->plan, info, result);
-  return node_open(&device_target()->plans[op->plan - kiln_library.targets->plans], info, result);
+static Status *create(const Op *op, const void *api, const Attributes *attributes, Node **result) {
+  if (!op->plan->step_count) return node_open(op->plan, attributes, result);
+  return node_open(&device_target()->plans[op->plan - kiln_library.targets->plans], attributes, result);
 }
 
 /* After a plan's own inputs comes an optional one: the guard's clock. */
@@ -29,7 +29,7 @@ static size_t output_count(const Op *op) { return op->plan->output_count; }
 /* The default of every enumeration here: on the CPU, required, in ordinary memory. */
 static intptr_t standard(void) { return 0; }
 
-static pthread_mutex_t registration_lock = PTHREAD_MUTEX_INITIALIZER;
+static Lock registration_lock;
 static void *domain;
 static Op *ops;
 
@@ -39,7 +39,7 @@ static bool has_kernels(void) {
   return false;
 }
 
-static Status *add_op(void *domain, Op *op, const Plan *plan, Status *(*compute)(Node *, void *)) {
+static Status *add_op(void *domain, Op *op, const Plan *plan, Status *(*compute)(Node *, Call *)) {
   *op = (Op){{[VERSION] = (void *)ORT_API_VERSION, [NAME] = name, [PROVIDER] = standard,
               [INPUT_TYPE] = input_type, [INPUT_COUNT] = input_count, [OUTPUT_TYPE] = output_type,
               [OUTPUT_COUNT] = output_count, [DESTROY] = node_close, [INPUT_KIND] = input_kind,
@@ -51,7 +51,7 @@ static Status *add_op(void *domain, Op *op, const Plan *plan, Status *(*compute)
 static Status *make_domain(void) {
   if (has_kernels()) TRY(device_check());
   const Target *first = kiln_library.targets;
-  if (!ops && !(ops = calloc(first->plan_count + 1, sizeof *ops))) return fail(ORT_FAIL, "out of memory.");
+  if (!ops && !(ops = calloc(first->plan_count + 1, sizeof *ops))) return out_of_memory();
   void *made;
   TRY(ort_create_domain(kiln_library.domain, &made));
   Status *status = kiln_library.guard ? add_op(made, ops, kiln_library.guard, guard_compute) : NULL;
@@ -72,10 +72,10 @@ typedef struct { void *const *(*get_api)(uint32_t version); } ApiBase;
 __attribute__((visibility("default"))) Status *RegisterCustomOps(void *options, const ApiBase *base) {
   void *const *api = base->get_api(ORT_API_VERSION);
   ort_api = api ? api : base->get_api(1);
-  if (!api) return fail(ORT_FAIL, "this artifact needs ONNX Runtime 1.17 or newer.");
+  if (!api) return fail(FAILED, "this artifact needs ONNX Runtime 1.17 or newer.");
   if (!kiln_library.targets->plan_count && !kiln_library.guard) return NULL;
-  pthread_mutex_lock(&registration_lock);
+  os_lock(&registration_lock);
   Status *status = domain ? NULL : make_domain();
-  pthread_mutex_unlock(&registration_lock);
+  os_unlock(&registration_lock);
   return status ? status : ort_add_domain(options, domain);
 }

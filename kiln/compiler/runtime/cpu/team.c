@@ -1,9 +1,8 @@
-/* Runs a frame's steps on ONNX Runtime's threads, in one launch for the whole partition.
+/* Runs a frame's steps on the caller's threads, in one launch for the whole partition.
  *
  * Each thread starts on its own share of a step's tasks, where its cache is warm, and then helps with the
  * others'. A thread waits only for tasks that are already running, so any number of threads can finish
- * the work: ONNX Runtime does not say how many it has, nor promise that they all come. */
-#include <sched.h>
+ * the work: the caller does not say how many it has, nor promise that they all come. */
 #include <string.h>
 
 #include "workspace.h"
@@ -22,14 +21,14 @@ static bool is_abandoned(const Workspace *space) {
 
 static bool has_time(const Frame *frame) {
   if (!frame->deadline) return true;
-  if (nanoseconds_now() > frame->deadline) frame->workspace->faults |= PAST_DEADLINE;
+  if (os_now() > frame->deadline) frame->workspace->faults |= PAST_DEADLINE;
   return !is_abandoned(frame->workspace);
 }
 
 static void await_tasks(Workspace *space, int64_t count) {
   for (int spins = 0; atomic_load_explicit(&space->finished_tasks, memory_order_acquire) < count && !is_abandoned(space);) {
     if (spins < SPINS_BEFORE_YIELDING) spins++;
-    else sched_yield(); /* the awaited thread may need this core */
+    else os_yield(); /* the awaited thread may need this core */
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #else
@@ -88,14 +87,14 @@ static void run_step(ThreadState *state, const Step *step, int64_t iteration, bo
   if (!alone) barrier(state, done, tasks);
   if (state->thread == 0 && frame->step_times) {
     int64_t began = state->clock;
-    frame->step_times[step - frame->plan->steps] += (state->clock = nanoseconds_now()) - began;
+    frame->step_times[step - frame->plan->steps] += (state->clock = os_now()) - began;
   }
 }
 
 static void work(Frame *frame, int thread, bool alone) {
   const Plan *plan = frame->plan;
   ThreadState state = {frame, thread, frame->workspace->thread_slots[thread].scratch.data};
-  if (frame->step_times) state.clock = nanoseconds_now();
+  if (frame->step_times) state.clock = os_now();
   int32_t *faults = (int32_t *)state.scratch;
   *faults = 0;
   const Step *steps = plan->steps;
@@ -119,7 +118,7 @@ static void enter_team(void *data, size_t unused) {
   if (memory_reserve(&space->thread_slots[thread].scratch, space->scratch_size)) work(frame, thread, false), space->is_over = true;
 }
 
-Status *device_run(Frame *frame, void *context, int32_t *faults) {
+Status *device_run(Frame *frame, Call *call, int32_t *faults) {
   Workspace *space = frame->workspace;
   frame_resolve(frame, frame->inputs, frame->outputs, (int64_t)space->arena.data);
   space->faults = 0;
@@ -127,7 +126,7 @@ Status *device_run(Frame *frame, void *context, int32_t *faults) {
   if (space->is_parallel && space->team_size > 1) {
     space->finished_tasks = space->arrivals = space->is_over = 0;
     for (int i = 0; i < space->expected_threads; i++) space->thread_slots[i].next_task = 0;
-    TRY(ort_parallel_for(context, enter_team, space->team_size, 0, frame));
+    TRY(call_in_parallel(call, enter_team, space->team_size, frame));
     space->expected_threads = space->arrivals;
   } else {
     work(frame, 0, true);

@@ -1,9 +1,7 @@
 #include "driver.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
 
-/* check/checker.py looks for these words, and then fails the compile instead of blaming nodes. */
 #define UNUSABLE "the GPU cannot be used: "
 
 Driver driver;
@@ -16,7 +14,7 @@ static const char *cause_of(int result) {
 
 Status *driver_status(int result, const char *function) {
   if (!result) return NULL;
-  return fail(ORT_FAIL, "CUDA's %s failed: %s (%d). This artifact was built for %s.", function,
+  return fail(FAILED, "CUDA's %s failed: %s (%d). This artifact was built for %s.", function,
               cause_of(result), result, kiln_library.targets->name);
 }
 
@@ -24,37 +22,37 @@ Status *driver_setup_status(int result, const char *function) {
   if (!result) return NULL;
   int version = 0;
   driver.cuDriverGetVersion(&version);
-  return fail(ORT_FAIL,
+  return fail(UNUSABLE_DEVICE,
               UNUSABLE "CUDA's %s failed: %s (%d). The driver is for CUDA %d.%d, and the kernels are for %s. "
                        "Check that the GPU is free, and that the driver is as new as the nvcc that built them.",
               function, cause_of(result), result, version / 1000, version % 1000 / 10, kiln_library.targets->name);
 }
 
-Status *device_check(void) {
-  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+Status *driver_load(void) {
+  void *library = os_open_library(os_cuda_driver);
   if (!library)
-    return fail(ORT_FAIL, "this artifact runs on an NVIDIA GPU, but no driver (libcuda.so.1) was found. "
-                          "Install the driver, or compile the model for a CPU target.");
-#define LOAD(name, ...)                       \
-  if (!(driver.name = dlsym(library, #name))) \
-    return fail(ORT_FAIL, UNUSABLE "the NVIDIA driver is too old, as it has no " #name ". Upgrade it.");
+    return fail(FAILED, "this artifact runs on an NVIDIA GPU, but no driver (%s) was found. "
+                        "Install the driver, or compile the model for a CPU target.", os_cuda_driver);
+#define LOAD(name, ...)                           \
+  if (!(driver.name = os_symbol(library, #name))) \
+    return fail(UNUSABLE_DEVICE, UNUSABLE "the NVIDIA driver is too old, as it has no " #name ". Upgrade it.");
   DRIVER_FUNCTIONS(LOAD)
   int result = driver.cuInit(0);
   if (result == NOT_INITIALIZED)
-    return fail(ORT_FAIL, UNUSABLE "CUDA does not start (cuInit gave error 3). That happens in a fork of a process that "
-                                   "has started CUDA, as importing TVM beside PyTorch does. Fork earlier, or spawn.");
+    return fail(UNUSABLE_DEVICE, UNUSABLE "CUDA does not start (cuInit gave error 3). That happens in a fork of a process that "
+                                          "has started CUDA, as importing TVM beside PyTorch does. Fork earlier, or spawn.");
   return driver_setup_status(result, "cuInit");
 }
 
 const Target *device_target(void) { return kiln_library.targets; }
 
 Status *driver_choose_device(int *device) {
-  const char *setting = getenv("KILN_CUDA_DEVICE");
+  const char *setting = os_setting("KILN_CUDA_DEVICE");
   char *rest = "";
   long number = setting && *setting ? strtol(setting, &rest, 10) : 0;
   int count;
   TRY(CUDA_SETUP(cuDeviceGetCount, &count));
   if (*rest || number < 0 || number >= count)
-    return fail(ORT_FAIL, UNUSABLE "KILN_CUDA_DEVICE must be a number below %d, the count of this host's GPUs.", count);
+    return fail(UNUSABLE_DEVICE, UNUSABLE "KILN_CUDA_DEVICE must be a number below %d, the count of this host's GPUs.", count);
   return CUDA_SETUP(cuDeviceGet, device, number);
 }

@@ -1,8 +1,7 @@
 /* A frame is everything that one call of a partition writes. Concurrent calls each have their own. */
 #pragma once
-#include <stdbool.h>
-
-#include "ort_api.h"
+#include "caller.h"
+#include "os/os.h"
 #include "plan.h"
 
 enum { CACHE_LINE = 64, PAST_DEADLINE = 1 << 30 /* a flag beside the kernels' own faults */ };
@@ -22,26 +21,16 @@ typedef struct Frame {
   int64_t *sizes, *slot_offsets, *arguments, arena_size;
   void **inputs, **outputs;
   int64_t *step_times; /* nanoseconds, over all iterations; null unless profiling */
-  int64_t deadline;    /* on the clock of nanoseconds_now; 0 for none */
+  int64_t deadline;    /* on the clock of os_now; 0 for none */
 } Frame;
 
 Frame *frame_new(const Plan *plan, char *const *labels, Device *device, bool profile);
 void frame_free(Frame *frame);
-Status *frame_read_inputs(Frame *frame, void *context);
-Status *frame_bind(Frame *frame, void *context); /* checks the sizes, and makes the outputs */
+Status *frame_read_inputs(Frame *frame, Call *call);
+Status *frame_bind(Frame *frame, Call *call); /* checks the sizes, and makes the outputs */
 void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int64_t arena);
 void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, int64_t *arguments);
 bool is_in_place(const Frame *frame, const Run *run); /* then the run has nothing to copy */
 int shape_length(const Plan *plan, int inputs); /* the ranks of the first so many inputs, summed */
 bool grow_aligned(int64_t *end, int64_t size, int64_t alignment); /* false on overflow */
-int64_t nanoseconds_now(void);
-Status *fail(int code, const char *format, ...);
-
-/* One of the folders cpu/ and cuda/ implements these. */
-Status *device_check(void);
-const Target *device_target(void); /* once the check has passed */
-Status *device_open(const Plan *plan, Device **result);
-void device_close(Device *device);
-Status *device_prepare(Frame *frame); /* after a change of shape */
-Status *device_run(Frame *frame, void *context, int32_t *faults);
-void device_release(Frame *frame);
+char *take_line(char **rest); /* cuts it off the text; empty once that has run out */

@@ -1,7 +1,7 @@
 /* The CUDA driver is loaded at run time, so that an artifact links against nothing of NVIDIA's and can say
  * when the driver is missing. */
 #pragma once
-#include "../frame.h"
+#include "core/device.h"
 #include "driver_api.h"
 
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
@@ -10,8 +10,10 @@ extern Driver driver;
 
 Status *driver_status(int result, const char *function);
 Status *driver_setup_status(int result, const char *function);
+Status *driver_load(void);
 Status *driver_choose_device(int *device);
 
 #define CUDA(function, ...) driver_status(driver.function(__VA_ARGS__), #function)
-/* For calls whose failure is the fault of the driver or the GPU, whichever kernels the artifact has. */
+/* For calls whose failure is the fault of the driver or the GPU, whichever kernels the artifact has. Never in a
+ * run: ONNX Runtime's Python package answers an unusable device there by dropping the session's providers. */
 #define CUDA_SETUP(function, ...) driver_setup_status(driver.function(__VA_ARGS__), #function)

@@ -13,7 +13,7 @@ static Status *leave(Status *status) {
 }
 
 static Status *load_kernels(Device *device, const Plan *plan) {
-  if (plan->step_count) TRY(CUDA_SETUP(cuModuleLoadData, &device->module, kiln_fatbin));
+  TRY(CUDA_SETUP(cuModuleLoadData, &device->module, kiln_fatbin));
   for (int s = 0; s < plan->step_count; s++) {
     TRY(CUDA_SETUP(cuModuleGetFunction, &device->functions[s], device->module, plan->steps[s].kernel));
     /* Unless asked for more, the driver allows 48 KiB, less the kernel's static shared memory. */
@@ -25,10 +25,9 @@ static Status *load_kernels(Device *device, const Plan *plan) {
 
 Status *device_open(const Plan *plan, Device **result) {
   Device *device = *result = calloc(1, sizeof *device + plan->step_count * sizeof(void *));
-  if (!device) return fail(ORT_FAIL, "out of memory.");
+  if (!device) return out_of_memory();
   device->functions = (void **)(device + 1);
-  device->poisons = getenv("KILN_CUDA_POISON");
-  pthread_mutex_init(&device->lock, NULL);
+  device->poisons = os_setting("KILN_CUDA_POISON");
   int number;
   TRY(driver_choose_device(&number));
   /* Never released. Making a context again is slow, and stalls the other processes that use the GPU. */
@@ -44,6 +43,15 @@ void device_close(Device *device) {
     leave(NULL);
   }
   free(device);
+}
+
+/* Tries the GPU while the library is registered, as only there does ONNX Runtime pass on the kind of a failure. */
+Status *device_check(void) {
+  TRY(driver_load());
+  Device *device;
+  Status *status = device_open(&(Plan){0}, &device);
+  device_close(device);
+  return status;
 }
 
 static Workspace *workspace_new(const Plan *plan) {
@@ -115,14 +123,14 @@ static Status *reserve_memory(Workspace *space, int64_t size) {
 static Status *prepare(Frame *frame) {
   const Plan *plan = frame->plan;
   Workspace *space = frame->workspace;
-  if (!space->stream) TRY(CUDA_SETUP(cuStreamCreate, &space->stream, STREAM_NON_BLOCKING));
-  pthread_mutex_lock(&frame->device->lock);
+  if (!space->stream) TRY(CUDA(cuStreamCreate, &space->stream, STREAM_NON_BLOCKING));
+  os_lock(&frame->device->lock);
   Status *status = frame->device->weights ? NULL : upload_weights(frame);
-  pthread_mutex_unlock(&frame->device->lock);
+  os_unlock(&frame->device->lock);
   TRY(status);
 
   int64_t size;
-  if (!lay_out(frame, &size)) return fail(ORT_FAIL, NOT_ENOUGH_MEMORY);
+  if (!lay_out(frame, &size)) return fail(FAILED, NOT_ENOUGH_MEMORY);
   TRY(reserve_memory(space, size));
   TRY(reserve_staging(space));
   for (int i = 0; i < plan->input_count + plan->output_count; i++) space->ports[i] += space->memory;
@@ -133,23 +141,23 @@ static Status *prepare(Frame *frame) {
 }
 
 Status *device_prepare(Frame *frame) {
-  if (!frame->workspace && !(frame->workspace = workspace_new(frame->plan))) return fail(ORT_FAIL, "out of memory.");
-  TRY(CUDA_SETUP(cuCtxPushCurrent_v2, frame->device->context));
+  if (!frame->workspace && !(frame->workspace = workspace_new(frame->plan))) return out_of_memory();
+  TRY(CUDA(cuCtxPushCurrent_v2, frame->device->context));
   return leave(prepare(frame));
 }
 
-static Status *run(Frame *frame, void *context, int32_t *faults) {
+static Status *run(Frame *frame, Call *call, int32_t *faults) {
   Workspace *space = frame->workspace;
   if (frame->device->poisons) TRY(CUDA(cuMemsetD8Async, space->memory, 0xff, space->memory_size, space->stream));
-  TRY(upload_inputs(frame, context));
+  TRY(upload_inputs(frame, call));
   TRY(copy_caches_in_place(frame));
   TRY(frame->step_times ? launch_timed(frame) : launch_or_replay(frame));
-  return download_outputs(frame, context, faults);
+  return download_outputs(frame, call, faults);
 }
 
-Status *device_run(Frame *frame, void *context, int32_t *faults) {
-  TRY(CUDA_SETUP(cuCtxPushCurrent_v2, frame->device->context));
-  Status *status = run(frame, context, faults);
+Status *device_run(Frame *frame, Call *call, int32_t *faults) {
+  TRY(CUDA(cuCtxPushCurrent_v2, frame->device->context));
+  Status *status = run(frame, call, faults);
   if (status) driver.cuStreamSynchronize(frame->workspace->stream); /* copies may still be using pinned memory */
   return leave(status);
 }
