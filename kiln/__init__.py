@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kiln.base.errors import KilnError
     from kiln.client import Client, Job
     from kiln.folder import FolderJob
-    from kiln.local import LocalJob, compile
+    from kiln.runner.local import LocalJob, compile
     from kiln.spec.report import Report
 else:
     _MODULES = {
@@ -22,10 +22,10 @@ else:
         "FolderJob": "folder",
         "Job": "client",
         "KilnError": "base.errors",
-        "LocalJob": "local",
+        "LocalJob": "runner.local",
         "Report": "spec.report",
         "autoload": "artifact.hook",
-        "compile": "local",
+        "compile": "runner.local",
         "load": "artifact.loading",
     }
 

@@ -64,7 +64,7 @@ def compile_(
             )
         return compile_folder(work, output, server, min_speedup, as_json)
     if not server:
-        from kiln.local import compile_into
+        from kiln.runner.local import compile_into
 
         try:
             with showing_progress(chosen.tune_seconds) as progress:

@@ -41,7 +41,7 @@ def compile_folder(
 
 
 def _here(folder: ModelFolder, output: Path) -> FolderJob:
-    from kiln.local import compile_folder_into
+    from kiln.runner.local import compile_folder_into
 
     with showing_progress() as progress:
         return compile_folder_into(folder, output, progress)

@@ -19,6 +19,7 @@ from kiln.cli import flags
 from kiln.cli.failures import ExitCode
 from kiln.cli.terminal import say, say_rows
 from kiln.spec.options import Options
+from tests.support.deployment import leaders_under
 from tests.support.options_page import PAGE
 from tests.support.service import (
     HINTS,
@@ -26,7 +27,6 @@ from tests.support.service import (
     assert_compiled_and_right,
     eventually,
     group_members,
-    live_processes,
     save_model,
 )
 
@@ -209,19 +209,24 @@ def test_ctrl_c_on_a_server_says_how_to_go_on(kiln, service, model, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_stopping_a_local_compile_leaves_no_process_and_no_file(model, tmp_path, number):
     with started(tmp_path, *COMPILE, until="load") as process:
-        [compiler] = [pid for pid, parent, _ in live_processes() if parent == process.pid]
+        [fork_server] = leaders_under([process.pid])
+        [compiler] = leaders_under([fork_server])
         process.send_signal(number)
         assert process.wait(30) == 130
         assert process.stderr.read().endswith("Stopped. out is as it was.\n")
-    eventually(lambda: not group_members(compiler))
+    eventually(lambda: not group_members(compiler) and not group_members(fork_server))
     assert list(tmp_path.iterdir()) == [model]
 
 
-def test_a_killed_compiler_is_a_message(model, tmp_path):
+@pytest.mark.parametrize("victim", ["fork server", "child"])
+def test_a_killed_compiler_is_a_message(model, tmp_path, victim):
     with started(tmp_path, *COMPILE, until="load") as process:
-        os.kill(next(pid for pid, parent, _ in live_processes() if parent == process.pid), signal.SIGKILL)
+        [fork_server] = leaders_under([process.pid])
+        [compiler] = leaders_under([fork_server])
+        os.kill(compiler if victim == "child" else fork_server, signal.SIGKILL)
         assert process.wait(30) == 1
         assert "compiler_crashed" in process.stderr.read()
+    eventually(lambda: not group_members(compiler))
 
 
 def test_a_terminal_gets_bars(server, model, tmp_path):

@@ -1,6 +1,7 @@
 """What `kiln` exports, against a real service."""
 
 import gc
+import logging
 import resource
 import shutil
 import subprocess
@@ -169,11 +170,13 @@ def test_load_gives_what_is_in_the_folder_now(client, model, tmp_path):
     assert refusal(lambda: kiln.load(out))[0] == refusal(lambda: kiln.load(tmp_path))[0] == "invalid_artifact"
 
 
-def test_a_local_compile_serves_the_same_script(model, tmp_path):
+def test_a_local_compile_serves_the_same_script(model, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "kiln")
     stages = []
     job = kiln.compile(model, HINTS, keep="all", progress=lambda stage, share: stages.append(stage))
     assert job.wait().summary == job.report().summary
     assert {"load", "build", "check"} <= set(stages)
+    assert "Stage build" in caplog.text
     assert_compiled_and_right(job.download(tmp_path / "out"))
     session, temporary = kiln.load(job, one_thread()), job.directory
     del job

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln import artifact
+from kiln.runner.workspace import Workspace
 from kiln.spec.job import State
-from kiln_worker.workspace import Workspace
 from tests.support.deployment import PATIENCE, send
 from tests.support.service import HINTS, assert_compiled_and_right, eventually, group_members
 
@@ -83,7 +83,9 @@ def _process_state(pid):
 def _stage_of(child):
     log = Path(f"/proc/{child}/fd/1").readlink()
     workspace = Workspace(log.parent)
-    return workspace.read_progress().stage if log == workspace.log else "start"
+    if log == workspace.log:
+        workspace.read_events()
+    return workspace.progress.stage
 
 
 def assert_no_process_left(child, seconds=30):

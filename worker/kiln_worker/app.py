@@ -19,6 +19,7 @@ from kiln.base.logs import about_job
 from kiln.base.versions import package_version
 from kiln.compiler.support import nvcc
 from kiln.compiler.support.cache import compiler_fingerprint
+from kiln.runner.supervisor import Supervisor
 from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.doorbell import TASK, queues_of
@@ -38,10 +39,25 @@ from kiln.target.gpu import host_gpu
 from kiln_worker.attempt import Attempts
 from kiln_worker.health import Health
 from kiln_worker.scratch import scratch_folder
-from kiln_worker.supervisor import Supervisor
 
 _FINGERPRINTED_PACKAGES = ("onnx-kiln", "apache-tvm", "onnxruntime")
 _EXAMINING_SECONDS = 1.0
+_PRELOADED = ("kiln.compiler.link",)  # It imports TVM, which no job should wait for.
+
+# The child opens untrusted models, so it is given only these, and no URL, key or token.
+_PASSED_NAMES = {
+    "HOME",
+    "KILN_CACHE_DIR",
+    "KILN_CUDA_DEVICE",
+    "LANG",
+    "LD_LIBRARY_PATH",
+    "PATH",
+    "TZ",
+    "XDG_CACHE_HOME",
+}
+_PASSED_PREFIXES = ("CUDA_", "LC_", "NVCC_", "OMP_", "OPENBLAS_", "PYTHON", "TVM_")
+# Importing ORT would start a thread that uploads telemetry, in a process that must fork safely.
+_OWN_VARIABLES = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUTF8": "1"}
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +65,16 @@ logger = logging.getLogger(__name__)
 def run_worker(settings: Settings, name: str | None = None) -> None:
     """Take jobs until SIGTERM or SIGINT, which hand a running job back to the queue."""
     announcement = _describe_host(name or new_worker_name())
-    with closing(Supervisor()) as supervisor:  # First, so that the compiler's imports start at once.
+    # First, so that the compiler's imports start at once.
+    with closing(Supervisor(compile_environment(), _PRELOADED)) as supervisor:
         store = Store.open(settings)
         with scratch_folder(settings.data_dir / "scratch") as scratch:
             _Worker(store, settings, announcement, supervisor, scratch).run()
+
+
+def compile_environment() -> dict[str, str]:
+    names = (name for name in os.environ if name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES))
+    return {name: os.environ[name] for name in names} | _OWN_VARIABLES
 
 
 def new_worker_name() -> str:
@@ -178,11 +200,11 @@ class _Worker:
             self._busy = False
 
     def _wait_until_well(self) -> None:
-        """It stays inside the task meanwhile, and so leaves the messages to the workers that are well."""
+        """It stays inside the task, and so leaves the messages to the workers that are well."""
         self._announce()
         while not self._stopping.wait(_EXAMINING_SECONDS) and self._health.examine(with_blobs=True):
             pass
-        self._supervisor.restart()
+        self._supervisor.close()  # Its fork server still has the limits that made this worker unwell.
         self._announce()
 
     def _announce(self) -> None:

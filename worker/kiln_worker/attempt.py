@@ -1,5 +1,6 @@
 """One attempt at one job, from the claim to the fenced write that ends it or hands it back."""
 
+import codecs
 import logging
 import shutil
 import threading
@@ -15,32 +16,62 @@ from typing import TypeVar
 from sqlalchemy.exc import DBAPIError
 
 from kiln.base.errors import DiskError, KilnError
+from kiln.runner.supervisor import Check, Supervisor, deadline_check
+from kiln.runner.workspace import Task, Workspace
 from kiln.spec.job import Notice
 from kiln.spec.report import Report
 from kiln.spec.request import CompileRequest
 from kiln.spec.settings import Settings
+from kiln.spec.submission import Submission
 from kiln.store import Store
 from kiln.store.database import is_away
 from kiln.store.files import JobFile, Role
-from kiln.store.leases import Lease, Standing
+from kiln.store.leases import Lease, Leases, Standing
 from kiln.store.sweeper import delete_unnamed, repeating
 from kiln_worker import kernel_cache
 from kiln_worker.health import Health
-from kiln_worker.heartbeat import Heartbeat
-from kiln_worker.supervisor import StoppedError, Supervisor
-from kiln_worker.transfers import Check, fetch_upload, store_result, watched
-from kiln_worker.workspace import Task, Workspace
+from kiln_worker.transfers import StoppedError, fetch_upload, store_result, watched
 
 MAX_SETBACKS = 6
+MAX_LOG_BYTES = 2**20
 
 _HEARTBEAT_SECONDS = 0.5
 # How long finished work is kept while the database is away.
-_PATIENCE_SECONDS = 600
+_OUTAGE_SECONDS = 600
 _TIDYING_SECONDS = 3
 
 Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    """What a worker tells the job's row while it runs, and what it learns from it."""
+
+    def __init__(self, leases: Leases, lease: Lease, workspace: Workspace) -> None:
+        self._leases = leases
+        self._lease = lease
+        self._workspace = workspace
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._bytes_read = 0
+        self._unsent = ""
+        self.standing = Standing.HELD
+
+    def beat(self) -> None:
+        """Renew the lease, save progress and new log text, and read the cancel flag."""
+        self._read_log()
+        progress = self._workspace.progress
+        self.standing = self._leases.renew(self._lease, progress.stage, progress.share, self._unsent)
+        self._unsent = ""
+
+    def _read_log(self) -> None:
+        with self._workspace.log.open("rb") as log:
+            log.seek(self._bytes_read)
+            fresh = log.read(MAX_LOG_BYTES - self._bytes_read)
+        self._bytes_read += len(fresh)
+        self._unsent += self._decoder.decode(fresh)
+        if fresh and self._bytes_read == MAX_LOG_BYTES:
+            self._unsent += f"\nThe log is cut here, at {MAX_LOG_BYTES} bytes.\n"
 
 
 @dataclass(frozen=True)
@@ -61,7 +92,7 @@ class Attempts:
         results: list[JobFile] = []
         end: Callable[[], bool]
         try:
-            with self._workspace() as workspace, self._beating(lease, workspace) as heart:
+            with self._workspace() as workspace, self._heartbeat(lease, workspace) as heart:
                 report = self._compile(lease, workspace, heart, results)
         except StoppedError:
             end = partial(leases.release, lease)
@@ -70,7 +101,7 @@ class Attempts:
             end, outcome = self._after_failure(lease, error)
         else:
             end, outcome = partial(leases.succeed, lease, report, results), "succeeded"
-        held = self._patiently(end)
+        held = self._retry_on_outage(end)
         logger.info("Job %s %s", lease.job_id, outcome if held else "is no longer this worker's")
         # The rows decide, not `held`: a commit whose answer was lost has taken effect all the same.
         keys = [file.blob.key for file in results]
@@ -81,31 +112,24 @@ class Attempts:
         self, lease: Lease, workspace: Workspace, heart: Heartbeat, results: list[JobFile]
     ) -> Report:
         request, blobs = CompileRequest.model_validate_json(lease.request_json), self.store.blobs
-        seconds = request.options.timeout_seconds
-        deadline = time.monotonic() + seconds
+        check_deadline = deadline_check(workspace, request.options.timeout_seconds)
 
         def check() -> None:
             if self.stopping.is_set() or heart.standing is not Standing.HELD:
                 raise StoppedError
-            if time.monotonic() > deadline:
-                raise KilnError(
-                    f"The job was stopped at its deadline of {seconds:g} s, in the stage "
-                    f"{workspace.read_progress().stage}. Raise the option timeout_seconds.",
-                    code="deadline_exceeded",
-                )
+            check_deadline()
 
-        self._prepare(lease, request, workspace, check)
+        task = self._fetch_task(lease, request, workspace, check)
         before = watched(lambda _: kernel_cache.fetch_shared(blobs), check)
-        self.supervisor.run_child(workspace, check)
-        report = Report.model_validate_json(workspace.report.read_bytes())
+        report = self.supervisor.compile(task, workspace, check)
         for role, path in ((Role.ARTIFACT, workspace.archive), (Role.REPORT, workspace.report)):
             results.append(store_result(blobs, role, path, check))
         with suppress(StoppedError):
             watched(lambda _: kernel_cache.share_new(blobs, before), _within(_TIDYING_SECONDS))
         return report
 
-    def _prepare(self, lease: Lease, request: CompileRequest, workspace: Workspace, check: Check) -> None:
-        files = self._patiently(
+    def _fetch_task(self, lease: Lease, request: CompileRequest, workspace: Workspace, check: Check) -> Task:
+        files = self._retry_on_outage(
             lambda: self.store.jobs.files(lease.job_id, Role.MODEL, Role.DATA, Role.SAMPLES)
         )
         models, data, given = (
@@ -118,20 +142,14 @@ class Attempts:
         inputs = {workspace.inputs / file.name: file for file in (*models, *data)}
         for path, file in (inputs | samples).items():
             fetch_upload(self.store.blobs, file, path, check)
-        task = Task(
-            request=request,
-            model=workspace.inputs / models[0].name,
-            has_external_data=bool(data),
-            samples=tuple(samples),
-            max_memory_bytes=self.settings.max_memory_bytes,
-        )
-        workspace.task.write_bytes(task.model_dump_json().encode())
+        submission = Submission(workspace.inputs / models[0].name, tuple(samples), request)
+        return Task(submission, self.settings.max_memory_bytes, place_data=bool(data), pack=True)
 
     def _after_failure(self, lease: Lease, error: KilnError | OSError) -> tuple[Callable[[], bool], str]:
         """A job fails only for what is its own fault. Whatever a full disk breaks is not."""
         leases = self.store.leases
         is_storage = isinstance(error, OSError | DiskError)
-        cause = error.strerror if isinstance(error, OSError) else error.message
+        cause = error.strerror if isinstance(error, OSError) else error.message.rstrip(".")
         is_late = isinstance(error, KilnError) and error.code == "deadline_exceeded"
         if not is_late and (problem := self.health.examine(with_blobs=is_storage)):
             return partial(
@@ -152,9 +170,9 @@ class Attempts:
             notice = Notice(code="storage_failed", message=message)
         return partial(leases.fail, lease, notice), f"failed ({notice.code})"
 
-    def _patiently(self, step: Callable[[], Result]) -> Result:
+    def _retry_on_outage(self, step: Callable[[], Result]) -> Result:
         """Repeat a step while the database is away, so that its restart costs the job no attempt."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _OUTAGE_SECONDS
         while True:
             try:
                 return step()
@@ -172,13 +190,12 @@ class Attempts:
         workspace.root.mkdir()
         try:
             workspace.log.touch()
-            workspace.write_progress("start", 0)
             yield workspace
         finally:
             shutil.rmtree(workspace.root, ignore_errors=True)
 
     @contextmanager
-    def _beating(self, lease: Lease, workspace: Workspace) -> Iterator[Heartbeat]:
+    def _heartbeat(self, lease: Lease, workspace: Workspace) -> Iterator[Heartbeat]:
         heartbeat = Heartbeat(self.store.leases, lease, workspace)
         try:
             with repeating(
@@ -186,7 +203,7 @@ class Attempts:
             ):
                 yield heartbeat
         finally:
-            self._patiently(heartbeat.beat)  # The log is whole before the job is seen to end.
+            self._retry_on_outage(heartbeat.beat)  # The log is whole before the job is seen to end.
 
 
 def _within(seconds: float) -> Check:

@@ -5,22 +5,25 @@ import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 from kiln.base.disk import DISK_ERRORS
 from kiln.base.errors import KilnError, quote
+from kiln.runner.supervisor import Check
 from kiln.store.blobs import Blobs, LostBlobError
 from kiln.store.detached import detached
 from kiln.store.files import JobFile, Role
-from kiln_worker.supervisor import StoppedError
 
-Check: TypeAlias = Callable[[], None]  # It raises once the job is no longer wanted, or is past its deadline.
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
 # How long finished work is kept while the blob store is away.
-_PATIENCE_SECONDS = 600
+_OUTAGE_SECONDS = 600
+
+
+class StoppedError(Exception):
+    """The work was stopped because its result is no longer wanted."""
 
 
 def watched(transfer: Callable[[Check], Result], check: Check) -> Result:
@@ -56,7 +59,7 @@ def fetch_upload(blobs: Blobs, file: JobFile, path: Path, check: Check) -> None:
 
 def store_result(blobs: Blobs, role: Role, path: Path, check: Check) -> JobFile:
     """A compile may have taken an hour, so it waits for a store that is away."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:
             return JobFile(role, path.name, watched(lambda stop: blobs.put(path, stop), check))

@@ -30,7 +30,7 @@ from kiln.compiler.link.toolchain import HOST_SOURCES
 from kiln.compiler.search import autotuning
 from kiln.compiler.support import nvcc
 from kiln.target import gpu
-from kiln_worker import app, supervisor
+from kiln_worker import app
 from tests import support
 from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact, fixed_timer
 from tests.support.emulated_gpu import build_driver, emulated
@@ -371,7 +371,7 @@ def test_a_workers_compiles_get_its_gpu_and_nvcc_settings(monkeypatch):
     settings = {"KILN_CUDA_DEVICE": "3", "NVCC_CCBIN": "g++-13"}
     for name, value in (settings | {"KILN_API_KEY": "secret"}).items():
         monkeypatch.setenv(name, value)
-    passed = supervisor.compile_environment()
+    passed = app.compile_environment()
     assert settings.items() <= passed.items() and "KILN_API_KEY" not in passed
 
 

@@ -1,19 +1,26 @@
 """Compile on this host, with the arguments and the results of a compile on a server."""
 
+import logging
+import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
 from kiln import artifact
+from kiln.base.errors import KilnError
 from kiln.folder import FolderJob, Member, ModelFolder, read_source
-from kiln.local.process import compile_apart
+from kiln.runner.supervisor import Supervisor, deadline_check
+from kiln.runner.workspace import Event, LogEntry, ProgressEvent, Task, Workspace
 from kiln.spec.job import State
 from kiln.spec.options import Options
 from kiln.spec.report import Report
 from kiln.spec.submission import Progress, Shapes, StrPath, Submission, Target, TextOrMapping, no_progress
+
+_LOG_TAIL_CHARACTERS = 4000
 
 
 class LocalJob:
@@ -97,9 +104,29 @@ def compile_into(submission: Submission, directory: Path, progress: Progress) ->
     name = submission.request.options.name or artifact.DEFAULT_NAME
     artifact.require_room(directory, name)
     with artifact.staging(directory) as scratch:
-        report = compile_apart(submission, scratch / "artifact", scratch, progress)
-        artifact.install(scratch / "artifact", directory, name)
+        workspace = Workspace(scratch)
+        report = _compile_in_child(submission, workspace, progress)
+        artifact.install(workspace.unpacked, directory, name)
     return LocalJob(directory.absolute(), report)
+
+
+def _compile_in_child(submission: Submission, workspace: Workspace, progress: Progress) -> Report:
+    def relay(event: Event) -> None:
+        if isinstance(event, ProgressEvent):
+            progress(event.stage, event.share)
+        elif isinstance(event, LogEntry):
+            logging.getLogger(event.logger).log(event.level, "%s", event.text)
+
+    check = deadline_check(workspace, submission.request.options.timeout_seconds)
+    try:
+        with workspace.log.open("ab") as log, closing(Supervisor(os.environ, stderr=log)) as supervisor:
+            return supervisor.compile(Task(submission), workspace, check, relay)
+    except KilnError as error:
+        if error.code not in (KilnError.code, "compiler_crashed"):
+            raise
+        # The log is about to be removed, and only it says what happened.
+        tail = workspace.log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
+        raise KilnError(f"{error.message}\n{tail}".strip(), code=error.code) from None
 
 
 def compile_folder_into(folder: ModelFolder, directory: Path, progress: Progress) -> FolderJob:
