@@ -27,18 +27,18 @@ def autoload() -> None:
 
     Calling it again does nothing.
     """
-    plain = onnxruntime.InferenceSession.__init__
-    if getattr(plain, _MARK, False):
+    original = onnxruntime.InferenceSession.__init__
+    if getattr(original, _MARK, False):
         return
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def with_library(
         self: Any, path_or_bytes: Any, sess_options: Any = None, *more: Any, **named: Any
     ) -> None:
         if isinstance(path_or_bytes, (str, os.PathLike)) and (library := _library_of(Path(path_or_bytes))):
             sess_options = _copy(sess_options) if sess_options else onnxruntime.SessionOptions()
             sess_options.register_custom_ops_library(str(library.absolute()))
-        plain(self, path_or_bytes, sess_options, *more, **named)
+        original(self, path_or_bytes, sess_options, *more, **named)
 
     setattr(with_library, _MARK, True)
     # On the class itself, so that it holds under every name that the class was imported by, and in

@@ -17,13 +17,13 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 # An address that has never answered is more likely mistyped than restarting.
 _FIRST_CONTACT_SECONDS = 3.0
 _LAST_PORT = 65535
-_PASSING_STATUSES = (408, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 502, 503, 504)
 
 _Result = TypeVar("_Result")
 _Record = TypeVar("_Record", bound=BaseModel)
 
 
-class PassingError(KilnError):
+class TransientError(KilnError):
     """The same request may well succeed in a moment."""
 
     code = "server_unreachable"
@@ -60,7 +60,7 @@ class Connection:
             with self.stream(method, path, **arguments) as response:
                 return response.read()
 
-        return self.patiently(once)
+        return self.with_retries(once)
 
     def record(self, kind: type[_Record], method: str, path: str, **arguments: Any) -> _Record:
         try:
@@ -78,28 +78,28 @@ class Connection:
                 raise self._refusal(response)
             yield response
 
-    def patiently(self, step: Callable[[], _Result], headway: Callable[[], int] = lambda: 0) -> _Result:
-        """Repeat `step` through passing faults. Patience starts anew whenever `headway` has grown."""
-        since, pause, furthest = None, _FIRST_PAUSE, headway()
+    def with_retries(self, step: Callable[[], _Result], bytes_done: Callable[[], int] = lambda: 0) -> _Result:
+        """Repeat `step` through transient faults. The time allowed restarts when `bytes_done` grows."""
+        since, pause, furthest = None, _FIRST_PAUSE, bytes_done()
         while True:
             try:
                 return step()
-            except PassingError:
-                if since is None or headway() > furthest:
-                    since, pause, furthest = time.monotonic(), _FIRST_PAUSE, headway()
-                if (left := since + self._patience - time.monotonic()) <= 0:
+            except TransientError:
+                if since is None or bytes_done() > furthest:
+                    since, pause, furthest = time.monotonic(), _FIRST_PAUSE, bytes_done()
+                if (left := since + self._retry_window - time.monotonic()) <= 0:
                     raise
             time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     @property
-    def _patience(self) -> float:
+    def _retry_window(self) -> float:
         return min(
             self._retry_seconds, self._retry_seconds if self._has_connected else _FIRST_CONTACT_SECONDS
         )
 
     def _refusal(self, response: httpx2.Response) -> KilnError:
-        kind = PassingError if response.status_code in _PASSING_STATUSES else KilnError
+        kind = TransientError if response.status_code in _TRANSIENT_STATUSES else KilnError
         try:
             problem = _Problem.model_validate_json(response.read())
         except ValidationError:
@@ -109,7 +109,7 @@ class Connection:
 
     def _not_kiln(self, answer: str, kind: type[KilnError] = KilnError) -> KilnError:
         message = f"{self.url} answered {answer}. Check that it is the address of a running Kiln server."
-        return kind(message, code=PassingError.code)
+        return kind(message, code=TransientError.code)
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
@@ -119,7 +119,7 @@ class Connection:
             is_mistyped = isinstance(error, httpx2.InvalidURL | httpx2.UnsupportedProtocol)
             if not (is_mistyped or isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)):
                 self._has_connected = True
-            raise (KilnError if is_mistyped else PassingError)(
+            raise (KilnError if is_mistyped else TransientError)(
                 f"Cannot reach {quote(self.url)} ({error}). Check the address, and that `kiln serve` runs.",
-                code=PassingError.code,
+                code=TransientError.code,
             ) from error

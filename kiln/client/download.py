@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from kiln import artifact
 from kiln.base.errors import ArtifactError
-from kiln.client.connection import Connection, PassingError
+from kiln.client.connection import Connection, TransientError
 from kiln.spec.job import ArtifactLink
 from kiln.spec.submission import DOWNLOAD, Progress
 
@@ -27,7 +27,7 @@ def download(
             # Bytes from an earlier try may be damaged, so a mismatch earns one fresh start.
             for _ in range(2):
                 if size() < link.size:
-                    connection.patiently(lambda: _append(connection, route, link, file, progress), size)
+                    connection.with_retries(lambda: _append(connection, route, link, file, progress), size)
                 file.seek(0)
                 if hashlib.file_digest(file, "sha256").hexdigest() == link.sha256:
                     artifact.unpack(Path(f"/proc/self/fd/{file.fileno()}"), folder)
@@ -56,6 +56,6 @@ def _append(
                 return
             progress(DOWNLOAD, have / link.size)
     if have < link.size:
-        raise PassingError(
+        raise TransientError(
             f"The download stopped at {have:,} of {link.size:,} bytes. Try again to resume it."
         )
