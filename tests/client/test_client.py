@@ -187,6 +187,22 @@ def test_a_local_compile_serves_the_same_script(model, tmp_path, caplog):
     )
 
 
+@pytest.mark.parametrize(
+    ("fault", "code", "words"),
+    [
+        ("raise ImportError('no TVM')", "internal_error", "Traceback"),
+        ("raise OSError(28, 'No space left')", "storage_failed", "No space left"),
+        ("raise MemoryError", "out_of_memory", "smaller shapes"),
+        ("import os; os.write(2, b'last words'); os._exit(3)", "compiler_crashed", "last words"),
+    ],
+)
+def test_a_local_compile_says_how_its_child_failed(model, tmp_path, monkeypatch, fault, code, words):
+    (tmp_path / "onnxruntime.py").write_text(fault)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    found, message = refusal(lambda: kiln.compile(model))
+    assert (found, words in message) == (code, True), message
+
+
 def test_a_local_compile_keeps_its_deadline(model, tmp_path):
     code, _ = refusal(lambda: kiln.compile(model, output=tmp_path / "a/b", timeout_seconds=0.01))
     assert code == "deadline_exceeded"
