@@ -35,6 +35,7 @@ def test_files_and_manifest_survive_the_zip(tmp_path):
     assert contents(tmp_path / "new" / "out") == FILES
     assert manifest.files["model.onnx"].sha256 == hashlib.sha256(b"graph").hexdigest()
     assert (manifest.requires.target, manifest.shape_ranges["batch"].max) == ("aarch64", 8)
+    assert manifest.format_version == 2
 
 
 def test_file_times_do_not_change_the_zip(tmp_path):

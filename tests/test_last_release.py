@@ -1,5 +1,6 @@
-"""What the last release stored opens whole. That release writes it here, from its own commit."""
+"""What earlier releases stored opens whole. Each writes it here, from its own commit."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,17 +10,21 @@ import numpy as np
 import pytest
 
 import kiln
+from kiln.artifact import read_manifest
 from kiln.compiler.commands.verify import verify_artifact
-from tests.support.service import HINTS, KILN, PIXELS, assert_compiled_and_right, save_model, serving
+from kiln.spec.report import Summary
+from tests.support.service import HINTS, KILN, PIXELS, assert_compiled_and_right, finish, save_model, serving
 
 pytestmark = pytest.mark.install
 
-RELEASE = "fb37557"
+# With each, the options to ask for: the later one stored digests of options that the first lacks.
+RELEASES = {"fb37557": {"keep": "all"}, "a428a8f": {"keep": "all", "run_timeout_ms": 60_000}}
 ROOT = Path(__file__).parents[1]
 
 
-def test_its_data_folder_and_its_artifacts(tmp_path):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=False)
+@pytest.mark.parametrize(("release", "options"), RELEASES.items(), ids=RELEASES)
+def test_its_data_folder_and_its_artifacts(tmp_path, release, options):
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
         pytest.skip("this checkout lacks the history")
     (source := tmp_path / "release").mkdir()
@@ -27,31 +32,30 @@ def test_its_data_folder_and_its_artifacts(tmp_path):
     old = {"PYTHONPATH": os.pathsep.join(str(source / part) for part in ("", "service", "worker"))}
     model = save_model(tmp_path, "weights.bin")
     np.savez(tmp_path / "real.npz", pixels=PIXELS)
-    asked = {"samples": tmp_path / "real.npz", "keep": "all", "idempotency_key": "first"}
-    with (
-        serving([*KILN, "serve"], tmp_path / "old.log", **old) as (_, http),
-        kiln.Client(str(http.base_url)) as client,
-    ):
-        done = client.compile(model, HINTS, **asked).wait()
-        assert "options" not in http.get(f"/jobs/{done.id}").json()  # So it is the release that runs.
-        log, waiting = done.log(), client.compile(model, HINTS, target="cuda-sm_90")
+    parts = {"model": model, "data": tmp_path / "weights.bin", "samples": tmp_path / "real.npz"}
+    files = {part: (path.name, path.read_bytes()) for part, path in parts.items()}
+    with serving([*KILN, "serve"], tmp_path / "old.log", **old) as (_, http):
+        fields = {"shape_hints": HINTS, "options": json.dumps(options)}
+        posted = http.post("/compile", files=files, data=fields, headers={"Idempotency-Key": "first"})
+        done = finish(http, posted.headers["location"])
+        log = http.get(f"/jobs/{done['id']}/log").text
+        waiting = http.post("/compile", files=files, data={"target": "cuda-sm_90"}).json()
 
     with (
         serving([*KILN, "serve"], tmp_path / "new.log") as (_, http),
         kiln.Client(str(http.base_url)) as client,
     ):
-        job = client.job(done.id)
-        assert (job.artifact, job.summary, job.log()) == (done.artifact, done.summary, log)
-        assert (job.data_files, job.sample_files, job.options) == (
-            ("weights.bin",),
-            ("real.npz",),
-            {"keep": "all"},
-        )
-        assert client.job(waiting.id).state == "queued" and job.report().partitions
-        assert client.compile(model, HINTS, **asked).id == done.id
+        job = client.job(done["id"])
+        assert (job.artifact.model_dump(), job.log()) == (done["artifact"], log)
+        assert job.summary == Summary.model_validate(done["summary"])
+        assert (job.data_files, job.sample_files, job.options) == (("weights.bin",), ("real.npz",), options)
+        assert client.job(waiting["id"]).state == "queued" and job.report().partitions
+        retry = client.compile(model, HINTS, samples=parts["samples"], idempotency_key="first", **options)
+        assert retry.id == job.id
         again = http.post("/compile", files={"source_job": (None, job.id), "source_samples": (None, "all")})
         client.job(again.json()["id"]).wait()
         folder = job.download(tmp_path / "out")
+    assert read_manifest(folder).format_version == 1  # So it is the release that wrote it.
     assert_compiled_and_right(folder)
     assert verify_artifact(folder, baseline=model).values == "match"
     program = (

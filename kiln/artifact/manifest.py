@@ -14,13 +14,12 @@ from kiln.base.file_names import is_artifact_name
 from kiln.spec.report import Record
 from kiln.target import Target
 
-# An artifact of the default name still has format 1, so that earlier releases read it.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 2  # Format 1 is the same, without a name.
 
 FETCH_AGAIN = "Download or compile the artifact again."
 
 
-def _plain(name: str) -> str:
+def _artifact_name(name: str) -> str:
     if not is_artifact_name(name):
         raise ValueError("its name is not one that a file can have")
     return name
@@ -80,7 +79,7 @@ class ShapeRange(Record):
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
-    name: Annotated[str, AfterValidator(_plain)] = DEFAULT_NAME
+    name: Annotated[str, AfterValidator(_artifact_name)] = DEFAULT_NAME
     files: dict[FileName, Checksum]
     """Every file but the manifest itself."""
     tools: dict[str, str] = Field(default_factory=dict)
@@ -104,7 +103,6 @@ def write_manifest(
     """Seal an artifact by listing every file in `directory`. Call it last."""
     own = named(MANIFEST_FILE, name)
     manifest = Manifest(
-        format_version=1 if name == DEFAULT_NAME else FORMAT_VERSION,
         name=name,
         files={file: Checksum.of(directory / file) for file in files_in(directory) if file != own},
         tools=dict(tools),

@@ -60,7 +60,6 @@ def multipart(submission: Submission, progress: Progress) -> Iterator[dict[str, 
         fields = {
             "shape_hints": format_hints(request.shape_hints),
             "target": request.target,
-            # Only what was set, so that an older server is not sent options that it lacks.
-            "options": request.options.model_dump_json(exclude_defaults=True),
+            "options": request.options.model_dump_json(),
         }
         yield {"data": fields, "files": files}

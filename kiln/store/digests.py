@@ -4,12 +4,20 @@ import hashlib
 import json
 from collections.abc import Sequence
 
+from kiln.spec.options import Options
 from kiln.spec.request import CompileRequest
 from kiln.store.files import JobFile, Role
 
 # These options do not change the artifact.
 _NOT_IN_CACHE_KEY = {"model_id", "timeout_seconds", "cache"}
-_SINCE_FIRST_RELEASE = ("constants", "min_cosine", "name", "run_timeout_ms")
+# Stored request digests hold these options even at their defaults. A new option never belongs here.
+_ALWAYS_IN_REQUEST_DIGEST = {
+    *("keep", "profiles", "min_ops", "blocklist_ops", "blocklist_nodes"),
+    *("require_full", "max_batch_size", "max_seq_size", "on_shape_miss", "verify"),
+    *("rtol", "atol", "threads", "tune_seconds", "precision"),
+    *("precision_allow", "precision_deny", "low_precision_io", "outputs", "disable_passes"),
+    *("debug", "format", "timeout_seconds", "model_id", "cache"),
+}
 
 
 def cache_key(owner: str, request: CompileRequest, files: Sequence[JobFile]) -> str:
@@ -19,8 +27,9 @@ def cache_key(owner: str, request: CompileRequest, files: Sequence[JobFile]) -> 
 
 
 def request_digest(request: CompileRequest, files: Sequence[JobFile]) -> str:
-    """A retry gives the same digest after an upgrade, so later options count only where they are set."""
-    unset = {name for name in _SINCE_FIRST_RELEASE if not getattr(request.options, name)}
+    """Any other option counts only where it is set, so a retry gives the same digest after an upgrade."""
+    chosen = request.options.model_dump(exclude_defaults=True)
+    unset = Options.model_fields.keys() - _ALWAYS_IN_REQUEST_DIGEST - chosen.keys()
     return _digest([request.model_dump(mode="json", exclude={"options": unset}), _contents(files)])
 
 
