@@ -5,10 +5,10 @@ structural. A remainder is spelled `x - d * (x // d)`, which makes a split index
 flattened again. Terms have no `<`: ask `at_most`, which answers true only when it has a proof.
 """
 
-from kiln.compiler.ir.dims.bounds import at_most, clamp, maximum, minimum
+from kiln.compiler.ir.dims.bounds import clamp, maximum, minimum
 from kiln.compiler.ir.dims.broadcasting import broadcast_shapes, is_capped, stretch
-from kiln.compiler.ir.dims.division import ceil_div, exact_div, floor_div
 from kiln.compiler.ir.dims.indexing import ravel, stride_of, unravel
+from kiln.compiler.ir.dims.substitution import binary, evaluate, substitute
 from kiln.compiler.ir.dims.terms import (
     LARGEST_SIZE,
     Atom,
@@ -16,22 +16,21 @@ from kiln.compiler.ir.dims.terms import (
     Binary,
     Dim,
     Keyed,
-    Monomial,
     Shape,
     Substitution,
     Symbol,
     Term,
     as_atom,
+    at_most,
     atoms_in,
-    collect,
-    evaluate,
+    ceil_div,
+    exact_div,
+    floor_div,
     interval,
     parts,
     product,
-    substitute,
     symbols,
     variables,
-    without_atom,
 )
 
 __all__ = [
@@ -41,7 +40,6 @@ __all__ = [
     "Binary",
     "Dim",
     "Keyed",
-    "Monomial",
     "Shape",
     "Substitution",
     "Symbol",
@@ -49,10 +47,10 @@ __all__ = [
     "as_atom",
     "at_most",
     "atoms_in",
+    "binary",
     "broadcast_shapes",
     "ceil_div",
     "clamp",
-    "collect",
     "evaluate",
     "exact_div",
     "floor_div",
@@ -69,5 +67,4 @@ __all__ = [
     "symbols",
     "unravel",
     "variables",
-    "without_atom",
 ]

@@ -4,14 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kiln.compiler.ir.dims.terms import (
-    Binary,
-    Dim,
-    Shape,
-    Term,
-    as_atom,
-    interval,
-)
+from kiln.compiler.ir.dims.terms import Binary, Dim, Shape, Term, as_atom, interval
 
 
 def stretch(a: Dim, b: Dim) -> Dim:

@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kiln.compiler.ir.dims.division import floor_div
-from kiln.compiler.ir.dims.terms import (
-    Atom,
-    Dim,
-    Shape,
-    collect,
-    parts,
-    product,
-    without_atom,
-)
+from kiln.compiler.ir.dims.terms import Atom, Dim, Shape, collect, floor_div, parts, product, without_atom
 
 
 def ravel(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:

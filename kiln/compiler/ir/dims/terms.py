@@ -1,16 +1,15 @@
-"""The polynomials themselves: atoms, terms, their intervals, and substitution.
+"""The polynomials themselves: atoms, terms, their intervals, and their arithmetic.
 
-Division and the extremes need the prover, which needs terms, so they are called through the package.
+A term's `//` simplifies by proving inequalities between terms, so division and the prover are here too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeAlias, cast
-
-from kiln.compiler.ir import dims
+from functools import cached_property, lru_cache
+from typing import TypeAlias
 
 Dim: TypeAlias = "int | Term"
 Shape: TypeAlias = "tuple[int | Term, ...]"
@@ -144,11 +143,6 @@ class Binary(Atom):
         corners = [x // max(y, 1) for x in (a, b) for y in (c, d)] + [0] * (c == 0)
         return min(corners), max(corners)
 
-    def substitute(self, values: Substitution) -> Dim:
-        builders: dict[str, Callable[[Dim, Dim], Dim]]
-        builders = {"div": dims.floor_div, "min": dims.minimum, "max": dims.maximum, "stretch": dims.stretch}
-        return builders[self.op](substitute(self.left, values), substitute(self.right, values))
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term(Keyed):
@@ -208,10 +202,10 @@ class Term(Keyed):
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return dims.floor_div(self, other)
+        return floor_div(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return dims.floor_div(other, self)
+        return floor_div(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
         return self - self // other * other
@@ -276,26 +270,103 @@ def product(factors: Iterable[Dim]) -> Dim:
     return total
 
 
-def substitute(dim: Dim, values: Substitution) -> Dim:
-    """Replace symbols or axes, all at once."""
-    if not isinstance(dim, Term) or dim.variables.isdisjoint(values):
-        return dim
-    products: list[tuple[Monomial, int]] = []
-    for atoms, factor in dim.parts:
-        replaced = (
-            atom.dim if atom.variables.isdisjoint(values) else atom.substitute(values) for atom in atoms
-        )
-        products += parts(product(replaced) * factor)
-    return collect(products)
-
-
-def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
-    value = substitute(dim, cast("Substitution", sizes))
-    if isinstance(value, Term):
-        raise KeyError(f"no size is given for {value}")
-    return value
-
-
 def without_atom(atoms: Monomial, atom: Atom) -> Monomial:
     position = atoms.index(atom)
     return atoms[:position] + atoms[position + 1 :]
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b is proved for every size and index."""
+    return _nonnegative(b - a, 8)
+
+
+@lru_cache(maxsize=1 << 16)
+def _nonnegative(dim: Dim, depth: int) -> bool:
+    low, high = interval(dim)
+    if low >= 0 or high < 0 or depth == 0:
+        return low >= 0
+    return any(_nonnegative(bound, depth - 1) for bound in _lower_bounds(dim))
+
+
+def _lower_bounds(dim: Dim) -> Iterator[Dim]:
+    """Simpler dims that are negative whenever `dim` is, each with one atom replaced by its extreme."""
+    candidates = [
+        (atom, atoms, factor)
+        for atoms, factor in parts(dim)
+        for atom in atoms
+        if not isinstance(atom, Symbol)
+        and all(other.interval()[0] >= 0 for other in without_atom(atoms, atom))
+    ]
+    if not candidates:
+        return
+    # Compound atoms go first: the axes inside them may cancel against those outside.
+    atom, atoms, factor = min(candidates, key=lambda candidate: isinstance(candidate[0], Axis))
+    weight = collect([(without_atom(atoms, atom), factor)])
+    rest = dim - weight * atom.dim
+    if isinstance(atom, Axis) and factor < 0:
+        yield rest + weight * (atom.extent - 1)
+        return
+    if isinstance(atom, Binary) and atom.op == ("min" if factor < 0 else "max"):
+        yield rest + weight * atom.left
+        yield rest + weight * atom.right
+    if isinstance(atom, Binary) and atom.op == "div" and isinstance(atom.right, int):
+        yield rest * atom.right + weight * (atom.left if factor < 0 else atom.left - atom.right + 1)
+    yield rest + weight * atom.interval()[factor < 0]
+
+
+def _divide(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """(q, r) with dim == q * divisor + r, where q takes the products that are whole multiples."""
+    lead_atoms, lead_factor = max(parts(divisor), key=lambda part: len(part[0]))
+    quotient: Dim = 0
+    for _ in range(4 * len(parts(dim))):
+        for atoms, factor in parts(dim):
+            if factor % lead_factor == 0 and all(atoms.count(a) >= lead_atoms.count(a) for a in lead_atoms):
+                for atom in lead_atoms:
+                    atoms = without_atom(atoms, atom)
+                step = collect([(atoms, factor // lead_factor)])
+                quotient, dim = quotient + step, dim - step * divisor
+                break
+        else:
+            break
+    return quotient, dim
+
+
+def exact_div(dim: Dim, divisor: Dim) -> Dim | None:
+    """The quotient, where `divisor` divides `dim` as a polynomial."""
+    if divisor == 0:
+        return None
+    quotient, rest = _divide(dim, divisor)
+    return quotient if rest == 0 else None
+
+
+@lru_cache(maxsize=1 << 16)
+def floor_div(dim: Dim, divisor: Dim) -> Dim:
+    """Rounds down. A symbolic divisor is taken not to be zero: `a * b // b` is `a`."""
+    if isinstance(divisor, int):
+        if isinstance(dim, int) or divisor == 0:
+            return dim // divisor if divisor else 0
+        if divisor < 0:
+            return floor_div(-dim, -divisor)
+    quotient, rest = _divide(dim, divisor)
+    if rest == 0 or (at_most(0, rest) and at_most(rest, divisor - 1)):
+        return quotient
+    if isinstance(divisor, Term):
+        return quotient + Binary("div", rest, divisor).dim
+    low, high = interval(rest)
+    if low // divisor == high // divisor:
+        return quotient + low // divisor
+    # (g*x + y) // (g*d) is x // d when 0 <= y < g: a vector's lanes never straddle a boundary.
+    common_factors = {math.gcd(factor, divisor) for atoms, factor in parts(rest) if atoms} - {1}
+    for common in sorted(common_factors, reverse=True):
+        coarse, fine = _divide(rest, common)
+        carry = interval(fine)[0] // common
+        if carry == interval(fine)[1] // common:
+            return quotient + floor_div(coarse + carry, divisor // common)
+    inner = as_atom(rest)
+    if isinstance(inner, Binary) and inner.op == "div" and isinstance(inner.right, int):
+        return quotient + floor_div(inner.left, inner.right * divisor)
+    return quotient + Binary("div", rest, divisor).dim
+
+
+def ceil_div(dim: Dim, divisor: Dim) -> Dim:
+    return floor_div(dim + divisor - 1, divisor)

@@ -22,28 +22,17 @@ from kiln.compiler.ir.expr.nodes import (
     index_value,
     lookup,
     select,
+    substitute,
 )
-from kiln.compiler.ir.expr.rewriting import loads, rewrite, substitute, transform, walk
-from kiln.compiler.ir.expr.vocabulary import (
-    ARITHMETIC,
-    DTYPES,
-    FLOATS,
-    FUNCTIONS,
-    HALVES,
-    INTEGERS,
-    PREDICATES,
-    SIGNED,
-    UNSIGNED,
-)
+from kiln.compiler.ir.expr.rewriting import loads, rewrite, transform, walk
+from kiln.compiler.ir.expr.vocabulary import DTYPES, FLOATS, FUNCTIONS, HALVES, INTEGERS, SIGNED, UNSIGNED
 
 __all__ = [
-    "ARITHMETIC",
     "DTYPES",
     "FLOATS",
     "FUNCTIONS",
     "HALVES",
     "INTEGERS",
-    "PREDICATES",
     "SIGNED",
     "UNSIGNED",
     "Call",

@@ -11,15 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kiln.compiler.ir import dims, expr
+from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Atom, Dim, Keyed, Shape, Substitution, Term
-from kiln.compiler.ir.expr.vocabulary import (
-    ARITHMETIC,
-    FLOATS,
-    FUNCTIONS,
-    HALVES,
-    PREDICATES,
-)
+from kiln.compiler.ir.expr.vocabulary import ARITHMETIC, FLOATS, FUNCTIONS, HALVES, PREDICATES
 
 Operand: TypeAlias = "Expr | bool | int | float"
 
@@ -256,7 +250,7 @@ class Lookup(Atom):
         return 0, max(dims.interval(self.extent)[1] - 1, 0)
 
     def substitute(self, values: Substitution) -> Dim:
-        return lookup(expr.substitute(self.value, values), dims.substitute(self.extent, values))
+        return lookup(substitute(self.value, values), dims.substitute(self.extent, values))
 
 
 def const(value: bool | int | float, dtype: str) -> Expr:
@@ -330,3 +324,20 @@ def if_inside(index: Sequence[Dim], shape: Sequence[Dim], then: Expr, otherwise:
     for position, size in zip(reversed(index), reversed(shape), strict=True):
         then = if_less(-1, position, if_less(position, size, then, otherwise), otherwise)
     return then
+
+
+def substitute(expr: Expr, values: Substitution) -> Expr:
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node.variables.isdisjoint(values):
+            return node
+        if node not in done:
+            indices = tuple(dims.substitute(dim, values) for dim in node.indices)
+            if isinstance(node, When) and isinstance(indices[0], int):
+                done[node] = visit(node.then if indices[0] >= 0 else node.otherwise)
+            else:
+                done[node] = node.rebuild([visit(e) for e in node.operands], indices)
+        return done[node]
+
+    return visit(expr)

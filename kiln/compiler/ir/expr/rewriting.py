@@ -5,14 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.dims import Atom, Dim, Substitution
-from kiln.compiler.ir.expr.nodes import (
-    Expr,
-    Load,
-    Lookup,
-    When,
-    lookup,
-)
+from kiln.compiler.ir.dims import Atom, Dim
+from kiln.compiler.ir.expr.nodes import Expr, Load, Lookup, lookup
 
 
 def rewrite(expr: Expr, on_load: Callable[[Load], Expr]) -> Expr:
@@ -31,30 +25,13 @@ def transform(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
     def visit_atom(atom: Atom) -> Dim:
         if isinstance(atom, dims.Binary):
-            return dims.Binary(atom.op, visit_dim(atom.left), visit_dim(atom.right)).substitute({})
+            return dims.binary(atom.op, visit_dim(atom.left), visit_dim(atom.right))
         return lookup(visit(atom.value), atom.extent) if isinstance(atom, Lookup) else atom.dim
 
     def visit(node: Expr) -> Expr:
         if node not in done:
             new = node.rebuild([visit(e) for e in node.operands], tuple(map(visit_dim, node.indices)))
             done[node] = change(new) if type(new) is type(node) else new  # else it folded into an operand
-        return done[node]
-
-    return visit(expr)
-
-
-def substitute(expr: Expr, values: Substitution) -> Expr:
-    done: dict[Expr, Expr] = {}
-
-    def visit(node: Expr) -> Expr:
-        if node.variables.isdisjoint(values):
-            return node
-        if node not in done:
-            indices = tuple(dims.substitute(dim, values) for dim in node.indices)
-            if isinstance(node, When) and isinstance(indices[0], int):
-                done[node] = visit(node.then if indices[0] >= 0 else node.otherwise)
-            else:
-                done[node] = node.rebuild([visit(e) for e in node.operands], indices)
         return done[node]
 
     return visit(expr)

@@ -1,0 +1,54 @@
+"""Replaces the symbols and axes in dims, and simplifies what results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from kiln.compiler.ir.dims.bounds import maximum, minimum
+from kiln.compiler.ir.dims.broadcasting import stretch
+from kiln.compiler.ir.dims.terms import (
+    Atom,
+    Binary,
+    Dim,
+    Monomial,
+    Substitution,
+    Symbol,
+    Term,
+    collect,
+    floor_div,
+    parts,
+    product,
+)
+
+
+def binary(op: str, left: Dim, right: Dim) -> Dim:
+    """What a `Binary` with these operands simplifies to."""
+    builders: dict[str, Callable[[Dim, Dim], Dim]]
+    builders = {"div": floor_div, "min": minimum, "max": maximum, "stretch": stretch}
+    return builders[op](left, right)
+
+
+def _replaced(atom: Atom, values: Substitution) -> Dim:
+    if atom.variables.isdisjoint(values):
+        return atom.dim
+    if isinstance(atom, Binary):
+        return binary(atom.op, substitute(atom.left, values), substitute(atom.right, values))
+    return atom.substitute(values)
+
+
+def substitute(dim: Dim, values: Substitution) -> Dim:
+    """Replace symbols or axes, all at once."""
+    if not isinstance(dim, Term) or dim.variables.isdisjoint(values):
+        return dim
+    products: list[tuple[Monomial, int]] = []
+    for atoms, factor in dim.parts:
+        products += parts(product(_replaced(atom, values) for atom in atoms) * factor)
+    return collect(products)
+
+
+def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
+    value = substitute(dim, cast("Substitution", sizes))
+    if isinstance(value, Term):
+        raise KeyError(f"no size is given for {value}")
+    return value
