@@ -50,7 +50,7 @@ class Buffers:
         if data is None:
             buffer = flat_buffer(tensor.size, tensor.dtype)
         else:
-            buffer = self.constant(data, "plain", data.size, lambda: data, tensor.dtype)
+            buffer = self.constant(data, "unpacked", data.size, lambda: data, tensor.dtype)
             self.sources[buffer] = data
         self._flat.add(buffer)
         self._placed[tensor] = buffer, order or tuple(range(tensor.rank))

@@ -148,7 +148,7 @@ def _written(run: Repetition) -> set[Tensor]:
 
 
 def _range_requirement(symbol: Symbol) -> Requirement:
-    # A plain symbol of the same name, because the algebra takes a symbol's own bounds for granted.
+    # An unbounded symbol of the same name, because the algebra takes a symbol's own bounds for granted.
     free = Symbol(symbol.name).dim
     outside = dims.maximum(symbol.low - free, 0) + dims.maximum(free - symbol.high, 0)
     remainder = free - symbol.step * dims.floor_div(free, symbol.step)
@@ -216,8 +216,7 @@ class _Main:
 
 
 def export(module: Tir, kernels: Sequence[Path], target: Target, path: Path) -> None:
-    machine = MACHINES[target.name]
-    llvm = tvm.target.Target({"kind": "llvm", "mtriple": machine.triple, "mcpu": machine.cpu})
+    llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": MACHINES[target.name].cpu})
 
     passes = tvm.transform.Sequential([getattr(relax.transform, name)() for name in _PASSES])
 

@@ -13,11 +13,11 @@ from kiln.compiler.backends.cpu.attention.online_softmax import write_attention
 from kiln.compiler.backends.cpu.attention.row_attention import write_row_attention
 from kiln.compiler.backends.cpu.attention.tiling import AttentionKernel, RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.instructions import with_definition
 from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import write_loops
 from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
 from kiln.compiler.backends.cpu.matmul.block_tiles import BlockWriter
-from kiln.compiler.backends.cpu.matmul.multiply import with_instructions
 from kiln.compiler.backends.cpu.matmul.panels import PanelContraction
 from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, TaskShare, divide_rows
 from kiln.compiler.backends.tir.builder import Span, Tir, int64
@@ -26,7 +26,7 @@ from kiln.compiler.ir.dims import Axis, Dim
 
 
 def prim_func(kernel: Kernel, name: str) -> Tir:
-    """The function has a plain C signature: the host has checked every size, once for each shape."""
+    """The function has a C signature: the host has checked every size, once for each shape."""
     code, split = CpuEmitter(kernel.machine), kernel.split
     arguments, task, scratch = (tirx.Var(label, "int64") for label in ("arguments", "task", "scratch"))
     table = code.array_at(arguments, "int64")
@@ -52,9 +52,8 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     code.save_faults(scratch)
     code.emit(tirx.Return(tirx.IntImm("int32", 0)))
 
-    function = tirx.PrimFunc(
-        [arguments, task, scratch], with_instructions(code.finish(), kernel.machine), ir.PrimType("int32")
-    )
+    body = with_definition(code.finish(), kernel.machine.instruction("bfloat16"), kernel.machine.lanes)
+    function = tirx.PrimFunc([arguments, task, scratch], body, ir.PrimType("int32"))
     return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
 
 
@@ -97,7 +96,7 @@ def _target(kernel: Kernel) -> tvm.target.Target:
     machine = kernel.machine
     extensions = [f"+{name}" for name in machine.extensions]
     return tvm.target.Target(
-        {"kind": "llvm", "mtriple": machine.triple, "mcpu": machine.cpu, "mattr": extensions}
+        {"kind": "llvm", "mtriple": machine.target.triple, "mcpu": machine.cpu, "mattr": extensions}
     )
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from kiln.compiler.backends.cpu.instructions import INSTRUCTIONS, Instruction
 from kiln.compiler.fusion.tuning import Tuning
-from kiln.target import LEVELS
+from kiln.target import LEVELS, Target
+from kiln.target.features import AVX2, AVX512, NEON, SSE4
 
 KIB = 1024
 
@@ -15,45 +16,39 @@ KIB = 1024
 class Machine:
     """Cache sizes are those of the smallest processors in common use at each level."""
 
-    triple: str
-    cpu: str
+    target: Target
+    cpu: str  # as LLVM names it
     lanes: int  # float32 values in a vector
     registers: int
     has_fma: bool
     l1_bytes: int
     l2_bytes: int
-    extensions: tuple[str, ...] = ()  # beyond those of `cpu`, as LLVM names them
 
     @property
-    def is_x86(self) -> bool:
-        return self.cpu.startswith("x86")
+    def extensions(self) -> list[str]:
+        """The features beyond those of `cpu`. LLVM's name for each is ours without its underscore."""
+        return [each.name.replace("_", "") for each in self.target.features if each not in _VECTOR_UNITS]
 
-    @property
-    def has_byte_dot(self) -> bool:
-        return not {"avxvnni", "avx512vnni", "dotprod"}.isdisjoint(self.extensions)
-
-    @property
-    def has_bfloat_dot(self) -> bool:
-        return not {"avx512bf16", "bf16"}.isdisjoint(self.extensions)
+    def instruction(self, right: str, *, most_steps: int = 2) -> Instruction | None:
+        """The best that it has for a right operand of this type."""
+        fitting = (each for each in INSTRUCTIONS if each.right == right and each.steps <= most_steps)
+        return next((each for each in fitting if each.feature in self.target.features), None)
 
 
-# By the feature that sets the width of a vector.
+# A machine's other fields, by the feature that sets the width of a vector. The widest is first.
 _VECTOR_UNITS = {
-    "sse4": Machine("x86_64-linux-gnu", "x86-64-v2", 4, 16, False, 32 * KIB, 256 * KIB),
-    "avx2": Machine("x86_64-linux-gnu", "x86-64-v3", 8, 16, True, 32 * KIB, 512 * KIB),
-    "avx512": Machine("x86_64-linux-gnu", "x86-64-v4", 16, 32, True, 32 * KIB, 1024 * KIB),
-    "neon": Machine("aarch64-linux-gnu", "generic", 4, 32, True, 64 * KIB, 1024 * KIB),
+    AVX512: ("x86-64-v4", 16, 32, True, 32 * KIB, 1024 * KIB),
+    AVX2: ("x86-64-v3", 8, 16, True, 32 * KIB, 512 * KIB),
+    SSE4: ("x86-64-v2", 4, 16, False, 32 * KIB, 256 * KIB),
+    NEON: ("generic", 4, 32, True, 64 * KIB, 1024 * KIB),
 }
 
 
-def _machine(features: Sequence[str]) -> Machine:
-    """LLVM's name for each other feature is ours without its underscore."""
-    widest = max((_VECTOR_UNITS[name] for name in features if name in _VECTOR_UNITS), key=lambda m: m.lanes)
-    others = (name.replace("_", "") for name in features if name not in _VECTOR_UNITS)
-    return replace(widest, extensions=tuple(others))
+def _machine(target: Target) -> Machine:
+    return Machine(target, *next(unit for each, unit in _VECTOR_UNITS.items() if each in target.features))
 
 
-MACHINES = {level: _machine([each.name for each in features]) for level, features in LEVELS.items()}
+MACHINES = {level: _machine(Target.named(level)) for level in LEVELS}
 
 
 def machine_of(tuning: Tuning) -> Machine:

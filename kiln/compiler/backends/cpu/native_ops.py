@@ -40,6 +40,7 @@ def native_ops(
     machine, b = machine_of(tuning), ProgramBuilder()
     rounded = cache(lambda x: b.cast(x, "bfloat16"))  # once for all products, such as attention's projections
     widened: set[Tensor] = set()
+    byte_dot = machine.instruction("int8")
     for op in ops:
         b.start_node(origins.get(op.output, ""), "")
         if isinstance(op, MatMul | Conv) and not op.zeros:
@@ -54,12 +55,12 @@ def native_ops(
                 and weights.size >= FEWEST_WEIGHTS_TO_NARROW
             ):
                 op = replace(op, precision=lossless_type(weights, machine))
-        elif isinstance(op, MatMul | Conv) and machine.is_x86 and not machine.has_byte_dot:
+        elif isinstance(op, MatMul | Conv) and byte_dot and byte_dot.saturates:
             if isinstance(op, Conv) and _is_faster_by_winograd(op, tuning):
                 widened.add(op.output)
             else:
                 op = without_saturating_pairs(b, op)
-        elif isinstance(op, BlockMatMul) and not (machine.is_x86 or machine.has_byte_dot):
+        elif isinstance(op, BlockMatMul) and not byte_dot:
             op = replace(op, left=(float_activations(b, op),))
         b.ops.append(op)
     return with_integer_operands(b.ops, {**b.origins, **origins}, _integer_dot(machine), widened)
@@ -84,7 +85,7 @@ def _rounds(op: MatMul | Conv, tuning: Tuning) -> bool:
         rows, depth = op.output.shape[0] * dims.product(op.output.shape[2:]), op.weights.shape[1]
     return (
         op.precision == "bfloat16"
-        and machine_of(tuning).has_bfloat_dot
+        and machine_of(tuning).instruction("bfloat16") is not None
         and depth % 2 == 0
         and dims.interval(rows)[1] >= FEWEST_ROWS_TO_ROUND
         # F(4, 3) saves more products than the instruction does.
@@ -93,7 +94,7 @@ def _rounds(op: MatMul | Conv, tuning: Tuning) -> bool:
 
 
 def _integer_dot(machine: Machine) -> IntegerDot:
-    """x86 multiplies unsigned bytes by the weights, and Arm signed ones."""
-    left = ("uint8",) if machine.is_x86 else ("int8",) if machine.has_byte_dot else ()
-    steps = {size: product_for(f"int{8 * size}", machine).depth_multiple for size in (1, 2)}
-    return IntegerDot(left, steps, saturates=not machine.has_byte_dot)
+    products = {size: product_for(f"int{8 * size}", machine) for size in (1, 2)}
+    steps = {size: product.group * product.steps_at_once for size, product in products.items()}
+    byte_dot = products[1].instruction
+    return IntegerDot((byte_dot.left,), steps, byte_dot.saturates) if byte_dot else IntegerDot((), steps)

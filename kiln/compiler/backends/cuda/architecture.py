@@ -16,7 +16,7 @@ class Architecture:
     number: int
     multiprocessors: int
     shared_bytes: int  # on a multiprocessor
-    # Multiply-adds in a cycle of one multiprocessor: by mma.sync on 16-bit floats, and in plain fp32.
+    # Multiply-adds in a cycle of one multiprocessor: by mma.sync on 16-bit floats, and by fp32 FMA.
     tensor_rate: int
     fma_rate: int
 

@@ -56,7 +56,7 @@ template <int N> KILN_INLINE int value_chunk(int values, int key, int chunk) {
   return values + chunk / ROW_CHUNKS * 8 * N * ROW_BYTES + swizzled(key, chunk % ROW_CHUNKS);
 }
 
-// In 16 bits, two fragments of sums have the layout of one left operand.
+// In 16 bits, two fragments of accumulators have the layout of one left operand.
 template <int N, int W, class Instruction>
 KILN_INLINE void blend(Instruction, float *results, const float *weights, int values) {
   int lane = threadIdx.x % 32;

@@ -6,7 +6,7 @@
 // sm_75 has only smaller shapes, and makes each of these from several.
 namespace kiln {
 
-// Plain fp32 multiply-adds, into the same layout of sums.
+// Ordinary fp32 multiply-adds, into the same layout of accumulators.
 struct Fma {};
 
 struct Unrounded {

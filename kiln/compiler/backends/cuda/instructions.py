@@ -12,7 +12,7 @@ from kiln.compiler.fusion.tuning import Tuning
 # As in memory.cuh: what one thread copies, and a row of a slab in shared memory.
 CHUNK_BYTES, ROW_CHUNKS = 16, 8
 ROW_BYTES = CHUNK_BYTES * ROW_CHUNKS
-# The shape of a fragment of sums.
+# The shape of a fragment of accumulators.
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
 
 

@@ -38,6 +38,6 @@ def operate(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
         return negated if op == "neg" else tirx.Select(tirx.LT(args[0], zero), negated, args[0])
     if dtype in INTEGERS and op in ("add", "sub", "mul"):
         unsigned = "uint64" if np.dtype(dtype).itemsize == 8 else "uint32"  # only these wrap in C++
-        plain = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}[op]
-        return tirx.Cast(dtype, plain(*(tirx.Cast(unsigned, arg) for arg in args)))
+        operator = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}[op]
+        return tirx.Cast(dtype, operator(*(tirx.Cast(unsigned, arg) for arg in args)))
     return operations.operate(op, dtype, args, 1)

@@ -1,14 +1,14 @@
-// A warp's tile of sums: M fragments of 16 rows by N of 8 columns, as sums[M][N][4]. N is even.
+// A warp's tile of accumulators: M fragments of 16 rows by N of 8 columns, as accumulators[M][N][4]. N is even.
 // Both operands are slabs with the depth along their rows. Offsets name the warp's first row.
 namespace kiln {
 
-template <int COUNT, class Sum> KILN_INLINE void clear(Sum *sums) {
+template <int COUNT, class Sum> KILN_INLINE void clear(Sum *accumulators) {
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) sums[i] = 0;
+  for (int i = 0; i < COUNT; i++) accumulators[i] = 0;
 }
 
 template <int M, int N, int CHUNKS, class Instruction, class Sum>
-KILN_INLINE void multiply_slab(Instruction, Sum *sums, int left, int right) {
+KILN_INLINE void multiply_slab(Instruction, Sum *accumulators, int left, int right) {
   int lane = threadIdx.x % 32;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
@@ -24,11 +24,11 @@ KILN_INLINE void multiply_slab(Instruction, Sum *sums, int left, int right) {
 #pragma unroll
     for (int i = 0; i < 2 * N; i++) b[i / 4][i % 4] = Instruction::right(b[i / 4][i % 4]);
 #pragma unroll
-    for (int i = 0; i < M * N; i++) Instruction::mma(sums + 4 * i, a[i / N], b[i % N / 2] + i % 2 * 2);
+    for (int i = 0; i < M * N; i++) Instruction::mma(accumulators + 4 * i, a[i / N], b[i % N / 2] + i % 2 * 2);
   }
 }
 
-template <int M, int N, int CHUNKS> KILN_INLINE void multiply_slab(Fma, float *sums, int left, int right) {
+template <int M, int N, int CHUNKS> KILN_INLINE void multiply_slab(Fma, float *accumulators, int left, int right) {
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   // Unrolled whole, a large tile would outgrow the instruction cache.
 #pragma unroll 2
@@ -43,7 +43,7 @@ template <int M, int N, int CHUNKS> KILN_INLINE void multiply_slab(Fma, float *s
 #pragma unroll
       for (int i = 0; i < 8 * M; i++) {
         int k = i / (2 * M), row = i % (2 * M);
-        float &sum = sums[(row / 2 * N + column / 2) * 4 + row % 2 * 2 + column % 2];
+        float &sum = accumulators[(row / 2 * N + column / 2) * 4 + row % 2 * 2 + column % 2];
         sum = fmaf(a[row][k], b[k], sum);
       }
     }
@@ -51,12 +51,12 @@ template <int M, int N, int CHUNKS> KILN_INLINE void multiply_slab(Fma, float *s
 }
 
 // Into a row-major tile in shared memory, from which the epilogue reads whole vectors.
-template <int M, int N, int PITCH, class Sum> KILN_INLINE void store_sums(const Sum *sums, int corner) {
+template <int M, int N, int PITCH, class Sum> KILN_INLINE void store_accumulators(const Sum *accumulators, int corner) {
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   Sum *first = static_cast<Sum *>(shared_at(corner)) + g * PITCH + 2 * t;
 #pragma unroll
   for (int i = 0; i < 2 * M * N; i++)
-    store<8>(first + (i / 2 / N * 16 + i % 2 * 8) * PITCH + i / 2 % N * 8, sums + 2 * i);
+    store<8>(first + (i / 2 / N * 16 + i % 2 * 8) * PITCH + i / 2 % N * 8, accumulators + 2 * i);
 }
 
 }  // namespace kiln

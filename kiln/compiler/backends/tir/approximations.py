@@ -109,8 +109,8 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
 def _log1p(x: Expr) -> Expr:
     """The quotient undoes the rounding of 1 + x."""
     rounded = x + 1.0
-    is_plain = equal(rounded, 1.0) | equal(x, math.inf)
-    return select(is_plain, x, _log(rounded) * (x / (rounded - 1.0)))
+    is_its_own_result = equal(rounded, 1.0) | equal(x, math.inf)
+    return select(is_its_own_result, x, _log(rounded) * (x / (rounded - 1.0)))
 
 
 def _expm1(x: Expr) -> Expr:

@@ -116,7 +116,7 @@ class TirBuilder:
             otherwise()
 
     def name(self, value: Dim, extent: Dim) -> Dim:
-        """A plain variable for `value`, which lies below `extent`: it keeps later algebra small."""
+        """A new variable for `value`, which lies below `extent`: it keeps later algebra small."""
         if isinstance(value, int):
             return value
         return self.index(self.integer(value), extent)

@@ -10,7 +10,7 @@ from tvm import tirx
 from kiln.compiler.backends.tir.builder import Tir, splat, vector_type
 from kiln.compiler.ir.expr import FLOATS, HALVES, SIGNED, UNSIGNED
 
-_PLAIN = {
+_OPERATORS = {
     "add": tirx.Add,
     "sub": tirx.Sub,
     "mul": tirx.Mul,
@@ -89,7 +89,7 @@ def operate(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         if op in ("xor", "eq"):  # TVM compares bools as if they were floats
             differ = tirx.Select(args[0], tirx.Not(args[1]), args[1])
             return differ if op == "xor" else tirx.Not(differ)
-        return (_LOGICAL.get(op) or _PLAIN[op])(*args)
+        return (_LOGICAL.get(op) or _OPERATORS[op])(*args)
     zero = constant(0, dtype, lanes)
     if op == "neg":
         return operate("sub", dtype, [zero, *args], lanes)
@@ -99,10 +99,10 @@ def operate(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         # TVM tells LLVM that integers never overflow, but ONNX's wrap. LLVM narrows this again.
         kind = "uint" if op == "mul" and dtype in UNSIGNED else "int"
         wide = vector_type(f"{kind}{16 * np.dtype(dtype).itemsize}", lanes)
-        return tirx.Cast(vector_type(dtype, lanes), _PLAIN[op](*(tirx.Cast(wide, arg) for arg in args)))
+        return tirx.Cast(vector_type(dtype, lanes), _OPERATORS[op](*(tirx.Cast(wide, arg) for arg in args)))
     if op in ("shl", "shr"):
         return _shift(op, dtype, args, lanes)
-    return (_BITWISE.get(op) or _PLAIN[op])(*args)
+    return (_BITWISE.get(op) or _OPERATORS[op])(*args)
 
 
 def _shift(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
@@ -120,7 +120,7 @@ def _shift(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
 def is_scalar_only(op: str, dtype: str) -> bool:
     if dtype not in FLOATS:
         return op in ("div", "rem")
-    return op == "rem" or not (op in _PLAIN or op in _INTRINSICS or op in ("neg", "cast", "bits"))
+    return op == "rem" or not (op in _OPERATORS or op in _INTRINSICS or op in ("neg", "cast", "bits"))
 
 
 def _on_floats(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
@@ -133,11 +133,11 @@ def _on_floats(op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         return tirx.Sub(constant(-0.0, dtype, lanes), args[0])
     if op in ("min", "max"):
         # TIR's own gives its second operand when either is NaN.
-        return tirx.Select(tirx.isnan(args[0]), args[0], _PLAIN[op](*args))
+        return tirx.Select(tirx.isnan(args[0]), args[0], _OPERATORS[op](*args))
     if op == "sigmoid":
         one = constant(1.0, dtype)
         return tirx.Div(one, tirx.Add(one, _on_floats("exp", dtype, [_on_floats("neg", dtype, args, 1)], 1)))
     if is_scalar_only(op, dtype):
         name = "fmod" if op == "rem" else op
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
-    return _PLAIN[op](*args)
+    return _OPERATORS[op](*args)

@@ -44,7 +44,7 @@ class AttentionOperands:
         for _ in range(MOST_STEPS):
             if not isinstance(element, Load) or (body := self._definition(element)) is None:
                 break
-            # Where something else reads the scaled tensor, the plain one would have to be stored too.
+            # Where something else reads the scaled tensor, the unscaled one would have to be stored too.
             hoists_scale = hoists_scale and element.tensor not in self._shared
             source, factor = _scaled_load(body)
             if source is None or (factor != 1 and not hoists_scale):

@@ -27,8 +27,8 @@ def attention_stages(op: Attention, buffers: Buffers, order: Order, *, reads_hal
         match element:
             case Call(op="cast", args=(Load(dtype="float16") as half,)) if reads_halves and rows is key_axis:
                 element = half
-        is_plain = isinstance(element, Load) and runs_along(element, columns)
-        if isinstance(element, Load) and is_plain and dims.stride_of(element.index[0], rows) is not None:
+        is_row = isinstance(element, Load) and runs_along(element, columns)
+        if isinstance(element, Load) and is_row and dims.stride_of(element.index[0], rows) is not None:
             return element
         copies.append(fill_stage(tensor.shape, lambda i: buffers.flatten(tensor[i])))
         return Load(tensor.dtype, copies[-1].output, (dims.ravel(index, tensor.shape),))

@@ -1,4 +1,4 @@
-"""Products with block-quantised weights: as stages for a backend that unpacks them, or else as plain ops."""
+"""Products with block-quantised weights: as stages for a backend that unpacks them, or else as other ops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stages for convolution, channels last: an implicit matmul over the window's taps, or plain sums."""
+"""Stages for convolution, channels last: an implicit matmul over the window's taps, or reductions."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from kiln.compiler.ir.stages import Contraction, Stage
 
 
 def runs_along(operand: Expr, axis: dims.Axis) -> bool:
-    """Whether `operand` is a plain load of consecutive elements along `axis`."""
+    """Whether `operand` is just a load of consecutive elements along `axis`."""
     return isinstance(operand, Load) and (axis.extent == 1 or dims.stride_of(operand.index[0], axis) == 1)
 
 

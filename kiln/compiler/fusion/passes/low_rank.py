@@ -30,8 +30,8 @@ def with_low_rank_terms(ops: Sequence[Op]) -> list[Op]:
 
 
 def _is_shallow(op: MatMul) -> bool:
-    is_plain = op.right.data is not None and op.right.rank == 2 and not op.zeros
-    return is_plain and op.precision == "float32" and dims.at_most(op.right.shape[0], DEEPEST_WRITTEN_OUT)
+    is_matrix = op.right.data is not None and op.right.rank == 2 and not op.zeros
+    return is_matrix and op.precision == "float32" and dims.at_most(op.right.shape[0], DEEPEST_WRITTEN_OUT)
 
 
 def _written_out(op: MatMul) -> Compute:

@@ -218,7 +218,7 @@ def test_the_profile_gives_each_kernel_its_rate(tmp_path):
 def test_each_targets_tiles_are_right_and_write_nothing_past_the_end(tmp_path, monkeypatch, shaped_as):
     """LLVM splits wide vectors, so this host can run every target's tile shapes."""
     here = resolved("cpu").name
-    like = replace(MACHINES[shaped_as], triple=MACHINES[here].triple, cpu=MACHINES[here].cpu, extensions=())
+    like = replace(MACHINES[shaped_as], target=MACHINES[here].target, cpu=MACHINES[here].cpu)
     monkeypatch.setitem(MACHINES, here, like)
     w = normal(37, 100)
     artifact = assert_compiles(

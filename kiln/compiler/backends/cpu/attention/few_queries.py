@@ -1,6 +1,6 @@
 """Attention's two products for a panel that is nearly empty, as in decoding.
 
-They are plain reductions with vectors along the depth and along the values, so no lane is idle.
+They are reductions with vectors along the depth and along the values, so no lane is idle.
 """
 
 from __future__ import annotations

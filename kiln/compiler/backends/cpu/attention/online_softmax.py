@@ -312,7 +312,7 @@ class _PanelWriter:
         def add(top: Dim, columns: list[Dim]) -> None:
             streams = [replace(values, start=values.start + column) for column in columns]
             registers = RegisterTile(code, tile, Product(), len(columns))
-            for position, total in enumerate(registers.sums):
+            for position, total in enumerate(registers.accumulators):
                 row, vector = divmod(position, tile.vectors)
                 code.set(total, code.value(self.sums.read(top + row, vector) * factors[vector], self.lanes))
             registers.accumulate(streams, self.scores.stream, block.count)
@@ -321,7 +321,7 @@ class _PanelWriter:
         self._in_tiles(self.column_axis.extent, tile.rows, add)
 
     def _save(self, registers: RegisterTile, target: _Panel, top: Dim) -> None:
-        for position, total in enumerate(registers.sums):
+        for position, total in enumerate(registers.accumulators):
             row, vector = divmod(position, registers.tile.vectors)
             target.store(top + row, vector, self.code.get(total))
 

@@ -13,9 +13,9 @@ import numpy as np
 from kiln.compiler.backends.cpu.attention.online_softmax import is_zero_row
 from kiln.compiler.backends.cpu.attention.tiling import RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.instructions import prefetch
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
 from kiln.compiler.backends.cpu.loops import reduce_across_lanes, sweep, write_loops
-from kiln.compiler.backends.cpu.matmul.multiply import prefetch
 from kiln.compiler.backends.tir.approximations import softmax_exp
 from kiln.compiler.backends.tir.builder import Span, Tir
 from kiln.compiler.backends.tir.results import Point, finish, reduce_each_lane, with_total
@@ -28,7 +28,7 @@ from kiln.compiler.ir.program import axes_of, index_of
 from kiln.compiler.ir.stages import AttentionCore, Reduction, Stage
 
 KEYS_AHEAD = 16
-# Enough sums in flight to hide the latency of an addition on two pipes.
+# Enough accumulators to hide the latency of an addition on two pipes.
 VECTORS_OF_VALUES = 4
 
 

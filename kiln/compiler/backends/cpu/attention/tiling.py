@@ -12,7 +12,7 @@ import numpy as np
 
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE, Kernel
 from kiln.compiler.backends.cpu.machine import Machine, machine_of
-from kiln.compiler.backends.cpu.matmul.panels import SUMS_IN_FLIGHT, TALLEST_TILE, Tile
+from kiln.compiler.backends.cpu.matmul.panels import FEWEST_ACCUMULATORS, TALLEST_TILE, Tile
 from kiln.compiler.backends.cpu.matmul.products import Product
 from kiln.compiler.backends.cpu.tasks import TASKS_FOR_A_THREAD, Split, even_block
 from kiln.compiler.fusion.attention.key_window import key_window
@@ -194,8 +194,8 @@ def _panel_vectors(stage: Stage, tuning: Tuning) -> int:
     def cycles(width: int) -> float:
         """For one key and one step of a product, as `choose_tile` counts them."""
         rows = tile_of(width, machine).rows
-        sums, loads = rows * width, rows + width
-        return (max(sums, loads, SUMS_IN_FLIGHT) + (loads + width) / 8) / rows
+        products, loads = rows * width, rows + width
+        return (max(products, loads, FEWEST_ACCUMULATORS) + (loads + width) / 8) / rows
 
     def cost(width: int) -> float:
         whole, rest = divmod(vectors, width)

@@ -60,8 +60,8 @@ _TRANSFORMS = {2: (_image_2, _FILTER_2, _result_2), 4: (_image_4, _FILTER_4, _re
 def choose_tile_side(op: Conv, product: Product, tuning: Tuning) -> int | None:
     """The m that is expected to be fastest; None for direct convolution."""
     filters, channels, *window = op.weights.shape
-    is_plain = window == [3, 3] and op.strides == op.dilations == (1, 1) and op.groups == 1
-    if not is_plain or op.weights.data is None or "winograd" in tuning.disabled_passes:
+    fits = window == [3, 3] and op.strides == op.dilations == (1, 1) and op.groups == 1
+    if not fits or op.weights.data is None or "winograd" in tuning.disabled_passes:
         return None
     is_integer = product.left == "int16"
     if not (_fits_int32(op.weights.data) if is_integer else product.left == "float32" and not op.exact):

@@ -1,7 +1,7 @@
 """Stages for 1-D convolution by Winograd's F(m, r) on eight points, with m + r = 9.
 
 A long window is cut into chunks of r taps, which become part of the product's depth, and a dilated one is a
-plain one on each phase of the signal. Each tile transforms all that it reads, so that the three stages share
+dense one on each strand of the signal. Each tile transforms all that it reads, so that the three stages share
 their rows and run as one kernel.
 """
 
@@ -48,8 +48,8 @@ class Chunking:
 def choose_chunking(op: Conv, product: Product, tuning: Tuning) -> Chunking | None:
     """The one that is expected to be fastest; None for direct convolution."""
     filters, channels, *window = map(tuning.expect, op.weights.shape)
-    is_plain = len(window) == 1 and window[0] > 1 and op.strides == (1,) and op.groups == 1
-    if not is_plain or op.exact or op.weights.data is None or "winograd" in tuning.disabled_passes:
+    fits = len(window) == 1 and window[0] > 1 and op.strides == (1,) and op.groups == 1
+    if not fits or op.exact or op.weights.data is None or "winograd" in tuning.disabled_passes:
         return None
     lanes = machine_of(tuning).lanes
     if product != Product() or min(filters, channels) < 2 * lanes:
@@ -113,9 +113,9 @@ def winograd_1d_stages(op: Conv, buffers: Buffers, way: Chunking) -> list[Stage]
 
     shape = (tiles, way.chunks, POINTS, channels)
     row, chunk, point, channel = index_of(axes_of(shape))
-    sample, block, phase = dims.unravel(row, grid)
+    sample, block, strand = dims.unravel(row, grid)
     start = block * m + chunk * way.taps
-    pixels = [pixel(sample, ((start + n) * gap + phase,), channel) for n in range(POINTS)]
+    pixels = [pixel(sample, ((start + n) * gap + strand,), channel) for n in range(POINTS)]
     offset = row * pitch + point * depth + chunk * channels + channel
     spread = Stage(
         flat_buffer(tiles * pitch), shape, offset, pick(_transform_image(pixels), point), unrolled=1
@@ -138,9 +138,9 @@ def winograd_1d_stages(op: Conv, buffers: Buffers, way: Chunking) -> list[Stage]
     products = replace(products, core=Contraction((1, depth), left, right, 0, op.precision))
 
     row, step, column = index_of(axes_of((tiles, m, filters)))
-    sample, block, phase = dims.unravel(row, grid)
+    sample, block, strand = dims.unravel(row, grid)
     sums = [products.output[(row * POINTS + n) * filters + column] for n in range(POINTS)]
-    place = (block * m + step) * gap + phase
+    place = (block * m + step) * gap + strand
     output, offset = buffers.locate(op.output, (sample, column, place))
     result = Reduction("add", (), pick(_transform_products(sums, m), step))
     guards = (width - 1 - place,) if width % (m * gap) != 0 else ()

@@ -127,7 +127,7 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
 
 
 def _integer_tile(rows: Dim, columns: Dim, tuning: Tuning) -> Tile:
-    """With 32 registers the integer and the float sums both fit. With 16 the float ones wait in L1."""
+    """With 32 registers integer and float accumulators both fit. With 16 the float ones wait in L1."""
     machine = machine_of(tuning)
     shapes = [(4, 3), (6, 2)] if machine.registers > 16 else [(4, 2), (3, 3)]
     count = tuning.expect(columns)

@@ -8,13 +8,14 @@ dequantised. Several row tiles share one unpacking of a panel in scratch memory;
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tvm import tirx
 
+from kiln.compiler.backends.cpu.instructions import add_nibble_products, prefetch, widen_shorts
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
 from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
-from kiln.compiler.backends.cpu.matmul.multiply import add_byte_products, byte_products_total, prefetch
-from kiln.compiler.backends.cpu.matmul.products import Product
+from kiln.compiler.backends.cpu.matmul.products import product_for
 from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream, stream_from
 from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, DepthBlock
 from kiln.compiler.backends.tir import operations
@@ -53,7 +54,7 @@ class BlockWriter(ContractionWriter):
     def _sum(self, registers: RegisterTile, k_block: DepthBlock, rows: Sequence[Dim], nth_tile: Dim) -> None:
         code, core, tile, panel = self.code, self.core, self.tile, k_block.weights
         depth_axis = axes_of(core.extents, "r")[1]
-        product = Product("int8", "int8", core.step) if core.is_integer else Product()
+        product = product_for("int8" if core.is_integer else "float32", code.machine)
         places: list[Point] = [{self.row_axis: row, depth_axis: k_block.depth.start} for row in rows]
         lefts = [
             stream_from(code, expr.substitute(core.left, at), product, self.block.zeros) for at in places
@@ -78,7 +79,7 @@ class BlockWriter(ContractionWriter):
                 totals = self._integer_run(len(rows), weight, activation)
                 self._scale(registers, totals, rows, run, k_block.depth.start // core.run_steps + nth)
             else:
-                self._steps(registers.sums, weight, activation, self._multiply_add)
+                self._steps(registers.accumulators, weight, activation, self._multiply_add)
 
     def _run(self, start: Dim, nth: Dim, *, prefetches: bool = True) -> Dim:
         """The number of the nth run from `start`, counted over all panels."""
@@ -129,26 +130,27 @@ class BlockWriter(ContractionWriter):
         self, height: int, weight: Callable[[int, int], Tir], activation: Callable[[int, int], Tir]
     ) -> list[Expr]:
         """Only VNNI takes whole unsigned bytes. Elsewhere their two nibbles are summed apart."""
-        code, lanes, machine = self.code, self.tile.lanes, self.code.machine
+        code, lanes, dot = self.code, self.tile.lanes, self.code.machine.instruction("int8", most_steps=1)
+        assert dot is not None
+        add = partial(add_nibble_products, lanes) if dot.saturates else partial(dot.emit, dot, lanes)
 
-        def sums(of: Callable[[int, int], Tir]) -> list[Expr]:
+        def accumulated(of: Callable[[int, int], Tir]) -> list[Expr]:
             totals = [code.local(vector_type("int32", lanes)) for _ in range(height * self.tile.vectors)]
             for total in totals:
                 code.set(total, operations.constant(0, "int32", lanes))
-            self._steps(totals, of, activation, lambda *operands: add_byte_products(machine, *operands))
-            return [
-                code.hold(byte_products_total(machine, code.get(each)), "int32", lanes) for each in totals
-            ]
+            self._steps(totals, of, activation, add)
+            results = (widen_shorts(lanes, each) if dot.saturates else each for each in map(code.get, totals))
+            return [code.hold(each, "int32", lanes) for each in results]
 
         def nibbles(shift: int) -> list[Expr]:
             def of(step: int, vector: int) -> Tir:
                 word = code.hold(weight(step, vector), "int32", lanes)
                 return code.value(expr.call("shr", word, shift) & _NIBBLES, lanes)
 
-            return sums(of)
+            return accumulated(of)
 
-        if self.core.bits == 4 or (machine.is_x86 and machine.has_byte_dot):
-            return sums(weight)
+        if self.core.bits == 4 or (dot.left == "uint8" and not dot.saturates):
+            return accumulated(weight)
         return [low + expr.call("shl", high, 4) for low, high in zip(nibbles(0), nibbles(4), strict=True)]
 
     def _scale(
@@ -156,7 +158,7 @@ class BlockWriter(ContractionWriter):
     ) -> None:
         code, core, lanes = self.code, self.core, self.tile.lanes
         positions = in_row // (core.block_steps // core.run_steps), in_row
-        for nth, (total, before) in enumerate(zip(totals, registers.sums, strict=True)):
+        for nth, (total, before) in enumerate(zip(totals, registers.accumulators, strict=True)):
             row, vector = divmod(nth, self.tile.vectors)
             firsts = expr.loads(*(expr.substitute(x, {self.row_axis: rows[row]}) for x in core.row_factors))
             row_scale, row_sum = (x.tensor[x.index[0] + at] for x, at in zip(firsts, positions, strict=True))

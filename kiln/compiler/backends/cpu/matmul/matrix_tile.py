@@ -1,4 +1,4 @@
-"""The inner loop for Arm's smmla, whose register holds the sums of two rows by two columns."""
+"""The inner loop for Arm's smmla, whose register accumulates two rows by two columns."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from itertools import product
 
 from tvm import tirx
 
-from kiln.compiler.backends.cpu.matmul.multiply import multiply_matrices
 from kiln.compiler.backends.cpu.matmul.panels import UNROLL
 from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream
 from kiln.compiler.backends.tir.builder import Tir, run
@@ -18,7 +17,7 @@ _HALVES = ([0, 1, 4, 5], [2, 3, 6, 7])
 
 
 class MatrixTile(RegisterTile):
-    """Outside `accumulate`, the sums lie in rows as in any other tile. An odd last row is its own partner."""
+    """Outside `accumulate`, accumulators lie in rows as in any tile. An odd last row is its own partner."""
 
     def accumulate(
         self, rows: Sequence[Stream], panel: Stream, depth: Dim, ahead: Stream | None = None, pace: int = 0
@@ -28,7 +27,7 @@ class MatrixTile(RegisterTile):
         places = [[row * vectors + nth for row in pair] for pair, nth in product(pairs, range(vectors))]
         squares = self._registers(2 * len(places))
         for square, (place, half) in zip(squares, product(places, _HALVES), strict=True):
-            code.set(square, tirx.Shuffle([code.get(self.sums[at]) for at in place], half))
+            code.set(square, tirx.Shuffle([code.get(self.accumulators[at]) for at in place], half))
         partners = [[rows[row] for row in pair] for pair in pairs]
         if (iterations := depth // UNROLL) != 0:
             with code.loop(iterations) as iteration:
@@ -40,7 +39,7 @@ class MatrixTile(RegisterTile):
         for nth, place in enumerate(places):
             both = [code.get(square) for square in squares[2 * nth : 2 * nth + 2]]
             for at, half in zip(place, _HALVES, strict=True):
-                code.set(self.sums[at], tirx.Shuffle(both, half))
+                code.set(self.accumulators[at], tirx.Shuffle(both, half))
 
     def _two_steps(
         self, squares: Sequence[Tir], partners: Sequence[Sequence[Stream]], panel: Stream, k: Dim
@@ -55,4 +54,4 @@ class MatrixTile(RegisterTile):
         for nth in range(across):
             right = code.bind(tirx.BufferLoad(panel.array, self._vector(step, nth)))
             for left, square in zip(lefts, squares[nth::across], strict=True):
-                code.set(square, multiply_matrices(left, right, code.get(square)))
+                code.set(square, self.product.multiply_add(self.tile.lanes, code.get(square), left, right))

@@ -27,8 +27,8 @@ from kiln.compiler.ir.stages import Contraction, Stage
 
 # Rows that lie a multiple of 4 KiB apart fall into one set of L1, which has eight ways.
 TALLEST_TILE = 8
-# Two FMA pipes with a latency of four cycles: a step with fewer sums in flight takes as long.
-SUMS_IN_FLIGHT = 8
+# Two FMA pipes with a latency of four cycles: a step with fewer accumulators takes as long.
+FEWEST_ACCUMULATORS = 8
 # Steps of the sum in one iteration of the loop: enough to hide its counter and the prefetch.
 UNROLL = 4
 
@@ -81,7 +81,7 @@ def with_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
     product = product_for(core.left.dtype, machine_of(tuning), core.precision)
     columns, extents = stage.shape[-1], (core.extents[0], core.extents[1] // product.group)
     weights = constant_matrices(stage, core, buffers)
-    if weights and product.group == 4 and not machine_of(tuning).has_byte_dot:
+    if weights and product.instruction and product.instruction.saturates:
         by_tap = buffers.constants[weights.buffer]().reshape(
             -1, tuning.expect(core.extents[1]), weights.shape[-1]
         )
@@ -136,11 +136,12 @@ def choose_tile(rows: Dim, columns: Dim, product: Product, tuning: Tuning) -> Ti
     def cost(tile: Tile) -> float:
         count = -(-m // tile.rows)
         height = m / count
-        sums, loads = height * tile.vectors, height + tile.vectors
+        products, loads = height * tile.vectors, height + tile.vectors
         # Panels stream from L2, where a vector costs about twice what a broadcast from L1 does.
-        return count * -(-n // tile.columns) * (max(sums, loads, SUMS_IN_FLIGHT) + (loads + tile.vectors) / 8)
+        cycles = max(products, loads, FEWEST_ACCUMULATORS) + (loads + tile.vectors) / 8
+        return count * -(-n // tile.columns) * cycles
 
-    # One row takes each weight straight from memory, and needs the width to keep enough sums in flight.
+    # One row takes each weight straight from memory, and needs the width to have enough accumulators.
     widths = (1, 2, 3, 4, 6, 8) if rows == 1 else (1, 2, 3, 4)
     ranked = sorted(map(tallest, widths), key=cost)
     return ranked[tuning.variant.tile % len(ranked)]
@@ -157,7 +158,7 @@ def pack_panels(weights: Array, tile: Tile, product: Product) -> Array:
     packed[..., :whole, :, :] = body.swapaxes(-2, -3)
     if rest:
         packed[..., -1, :, :rest] = weights[..., -rest:]
-    if product.is_matrix:  # A column's two steps lie side by side.
+    if product.steps_at_once == 2:  # A column's two steps lie side by side.
         return packed.reshape(-1, 2, tile.columns).swapaxes(1, 2).reshape(packed.shape)
     return packed
 

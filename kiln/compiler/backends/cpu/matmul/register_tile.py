@@ -1,4 +1,4 @@
-"""The inner loop of every matmul and convolution: a tile of sums in registers, fed from a packed panel."""
+"""The inner loop of every matmul and convolution: a tile of accumulators, fed from a packed panel."""
 
 from __future__ import annotations
 
@@ -9,14 +9,9 @@ import numpy as np
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.instructions import add_short_products, prefetch, widen_shorts
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
-from kiln.compiler.backends.cpu.matmul.multiply import (
-    add_short_products,
-    byte_products_total,
-    multiply_add,
-    prefetch,
-)
-from kiln.compiler.backends.cpu.matmul.panels import SUMS_IN_FLIGHT, UNROLL, Tile
+from kiln.compiler.backends.cpu.matmul.panels import FEWEST_ACCUMULATORS, UNROLL, Tile
 from kiln.compiler.backends.cpu.matmul.products import Product
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Tir, int64, run, splat, vector_type
@@ -55,17 +50,17 @@ class RegisterTile:
     def __init__(self, code: CpuEmitter, tile: Tile, product: Product, height: int) -> None:
         self.code, self.tile, self.product = code, tile, product
         count = height * tile.vectors
-        self.sums = self._registers(count) if product.run == 1 else self._in_memory(count)
+        self.accumulators = self._registers(count) if product.run == 1 else self._in_memory(count)
 
     def clear(self) -> None:
-        self._clear(self.sums)
+        self._clear(self.accumulators)
 
     def load(self, source: Stream) -> None:
-        for position, total in enumerate(self.sums):
+        for position, total in enumerate(self.accumulators):
             self.code.set(total, tirx.BufferLoad(source.array, self._vector(source, position)))
 
     def save(self, target: Stream) -> None:
-        for position, total in enumerate(self.sums):
+        for position, total in enumerate(self.accumulators):
             self.code.emit(
                 tirx.BufferStore(target.array, self.code.get(total), self._vector(target, position))
             )
@@ -76,10 +71,11 @@ class RegisterTile:
         """Adds `depth` steps, and meanwhile fetches `pace` values of `ahead` into L2 in each iteration."""
         code, iterations = self.code, depth // UNROLL
         if iterations != 0:
-            # A low tile, such as one row of panels packed for more, would wait on its own few sums.
+            # A low tile, such as one row of panels packed for more, would wait on its own few accumulators.
             # So the steps of an iteration add into separate copies.
-            count = min(max(SUMS_IN_FLIGHT // len(self.sums), 1), UNROLL) if self.product.run == 1 else 1
-            copies = [self.sums, *(self._registers(len(self.sums)) for _ in range(count - 1))]
+            wanted = FEWEST_ACCUMULATORS // len(self.accumulators) if self.product.run == 1 else 1
+            count = min(max(wanted, 1), UNROLL)
+            copies = [self.accumulators, *(self._registers(len(self.accumulators)) for _ in range(count - 1))]
             for copy in copies[1:]:
                 self._clear(copy)
             with code.loop(iterations) as iteration:
@@ -88,12 +84,12 @@ class RegisterTile:
                     take = self._step if self.product.run == 1 else self._run
                     take(copies[k % count], rows, panel, iteration * UNROLL + k)
             for copy in copies[1:]:
-                for total, part in zip(self.sums, copy, strict=True):
+                for total, part in zip(self.accumulators, copy, strict=True):
                     terms = [code.get(total), code.get(part)]
                     code.set(total, operations.operate("add", self.product.total, terms, self.tile.lanes))
         if (rest := depth - iterations * UNROLL) != 0:
             with code.loop(rest) as extra:
-                self._step(self.sums, rows, panel, iterations * UNROLL + extra)
+                self._step(self.accumulators, rows, panel, iterations * UNROLL + extra)
 
     def _prefetch(self, ahead: Stream | None, pace: int, iteration: Dim) -> None:
         for line in range(0, pace, CACHE_LINE // np.dtype(self.product.panel_dtype).itemsize):
@@ -108,35 +104,33 @@ class RegisterTile:
         dtype = vector_type(self.product.total, lanes)
         return [code.array_at(tirx.Add(room, int64(4 * lanes * nth)), dtype) for nth in range(count)]
 
-    def _clear(self, sums: Sequence[Tir]) -> None:
-        for total in sums:
+    def _clear(self, accumulators: Sequence[Tir]) -> None:
+        for total in accumulators:
             self.code.set(total, operations.constant(0, self.product.total, self.tile.lanes))
 
     def _vector(self, stream: Stream, nth: Dim) -> list[Tir]:
         return run(self.code.integer(stream.start + nth * self.tile.lanes), self.tile.lanes)
 
-    def _step(self, sums: Sequence[Tir], rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
+    def _step(self, accumulators: Sequence[Tir], rows: Sequence[Stream], panel: Stream, k: Dim) -> None:
         code = self.code
-        for total, (value, weight) in zip(sums, self._operands(rows, panel, k), strict=False):
-            code.set(total, multiply_add(self.product, code.machine, value, weight, code.get(total)))
+        for total, (value, weight) in zip(accumulators, self._operands(rows, panel, k), strict=False):
+            code.set(total, self.product.multiply_add(self.tile.lanes, code.get(total), value, weight))
 
-    def _run(self, sums: Sequence[Tir], rows: Sequence[Stream], panel: Stream, first: Dim) -> None:
-        """The 16-bit sums take the registers, and the 32-bit ones are touched only once."""
-        code, steps = self.code, self.product.run
-        shorts: list[Tir | None] = [None] * len(sums)
+    def _run(self, accumulators: Sequence[Tir], rows: Sequence[Stream], panel: Stream, first: Dim) -> None:
+        """The 16-bit accumulators take the registers, and the 32-bit ones are touched only once."""
+        code, lanes, steps = self.code, self.tile.lanes, self.product.run
+        shorts: list[Tir | None] = [None] * len(accumulators)
         for k in range(steps):
             for position, (value, weight) in enumerate(self._operands(rows, panel, first + k)):
                 shorts[position] = short = code.bind(
-                    add_short_products(code.machine, value, weight, shorts[position])
+                    add_short_products(lanes, shorts[position], value, weight)
                 )
                 if k == steps - 1:
-                    code.set(
-                        sums[position],
-                        tirx.Add(code.get(sums[position]), byte_products_total(code.machine, short)),
-                    )
+                    total = accumulators[position]
+                    code.set(total, tirx.Add(code.get(total), widen_shorts(lanes, short)))
 
     def _operands(self, rows: Sequence[Stream], panel: Stream, k: Dim) -> Iterator[tuple[Tir, Tir]]:
-        """For each sum in turn. A row is loaded only when its turn comes."""
+        """For each accumulator in turn. A row is loaded only when its turn comes."""
         code, tile, product = self.code, self.tile, self.product
 
         def load(stream: Stream, index: list[Tir], dtype: str, lanes: int) -> Tir:

@@ -24,8 +24,8 @@ DEPTH_FOR_A_TERM = 32  # Bytes save about as many instructions on this depth as 
 def without_saturating_pairs(b: ProgramBuilder, op: MatMul | Conv) -> MatMul | Conv | Compute:
     """The op that now gives the result. Any product that it reads is added to `b`."""
     weights, zero = op.inputs[1].data, op.zeros[1].data
-    is_plain = op.groups == 1 if isinstance(op, Conv) else op.right.rank == 2
-    if weights is None or zero is None or not is_plain:
+    is_one_matrix = op.groups == 1 if isinstance(op, Conv) else op.right.rank == 2
+    if weights is None or zero is None or not is_one_matrix:
         return op
     main = weights.astype(np.int16) - zero.astype(np.int16)
     matrices = main.T if isinstance(op, Conv) else main  # [..., K, N], and a view

@@ -178,7 +178,7 @@ class ContractionWriter:
 
         def at_height(size: int) -> None:
             row_list = [top + (i if size in rows.exact else dims.minimum(i, height - 1)) for i in range(size)]
-            kind = MatrixTile if self.core.product.is_matrix else RegisterTile
+            kind = MatrixTile if self.core.product.steps_at_once == 2 else RegisterTile
             registers = kind(code, self.tile, self.core.product, size)
             code.branch(k_block.is_first, registers.clear, partial(registers.load, partial_sums))
             self._sum(registers, k_block, row_list, nth)
@@ -192,7 +192,7 @@ class ContractionWriter:
                 DEEPEST_WITH_EPILOGUE_IN_REGISTERS + 1, dims.product(self.core.extents)
             )
             room = self.column_axis.extent - k_block.column - self.tile.columns
-            in_place = partial(self._finish_in_registers, k_block, row_list, registers.sums)
+            in_place = partial(self._finish_in_registers, k_block, row_list, registers.accumulators)
             end = partial(code.branch, room if is_short and size in rows.exact else -1, in_place, spill)
             code.branch(k_block.is_last, end, partial(registers.save, partial_sums))
 
@@ -224,9 +224,11 @@ class ContractionWriter:
             ahead = Stream(panels, code.name(prefetch, dims.LARGEST_SIZE))
             registers.accumulate(lefts, weights, k_block.depth.count, ahead, pace)
 
-    def _finish_in_registers(self, k_block: DepthBlock, rows: Sequence[Dim], sums: Sequence[Tir]) -> None:
+    def _finish_in_registers(
+        self, k_block: DepthBlock, rows: Sequence[Dim], accumulators: Sequence[Tir]
+    ) -> None:
         code, lanes = self.code, self.tile.lanes
-        for position, total in enumerate(sums):
+        for position, total in enumerate(accumulators):
             row, vector = divmod(position, self.tile.vectors)
             at: Point = {
                 self.row_axis: rows[row],

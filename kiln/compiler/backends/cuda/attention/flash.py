@@ -77,7 +77,9 @@ class AttentionWriter:
         )
         code.call(f"kiln::normalize<{fragments}>", results, peaks, totals, hidden, zeroes_nan)
         code.call(
-            f"kiln::store_sums<1, {fragments}, {pitch}>", results, code.int32(4 * self.warp_top * pitch)
+            f"kiln::store_accumulators<1, {fragments}, {pitch}>",
+            results,
+            code.int32(4 * self.warp_top * pitch),
         )
         place = {self.row_axis: (self.top, QUERIES), self.column_axis: (0, tile.width)}
         write_epilogue(code, self.stage, self.point, place, "float32")

@@ -104,7 +104,7 @@ def _choose_tile(depth: Dim, width: Dim, precision: str, tuning: Tuning) -> Atte
     if instruction is None or not (deepest > 0 and 0 < widest <= WIDEST_VALUE):
         return None
     deepest, widest = deepest + -deepest % (2 * instruction.chunk), widest + -widest % FRAGMENT_ROWS
-    # Scores share the registers with the results, and plain multiply-adds are long code.
+    # Scores share the registers with the results, and fp32 multiply-adds are long code.
     most_keys = 16 if widest > 128 else 32 if instruction == FMA or widest > 64 else 64
     tiles = (AttentionTile(instruction, keys, deepest, widest) for keys in (64, 32, 16) if keys <= most_keys)
     return next((t for t in tiles if t.shared_bytes <= architecture_of(tuning).block_shared_bytes), None)

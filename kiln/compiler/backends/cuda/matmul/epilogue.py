@@ -1,4 +1,4 @@
-"""The epilogue of a block's tile. The sums pass through shared memory, so that stores are whole vectors."""
+"""The epilogue of a block's tile. Accumulators pass through shared memory, to store whole vectors."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ LONG_EPILOGUE = 16
 def write_epilogue(
     code: DeviceEmitter, stage: Stage, point: Point, place: Mapping[Axis, tuple[Dim, int]], dtype: str
 ) -> None:
-    """`place` has the tile's start and size along the rows and then the columns. The sums are stored."""
+    """`place` has the tile's start and size along the rows and then the columns. The tile is stored."""
     (row_axis, (top, height)), (column_axis, (leftmost, width)) = place.items()
     pitch = sums_pitch(width)
-    sums = flat_buffer(height * pitch, dtype)
-    code.declare_shared(sums, 0)
+    accumulators = flat_buffer(height * pitch, dtype)
+    code.declare_shared(accumulators, 0)
     code.call("__syncthreads")
 
     lanes = lanes_along(stage, column_axis)
@@ -50,7 +50,7 @@ def write_epilogue(
                 # Only the store is conditional, so that the loads of all rows can be issued first.
                 clamped = code.name(dims.minimum(top + row, row_axis.extent - 1), row_axis.extent)
                 at = point | {row_axis: clamped, column_axis: leftmost + column}
-                total = Load(dtype, sums, (dims.minimum(row, height - 1) * pitch + column,))
+                total = Load(dtype, accumulators, (dims.minimum(row, height - 1) * pitch + column,))
                 value = code.value(with_total(expr.substitute(stage.value, at), total), lanes)
                 room = dims.minimum(row_axis.extent - top, height) - 1 - row
                 stores.append(

@@ -1,4 +1,4 @@
-"""The schedule of matmuls and implicit-GEMM convolutions: a pipeline of slabs into warps' tiles of sums."""
+"""The schedule of matmuls and implicit-GEMM convolutions: slabs piped into warps' accumulators."""
 
 from __future__ import annotations
 
@@ -55,17 +55,17 @@ def write_gemm(code: DeviceEmitter, stage: Stage, core: Gemm, point: Point) -> N
     warp = code.name(code.thread // WARP, tile.threads // WARP)
     warp_top, warp_left = warp // across * tile.warp_rows, warp % across * tile.warp_columns
     fragments = f"{tile.warp_rows // FRAGMENT_ROWS}, {tile.warp_columns // FRAGMENT_COLUMNS}"
-    sums = code.zeros(core.dtype, tile.warp_rows * tile.warp_columns // WARP)
+    accumulators = code.zeros(core.dtype, tile.warp_rows * tile.warp_columns // WARP)
 
     def multiply(_: Dim, slot: Dim) -> None:
         left, right = (slot * tile.slot_bytes + row * ROW_BYTES for row in (warp_top, tile.rows + warp_left))
         instruction = code.instance(core.instruction.name)
         name = f"kiln::multiply_slab<{fragments}, {ROW_CHUNKS}>"
-        code.call(name, instruction, code.pointer(sums), code.int32(left), code.int32(right))
+        code.call(name, instruction, code.pointer(accumulators), code.int32(left), code.int32(right))
 
     pipeline(code, core.steps, core.pipeline_depth, fetch, multiply)
     pitch = sums_pitch(tile.columns)
     corner = code.int32(4 * (warp_top * pitch + warp_left))
-    code.call(f"kiln::store_sums<{fragments}, {pitch}>", code.pointer(sums), corner)
+    code.call(f"kiln::store_accumulators<{fragments}, {pitch}>", code.pointer(accumulators), corner)
     place = {row_axis: (top, tile.rows), column_axis: (leftmost, tile.columns)}
     write_epilogue(code, stage, point, place, core.dtype)

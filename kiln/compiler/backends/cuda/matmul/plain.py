@@ -74,8 +74,8 @@ def write_plain(code: DeviceEmitter, stage: Stage, core: Contraction, point: Poi
 
     rows = [thread // SIDE + SIDE * nth for nth in range(height // SIDE)]
     columns = [thread % SIDE + SIDE * nth for nth in range(width // SIDE)]
-    sums = {corner: code.local(dtype) for corner in itertools.product(rows, columns)}
-    for total in sums.values():
+    accumulators = {corner: code.local(dtype) for corner in itertools.product(rows, columns)}
+    for total in accumulators.values():
         code.set(total, operations.constant(0, dtype))
     steps = taps * slabs
     code.branch(steps - 1, partial(fetch, 0))
@@ -90,11 +90,11 @@ def write_plain(code: DeviceEmitter, stage: Stage, core: Contraction, point: Poi
                 for row in rows
             }
             b = {at: code.bind(tirx.BufferLoad(rights, [code.integer(inner * width + at)])) for at in columns}
-            for (row, column), total in sums.items():
+            for (row, column), total in accumulators.items():
                 code.set(total, code.operate("fma", dtype, [a[row], b[column], code.get(total)], 1))
         code.call("__syncthreads")
 
-    for (row, column), total in sums.items():
+    for (row, column), total in accumulators.items():
         corner: Point = {row_axis: top + row, column_axis: panel * width + column}
         room = dims.minimum(
             row_axis.extent - 1 - corner[row_axis], column_axis.extent - 1 - corner[column_axis]

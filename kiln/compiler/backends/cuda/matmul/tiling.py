@@ -55,7 +55,7 @@ class Tile:
 
     @property
     def registers(self) -> int:
-        """Its sums, and room for each thread's fragments and addresses."""
+        """Its accumulators, and room for each thread's fragments and addresses."""
         return self.rows * self.columns + 104 * self.threads
 
     @property
@@ -66,7 +66,7 @@ class Tile:
         return max(slots * self.slot_bytes, 4 * self.rows * sums_pitch(self.columns))
 
 
-# A warp's 64 x 64 sums take half of its threads' registers, and read the least from shared memory.
+# A warp's 64 x 64 accumulators take half its threads' registers, and read the least from shared memory.
 _TILES = (
     Tile(128, 128, 64, 64),
     Tile(128, 128, 64, 32),
