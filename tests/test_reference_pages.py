@@ -4,7 +4,7 @@ from kiln.artifact import FORMAT_VERSION, Manifest
 from kiln.compiler.commands.verify import Verification
 from kiln.compiler.frontend.load import preparation, reading
 from kiln.spec.report import Report
-from tests.support import options_page
+from tests.support import options_page, report_page
 
 ARTIFACT_PAGE = options_page.PAGE.with_name("artifact.md").read_text(encoding="utf-8")
 
@@ -15,10 +15,18 @@ def test_the_options_page_is_current():
     )
 
 
+def test_the_report_page_is_current():
+    assert report_page.PAGE.read_text(encoding="utf-8") == report_page.render(), (
+        "Run `python -m tests.support.report_page`."
+    )
+
+
 def test_the_artifact_page_names_every_field():
-    schemas = [record.model_json_schema() for record in (Report, Manifest, Verification)]
+    """Records that the manifest and `kiln verify` share with the report are on the report's page."""
+    schemas = [record.model_json_schema() for record in (Manifest, Verification)]
     records = [*schemas, *(inner for schema in schemas for inner in schema["$defs"].values())]
-    fields = {name for record in records for name in record["properties"]}
+    shared = Report.model_json_schema()["$defs"]
+    fields = {name for record in records if record["title"] not in shared for name in record["properties"]}
     assert fields - set(re.findall(r"`(\w+)`", ARTIFACT_PAGE)) == set()
 
 

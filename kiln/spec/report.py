@@ -16,13 +16,13 @@ class Summary(Record):
     """The figures that a pipeline gates on."""
 
     verified: Literal["model", "partitions", "no"] = "no"
-    """What was compared with the original: the whole model, only its partitions, or nothing."""
+    """What was compared with the original: the whole "model", only its "partitions", or "no" part."""
     max_error: float | None = None
-    """The largest error, as a share of the reference output's largest magnitude."""
+    """The largest error, as a share of that output's peak in the original. It may be "Infinity"."""
     cosine: float | None = None
     """In a lower precision, the lowest cosine between an output and the original's, over the checks."""
     top1_agreement: float | None = None
-    """Likewise, the share of rows that have their largest value in the same place, and of equal labels."""
+    """In a lower precision, the share of rows whose largest value stays in place, and of equal labels."""
     speedup: float | None = None
     """ONNX Runtime's time over the artifact's at the usual shape; null where the target could not run."""
     speedup_min: float | None = None
@@ -43,7 +43,7 @@ class ReportWarning(Record):
     code: str
     """Stable, for programs."""
     message: str
-    """What to know, for people."""
+    """For people."""
 
 
 class Node(Record):
@@ -63,9 +63,9 @@ class FallbackNode(Node):
     """A node left on ONNX Runtime."""
 
     code: str = "unsupported"
-    """The kind of reason, for programs."""
+    """Why it is not compiled, for programs."""
     reason: str
-    """Why it is not compiled, for people."""
+    """The same for people."""
     remedy: str | None = None
     """The hint or option that would get it compiled, where one exists."""
     inputs: tuple[str, ...] = ()
@@ -84,7 +84,7 @@ class Fp32Node(Node):
     """A node that was meant for the lower precision, and runs in fp32."""
 
     code: str
-    """The kind of reason, for programs."""
+    """Why it stays in fp32, for programs."""
     reason: str
     """The same for people."""
 
@@ -95,11 +95,11 @@ class Precision(Record):
     name: Literal["tf32", "fp16", "bf16", "int8", "int4"]
     """The number format."""
     calibration: Literal["static", "dynamic"] | None = None
-    """For int8, whether there were samples to calibrate on. Matmuls scale their rows in each call anyway."""
+    """For int8, "static" if there were samples to calibrate on, or else "dynamic"."""
     low_precision_io: bool = False
     """Whether float32 inputs and outputs became float16."""
     nodes: tuple[Node, ...] = ()
-    """Those in the lower precision."""
+    """The nodes in the lower precision."""
     fp32_nodes: tuple[Fp32Node, ...] = ()
     """Those that stay in fp32, and why."""
     max_error: float | None = None
@@ -113,20 +113,20 @@ class Precision(Record):
     rtol: float
     """The allowed error, as a share of a channel's largest magnitude."""
     atol: float
-    """What float32 outputs behind those nodes were held to."""
+    """The allowed absolute error of float32 outputs."""
 
 
 class Repair(Record):
     """Nodes for which compiling failed or gave other values."""
 
     nodes: tuple[Node, ...]
-    """Those that were blamed."""
+    """The nodes that failed."""
     code: str
     """The kind of fault, for programs."""
     reason: str
     """What was seen, for people."""
     outcome: Literal["onnxruntime", "plain_schedule"] = "onnxruntime"
-    """Whether they went back to ONNX Runtime, or stay on the GPU without tensor cores."""
+    """Either "onnxruntime" if they went back there, or "plain_schedule" if rebuilt without tensor cores."""
     reproducer: str | None = None
     """With `debug`, the artifact's folder that holds a model and inputs which show the fault."""
 
@@ -165,11 +165,11 @@ class Throughput(Record):
     """A decoder's speed in one phase."""
 
     phase: Literal["prefill", "decode"]
-    """A prompt, or one step after it."""
+    """Either "prefill" for a prompt, or "decode" for one step after it."""
     tokens: int
     """The new tokens in the call that was timed, over its whole batch."""
     length: int
-    """That of the sequence after the call."""
+    """The sequence's length after the call."""
     original_tokens_per_second: float
     """On ONNX Runtime alone."""
     compiled_tokens_per_second: float
@@ -186,13 +186,13 @@ class KernelCall(Record):
     family: str
     """Its kinds of loop: matmul, attention, reduce and map, joined by +."""
     nodes: tuple[str, ...] = ()
-    """The names of those whose work it does."""
+    """The nodes whose work it does."""
     flops: int = 0
     """The operations of its sums at the usual shape."""
     bytes: int = 0
-    """What it reads and writes there."""
+    """What it reads and writes at that shape."""
     milliseconds: float | None = None
-    """Its time there; null where the target could not run, or the call is idle."""
+    """Its time at that shape; null where the target could not run, or the call is idle."""
     idle: bool = False
     """Whether it is skipped at the usual shape, as a decoder's other phase is."""
 
@@ -201,7 +201,7 @@ class KernelCounts(Record):
     """Distinct kernels, by where they came from."""
 
     built: int = 0
-    """Those that this compile built."""
+    """Distinct kernels that this compile built."""
     reused: int = 0
     """Those from the cache of an earlier compile."""
     tuned: int = 0
@@ -214,7 +214,7 @@ class Partition(Record):
     name: str
     """partition_0, partition_1 and so on."""
     nodes: tuple[Node, ...] = ()
-    """Those that it replaces."""
+    """The nodes that it replaces."""
     kernels: tuple[str, ...] = ()
     """The name of each call's kernel."""
     calls: tuple[KernelCall, ...] = ()
@@ -237,9 +237,9 @@ class Fusion(Record):
     kind: str
     """The kernel's family."""
     nodes: tuple[str, ...] = ()
-    """Their names."""
+    """The fused nodes' names."""
     partition: str | None = None
-    """The one that holds the kernel."""
+    """The partition that holds the kernel."""
 
 
 class Check(Record):
@@ -248,7 +248,7 @@ class Check(Record):
     label: str = "usual"
     """Which case this is: a kind of shape, a hard case, a profile or a sample."""
     bodies: tuple[str, ...] = ()
-    """Those of If, Loop and Scan nodes that these inputs entered."""
+    """The If, Loop and Scan bodies that these inputs entered."""
     dimensions: dict[str, int] = Field(default_factory=dict)
     """The size of each open dimension."""
     input_shapes: dict[str, tuple[int, ...]] = Field(default_factory=dict)
@@ -311,11 +311,11 @@ class Report(Record):
     rtol: float | None = None
     """The option of that name; null where each output had its default."""
     atol: float | None = None
-    """Likewise."""
+    """As for `rtol`."""
     inputs: tuple[Tensor, ...] = ()
     """The artifact's, with the hinted sizes filled in."""
     outputs: tuple[Tensor, ...] = ()
-    """Likewise."""
+    """The artifact's, in the same form."""
     constants: dict[str, Any] = Field(default_factory=dict)
     """The original's inputs that the option of that name pinned, with their values."""
     partitions: tuple[Partition, ...] = ()

@@ -1,5 +1,6 @@
-"""Writes the table of docs/operators.md from the rules: `python -m tests.conformance.operators`."""
+"""Writes the lists of docs/operators.md from the rules: `python -m tests.conformance.operators`."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from kiln.compiler.frontend.lower import all_rules
@@ -25,28 +26,60 @@ _HEADING = "## Compiled operators"
 _INTRODUCTION = f"""\
 {_HEADING}
 
-Types are those of the first input. "any" is bool and all numbers, "floats" are float16, float32 and float64,
-and integers have 8 to 64 bits. Opsets after {NEWEST_OPSET} stay on ORT.
+Operators are grouped by the types of their first input: "any" is bool and all numbers,
+"floats" have 16 to 64 bits, and "integers" 8 to 64.
+Brackets give the opsets, where those are not 1 to {NEWEST_OPSET}. Later opsets stay on ORT.
 """
 
 
 def page():
-    header = "| Operator | Opsets | Types | Limits |\n| --- | --- | --- | --- |"
     prose = PAGE.read_text(encoding="utf-8").partition(_HEADING)[0]
-    return prose + "\n".join([_INTRODUCTION, header, *map(_row, all_rules()), ""])
+    rules = list(all_rules())
+    domains = dict.fromkeys(rule.domain for rule in rules)
+    sections = [_domain(domain, [rule for rule in rules if rule.domain == domain]) for domain in domains]
+    return prose + "\n".join([_INTRODUCTION, *sections])
 
 
-def _row(rule):
-    name = ".".join(filter(None, (rule.domain, rule.op_type)))
-    first, last = rule.opsets[0], rule.opsets[0 if rule.domain else -1]
+def _domain(domain, rules):
+    by_types, by_limit = defaultdict(list), defaultdict(list)
+    for rule in rules:
+        by_types[_types(rule.dtypes)].append(rule.op_type + _opsets(rule))
+        siblings = [other for other in rules if other.op_type == rule.op_type]
+        for limit in _limits(rule):
+            in_every_opset = all(limit in _limits(other) for other in siblings)
+            by_limit[limit].append(rule.op_type + ("" if in_every_opset else _opsets(rule)))
+    types = [f"- **{types}:** {', '.join(names)}" for types, names in by_types.items()]
+    limits = [f"- {', '.join(dict.fromkeys(names))}: {limit}" for limit, names in by_limit.items()]
+    return "\n".join(
+        [
+            f"### {domain or 'ai.onnx'}",
+            "",
+            *types,
+            "",
+            "These compile only with the attribute values and limits shown:",
+            "",
+            *limits,
+            "",
+        ]
+    )
+
+
+def _opsets(rule):
+    first, last = rule.opsets[0], rule.opsets[-1]
+    if rule.domain or (first, last) == (1, NEWEST_OPSET):
+        return ""
+    if last == NEWEST_OPSET:
+        return f" ({first}+)"
+    return f" ({first})" if first == last else f" ({first}-{last})"
+
+
+def _limits(rule):
     limits = [
-        f"`{attribute}`: {', '.join(map(str, choices))}"
+        f"`{attribute}` {', '.join(map(str, choices))}"
         for attribute, choices in sorted(rule.attributes.items())
         if choices is not None
     ]
-    limits += _OTHER_LIMITS.get(name, [])
-    opsets = first if first == last else f"{first} to {last}"
-    return f"| {name} | {opsets} | {_types(rule.dtypes)} | {'; '.join(limits)} |"
+    return limits + _OTHER_LIMITS.get(".".join(filter(None, (rule.domain, rule.op_type))), [])
 
 
 def _types(dtypes):

@@ -12,24 +12,15 @@ INTRODUCTION = """\
 
 <!-- Generated from kiln/spec/options.py by `python -m tests.support.options_page`. -->
 
-Options are one JSON object: the `options` part of `POST /compile`, or `--options` on the command line.
-Each is also a [flag](command-line.md#hints-and-options), and a [keyword in Python](python.md).
-These mean the same:
+Options are one JSON object, or [flags](command-line.md#hints-and-options),
+or [keywords in Python](python.md).
+An unknown option is an error.
+`null` or empty text means the default, and a list may be given as its one item.
 
-```sh
-kiln compile model.onnx --options '{"keep": "all", "blocklist_ops": ["Erf"]}'
-kiln compile model.onnx --keep all --blocklist-ops Erf
-```
-
-An unknown option is an error. `null` or empty text means the default, and a list may be given as its one
-item. [The artifact](artifact.md#how-a-compile-checks-it) has the rule that `rtol` and `atol` are part of.
-
-| option | takes | default | meaning |
-| --- | --- | --- | --- |
 """
 BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to"}
 HUGE = 2**53  # A bound this high only guards against overflow.
-WORDS = {"string": "text", "boolean": "`true` or `false`"}
+WORDS = {"string": "text", "boolean": "boolean"}
 
 
 def takes(schema):
@@ -38,15 +29,19 @@ def takes(schema):
     if "enum" in schema:
         return " or ".join(f"`{json.dumps(choice)}`" for choice in schema["enum"])
     if schema["type"] == "array":
-        return f"list, each {takes(schema['items'])}"
+        return f"list of {takes(schema['items'])}"
     bounds = [f"{word} {schema[key]:,.0f}" for key, word in BOUNDS.items() if schema.get(key, HUGE) < HUGE]
     length = [f"of up to {schema['maxLength']} characters"] if "maxLength" in schema else []
     return " ".join([WORDS.get(schema["type"], schema["type"]), *bounds, *length])
 
 
+def default(schema):
+    return "" if schema["default"] in (None, [], {}) else f"; default `{json.dumps(schema['default'])}`"
+
+
 def render():
     return INTRODUCTION + "".join(
-        f"| `{name}` | {takes(field)} | `{json.dumps(field['default'])}` | {field['description']} |\n"
+        f"- `{name}` ({takes(field)}{default(field)}): {field['description']}\n"
         for name, field in Options.model_json_schema()["properties"].items()
     )
 
