@@ -5,11 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from kiln.base.file_names import is_artifact_name
 from kiln.spec.hints import CONTROL_CHARACTER, MAX_SIZE

@@ -17,14 +17,7 @@ from kiln.base.errors import InvalidTargetError
 from kiln.spec.hints import ShapeHints, hints_to_json, parse_hints
 from kiln.spec.options import Options
 from kiln.spec.shape_log import hints_from_log, is_shape_log
-from kiln.target import (
-    DEFAULT_TARGET,
-    Device,
-    Target,
-    canonical_target,
-    joined_name,
-    targets_in,
-)
+from kiln.target import DEFAULT_TARGET, Device, Target, canonical_target, joined_name, targets_in
 
 
 class CompileRequest(BaseModel):

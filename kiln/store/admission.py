@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import (
-    Connection,
-    func,
-    select,
-)
+from sqlalchemy import Connection, func, select
 
 from kiln.base.errors import KilnError, quote
 from kiln.spec.job import State

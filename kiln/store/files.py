@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sqlalchemy import (
-    Connection,
-    insert,
-)
+from sqlalchemy import Connection, insert
 
 from kiln.store.blobs import Blob
 from kiln.store.schema import job_files
