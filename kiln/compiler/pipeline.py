@@ -20,13 +20,12 @@ from kiln.compiler.output.tvm_format import add_tvm_module
 from kiln.compiler.output.vectors import choose_vectors, usual_inputs, write_vectors
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
-from kiln.compiler.search.head_start import with_head_start
+from kiln.compiler.search.evaluation import Result, evaluator_for
 from kiln.compiler.search.repair import with_reproducers
-from kiln.compiler.search.result import Result
-from kiln.compiler.search.rounds import search, search_quantised
+from kiln.compiler.search.rounds import Search
 from kiln.compiler.support import nvcc
 from kiln.compiler.support.progress import Progress, StageClock
-from kiln.spec.options import QUANTISED, Options
+from kiln.spec.options import Options
 from kiln.spec.report import Report, ReportWarning
 from kiln.spec.request import CompileRequest, require_precision
 from kiln.target import (
@@ -67,21 +66,14 @@ def compile_model(
             )
             builder = _builder(graph, request, scratch, stopwatch)
 
-        checker, head_start = with_head_start(
-            builder, blocked, selection, partial(_checker, builder, model, given), stage
-        )
-        builder = replace(builder, graph=checker.graph)
-
-        result = None
-        if options.precision in QUANTISED:
-            result = search_quantised(builder, checker, blocked, selection, request.shape_hints, given, stage)
-        result = result or search(builder, checker, blocked, selection, stage, head_start)
+        original = evaluator_for(builder, selection, blocked, partial(_checker, builder, model, given), stage)
+        result = Search(original, request.shape_hints, given, stage).run()
 
         with stage("write"):
             result = _write(result, scratch / "artifact")
 
         report = assemble_report(result, stage.durations())
-        report = with_precision(report, selection, result)
+        report = with_precision(report, selection, result.state, result)
         report = report.model_copy(update={"warnings": (*warnings, *report.warnings)})
         seal(result.builder, report, scratch / "artifact", out_dir)
     return report
@@ -119,7 +111,8 @@ def _write(result: Result, directory: Path) -> Result:
     if builder.target.device != CPU:
         add_portable_check(vectors, usual, directory)
     if builder.options.debug:
-        return replace(result, findings=with_reproducers(checker, result.findings, directory))
+        findings = tuple(with_reproducers(checker, result.state.findings, directory))
+        return replace(result, state=replace(result.state, findings=findings))
     return result
 
 

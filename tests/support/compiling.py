@@ -166,7 +166,7 @@ def _build(original, request, graph, variant=None):
         original.parent,
         Stopwatch(lock=original.with_name("timing.lock")),
         variants=EverySite(variant) if variant else {},
-        narrow=selection.dtypes(selection.nodes),
+        narrow=selection.dtypes(selection.start.narrow),
     )
     built = builder.artifact(plan)
     assert not isinstance(built, Failure), built.trace[-500:] or built.message

@@ -14,7 +14,7 @@ from kiln.compiler.output.reporting import fallback_records, node_record, tensor
 from kiln.compiler.output.shares import Shares
 from kiln.compiler.search import precision
 from kiln.spec import report
-from kiln.spec.options import QUANTISED, Options
+from kiln.spec.options import Options
 from kiln.spec.report import Report, ReportWarning
 from kiln.spec.request import CompileRequest
 from kiln.target import core_count
@@ -33,8 +33,6 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
     shares = _measured_shares(graph, model, options, given) if given else Shares(graph, {}, {})
     selection = precision.choose(graph, options, blocked, has_samples=bool(given), device=request.device)
     plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
-    if options.precision not in QUANTISED:  # Quantised nodes are so on ONNX Runtime too.
-        selection.leave_to_onnxruntime(plan)
 
     warnings = list(graph.warnings)
     if options.require_full and plan.reasons:
@@ -57,7 +55,7 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
         ),
         fallback_nodes=fallback_records(graph, plan, shares),
     )
-    return with_precision(foretold, selection)
+    return with_precision(foretold, selection, selection.as_run(selection.start, plan))
 
 
 def _measured_shares(graph: Graph, model: Path, options: Options, samples: Sequence[check.Case]) -> Shares:

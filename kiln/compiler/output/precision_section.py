@@ -7,15 +7,16 @@ import numpy as np
 from kiln.base.errors import quote
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.output.reporting import node_record
+from kiln.compiler.search.evaluation import Result
 from kiln.compiler.search.precision.selection import Selection
-from kiln.compiler.search.result import Result
+from kiln.compiler.search.state import Level, State
 from kiln.spec import report
 from kiln.spec.report import Report, ReportWarning
 
 
-def with_precision(whole: Report, selection: Selection, result: Result | None = None) -> Report:
+def with_precision(whole: Report, selection: Selection, state: State, result: Result | None = None) -> Report:
     """With int8 and int4, the report's own checks are against the quantised model."""
-    options = selection.options
+    options, returned = selection.options, state.at(Level.FP32)
     if options.precision == "fp32":
         return whole
     summary = whole.summary
@@ -28,11 +29,11 @@ def with_precision(whole: Report, selection: Selection, result: Result | None = 
         name=options.precision,
         calibration=("static" if selection.is_static else "dynamic") if options.precision == "int8" else None,
         low_precision_io=options.low_precision_io,
-        nodes=tuple(map(node_record, selection.nodes)),
+        nodes=tuple(map(node_record, state.narrow)),
         fp32_nodes=tuple(
             report.Fp32Node(**dict(node_record(node)), code=why.code, reason=why.message)
             for node in selection.graph.nodes
-            if (why := selection.returned.get(node))
+            if (why := returned.get(node))
         ),
         max_error=summary.max_error,
         cosine=summary.cosine,
@@ -41,21 +42,21 @@ def with_precision(whole: Report, selection: Selection, result: Result | None = 
         rtol=rtol,
         atol=atol,
     )
-    warnings = (*whole.warnings, *_warnings(selection))
+    warnings = (*whole.warnings, *_warnings(selection, state))
     return whole.model_copy(update={"summary": summary, "precision": section, "warnings": warnings})
 
 
-def _warnings(selection: Selection) -> Iterator[ReportWarning]:
-    precision, graph = selection.options.precision, selection.graph
-    if not selection.nodes and not selection.returned:
+def _warnings(selection: Selection, state: State) -> Iterator[ReportWarning]:
+    precision, graph, returned = selection.options.precision, selection.graph, state.at(Level.FP32)
+    if not state.narrow and not returned:
         why = "is quantised already" if has_byte_products(graph) else "has no float32 node that would gain"
         why = "has no node left by precision_deny that would gain" if selection.denied else why
         message = f'precision "{precision}" changed no node, as the model {why}.'
         yield ReportWarning(code="nothing_narrowed", message=message)
-    if selection.returned:
-        count, names = len(selection.returned), quote([node.name for node in selection.returned], 300)
+    if returned:
+        count, names = len(returned), quote([node.name for node in returned], 300)
         message = (
-            f"{count} of the {count + len(selection.nodes)} nodes meant for {precision} are in fp32: "
+            f"{count} of the {count + len(state.narrow)} nodes meant for {precision} are in fp32: "
             f"{names}. The report's precision section says why."
         )
         yield ReportWarning(code="kept_in_fp32", message=message)

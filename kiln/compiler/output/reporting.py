@@ -14,10 +14,9 @@ from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.measure.throughput import throughput
-from kiln.compiler.output.causes import root_causes
-from kiln.compiler.output.shares import Shares
+from kiln.compiler.output.shares import Shares, root_causes
 from kiln.compiler.search.building import Built
-from kiln.compiler.search.result import Result
+from kiln.compiler.search.evaluation import Result
 from kiln.spec import report
 from kiln.spec.report import Report, ReportWarning, StageTime
 from kiln.target import CUDA, Target, gpu_for, processor_name
@@ -50,7 +49,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
                 outcome="plain_schedule" if finding.is_rebuilt else "onnxruntime",
                 reproducer=finding.reproducer,
             )
-            for finding in result.findings
+            for finding in result.state.findings
         ),
         fusions=tuple(
             report.Fusion(kind=kernel.family, nodes=kernel.nodes, partition=f"partition_{number}")
@@ -222,10 +221,12 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
             "would stop it."
         )
         yield ReportWarning(code="over_run_timeout", message=message)
-    if rebuilt := next((finding for finding in result.findings if finding.is_rebuilt), None):
+    if rebuilt := next((finding for finding in result.state.findings if finding.is_rebuilt), None):
         message = f"Some kernels were rebuilt without tensor cores, and may be slow. {rebuilt.reason.message}"
         yield ReportWarning(code="plain_schedule", message=message)
-    if repaired := [node.name for each in result.findings if not each.is_rebuilt for node in each.nodes]:
+    if repaired := [
+        node.name for each in result.state.findings if not each.is_rebuilt for node in each.nodes
+    ]:
         message = (
             f"Compiling {quote(repaired, 300)} failed, so they stay on ONNX Runtime. The report says how."
         )

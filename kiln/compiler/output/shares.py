@@ -1,4 +1,4 @@
-"""How much of a model is compiled: by its arithmetic, and by the original's time."""
+"""How much of a model is compiled, by its arithmetic and by the original's time, and why the rest is not."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,6 +9,9 @@ from kiln.compiler.frontend.partition.work import has_known_work
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Symbol
 from kiln.spec import report
+
+# These nodes could be compiled, but follow their neighbours on ONNX Runtime.
+_FOLLOWERS = frozenset({"cheap_producer", "nothing_compiled", "only_reshapes", "size_arithmetic"})
 
 
 class Shares:
@@ -45,3 +48,23 @@ class Shares:
             return node.op_type == "If"
         sizes = (size for value in (*reads(node), *writes(node)) for size in value.shape or ())
         return has_known_work(node) and (is_folded(node) or self._guessed.isdisjoint(dims.symbols(sizes)))
+
+
+def root_causes(graph: Graph, plan: Partitioning) -> dict[Node, Node]:
+    """For each node that is on ONNX Runtime because of others, the one at the root."""
+    reasons = plan.reasons
+    followers = [node for node in graph.nodes if node in reasons and reasons[node].code in _FOLLOWERS]
+    roots = {node: node for node in reasons if reasons[node].code not in _FOLLOWERS}
+    for node in graph.nodes:  # What lacks a shape or a type strands its readers.
+        if node in roots and reasons[node].code in ("unsupported", "unknown_shape"):
+            makers = (value.producer for value in reads(node) if value.shape is None)
+            roots[node] = next((roots[maker] for maker in makers if maker in roots), node)
+    for node in reversed(followers):
+        readers = (reader for value in writes(node) for reader in graph.readers[value])
+        if root := next((roots[reader] for reader in readers if reader in roots), None):
+            roots[node] = root
+    for node in followers:
+        makers = (value.producer for value in reads(node))
+        if root := next((roots[maker] for maker in makers if maker in roots), None):
+            roots.setdefault(node, root)
+    return {node: root for node, root in roots.items() if root is not node}

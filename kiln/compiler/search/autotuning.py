@@ -18,8 +18,7 @@ from pydantic import TypeAdapter
 from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.measure.kernel_times import step_seconds
 from kiln.compiler.search.building import ArtifactBuilder, Built
-from kiln.compiler.search.faults import check_build, has_fault
-from kiln.compiler.search.result import Result
+from kiln.compiler.search.evaluation import Result
 from kiln.compiler.support import cache
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.target import gpu_for, processor_name
@@ -96,17 +95,16 @@ def tune(start: Result) -> Result:
     builder = start.builder
     search = _Search(start, deadline=time.monotonic() + builder.options.tune_seconds)
     built, found = search.run(recall(builder))
-    parts, whole = start.parts, start.whole
+    result = replace(start, built=built)
     if built is not start.built and builder.options.verify:
-        with builder.stopwatch.sharing():
-            parts, whole = check_build(start.checker, start.plan, built)
-        if has_fault(parts, whole):
+        result = result.checked()
+        if result.has_fault:
             log.warning("The tuned kernels failed their check, so the untuned ones stay")
             return start
     if found:
         remember(builder, found)
     builder = replace(builder, variants={**builder.variants, **variants_of(found)})
-    return replace(start, builder=builder, built=built, parts=parts, whole=whole)
+    return replace(result, builder=builder)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,7 +28,7 @@ from kiln.compiler.frontend.partition import (
 )
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.support import cache, nvcc
-from kiln.compiler.support.disposable import Failure, meanwhile
+from kiln.compiler.support.disposable import Failure, in_background
 from kiln.spec.options import Options
 from kiln.target import Target, best_last, can_run
 
@@ -42,6 +42,11 @@ SECONDS_PER_NODE = 1.0
 SECONDS_PER_BYTE = 1e-7
 
 TENSOR_CORES = "tensor_cores"  # the pass
+
+
+def weight_bytes(nodes: Iterable[Node]) -> int:
+    values = {value for node in nodes for value in node.inputs if value}
+    return sum(value.constant.nbytes for value in values if value.constant is not None)
 
 
 @dataclass(frozen=True)
@@ -94,20 +99,13 @@ class ArtifactBuilder:
         is_allowed = TENSOR_CORES not in self.options.disable_passes and self.plain.isdisjoint(group.nodes)
         return self.target.device.has_tensor_cores and is_allowed
 
-    def without_tensor_cores(self, nodes: Iterable[Node]) -> "ArtifactBuilder":
-        return replace(self, plain=self.plain.union(nodes))
-
     def artifact(self, plan: Partitioning) -> Built | Failure:
-        with self.stopwatch.sharing(), self.building(plan) as built:
+        with self.stopwatch.sharing(), self.building(plan.groups, plan) as built:
             return built()
-
-    def building(self, plan: Partitioning) -> AbstractContextManager[Callable[[], Built | Failure]]:
-        """Builds while the block runs, for which the caller holds the stopwatch's shared lock."""
-        return self._building(plan.groups, plan)
 
     def alone(self, groups: Sequence[Group]) -> Built | Failure:
         """These groups without the rest of the model."""
-        with self.stopwatch.sharing(), self._building(groups) as built:
+        with self.stopwatch.sharing(), self.building(groups) as built:
             return built()
 
     def require_toolchain(self) -> None:
@@ -133,15 +131,14 @@ class ArtifactBuilder:
         )
 
     @contextmanager
-    def _building(
+    def building(
         self, groups: Sequence[Group], whole: Partitioning | None = None
     ) -> Iterator[Callable[[], Built | Failure]]:
+        """Builds while the block runs, for which the caller holds the stopwatch's shared lock."""
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
         debug_dir = directory / DEBUG_FOLDER if whole and self.options.debug else None
-        values = {value for group in groups for node in group.all_nodes for value in node.inputs if value}
-        weights = sum(value.constant.nbytes for value in values if value.constant is not None)
-        nodes = sum(len(group.all_nodes) for group in groups)
-        seconds = BUILD_SECONDS + SECONDS_PER_NODE * nodes + SECONDS_PER_BYTE * weights
+        nodes = [node for group in groups for node in group.all_nodes]
+        seconds = BUILD_SECONDS + SECONDS_PER_NODE * len(nodes) + SECONDS_PER_BYTE * weight_bytes(nodes)
 
         def build() -> Built:
             from kiln.compiler import link
@@ -172,7 +169,7 @@ class ArtifactBuilder:
                 tuple(op.kernels for op in library.ops),
             )
 
-        with meanwhile(build, max(min(seconds, self.deadline - time.monotonic()), 0.0)) as result:
+        with in_background(build, max(min(seconds, self.deadline - time.monotonic()), 0.0)) as result:
             yield lambda: self._unless_disk_is_full(result())
 
     def _unless_disk_is_full(self, built: Built | Failure) -> Built | Failure:

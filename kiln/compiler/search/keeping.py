@@ -1,19 +1,44 @@
-"""`keep: "faster"`: which partitions go back to ONNX Runtime because they do not win."""
+"""Time a build. With `keep: "faster"`, the partitions that do not win go back to ONNX Runtime."""
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import geometric_mean
 
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.measure import races
+from kiln.compiler.measure.node_times import time_nodes
 from kiln.compiler.measure.stopwatch import LEAST_SPEEDUP
 from kiln.compiler.measure.throughput import throughput
-from kiln.compiler.search.result import Result
+from kiln.compiler.search.evaluation import Result
+from kiln.spec.options import QUANTISED
 from kiln.spec.report import Timing
 from kiln.target import CPU, CUDA
 
 log = logging.getLogger("kiln")
+
+
+def timed(result: Result) -> Result:
+    reference, built, stopwatch = result.checker.reference, result.built, result.builder.stopwatch
+    if not result.plan.groups and result.builder.options.precision not in QUANTISED:  # It is the original.
+        return result
+    device = reference.device if result.plan.groups else CPU  # With nothing compiled, it is a CPU model.
+    timings = races.time_model(reference, built.directory, stopwatch, baseline_on=device)
+    if not result.plan.reasons:  # One partition is the whole model.
+        return replace(result, timings=timings, partition_timings=timings[:1])
+    by_partition = races.time_partitions(reference, built.directory, built.edges, stopwatch)
+    return replace(result, timings=timings, partition_timings=by_partition)
+
+
+def with_kernel_times(result: Result) -> Result:
+    if not result.timings or not result.plan.groups:
+        return result
+    seconds = races.time_kernels(result.checker.reference, result.built.directory, result.builder.stopwatch)
+    if result.plan.reasons:
+        with result.builder.stopwatch.alone():
+            result = replace(result, node_seconds=time_nodes(result.builder.graph, result.checker.reference))
+    return replace(result, kernel_seconds=seconds)
 
 
 def too_slow(result: Result) -> dict[Node, Reason]:
@@ -28,10 +53,10 @@ def too_slow(result: Result) -> dict[Node, Reason]:
         if timing and _loses(timing):
             message = f"Compiled, its partition ran at {timing.speedup:.2f}x ONNX Runtime's speed."
             slow |= dict.fromkeys(plan.groups[number].nodes, _not_faster(message))
-    speedup, phases = _deciding_speedup(result)
+    speedup, words = _deciding_speedup(result)
     if slow or speedup >= LEAST_SPEEDUP:
         return slow
-    measured = phases or (f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed")
+    measured = words or (f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed")
     reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
     return dict.fromkeys(result.builder.graph.nodes, reason) | dict(plan.reasons)
 
@@ -43,10 +68,10 @@ def quantised_too_slow(result: Result) -> Reason | None:
         return _not_faster(
             f'In {precision}, nothing was kept on the GPU. Set keep to "all" to have it anyway.'
         )
-    speedup, phases = _deciding_speedup(result)
+    speedup, words = _deciding_speedup(result)
     if speedup >= LEAST_SPEEDUP:
         return None
-    measured = phases or (f"ran at {speedup:.2f}x the original's speed" if timings else "could not be timed")
+    measured = words or (f"ran at {speedup:.2f}x the original's speed" if timings else "could not be timed")
     return _not_faster(f'In {precision}, the model {measured}. Set keep to "all" to have it anyway.')
 
 

@@ -68,7 +68,7 @@ def attempts(
 
 
 @contextmanager
-def meanwhile(work: Callable[[], Result], seconds: float) -> Iterator[Callable[[], Result | Failure]]:
+def in_background(work: Callable[[], Result], seconds: float) -> Iterator[Callable[[], Result | Failure]]:
     """As `attempt`, while the block runs. The block may wait for the result; its end kills the process."""
     with _serving(lambda _: work(), [None], seconds) as results:
         yield lambda: next(results)

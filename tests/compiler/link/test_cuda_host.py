@@ -233,7 +233,7 @@ def test_tuning_results_belong_to_one_model_of_gpu(tmp_path, cuda_device):
 
         autotuning.GPU_CHANGES, autotuning._by_site = autotuning.GPU_CHANGES[:1], favours_any_change
         assert tuned_kernels(tune_seconds=600) == tuned_kernels(verify=False) > 0
-        autotuning.host_gpu = lambda: gpu.host_gpu()._replace(name="Another GPU")
+        autotuning.gpu_for = lambda target: gpu.host_gpu()._replace(name="Another GPU")
         assert tuned_kernels(verify=False) == 0
 
     cuda_device(test)

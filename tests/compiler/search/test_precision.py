@@ -12,7 +12,7 @@ from kiln.compiler.check.compare import compare
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.frontend.ort.sessions import open_session
-from kiln.compiler.search.precision.demotion import MOST_TRIALS, Demotion
+from kiln.compiler.search.precision.halving import MOST_TRIALS, Halving
 from kiln.spec.options import Options
 from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model
@@ -199,10 +199,10 @@ def test_lone_culprits_are_found_in_few_trials(errors, culprits, most_trials):
     def measure(nodes):
         return math.hypot(*(errors.get(node, 0.02) for node in nodes))
 
-    demotion = Demotion(seconds=math.inf)
-    runs = demotion.culprits(range(64), measure(range(64)), measure)
+    halving = Halving(seconds=math.inf)
+    runs = halving.culprits(range(64), measure(range(64)), measure)
     assert {node for run in runs for node in run.nodes} == culprits
-    assert demotion.trials <= most_trials
+    assert halving.trials <= most_trials
 
 
 def test_the_nodes_that_do_least_work_for_their_error_go_back():
@@ -211,15 +211,15 @@ def test_the_nodes_that_do_least_work_for_their_error_go_back():
     def measure(nodes):
         return math.hypot(*(errors[node] for node in nodes))
 
-    runs = Demotion(math.inf, work.__getitem__).culprits(range(4), measure(range(4)), measure)
+    runs = Halving(math.inf, work.__getitem__).culprits(range(4), measure(range(4)), measure)
     assert sorted(run.nodes for run in runs) == [(1,), (2,)]
 
 
 def test_an_evenly_spread_error_costs_only_some_nodes():
-    demotion = Demotion(seconds=math.inf)
-    runs = demotion.culprits(range(256), 1.2, lambda nodes: 1.2 * math.sqrt(len(nodes) / 256))
+    halving = Halving(seconds=math.inf)
+    runs = halving.culprits(range(256), 1.2, lambda nodes: 1.2 * math.sqrt(len(nodes) / 256))
     assert 256 * (1 - 1 / 1.2**2) < sum(len(run.nodes) for run in runs) < 140
-    assert demotion.trials <= MOST_TRIALS + 1
+    assert halving.trials <= MOST_TRIALS + 1
 
 
 EDGES = """g (float[n, 64] x, int64[n] ids, float[2] unused) =>

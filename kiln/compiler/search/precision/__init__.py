@@ -3,6 +3,6 @@
 from kiln.compiler.search.precision.choice import choose
 from kiln.compiler.search.precision.float16_outputs import require_float16_outputs
 from kiln.compiler.search.precision.quantiser import Quantiser
-from kiln.compiler.search.precision.selection import Miss, Selection
+from kiln.compiler.search.precision.selection import Selection
 
-__all__ = ["Miss", "Quantiser", "Selection", "choose", "require_float16_outputs"]
+__all__ = ["Quantiser", "Selection", "choose", "require_float16_outputs"]

@@ -9,6 +9,7 @@ from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
 from kiln.compiler.frontend.partition.naming import ops_or_nodes
 from kiln.compiler.search.precision.selection import Selection
+from kiln.compiler.search.state import Level, State
 from kiln.spec.options import Options
 from kiln.target import CPU, Device
 
@@ -35,9 +36,10 @@ def choose(
     allowed = ops_or_nodes(graph, options.precision_allow, "precision_allow")
     denied = ops_or_nodes(graph, options.precision_deny, "precision_deny") - allowed
     is_static = precision == "int8" and has_samples
-    selection = Selection(graph, options, allowed, denied, is_static)
     if precision == "fp32":
-        return selection
+        return Selection(graph, options, allowed, denied, is_static, State())
+    narrow: list[Node] = []
+    refused: dict[Node, Reason] = {}
     wide = ("float16", "float32") if precision == "int4" else ("float32",)
     for node in graph.nodes:
         if node in denied or node.bodies or not any(_works_in(node, dtype) for dtype in wide):
@@ -51,18 +53,19 @@ def choose(
         if not gains and node not in allowed:
             continue
         if node in blocked:
-            selection.returned[node] = Reason("on_onnxruntime", blocked[node].message)
+            refused[node] = Reason("on_onnxruntime", blocked[node].message)
         elif (precision == "int8" and (why := _why_not_int8(node, is_static))) or (
             precision == "int4" and (why := _why_not_int4(node))
         ):
-            selection.returned[node] = Reason("unsupported", why)
+            refused[node] = Reason("unsupported", why)
         elif precision == "tf32" and node.op_type not in _PRODUCTS:
-            selection.returned[node] = Reason("unsupported", "Only products of matrices can work in tf32.")
+            refused[node] = Reason("unsupported", "Only products of matrices can work in tf32.")
         elif precision == "fp16" and node not in allowed and any(map(_overflows, reads(node))):
-            selection.returned[node] = Reason("overflow", "Its weights are beyond the range of float16.")
+            refused[node] = Reason("overflow", "Its weights are beyond the range of float16.")
         else:
-            selection.nodes.append(node)
-    return selection
+            narrow.append(node)
+    start = State(tuple(narrow)).demoted(Level.FP32, refused)
+    return Selection(graph, options, allowed, denied, is_static, start)
 
 
 def _works_in(node: Node, dtype: str) -> bool:
@@ -98,7 +101,7 @@ def weights_of(node: Node) -> np.ndarray | None:
 
 
 def matrix_of(node: Node) -> np.ndarray | None:
-    """The [K, N] constant that int4 would quantise, if the node is a plain product with one."""
+    """The [K, N] constant that int4 would quantise, if the node is a bare product with one."""
     if node.domain or node.op_type not in ("Gemm", "MatMul") or not (value := node.inputs[1]):
         return None
     data, settings = value.constant, node.attributes

@@ -18,7 +18,8 @@ from kiln.compiler.frontend.quantize.pieces import Piece
 from kiln.compiler.frontend.quantize.splicing import write_spliced
 from kiln.compiler.search.precision.calibration import held_out, observe
 from kiln.compiler.search.precision.choice import matrix_of, weights_of
-from kiln.compiler.search.precision.selection import Miss, Selection
+from kiln.compiler.search.precision.selection import Selection
+from kiln.compiler.search.state import Level, State
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.target import Target
 
@@ -37,47 +38,39 @@ class Quantiser:
     targets: Sequence[Target]
     scratch: Path
 
-    def model(self) -> tuple[Path, Lineage] | None:
-        """Give nodes back until ONNX Runtime's results pass. None if that leaves nothing quantised."""
+    def model(self, state: State) -> tuple[Path, Lineage] | State:
+        """The state's quantised copy if ONNX Runtime's results from it pass, or else a lower state."""
         if not self.original.reference.answers:
-            self.selection.demote(self.selection.nodes, _NOT_COMPARABLE)
-        _ = self._pieces  # Making them gives back the nodes that cannot be quantised.
-        while nodes := self.selection.nodes:
-            directory, lineage = self._write(nodes)
-            if self.accepts(self._checker.plain_model(directory)):
-                return directory / MODEL_FILE, lineage
-            shutil.rmtree(directory)
-        return None
+            return state.demoted(Level.FP32, dict.fromkeys(state.narrow, _NOT_COMPARABLE))
+        if unsupported := {
+            node: Reason("unsupported", f"It cannot be quantised ({piece.message}).")
+            for node in state.narrow
+            if isinstance(piece := self._pieces[node], Failure)
+        }:
+            return state.demoted(Level.FP32, unsupported)
+        directory, lineage = self._write(state.narrow)
+        if not (outcome := self.checker(state).plain_model(directory)).fault:
+            return directory / MODEL_FILE, lineage
+        shutil.rmtree(directory)
+        return self.after_miss(state, outcome)
 
-    def compare(self, artifact: Path) -> Outcome:
-        """The compiled artifact against the fp32 original."""
-        return self._checker.model(artifact)
-
-    def accepts(self, outcome: Outcome) -> bool:
-        """Whether it is within tolerance. If not, some nodes go back to fp32."""
-        selection = self.selection
-        if miss := Miss.among([outcome]):
-            selection.after_miss(miss, selection.nodes, self._checker, self._trial)
-            if selection.options.keep == "faster" and not selection.forced and self._share() < _LEAST_SHARE:
-                selection.demote(selection.nodes, _GAINS_NOTHING)
-        return miss is None
-
-    def _share(self) -> float:
-        graph = self.selection.graph
-        narrow, whole = (
-            sum(arithmetic(n, graph.usual) for n in nodes) for nodes in (self.selection.nodes, graph.nodes)
-        )
-        return narrow / max(whole, 1)
-
-    @property
-    def _checker(self) -> Checker:
+    def checker(self, state: State) -> Checker:
         """The original's own noise excuses nothing here: what it would drown could not be compared."""
         reference = replace(self.original.reference, answers=tuple(held_out(self.original.reference)))
         checker = replace(self.original, reference=reference, allows_noise=False)
-        return self.selection.loosened(checker, self.selection.nodes)
+        return self.selection.loosened(checker, state.narrow)
 
-    def _trial(self, nodes: Sequence[Node], checker: Checker | None) -> list[Outcome]:
-        assert checker is not None
+    def after_miss(self, state: State, miss: Outcome) -> State:
+        selection, graph = self.selection, self.selection.graph
+        culprits = selection.culprits(miss, state.narrow, self.checker(state), self._trial)
+        state = state.demoted(Level.FP32, culprits)
+        work = {node: arithmetic(node, graph.usual) for node in graph.nodes}
+        gains_little = sum(work[node] for node in state.narrow) / max(sum(work.values()), 1) < _LEAST_SHARE
+        if gains_little and selection.options.keep == "faster" and not selection.forced:
+            return state.demoted(Level.FP32, dict.fromkeys(state.narrow, _GAINS_NOTHING))
+        return state
+
+    def _trial(self, nodes: Sequence[Node], checker: Checker) -> list[Outcome]:
         directory, _ = self._write(nodes)
         outcome = checker.plain_model(directory)
         shutil.rmtree(directory)
@@ -85,12 +78,12 @@ class Quantiser:
 
     def _write(self, nodes: Sequence[Node]) -> tuple[Path, Lineage]:
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
-        pieces = {node: self._pieces[node] for node in nodes}
+        pieces = {node: piece for node in nodes if not isinstance(piece := self._pieces[node], Failure)}
         return directory, write_spliced(self.selection.graph, pieces, self.selection.denied, directory)
 
     @cached_property
-    def _pieces(self) -> dict[Node, Piece]:
-        nodes = self.selection.nodes
+    def _pieces(self) -> dict[Node, Piece | Failure]:
+        nodes = self.selection.start.narrow
         is_int4 = self.selection.options.precision == "int4"
         products = [node for node in nodes if node.op_type != "Gather" and not is_int4]
         data = {node: str(node.source.inputs[0].name) for node in products if node.source.inputs[0]}
@@ -107,14 +100,7 @@ class Quantiser:
             rewrite = int8.quantise_convolution if node.op_type == "Conv" else int8.quantise_product
             return rewrite(node, weights, seen.get(data[node]), saturates=saturates)
 
-        pieces = {}
-        for node, piece in zip(nodes, attempt_each(quantise, nodes, _PIECE_SECONDS), strict=True):
-            if isinstance(piece, Failure):
-                why = f"It cannot be quantised ({piece.message})."
-                self.selection.demote([node], Reason("unsupported", why))
-            else:
-                pieces[node] = piece
-        return pieces
+        return dict(zip(nodes, attempt_each(quantise, nodes, _PIECE_SECONDS), strict=True))
 
     def _observe(self, names: Sequence[str]) -> dict[str, int8.Activations]:
         graph, reference = self.selection.graph, self.original.reference

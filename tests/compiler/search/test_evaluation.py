@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.compiler.search import head_start
+from kiln.compiler.search import evaluation
 from kiln.compiler.search.building import ArtifactBuilder
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
@@ -13,12 +13,12 @@ def builds(monkeypatch):
     """The count of compiled nodes in each build that is started."""
     counts, building = [], ArtifactBuilder.building
 
-    def counted(builder, plan):
-        counts.append(sum(len(group.nodes) for group in plan.groups))
-        return building(builder, plan)
+    def counted(builder, groups, whole=None):
+        counts.append(sum(len(group.nodes) for group in groups))
+        return building(builder, groups, whole)
 
     monkeypatch.setattr(ArtifactBuilder, "building", counted)
-    monkeypatch.setattr(head_start, "core_count", lambda: 2)
+    monkeypatch.setattr(evaluation, "core_count", lambda: 2)
     return counts
 
 
@@ -36,3 +36,17 @@ def test_it_is_dropped_if_the_run_changes_the_plan(tmp_path, builds):
     )
     report = compile_artifact(network, tmp_path).report
     assert (builds, report.partitions) == ([2, 0], ())
+
+
+def test_the_fp32_build_that_clears_the_kernels_is_not_made_again(tmp_path, monkeypatch):
+    narrow_counts, artifact = [], ArtifactBuilder.artifact
+
+    def counted(builder, plan):
+        narrow_counts.append(len(builder.narrow))
+        return artifact(builder, plan)
+
+    monkeypatch.setattr(ArtifactBuilder, "artifact", counted)
+    text = "g (float[2, 64] x) => (float[2, n] y) { y = MatMul(x, w) }"
+    network = model(text, initializers={"w": normal(64, 64)})
+    report = compile_artifact(network, tmp_path, precision="fp16", rtol=1e-5, atol=1e-9).report
+    assert (narrow_counts, [node.code for node in report.precision.fp32_nodes]) == ([1, 0], ["tolerance"])

@@ -24,7 +24,7 @@ class Suspects:
 
 
 @dataclass
-class Demotion:
+class Halving:
     seconds: float  # for all trials
     work: Callable[[Node], int] = lambda node: 1  # what a node gains by being narrow follows this
     runs: list[Suspects] = field(default_factory=list)
