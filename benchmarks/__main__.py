@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from benchmarks import generated, rivals
+from benchmarks import baselines, generated
 from benchmarks.chart import speedup_chart
 from benchmarks.footprint import measure_footprint
 from benchmarks.measure import (
@@ -41,7 +41,7 @@ class Benchmark:
     folder: Path
     threads: int
     passed: bool = True
-    # By group, model and rival.
+    # By group, model and baseline.
     ratios: defaultdict[str, dict[str, dict[str, float]]] = field(default_factory=lambda: defaultdict(dict))
 
     def compile(
@@ -122,12 +122,12 @@ class Benchmark:
         ours = partial(artifact.run, None, feeds)
         race = partial(time_pairs, pairs=self.settings.pairs, calls=calls_for_a_sample(ours))
         speed = race(partial(original.run, None, feeds), ours)
-        ratios, rival_cells = {"vs ORT": speed.ratio}, {}
-        if rivals.has_openvino():
-            rival_cells["vs OpenVINO"] = "it cannot run it"
-            if rival := rivals.openvino_runner(path, feeds, self.threads):
-                ratios["vs OpenVINO"] = race(rival, ours, pause=rivals.PAUSE_SECONDS).ratio
-            del rival
+        ratios, baseline_cells = {"vs ORT": speed.ratio}, {}
+        if baselines.has_openvino():
+            baseline_cells["vs OpenVINO"] = "it cannot run it"
+            if baseline := baselines.openvino_runner(path, feeds, self.threads):
+                ratios["vs OpenVINO"] = race(baseline, ours, pause=baselines.PAUSE_SECONDS).ratio
+            del baseline
         if group:
             self.ratios[group][name] = ratios
         before = measure_footprint(path, None, feeds, self.threads)
@@ -138,7 +138,7 @@ class Benchmark:
             "ORT ms": f"{speed.original_ms:.3g}",
             "Kiln ms": f"{speed.artifact_ms:.3g}",
             "vs ORT": "",
-            **rival_cells,
+            **baseline_cells,
             **{title: f"{ratio:.2f}x" for title, ratio in ratios.items()},
             "load s (ORT)": f"{after.load_seconds:.2f} ({before.load_seconds:.2f})",
             "peak MB (ORT)": f"{after.peak_megabytes:.0f} ({before.peak_megabytes:.0f})",
@@ -152,10 +152,10 @@ class Benchmark:
             self.published_row(each) for each in self.settings.models if isinstance(each, PublishedModel)
         )
         for group, models in self.ratios.items():
-            by_rival: defaultdict[str, list[float]] = defaultdict(list)
+            by_baseline: defaultdict[str, list[float]] = defaultdict(list)
             for title, ratio in (pair for ratios in models.values() for pair in ratios.items()):
-                by_rival[title].append(ratio)
-            means = (f"{statistics.geometric_mean(each):.2f}x {title}" for title, each in by_rival.items())
+                by_baseline[title].append(ratio)
+            means = (f"{statistics.geometric_mean(each):.2f}x {title}" for title, each in by_baseline.items())
             print(f"\nGeometric mean of the {group} models: {', '.join(means)}")
         if self.settings.chart and self.ratios:
             title = f"Kiln's speed-up on {self.threads} thread(s), {processor_name()}"

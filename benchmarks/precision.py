@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import sentences
+from benchmarks.baselines import PAUSE_SECONDS, has_openvino, openvino_runner
 from benchmarks.measure import calls_for_a_sample, open_session, print_table, relative_error, time_pairs
 from benchmarks.quantised_files import quantised_files
-from benchmarks.rivals import PAUSE_SECONDS, has_openvino, openvino_runner
 from benchmarks.service import compile_over_http, private_service
 from benchmarks.zoo import Images, Tokens, ZooModel, add_model_argument, add_sizes_argument
 from kiln import Client
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.target import core_count
 
-CALIBRATED, QDQ = "int8-calibrated", "int8-qdq"  # The second is the rivals' own file, compiled as it is.
+CALIBRATED, QDQ = "int8-calibrated", "int8-qdq"  # The second is the baselines' own file, compiled as it is.
 PRECISIONS = ("fp16", "bf16", "int8", CALIBRATED, QDQ)
 SAMPLES = 4
 
@@ -83,9 +83,13 @@ def rows(
         }
 
 
-def _against_fastest(ours: Run, pairs: int, rivals: Iterable[Run | None], pause: float = 0.0) -> str:
+def _against_fastest(ours: Run, pairs: int, baselines: Iterable[Run | None], pause: float = 0.0) -> str:
     calls = calls_for_a_sample(ours)
-    ratios = [time_pairs(rival, ours, pairs, pause=pause, calls=calls).ratio for rival in rivals if rival]
+    ratios = [
+        time_pairs(baseline, ours, pairs, pause=pause, calls=calls).ratio
+        for baseline in baselines
+        if baseline
+    ]
     return f"{min(ratios):.2f}x" if ratios else ""
 
 

@@ -1,4 +1,4 @@
-"""A model in int8 as ONNX Runtime's own tools make it, for the rivals to run."""
+"""A model in int8 as ONNX Runtime's own tools make it, for the baselines to run."""
 
 import logging
 from collections.abc import Sequence

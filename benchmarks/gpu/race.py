@@ -27,7 +27,7 @@ from benchmarks.measure import (
 SEEDS = (0, 1)
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # PyTorch keeps its residual stream narrow too, so it errs more. This is to catch a different network.
-RIVAL_ERRORS = {"fp32": MAX_ERROR, "tf32": 5e-2, "fp16": 5e-2, "bf16": 0.2}
+BASELINE_ERRORS = {"fp32": MAX_ERROR, "tf32": 5e-2, "fp16": 5e-2, "bf16": 0.2}
 ALL_CORES = 0
 
 
@@ -72,15 +72,15 @@ class Trial:
         print(fault, file=sys.stderr, flush=True)
 
     def race(self, variant: Variant, pairs: int) -> tuple[float, dict[str, str]]:
-        from benchmarks.gpu import rival
+        from benchmarks.gpu import baseline
 
         feeds, expected = bundle.load_vectors(self.vectors(variant, SEEDS[0]))
-        original, precision = self.index.original_of(variant), rival.RIVAL_PRECISIONS[variant.precision]
-        network = rival.network(original.name, original.read_weights(self.root), precision, "cuda")
+        original, precision = self.index.original_of(variant), baseline.BASELINE_PRECISIONS[variant.precision]
+        network = baseline.network(original.name, original.read_weights(self.root), precision, "cuda")
         # Captured on other inputs, so that a graph which ignored its own would show.
-        theirs = partial(rival.Replay(network, original.feeds(variant.batch, SEEDS[1])), feeds)
+        theirs = partial(baseline.Replay(network, original.feeds(variant.batch, SEEDS[1])), feeds)
         error = relative_error(theirs(), list(expected.values()))
-        if error > RIVAL_ERRORS[precision]:
+        if error > BASELINE_ERRORS[precision]:
             self.fail(f"{variant.name}: PyTorch is off by {error:.1e}, so the race proves nothing")
         folder = self.root / variant.name
         ours = partial(open_session(folder / "model.onnx", ALL_CORES, folder / "kernels.so").run, None, feeds)

@@ -10,14 +10,16 @@ from kiln.base.errors import InvalidTargetError
 from kiln.compiler import check
 from kiln.compiler.check import Checker, Tolerance
 from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.analysis.loading import load_model
 from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.precision_section import with_precision
 from kiln.compiler.output.reporting import assemble_report
 from kiln.compiler.output.sealing import add_portable_check, gather, seal
 from kiln.compiler.output.tvm_format import add_tvm_module
-from kiln.compiler.output.vectors import choose_vectors, usual_inputs, write_vectors
+from kiln.compiler.output.vectors import write_vectors
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.search.evaluation import Result, evaluator_for
@@ -28,15 +30,7 @@ from kiln.compiler.support.progress import Progress, StageClock
 from kiln.spec.options import Options
 from kiln.spec.report import Report, ReportWarning
 from kiln.spec.request import CompileRequest, require_precision
-from kiln.target import (
-    CPU,
-    Target,
-    can_run,
-    core_count,
-    joined_name,
-    outdated_driver,
-    resolve_target,
-)
+from kiln.target import CPU, Target, can_run, core_count, joined_name, outdated_driver, resolve_target
 
 
 def compile_model(
@@ -57,10 +51,8 @@ def compile_model(
     with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
         scratch = Path(folder)
         with stage("load"):
-            graph = check.load_observed_graph(model, request.shape_hints, options, samples)
+            graph, given = load_model(model, request, samples, check.observe_types)
             blocked = partition.blocklisted(graph, options)
-            given = check.read_samples(graph, samples)
-            graph = check.with_usual_sizes(graph, options, given)
             selection = precision.choose(
                 graph, options, blocked, has_samples=bool(given), device=request.device
             )
@@ -89,27 +81,27 @@ def _builder(graph: Graph, request: CompileRequest, scratch: Path, stopwatch: St
     return replace(builder, variants=autotuning.variants_of(autotuning.recall(builder)))
 
 
-def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[check.Case]) -> Checker:
+def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[Sample]) -> Checker:
     graph, options, folder = builder.graph, builder.options, builder.scratch / "original"
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:
         precision.require_float16_outputs(reference)
     levels = tuple(level.name for level in (builder.target, *filter(can_run, builder.other_levels)))
-    reference = replace(check.measure_sizes(graph, reference), device=builder.target.device, levels=levels)
+    reference = check.measure_sizes(graph, reference)
     graph = check.with_measured_sizes(graph, reference)
-    return Checker(graph, reference, Tolerance(options.rtol, options.atol))
+    tolerance = Tolerance(options.rtol, options.atol)
+    return Checker(graph, reference, tolerance, device=builder.target.device, levels=levels)
 
 
 def _write(result: Result, directory: Path) -> Result:
     """Everything but the report and the manifest. The result's findings then name their reproducers."""
     builder, checker = result.builder, result.checker
     gather(result.built, directory, builder.options.name)
-    vectors, usual = choose_vectors(checker, result.whole), usual_inputs(checker.reference)
-    write_vectors(vectors, usual, directory)
+    write_vectors(checker, result.whole, directory)
     if builder.options.format == "tvm":
         add_tvm_module(builder, checker if result.whole else None, result.plan, directory)
     if builder.target.device != CPU:
-        add_portable_check(vectors, usual, directory)
+        add_portable_check(directory)
     if builder.options.debug:
         findings = tuple(with_reproducers(checker, result.state.findings, directory))
         return replace(result, state=replace(result.state, findings=findings))

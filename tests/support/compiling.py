@@ -1,7 +1,7 @@
 """Build small models from text, compile them, and compare them with ONNX Runtime."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +9,11 @@ import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 from kiln.compiler import check
-from kiln.compiler.check.inputs import InputGenerator
+from kiln.compiler.check.cases.inputs import InputGenerator
 from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.analysis.sizes import with_usual_sizes
 from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.load.samples import read_samples
 from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.measure.stopwatch import Stopwatch
@@ -133,14 +135,13 @@ def assert_compiles(model, tmp_path, *feeds, hints=None, target="cpu"):
     empty shape. The first of the feeds gives the usual shape.
     """
     original, request, graph = _load(model, tmp_path, hints, target, {})
-    samples = check.read_samples(graph, _as_samples(feeds[:1], tmp_path))
-    graph = check.with_usual_sizes(graph, request.options, samples)
+    samples = read_samples(graph, _as_samples(feeds[:1], tmp_path))
+    graph = with_usual_sizes(graph, request.options, samples)
     built = _build(original, request, graph)
     folder = original.with_name("reference")
     reference = check.run_reference(graph, original, folder, request.options, samples, THREADS)
     assert reference.answers, reference.skipped
-    reference = replace(reference, device=request.device)
-    outcome = check.Checker(graph, reference, check.Tolerance()).model(built.dir)
+    outcome = check.Checker(graph, reference, check.Tolerance(), device=request.device).model(built.dir)
     assert not outcome.fault, outcome.fault
     _assert_matches_each(built, graph, feeds)
     return built

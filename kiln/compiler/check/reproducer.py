@@ -8,7 +8,7 @@ import onnx
 from onnx.external_data_helper import load_external_data_for_model
 
 from kiln.compiler.check.checker import Checker
-from kiln.compiler.check.reference import Edges
+from kiln.compiler.check.original.reference import Edges
 from kiln.compiler.frontend.graph.model import Node, Value, at_any_depth
 from kiln.compiler.frontend.partition.dataflow import is_folded, ort_reads, reads, writes
 from kiln.compiler.support.disposable import Failure, attempt
@@ -29,11 +29,11 @@ def write_reproducer(checker: Checker, nodes: Sequence[Node], case: int, directo
     def write() -> None:
         [tensors] = reference.on_case(case).within(body.name if body else "").edge_tensors([edges])
         given = {name: tensors[name] for name in edges.inputs}
-        model = reference.slicer().cut(edges.outputs, given)
+        model = reference.original.slicer().cut(edges.outputs, given)
         values = {value.name: value for value in (*inputs, *outputs)}
         for port in (*model.graph.input, *model.graph.output):
             port.CopyFrom(_declared(values[port.name]))
-        load_external_data_for_model(model, str(reference.directory))
+        load_external_data_for_model(model, str(reference.original.directory))
         content = model.SerializeToString()
         directory.mkdir(parents=True)
         (directory / MODEL_NAME).write_bytes(content)

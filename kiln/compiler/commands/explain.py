@@ -6,7 +6,9 @@ from pathlib import Path
 
 from kiln.compiler import check
 from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.analysis.loading import load_model
 from kiln.compiler.frontend.graph.model import Graph, Value
+from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition.dataflow import reads
 from kiln.compiler.measure.node_times import time_nodes
 from kiln.compiler.output.precision_section import with_precision
@@ -26,10 +28,8 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
     With `samples` it runs the original on them. This forks, so call it from a process without threads.
     """
     options = request.options
-    graph = check.load_observed_graph(model, request.shape_hints, options, samples)
+    graph, given = load_model(model, request, samples, check.observe_types)
     blocked = partition.blocklisted(graph, options)
-    given = check.read_samples(graph, samples)
-    graph = check.with_usual_sizes(graph, options, given)
     shares = _measured_shares(graph, model, options, given) if given else Shares(graph, {}, {})
     selection = precision.choose(graph, options, blocked, has_samples=bool(given), device=request.device)
     plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
@@ -58,7 +58,7 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
     return with_precision(foretold, selection, selection.as_run(selection.start, plan))
 
 
-def _measured_shares(graph: Graph, model: Path, options: Options, samples: Sequence[check.Case]) -> Shares:
+def _measured_shares(graph: Graph, model: Path, options: Options, samples: Sequence[Sample]) -> Shares:
     with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
         folder, threads = Path(scratch, "original"), options.threads or core_count()
         reference = check.run_reference(graph, model, folder, options, samples, threads, generates=False)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kiln.artifact import locate
 from kiln.base.errors import ArtifactError, InvalidTargetError, VerificationError
-from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
+from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.commands.verify import read_report, runnable_manifest
 from kiln.compiler.measure.kernel_times import step_seconds
 from kiln.compiler.measure.roofs import measure_roofs
@@ -37,9 +37,7 @@ class Profile(Record):
     peak_gflops: float
     memory_gigabytes_per_second: float
     kernels: tuple[KernelProfile, ...]  # the slowest first
-    onnxruntime_nodes: tuple[
-        FallbackNode, ...
-    ] = ()  # as the compile timed them in the original, slowest first
+    onnxruntime_nodes: tuple[FallbackNode, ...] = ()  # as timed in the original, the slowest first
 
 
 def profile_artifact(

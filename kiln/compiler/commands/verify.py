@@ -1,8 +1,11 @@
 """Recheck a finished artifact on this host: its checksums, its test vectors and its speed. Needs no TVM."""
 
 import platform
-from collections.abc import Iterator, Sequence
+import shutil
+import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Literal, TypeAlias
@@ -19,26 +22,21 @@ from kiln.base.errors import (
     VerificationError,
     quote,
 )
-from kiln.compiler.check import Case
-from kiln.compiler.check.compare import Difference, arrays_in
-from kiln.compiler.check.reference import LOAD_SECONDS, RUN_SECONDS
-from kiln.compiler.check.runner import Runner, runs_of_each_case
-from kiln.compiler.commands.verify_samples import check_samples
+from kiln.compiler.check import Case, Checker, Outcome, Reference, Tolerance, run_reference
+from kiln.compiler.check.cases.inputs import Feeds
+from kiln.compiler.check.judge.compare import Difference, arrays_in
+from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS, Runner, Tensors, runs_of_each_case
+from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.load.samples import read_samples
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
+from kiln.compiler.output.portable_check import Vector, replay
 from kiln.compiler.output.reporting import check_records, environment_record
-from kiln.compiler.output.vectors import Vector, read_usual_inputs, read_vectors
+from kiln.compiler.output.vectors import read_usual_inputs, read_vectors
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.spec.options import QUANTISED
 from kiln.spec.report import Check, Environment, Record, Report, ReportWarning
-from kiln.target import (
-    CPU,
-    Device,
-    can_run,
-    core_count,
-    joined_name,
-    outdated_driver,
-    processor_name,
-)
+from kiln.spec.request import CompileRequest
+from kiln.target import CPU, Device, Target, can_run, core_count, joined_name, outdated_driver, processor_name
 from kiln.target.gpu import CudaVersion
 
 _PATIENCE_SECONDS = LOAD_SECONDS + RUN_SECONDS
@@ -47,7 +45,7 @@ _FEWEST_RUNS, _ENOUGH_RUNS = 3, 41
 
 _DO_NOT_USE = "Do not use the artifact here; compile it on this host."
 
-_Verdict: TypeAlias = tuple[str, Difference]
+_Replayed: TypeAlias = list[tuple[str, str, Difference]]  # each output of each run, with its verdict
 
 
 class VectorResult(Record):
@@ -111,7 +109,7 @@ def verify_artifact(
         results = tuple(
             _measure(
                 Case(vector.folder.name, {}, vector.feeds),
-                max((difference.error for _, (_, difference) in verdicts), default=0.0),
+                max((difference.error for *_, difference in verdicts), default=0.0),
                 compiled,
                 original,
                 stopwatch,
@@ -172,35 +170,30 @@ def read_report(where: artifact.Artifact) -> Report:
 
 def _replay(
     runners: Sequence[Runner], vectors: Sequence[Vector], device: Device = CPU
-) -> list[list[tuple[str, _Verdict]]] | Failure:
-    """For each vector, the name of each output with its verdict, from every run."""
+) -> list[_Replayed] | Failure:
+    def run(runner: Runner, vector: Vector, feeds: Feeds) -> Tensors:
+        found = runner.run(feeds)
+        for name, expected in vector.outputs.items() if runner.library is None else ():
+            # With low_precision_io, the baseline still answers in float32.
+            if expected.dtype == np.float16 and isinstance(found.get(name), np.ndarray):
+                found[name] = found[name].astype(np.float16)
+        return found
 
-    def judged(runner: Runner, vector: Vector) -> Iterator[tuple[str, _Verdict]]:
-        found = runner.run(vector.feeds)
-        is_baseline = runner.library is None  # With low_precision_io, it still answers in float32.
-        for name, expected in vector.outputs.items():
-            actual = found.get(name)
-            if is_baseline and expected.dtype == np.float16 and isinstance(actual, np.ndarray):
-                actual = actual.astype(np.float16)
-            yield name, vector.allowances[name].judge(actual, expected)
-
-    def replay() -> list[list[tuple[str, _Verdict]]]:
-        runs = [*runners] * runs_of_each_case(device)
+    def replay_each() -> list[_Replayed]:
+        repeated = [*runners] * runs_of_each_case(device)
         _ = runners[0].session  # Even without vectors, it has to load.
-        return [[each for runner in runs for each in judged(runner, vector)] for vector in vectors]
+        return [replay(vector, [partial(run, each, vector) for each in repeated]) for vector in vectors]
 
-    return attempt(replay, _PATIENCE_SECONDS)
+    return attempt(replay_each, _PATIENCE_SECONDS)
 
 
-def _doubts(
-    vectors: Sequence[Vector], found: Sequence[Sequence[tuple[str, _Verdict]]]
-) -> list[ReportWarning]:
+def _doubts(vectors: Sequence[Vector], found: Sequence[_Replayed]) -> list[ReportWarning]:
     """Raises for a wrong output, and returns the reason why the vectors prove nothing, if there is one."""
     doubts = []
     for vector, verdicts in zip(vectors, found, strict=True):
-        for name, (verdict, difference) in verdicts:
+        for name, verdict, difference in verdicts:
             miss = f"{quote(name)} differs from the original's in {vector.folder.name}: {difference}."
-            if verdict == "wrong":
+            if verdict == "fail":
                 raise VerificationError(f"{miss} {_DO_NOT_USE}")
             if verdict == "unproved":
                 message = f"{miss} The model amplifies rounding, so this does not show a fault."
@@ -212,7 +205,7 @@ def _check_samples(
     where: artifact.Artifact, report: Report, baseline: Path, samples: Sequence[Path], threads: int
 ) -> tuple[tuple[Check, ...], list[ReportWarning]]:
     """Raises for a wrong output, and returns the comparisons with any doubt about them."""
-    reference, outcome = check_samples(where, report, baseline, samples, threads)
+    reference, outcome = _compare_on_samples(where, report, baseline, samples, threads)
     if outcome.code == "run_failed":
         raise VerificationError(f"The artifact does not answer the samples: {outcome.fault}.")
     if outcome.fault and outcome.comparable:
@@ -228,6 +221,41 @@ def _check_samples(
     return tuple(check_records(reference, outcome)), doubts
 
 
+def _compare_on_samples(
+    where: artifact.Artifact, report: Report, baseline: Path, paths: Sequence[Path], threads: int
+) -> tuple[Reference, Outcome]:
+    """With the original on the caller's inputs, as a compile does."""
+    names = [tensor.name for tensor in report.outputs]
+    precision = report.precision.name if report.precision and report.precision.nodes else "fp32"
+    options: dict[str, object] = {"constants": report.constants}
+    if report.precision and report.precision.low_precision_io:
+        options |= {"precision": report.precision.name, "low_precision_io": True}
+    request = CompileRequest.parse(None, None, options)
+    graph = load_graph(baseline, request.shape_hints, request.options)
+    if [value.name for value in graph.outputs] != names:  # The compile chose its own.
+        request = CompileRequest.parse(None, None, options | {"outputs": names})
+        graph = load_graph(baseline, request.shape_hints, request.options)
+    samples = read_samples(graph, paths)
+    with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
+        folder = Path(scratch, "original")
+        reference = run_reference(graph, baseline, folder, request.options, samples, threads, generates=False)
+        directory = where.directory
+        if reference.original.is_random:  # A seeded model is written beside the artifact's own.
+            directory = shutil.copytree(directory, Path(scratch, "artifact"), copy_function=shutil.copyfile)
+            directory.chmod(0o700)
+        levels = tuple(level.target for level in report.levels if can_run(Target.named(level.target)))
+        checker = Checker(
+            graph,
+            reference,
+            Tolerance(report.rtol, report.atol, precision),
+            frozenset(names if precision != "fp32" else ()),
+            device=Target.named(str(report.target)).device,
+            levels=levels or ("",),
+            artifact_name=where.name,
+        )
+        return reference, checker.model(directory)
+
+
 def _check_baseline(original: Runner, vectors: Sequence[Vector], report: Report) -> list[ReportWarning]:
     found = _replay([original], vectors)
     if isinstance(found, Failure):
@@ -237,8 +265,8 @@ def _check_baseline(original: Runner, vectors: Sequence[Vector], report: Report)
         )
     # Outside the calibrated ranges, a quantised model's values say nothing of the original's.
     is_quantised = bool(report.precision and report.precision.name in QUANTISED and report.precision.nodes)
-    verdicts = [verdict for each in found for _, verdict in each]
-    if all(verdict != "wrong" or (is_quantised and not each.misfit) for verdict, each in verdicts):
+    verdicts = [(verdict, difference) for each in found for _, verdict, difference in each]
+    if all(verdict != "fail" or (is_quantised and not each.misfit) for verdict, each in verdicts):
         return []
     message = "The baseline's outputs differ from the test vectors, so it may not be the compiled model."
     return [ReportWarning(code="baseline_differs", message=message)]

@@ -258,3 +258,4 @@ class Program:
     ops: tuple[Op, ...]
     requirements: tuple[Requirement, ...]
     origins: Mapping[Tensor, str]  # the name of the node that each op came from, for the report
+    new_tokens: Symbol | None = None  # in a decoder: 1 while decoding, and more in prefill

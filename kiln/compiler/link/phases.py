@@ -11,9 +11,9 @@ from dataclasses import replace
 from kiln.compiler.fusion.fused import Repetition, Schedule
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.dims import Dim, Symbol
+from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Tensor
-from kiln.compiler.ir.program import BlockMatMul, MatMul, Program
+from kiln.compiler.ir.program import Program
 
 USUAL_PROMPT = 256  # where the usual call is a step
 # If the phases pack more than this share of the weights differently, the second is not worth its size.
@@ -23,7 +23,7 @@ MOST_GROWTH = 0.05
 def schedule_phases(
     program: Program, tuning: Tuning, schedule: Callable[[Program, Tuning], Schedule]
 ) -> Schedule:
-    tokens = new_tokens(program)
+    tokens = program.new_tokens
     if tokens is None or "phases" in tuning.disabled_passes:
         return schedule(program, tuning)
     usual = tuning.usual[tokens]
@@ -35,23 +35,6 @@ def schedule_phases(
     return (
         both if _weights(both) <= (1 + MOST_GROWTH) * _weights(prefill) + 4096 else schedule(program, tuning)
     )
-
-
-def new_tokens(program: Program) -> Symbol | None:
-    """The size that may be 1 or more among the rows of the products, if the program has a cache of keys.
-
-    That is an input of [batch, heads, length, width] with another length than the new tokens'.
-    """
-    caches = [x.shape for x in program.inputs.values() if x.rank == 4 and isinstance(x.shape[1], int)]
-    weighted = (op for op in program.ops if isinstance(op, BlockMatMul) or _has_weights(op))
-    rows = {dims.as_atom(op.output.shape[-2]) for op in weighted if op.output.rank == 3}
-    rows -= {dims.as_atom(size) for shape in caches for size in shape}
-    found = [size for size in rows if isinstance(size, Symbol) and size.low <= 1 < size.high]
-    return found[0] if caches and len(found) == 1 else None
-
-
-def _has_weights(op: object) -> bool:
-    return isinstance(op, MatMul) and op.right.data is not None
 
 
 def _either(is_first: Dim, first: Schedule, second: Schedule) -> Schedule:

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE, Artifact
-from kiln.compiler.check.inputs import Feeds
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.cases.inputs import Feeds
+from kiln.compiler.check.original.runner import Runner
 
 _MOST_RUNS = 200
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kiln.compiler.check import variants
-from kiln.compiler.check.reference import Reference
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.original import variants
+from kiln.compiler.check.original.reference import Reference
+from kiln.compiler.check.original.runner import Runner
 from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.partition.dataflow import writes
 from kiln.compiler.support.disposable import Failure, attempt
@@ -38,9 +38,10 @@ def time_nodes(graph: Graph, reference: Reference) -> dict[Node, float]:
 
 def _last_run(reference: Reference, *, optimize: bool) -> list[dict[str, Any]]:
     """The events of its nodes. The first run allocates, so it counts only if there is no time for another."""
-    model = variants.save_in(reference.directory, variants.load(reference.directory))
-    with tempfile.TemporaryDirectory(dir=reference.directory) as folder:
-        runner = Runner(model, reference.threads, optimize=optimize, profile=Path(folder, "profile"))
+    directory = reference.original.directory
+    model = variants.save_in(directory, variants.load(directory))
+    with tempfile.TemporaryDirectory(dir=directory) as folder:
+        runner = Runner(model, reference.original.threads, optimize=optimize, profile=Path(folder, "profile"))
         run = runner.bound(reference.answers[0].case.feeds)
         deadline = time.monotonic() + _SECONDS
         for _ in range(_MOST_RUNS):

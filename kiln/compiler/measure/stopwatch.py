@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Literal, TypeAlias
 
-from kiln.compiler.check.cases import Case
+from kiln.compiler.check.cases.inputs import Case
 from kiln.spec.report import Timing
 
 Side: TypeAlias = Literal["original", "compiled"]

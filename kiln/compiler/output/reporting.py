@@ -13,7 +13,7 @@ from kiln.compiler.frontend.ort.sessions import has_provider
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
-from kiln.compiler.measure.throughput import throughput
+from kiln.compiler.measure.races import throughput
 from kiln.compiler.output.shares import Shares, root_causes
 from kiln.compiler.search.building import Built
 from kiln.compiler.search.evaluation import Result
@@ -61,7 +61,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
         checks=tuple(check_records(reference, result.whole)),
         timings=tuple(result.timings),
         throughput=throughput(graph, result.timings),
-        environment=environment_record(reference.threads, result.builder.target),
+        environment=environment_record(result.builder.threads, result.builder.target),
         stages=stages,
     )
 
@@ -104,7 +104,7 @@ def _levels(result: Result) -> Iterator[report.Level]:
     for level in result.builder.targets:
         yield report.Level(
             target=level.name,
-            verified=result.verified != "no" and level.name in result.checker.reference.levels,
+            verified=result.verified != "no" and level.name in result.checker.levels,
         )
 
 

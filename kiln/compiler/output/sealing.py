@@ -1,21 +1,16 @@
 """Turn a build that has passed into the artifact: gather its files, and add the report and the manifest."""
 
 import shutil
-from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any
-
-import numpy as np
+from pathlib import Path
 
 from kiln import artifact
 from kiln.base.versions import package_version
-from kiln.compiler.check import compare
-from kiln.compiler.check.case_sizes import input_symbols
+from kiln.compiler.check.judge import compare
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.ir import dims
+from kiln.compiler.output import portable_check
 from kiln.compiler.output.requirements import host_requirements
 from kiln.compiler.output.triton import triton_config
-from kiln.compiler.output.vectors import Vector
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.spec.report import Report
 
@@ -33,18 +28,10 @@ def gather(built: Built, directory: Path, name: str | None) -> None:
         data.rename(directory / artifact.DATA_FILE)  # The model knows it by the name that `seal` gives back.
 
 
-def add_portable_check(vectors: Sequence[Vector], usual: Mapping[str, Any] | None, directory: Path) -> None:
-    """A GPU host seldom has Kiln, so the artifact brings its own check, with vectors that numpy reads."""
-    shutil.copyfile(Path(__file__).with_name("portable_check.py"), directory / "check.py")
+def add_portable_check(directory: Path) -> None:
+    """A GPU host seldom has Kiln, so the artifact brings what replays its test vectors."""
+    shutil.copyfile(portable_check.__file__, directory / "check.py")
     shutil.copyfile(compare.__file__, directory / "compare.py")
-    if usual is not None and all(vector.feeds is not usual for vector in vectors):
-        vectors = [*vectors, Vector(PurePosixPath(), usual, {}, {})]  # to be timed, though not compared
-    for number, vector in enumerate(vectors):
-        arrays = {f"in:{name}": array for name, array in vector.feeds.items()}
-        arrays |= {f"out:{name}": array for name, array in vector.outputs.items()}
-        if all(array.dtype != object for array in arrays.values()):
-            np.savez(directory / f"check_{number}.npz", allow_pickle=False, **arrays)
-            (directory / f"check_{number}.json").write_bytes(vector.allowances_json)
 
 
 def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Path) -> None:
@@ -57,7 +44,7 @@ def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Pat
             max=symbol.high if symbol.high < dims.LARGEST_SIZE else None,
             multiple=symbol.step,
         )
-        for symbol in input_symbols(graph)
+        for symbol in graph.input_symbols
     }
     (directory / artifact.REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     shutil.copyfile(_HOOK, directory / artifact.HOOK_FILE)

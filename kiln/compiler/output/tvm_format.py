@@ -9,7 +9,7 @@ from typing import Any
 from kiln.artifact import TVM_MODULE_FILE
 from kiln.base.errors import CompileError, NotFullyCompiledError, VerificationError, quote
 from kiln.compiler.check import Checker
-from kiln.compiler.check.inputs import Feeds
+from kiln.compiler.check.cases.inputs import Feeds
 from kiln.compiler.frontend import lower
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.ir.expr import DTYPES, Tensor

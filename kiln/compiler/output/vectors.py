@@ -1,10 +1,9 @@
 """The test vectors in an artifact: which cases ship, with what allowance, and how they are read back."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path, PurePosixPath
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,24 @@ import onnx
 from pydantic_core import to_json
 
 from kiln.artifact import Artifact
-from kiln.base.errors import ArtifactError, quote
+from kiln.base.errors import ArtifactError
 from kiln.compiler.check import Checker, Outcome
-from kiln.compiler.check.compare import NOISE_MARGIN, Allowance, Difference, Scales, Tolerance, sample
-from kiln.compiler.check.decoders import InPlace, find_decoder
-from kiln.compiler.check.noise import overwhelms
-from kiln.compiler.check.reference import Answer, Reference
+from kiln.compiler.check.cases.inputs import InPlace
+from kiln.compiler.check.judge.compare import NOISE_MARGIN, Allowance, Difference, Scales, Tolerance, sample
+from kiln.compiler.check.judge.noise import overwhelms
+from kiln.compiler.check.original.reference import Answer, Reference
+from kiln.compiler.frontend.analysis.decoders import find_decoder
+from kiln.compiler.output.portable_check import (
+    ALLOWANCES_FILE,
+    SAMPLED_FOLDER,
+    USUAL_INPUTS_FOLDER,
+    VECTORS_FOLDER,
+    Vector,
+    read_tensors,
+    read_vectors_in,
+)
 from kiln.spec.options import QUANTISED
 from kiln.spec.report import Report
-
-VECTORS_FOLDER = "test_vectors"  # in the layout of ONNX's own test data, which its tools read
-SAMPLED_FOLDER = "sampled_vectors"  # apart, as those tools would take a sample for the whole output
-USUAL_INPUTS_FOLDER = "usual_inputs"  # for kiln profile and kiln verify
-ALLOWANCES_FILE = "allowances.json"
 
 _SMALL_VECTOR_BYTES, _LARGEST_VECTOR_BYTES = 1 << 20, 32 << 20
 _LARGE_INPUT_BYTES = 8 << 20  # beyond the usual shape
@@ -33,20 +37,7 @@ _SAMPLED_VALUES, _FEWEST_SAMPLED_VALUES = 1 << 15, 1 << 10  # of an output
 _MOST_FULL_SAMPLES = 4  # More outputs than this, as a decoder has, share their values.
 
 
-@dataclass(frozen=True)
-class Vector:
-    folder: PurePosixPath
-    feeds: Mapping[str, np.ndarray]
-    outputs: Mapping[str, np.ndarray]  # the original's, or a sample of them
-    allowances: Mapping[str, Allowance]
-
-    @property
-    def allowances_json(self) -> bytes:
-        fields = {name: asdict(allowance) for name, allowance in self.allowances.items()}
-        return to_json(fields, inf_nan_mode="strings")
-
-
-def choose_vectors(checker: Checker, outcome: Outcome | None) -> list[Vector]:
+def _choose_vectors(checker: Checker, outcome: Outcome | None) -> list[Vector]:
     """A few small cases whole, and a sample of the outputs of the usual and the largest."""
     answers = checker.reference.answers
     sizes = _shippable(checker.reference)
@@ -76,7 +67,7 @@ def choose_vectors(checker: Checker, outcome: Outcome | None) -> list[Vector]:
             name: _allowance(array, outputs[name], checker.tolerance_of(name), known.get(name, Difference()))
             for name, array in answer.outputs.items()
         }
-        return Vector(PurePosixPath(folder), answer.case.feeds, outputs, allowances)
+        return Vector(Path(folder), answer.case.feeds, outputs, allowances)
 
     return [
         *(vector(f"{VECTORS_FOLDER}/test_data_set_{nth}", number) for nth, number in enumerate(whole)),
@@ -89,13 +80,13 @@ def _shippable(reference: Reference) -> dict[int, float]:
 
     def is_evidence(answer: Answer) -> bool:
         case, outputs = answer.case, answer.outputs.values()
-        if isinstance(case.feeds, InPlace):  # A plain call leaves other values in a cache's unused slots.
+        if isinstance(case.feeds, InPlace):  # An ordinary call leaves other values in a cache's unused slots.
             return False
         return not (case.is_sample or case.is_hard or case.label == "empty") and any(a.size for a in outputs)
 
     return {
         number: size
-        for number, answer in enumerate(() if reference.is_random else reference.answers)
+        for number, answer in enumerate(() if reference.original.is_random else reference.answers)
         if (size := _bytes(answer.case.feeds) + _bytes(answer.outputs)) < math.inf and is_evidence(answer)
     }
 
@@ -123,20 +114,16 @@ def _allowance(whole: np.ndarray, kept: np.ndarray, tolerance: Tolerance, noise:
     return Allowance(whole.shape, tolerance, peak, noise)
 
 
-def usual_inputs(reference: Reference) -> Mapping[str, np.ndarray] | None:
-    """None if they may not ship."""
-    if reference.answers and not (usual := reference.answers[0].case).is_sample:
-        return usual.feeds if _bytes(usual.feeds) <= _LARGEST_VECTOR_BYTES else None
-    return None
-
-
-def write_vectors(vectors: Iterable[Vector], usual: Mapping[str, np.ndarray] | None, directory: Path) -> None:
-    for vector in vectors:
+def write_vectors(checker: Checker, outcome: Outcome | None, directory: Path) -> None:
+    """With the inputs of the usual shape, if they may ship."""
+    for vector in _choose_vectors(checker, outcome):
         _save(vector.feeds, directory / vector.folder, "input")
         _save(vector.outputs, directory / vector.folder, "output")
-        (directory / vector.folder / ALLOWANCES_FILE).write_bytes(vector.allowances_json)
-    if usual is not None:
-        _save(usual, directory / USUAL_INPUTS_FOLDER, "input")
+        fields = {name: asdict(allowance) for name, allowance in vector.allowances.items()}
+        (directory / vector.folder / ALLOWANCES_FILE).write_bytes(to_json(fields, inf_nan_mode="strings"))
+    for usual in checker.reference.answers[:1]:
+        if not usual.case.is_sample and _bytes(usual.case.feeds) <= _LARGEST_VECTOR_BYTES:
+            _save(usual.case.feeds, directory / USUAL_INPUTS_FOLDER, "input")
 
 
 def _save(tensors: Mapping[str, np.ndarray], folder: Path, role: str) -> None:
@@ -145,42 +132,22 @@ def _save(tensors: Mapping[str, np.ndarray], folder: Path, role: str) -> None:
         onnx.save_tensor(onnx.numpy_helper.from_array(array, name), folder / f"{role}_{position}.pb")
 
 
-def _load(paths: Iterable[Path]) -> dict[str, np.ndarray]:
-    return {proto.name: onnx.numpy_helper.to_array(proto) for proto in map(onnx.load_tensor, paths)}
-
-
 def read_usual_inputs(artifact: Artifact) -> dict[str, np.ndarray] | None:
-    paths = list((artifact / USUAL_INPUTS_FOLDER).glob("*.pb"))
-    return _load(paths) if paths else None
+    return read_tensors((artifact / USUAL_INPUTS_FOLDER).glob("*.pb"), "input") or None
 
 
 def read_vectors(artifact: Artifact, listed: Iterable[str], report: Report) -> list[Vector]:
     """Only from the files that the manifest lists: no checksum vouches for others."""
-    directory = artifact.directory
-    paths = list(map(PurePosixPath, listed))
-
-    def read(folder: PurePosixPath) -> Vector:
-        feeds, outputs = (
-            _load(directory / path for path in paths if path.parent == folder and path.match(f"{role}_*.pb"))
-            for role in ("input", "output")
-        )
-        if (stored := folder / ALLOWANCES_FILE) not in paths:
-            return Vector(folder, feeds, outputs, _allowances_in_report(report, feeds, outputs))
-        try:
-            fields = json.loads((directory / stored).read_bytes())
-            return Vector(
-                folder, feeds, outputs, {name: Allowance.from_json(fields[name]) for name in outputs}
-            )
-        except (ValueError, KeyError, TypeError) as error:
-            raise ArtifactError(f"{quote(str(stored))} cannot be read ({error!r}). Upgrade Kiln.") from None
-
-    def is_vector(path: PurePosixPath, kind: str) -> bool:
-        return path.match("*/*/*.pb") and path.parts[0] == (artifact / kind).name
-
+    files, kinds = [artifact.directory / path for path in listed], (VECTORS_FOLDER, SAMPLED_FOLDER)
+    try:
+        found = [
+            each for kind in kinds for each in read_vectors_in(artifact / kind, files, Allowance.from_json)
+        ]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ArtifactError(f"The test vectors cannot be read ({error!r}). Upgrade Kiln.") from None
     return [
-        read(folder)
-        for kind in (VECTORS_FOLDER, SAMPLED_FOLDER)
-        for folder in sorted({path.parent for path in paths if is_vector(path, kind)})
+        replace(each, allowances=each.allowances or _allowances_in_report(report, each.feeds, each.outputs))
+        for each in found
     ]
 
 

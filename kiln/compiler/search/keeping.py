@@ -9,8 +9,8 @@ from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.measure import races
 from kiln.compiler.measure.node_times import time_nodes
+from kiln.compiler.measure.races import throughput
 from kiln.compiler.measure.stopwatch import LEAST_SPEEDUP
-from kiln.compiler.measure.throughput import throughput
 from kiln.compiler.search.evaluation import Result
 from kiln.spec.options import QUANTISED
 from kiln.spec.report import Timing
@@ -20,14 +20,14 @@ log = logging.getLogger("kiln")
 
 
 def timed(result: Result) -> Result:
-    reference, built, stopwatch = result.checker.reference, result.built, result.builder.stopwatch
+    checker, built, stopwatch = result.checker, result.built, result.builder.stopwatch
     if not result.plan.groups and result.builder.options.precision not in QUANTISED:  # It is the original.
         return result
-    device = reference.device if result.plan.groups else CPU  # With nothing compiled, it is a CPU model.
-    timings = races.time_model(reference, built.directory, stopwatch, baseline_on=device)
+    device = checker.device if result.plan.groups else CPU  # With nothing compiled, it is a CPU model.
+    timings = races.time_model(checker, built.directory, stopwatch, baseline_on=device)
     if not result.plan.reasons:  # One partition is the whole model.
         return replace(result, timings=timings, partition_timings=timings[:1])
-    by_partition = races.time_partitions(reference, built.directory, built.edges, stopwatch)
+    by_partition = races.time_partitions(checker, built.directory, built.edges, stopwatch)
     return replace(result, timings=timings, partition_timings=by_partition)
 
 
@@ -87,7 +87,7 @@ def _deciding_speedup(result: Result) -> tuple[float, str | None]:
 def _time_again(result: Result, numbers: Sequence[int]) -> Sequence[Timing | None]:
     built, stopwatch = result.built, result.builder.stopwatch
     edges = [built.edges[number] for number in numbers]
-    return races.time_partitions(result.checker.reference, built.directory, edges, stopwatch)
+    return races.time_partitions(result.checker, built.directory, edges, stopwatch)
 
 
 def _relative_speed(timing: Timing) -> str:

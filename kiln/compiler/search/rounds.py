@@ -9,11 +9,13 @@ from pathlib import Path
 
 from kiln.base.errors import NotFullyCompiledError, quote
 from kiln.compiler import check
-from kiln.compiler.check import Case, Checker, Tolerance
-from kiln.compiler.check.coverage import never_entered, never_exercised
+from kiln.compiler.check import Checker, Tolerance
+from kiln.compiler.check.original.observation import never_entered, never_exercised
 from kiln.compiler.frontend import partition
+from kiln.compiler.frontend.analysis.sizes import with_usual_sizes
 from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.frontend.partition.verdicts import NOT_ENTERED
 from kiln.compiler.measure.races import FailedWhileTimedError
@@ -46,7 +48,7 @@ class Search:
 
     original: Evaluator
     hints: ShapeHints
-    samples: Sequence[Case]
+    samples: Sequence[Sample]
     stage: StageClock
 
     def __post_init__(self) -> None:
@@ -109,20 +111,20 @@ class Search:
                 return quantised
             self._copy, lineage = quantised
             graph = load_graph(self._copy, self.hints, self._options, lineage)
-            graph = check.with_usual_sizes(graph, self._options, self.samples)
+            graph = with_usual_sizes(graph, self._options, self.samples)
         with self.stage("reference"), self._stopwatch.sharing():
             return self._evaluator_of_copy(graph, self._copy)
 
     def _evaluator_of_copy(self, graph: Graph, model: Path) -> Evaluator:
-        builder, fp32 = self.original.builder, self.original.checker.reference
+        builder, fp32 = self.original.builder, self.original.checker
         folder = model.parent / "reference"
         reference = check.run_reference(graph, model, folder, self._options, self.samples, builder.threads)
         reference = check.measure_sizes(graph, reference)
         graph = check.with_measured_sizes(graph, reference)
-        reference = replace(reference, rival=fp32.rival, device=fp32.device, levels=fp32.levels)
+        reference = replace(reference, baseline=fp32.reference.baseline)
         by_name = {node.name: why for node, why in self.original.blocked.items()}
         blocked = {node: by_name[node.name] for node in graph.nodes if node.name in by_name}
-        checker = Checker(graph, reference, Tolerance())
+        checker = Checker(graph, reference, Tolerance(), device=fp32.device, levels=fp32.levels)
         return Evaluator(replace(builder, graph=graph), checker, self.original.selection, blocked)
 
     def _verdicts(self, evaluator: Evaluator) -> dict[Node, Reason]:

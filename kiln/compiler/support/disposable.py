@@ -31,11 +31,15 @@ _PR_SET_PDEATHSIG = 1
 _LONGEST_MESSAGE = 600
 
 
+class UnusableGpuError(Exception):
+    """The driver or the device is at fault, and not the work."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """Why a piece of work gave no result. A `disk` failure is the host's fault, and is raised."""
 
-    kind: Literal["error", "crash", "timeout", "disk"]
+    kind: Literal["error", "memory", "gpu", "crash", "timeout", "disk"]
     message: str
     trace: str = ""
 
@@ -165,5 +169,8 @@ def _serve(work: Callable[[Item], Result], items: Sequence[Item], sender: Connec
 def _describe(error: Exception) -> Failure:
     if isinstance(error, OSError) and error.errno in DISK_ERRORS:
         return Failure("disk", error.strerror or "")
+    if isinstance(error, UnusableGpuError):
+        return Failure("gpu", " ".join(str(error).split()))
     message = " ".join(f"{type(error).__name__}: {error}".split())
-    return Failure("error", message[:_LONGEST_MESSAGE], "".join(traceback.format_exception(error)))
+    trace = "".join(traceback.format_exception(error))
+    return Failure("memory" if isinstance(error, MemoryError) else "error", message[:_LONGEST_MESSAGE], trace)

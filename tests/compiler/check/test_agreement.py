@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kiln.compiler.check.agreement import Agreement
+from kiln.compiler.check.judge.agreement import Agreement
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,14 @@ import numpy as np
 import onnx
 import pytest
 
-from kiln.base.errors import InvalidOptionsError, InvalidSamplesError
+from kiln.base.errors import CompileError, InvalidOptionsError, InvalidSamplesError
 from kiln.compiler import check
-from kiln.compiler.check import Case, case_sizes
-from kiln.compiler.check.inputs import InputGenerator
+from kiln.compiler.check import Case
+from kiln.compiler.check.cases.inputs import InputGenerator
+from kiln.compiler.check.cases.sizes import MOST_ELEMENTS, generated_sizes
+from kiln.compiler.frontend.analysis.sizes import with_usual_sizes
 from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.load.samples import read_samples
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.spec.request import CompileRequest
 from tests.support import model
@@ -25,7 +28,7 @@ def loaded(tmp_path, text=ENCODER, hints=None, **options):
 
 
 def reference(tmp_path, graph, options, samples=()):
-    graph = check.with_usual_sizes(graph, options, samples)
+    graph = with_usual_sizes(graph, options, samples)
     return check.run_reference(graph, tmp_path / "m.onnx", tmp_path / "original", options, samples, 1)
 
 
@@ -48,8 +51,17 @@ def test_the_hard_styles_have_equal_operands_constant_rows_and_a_row_masked_whol
     assert not constant["m"][0].any() and constant["m"][1:].any()
 
 
+def test_an_original_that_cannot_allocate_is_out_of_memory(tmp_path):
+    text = """g (uint8[1] x) => (float y) <int64[1] huge = {1000000000000000}, int64[1] one = {1}> {
+        n = Cast <to = 7> (x)  m = Max (n, one)  size = Mul (m, huge)
+        all = ConstantOfShape (size)  y = ReduceSum <keepdims = 0> (all) }"""
+    with pytest.raises(CompileError) as raised:
+        reference(tmp_path, *loaded(tmp_path, text))
+    assert raised.value.code == "out_of_memory"
+
+
 def test_a_hard_case_on_which_the_original_never_ends_is_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("kiln.compiler.check.reference.HARD_CASE_SECONDS", 1)
+    monkeypatch.setattr("kiln.compiler.check.original.answering.HARD_CASE_SECONDS", 1)
     text = """g (float[3, 8] x) => (float[3, 8] y) <bool yes = {1}, float one = {1}> {
         a = Abs (x)
         y = Loop (, yes, a) <body = b (int64 i, bool c, float[3, 8] v) => (bool again, float[3, 8] w) {
@@ -70,8 +82,8 @@ def test_a_range_is_checked_at_its_ends_and_at_an_awkward_size(tmp_path):
 
 def test_the_largest_shape_stays_within_the_memory_budget(tmp_path):
     graph, _ = loaded(tmp_path, hints="batch=1..1000000,seq=1..1000000")
-    batch, sequence = case_sizes.generated_sizes(graph)["largest"][0].values()
-    assert case_sizes.MOST_ELEMENTS / 8 < batch * sequence <= case_sizes.MOST_ELEMENTS
+    batch, sequence = generated_sizes(graph)["largest"][0].values()
+    assert MOST_ELEMENTS / 8 < batch * sequence <= MOST_ELEMENTS
 
 
 def test_generated_sizes_satisfy_the_graphs_equalities(tmp_path):
@@ -106,8 +118,8 @@ def test_the_median_sample_is_the_usual_shape(tmp_path):
     for path in paths:
         shape = (1, int(path.stem))
         np.savez(path, ids=np.zeros(shape, np.int32), attention_mask=np.ones(shape))
-    samples = check.read_samples(graph, paths)
-    assert "'seq': 7" in check.with_usual_sizes(graph, options, samples).warnings[0].message
+    samples = read_samples(graph, paths)
+    assert "'seq': 7" in with_usual_sizes(graph, options, samples).warnings[0].message
     first = reference(tmp_path, graph, options, samples).answers[0].case
     assert (first.label, first.dimensions) == ("sample 3", {"batch": 1, "seq": 7})
 
@@ -128,7 +140,7 @@ def test_a_bad_sample_is_named(tmp_path, arrays, message):
     graph, options = loaded(tmp_path)
     np.savez(tmp_path / "sample.npz", **arrays)
     with pytest.raises(InvalidSamplesError, match=message):
-        reference(tmp_path, graph, options, check.read_samples(graph, [tmp_path / "sample.npz"]))
+        reference(tmp_path, graph, options, read_samples(graph, [tmp_path / "sample.npz"]))
 
 
 def test_timing_alternates_the_order_and_takes_the_median_ratio():

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from kiln.compiler.check import Tolerance
-from kiln.compiler.check import compare as rule
-from kiln.compiler.check.compare import Allowance, Difference, compare
-from kiln.compiler.check.noise import overwhelms, pooled
+from kiln.compiler.check.judge import compare as rule
+from kiln.compiler.check.judge.compare import Allowance, Difference, compare, judge
+from kiln.compiler.check.judge.noise import overwhelms, pooled
 from tests.support.graphs import normal
 
 LOWEST = np.finfo(np.float32).min
@@ -115,8 +115,25 @@ def test_noise_that_would_pass_zeros_overwhelms():
 
 
 @pytest.mark.parametrize(
-    ("factor", "verdict"), [(1, "right"), (-1, "unproved"), (0, "wrong"), (np.nan, "wrong")]
+    ("factor", "verdict"), [(1, "pass"), (-1, "unproved"), (0, "fail"), (np.nan, "fail")]
 )
 def test_rounding_explains_neither_nan_nor_zeros(factor, verdict):
     expected = normal(100)
     assert Allowance([100], is_comparable=False).judge(expected * factor, expected)[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("error", "noise", "verdict"),
+    [
+        (0, None, "pass"),
+        (0.02, 0.01, "pass"),
+        (0.2, 0.01, "fail"),
+        (0.02, 0, "fail"),
+        (0.02, None, "unproved"),
+    ],
+)
+def test_a_verdict_follows_from_the_difference_and_the_noise(error, noise, verdict):
+    def off_by(share):
+        return compare(np.full(8, 1 + share, np.float32), np.ones(8, np.float32), Tolerance())
+
+    assert judge(off_by(error), None if noise is None else off_by(noise)) == verdict

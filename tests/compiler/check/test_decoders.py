@@ -9,8 +9,8 @@ import pytest
 
 from kiln.cli.summary import summary_rows
 from kiln.compiler.check import Checker, Tolerance, run_reference
-from kiln.compiler.check.decoders import InPlace
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.cases.inputs import InPlace
+from kiln.compiler.check.original.runner import Runner
 from kiln.compiler.frontend.load import load_graph
 from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model

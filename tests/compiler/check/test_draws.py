@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kiln.compiler.check import draws
+from kiln.compiler.check.original import draws
 from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import model
 

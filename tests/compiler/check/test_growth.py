@@ -5,8 +5,10 @@ import onnx
 import pytest
 
 from kiln.compiler import check
-from kiln.compiler.check import growth
+from kiln.compiler.check.original import growth
+from kiln.compiler.frontend.analysis.sizes import with_usual_sizes
 from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.load.samples import read_samples
 from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
@@ -24,8 +26,8 @@ def checked(tmp_path, text, hints=None, sample=None):
     graph = load_graph(tmp_path / "m.onnx", request.shape_hints, request.options)
     if sample is not None:
         np.savez(tmp_path / "sample.npz", x=sample)
-    samples = check.read_samples(graph, [] if sample is None else [tmp_path / "sample.npz"])
-    graph = check.with_usual_sizes(graph, request.options, samples)
+    samples = read_samples(graph, [] if sample is None else [tmp_path / "sample.npz"])
+    graph = with_usual_sizes(graph, request.options, samples)
     found = check.run_reference(graph, tmp_path / "m.onnx", tmp_path / "ref", request.options, samples, 1)
     found = check.measure_sizes(graph, found)
     return check.with_measured_sizes(graph, found), {each.case.label: each.case for each in found.answers}
@@ -55,8 +57,8 @@ def test_a_run_that_never_ends_is_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(growth, "FULL_BUDGET", growth.Budget(0.02, 1 << 30))
     monkeypatch.setattr(growth, "SMALL_BUDGET", growth.Budget(0.02, 1 << 30))
     # The search for a case that enters the body finds the endless run too, and has limits of its own.
-    monkeypatch.setattr("kiln.compiler.check.body_cases._SEARCH_SECONDS", 2.0)
-    monkeypatch.setattr("kiln.compiler.check.body_cases._CASE_SECONDS", 2.0)
+    monkeypatch.setattr("kiln.compiler.check.original.bodies._SEARCH_SECONDS", 2.0)
+    monkeypatch.setattr("kiln.compiler.check.original.bodies._CASE_SECONDS", 2.0)
     text = """g (float[1, seq] x) => (float[1, seq] y) <int64 most = {40}> {
         n = Size (x)  long = Greater (n, most)
         y = Loop (, long, x) <body = b (int64 i, bool c, float[1, seq] v) => (bool again, float[1, seq] w) {

@@ -69,12 +69,13 @@ def check(tmp_path_factory):
     request = CompileRequest.parse(HINTS)
     graph = load_graph(right.original, request.shape_hints, request.options)
     reference = run_reference(graph, right.original, folder / "original", request.options, (), 1)
+    checker = Checker(graph, reference, Tolerance())
 
     def load(names):
-        ours, broken = (reference.artifact_runner(each.dir) for each in (right, wrong))
+        ours, broken = (checker.artifact_runner(each.dir) for each in (right, wrong))
         return lambda feeds: ours.run(feeds) | {n: y for n, y in broken.run(feeds).items() if n in names}
 
-    return lambda *names: Checker(graph, reference, Tolerance()).outputs_of(lambda: load(names))
+    return lambda *names: checker.outputs_of(lambda: load(names))
 
 
 def test_the_right_kernels_pass_without_an_allowance(check):

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from kiln.compiler import check
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.original.runner import Runner
 from kiln.compiler.frontend.load import load_graph
 from kiln.spec.options import Options
 from tests.support import model

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx
 
-from kiln.compiler.check import load_observed_graph
-from kiln.spec.options import Options
+from kiln.compiler.check import observe_types
+from kiln.compiler.frontend.analysis.loading import load_model
+from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, model
 from tests.support.graphs import normal
 
@@ -33,5 +34,5 @@ def test_a_rank_that_calls_can_change_is_not_taken_from_runs(tmp_path):
         y = Relu(inverse)
     }"""
     onnx.save(model(text), tmp_path / "model.onnx")
-    graph = load_observed_graph(tmp_path / "model.onnx", {}, Options())
+    graph, _ = load_model(tmp_path / "model.onnx", CompileRequest.parse(), (), observe_types)
     assert graph.outputs[0].shape is None

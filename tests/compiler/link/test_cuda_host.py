@@ -27,6 +27,7 @@ from kiln.compiler.backends import cuda
 from kiln.compiler.commands.profile import profile_artifact
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.link.toolchain import HOST_SOURCES
+from kiln.compiler.output.portable_check import read_tensor
 from kiln.compiler.search import autotuning
 from kiln.compiler.support import nvcc
 from kiln.target import gpu
@@ -171,8 +172,8 @@ def test_an_artifact_is_timed_profiled_and_checked_by_itself(tmp_path):
 
         command = [sys.executable, "-I", artifact.dir / "check.py", artifact.original]
         assert "; right; artifact" in subprocess.check_output(command, text=True)
-        arrays = np.load(artifact.dir / "check_0.npz")
-        np.savez(artifact.dir / "check_0.npz", **{name: array * 1.1 for name, array in arrays.items()})
+        name, array = read_tensor(path := artifact.dir / "test_vectors/test_data_set_0/output_0.pb")
+        onnx.save_tensor(onnx.numpy_helper.from_array(array * 1.1, name), path)
         failed = subprocess.run(command, capture_output=True, text=True, check=False)
         assert (failed.returncode, "WRONG" in failed.stdout) == (1, True)
 

@@ -11,10 +11,10 @@ import pytest
 
 from kiln import artifact
 from kiln.base.errors import VerificationError
-from kiln.compiler.commands.verify import read_report, verify_artifact
+from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.measure.stopwatch import Stopwatch
+from kiln.compiler.output.portable_check import DTYPES, read_tensor
 from kiln.compiler.output.sealing import add_portable_check
-from kiln.compiler.output.vectors import read_vectors
 from tests.support import compile_artifact, fixed_timer, model
 
 # Floor turns the last bits of Tanh into whole steps, but only in `steps`.
@@ -46,9 +46,7 @@ def change(path, function):
 
 
 def portable_check(directory):
-    listed = artifact.read_manifest(directory).files
-    where = artifact.locate(directory)
-    add_portable_check(read_vectors(where, listed, read_report(where)), None, directory)
+    add_portable_check(directory)
     command = [sys.executable, "-I", directory / "check.py"]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
@@ -99,6 +97,19 @@ def test_both_checks_follow_the_rtol_of_the_compile(tmp_path):
     change(directory / SMALL / "output_0.pb", lambda y: 1.2 * y)
     failed = portable_check(directory)
     assert (failed.returncode, "WRONG" in failed.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 300)])
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_a_tensor_is_read_as_onnx_wrote_it(tmp_path, dtype, shape):
+    numbers = np.random.default_rng(0).integers(0, 200, shape)
+    array = np.asarray(np.strings.add("é", numbers.astype(str)) if dtype == "object" else numbers).astype(
+        dtype
+    )
+    onnx.save_tensor(onnx.numpy_helper.from_array(array, "größe"), tmp_path / "input_0.pb")
+    name, found = read_tensor(tmp_path / "input_0.pb")
+    assert name == "größe"
+    np.testing.assert_array_equal(found, array, strict=True)
 
 
 def test_an_artifact_of_the_first_release_is_allowed_each_outputs_recorded_error(copy):

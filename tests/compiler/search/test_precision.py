@@ -8,7 +8,7 @@ import pytest
 
 from kiln.base.errors import InvalidOptionsError, InvalidSamplesError, InvalidTargetError, VerificationError
 from kiln.compiler.check import Tolerance
-from kiln.compiler.check.compare import compare
+from kiln.compiler.check.judge.compare import compare
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.frontend.ort.sessions import open_session

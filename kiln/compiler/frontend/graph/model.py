@@ -14,7 +14,12 @@ import onnx_ir as ir
 from kiln.compiler.ir.dims import Dim, Shape, Symbol
 from kiln.spec.report import ReportWarning
 
+Sizes: TypeAlias = Mapping[Symbol, int]
 Observed: TypeAlias = Mapping[str, tuple[str, int]]  # by name, the type and rank that runs gave a tensor
+
+
+def by_name(sizes: Sizes) -> dict[str, int]:
+    return {symbol.name: size for symbol, size in sizes.items()}
 
 
 @dataclass(eq=False)
@@ -125,6 +130,19 @@ class Graph:
     # The shapes of the inputs and outputs before any hint.
     declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)
     warnings: tuple[ReportWarning, ...] = ()
+
+    @cached_property
+    def required_inputs(self) -> tuple[Value, ...]:
+        return tuple(value for value in self.inputs if value.name not in self.overridable)
+
+    @cached_property
+    def input_symbols(self) -> tuple[Symbol, ...]:
+        inputs = set(self.inputs)
+        return tuple(symbol for symbol, source in self.symbols.items() if source.value in inputs)
+
+    def input_sizes(self, named: Mapping[str, int]) -> dict[Symbol, int]:
+        """The usual ones, except for those that are named."""
+        return {symbol: named.get(symbol.name, self.usual[symbol]) for symbol in self.input_symbols}
 
     @cached_property
     def outer_nodes(self) -> tuple[Node, ...]:

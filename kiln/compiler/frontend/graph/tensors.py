@@ -45,14 +45,14 @@ class TensorReader:
 
     def attributes(self, node: ir.Node) -> dict[str, Any]:
         """All but the subgraphs, which `Node.source` has."""
-        plain: dict[str, Any] = {}
+        converted: dict[str, Any] = {}
         for name, attribute in node.attributes.items():
             if attribute.type == ir.AttributeType.TENSOR:
-                plain[name] = self.array(attribute.value)
+                converted[name] = self.array(attribute.value)
             elif attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
                 value = attribute.value
-                plain[name] = tuple(value) if isinstance(value, list | tuple) else value
-        return plain
+                converted[name] = tuple(value) if isinstance(value, list | tuple) else value
+        return converted
 
 
 def _unpacked_on_disk(packed: Array) -> Array:

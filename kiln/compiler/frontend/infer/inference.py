@@ -9,19 +9,13 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from kiln.base.errors import quote
-from kiln.compiler.frontend.graph.maps import declared_type
 from kiln.compiler.frontend.graph.model import Body, Node, Observed, SymbolSource, Value
+from kiln.compiler.frontend.graph.protos import declared_type
 from kiln.compiler.frontend.graph.scopes import captured, unique_name
 from kiln.compiler.frontend.graph.tensors import DTYPE_NAMES, Array, TensorReader
 from kiln.compiler.frontend.infer.bodies import infer_bodies
 from kiln.compiler.frontend.infer.folding import Folder, literal
-from kiln.compiler.frontend.infer.node_view import (
-    Contradiction,
-    Facts,
-    NodeView,
-    PartialShape,
-    Undecided,
-)
+from kiln.compiler.frontend.infer.node_view import Contradiction, Facts, NodeView, PartialShape, Undecided
 from kiln.compiler.frontend.infer.schemas import SchemaInference
 from kiln.compiler.frontend.infer.shapes import shape_rule
 from kiln.compiler.frontend.infer.size_values import LONGEST_SPELLING, follow

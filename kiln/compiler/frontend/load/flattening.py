@@ -1,12 +1,14 @@
-"""Make the uploaded graph flat: inline functions, choose the outputs, drop what is dead, name each node."""
+"""Make the graph flat: inline functions and decided branches, choose the outputs, drop what is dead."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from kiln.base.errors import InvalidOptionsError, did_you_mean, quote
+from kiln.compiler.frontend.graph.control_flow import taken_branch
+from kiln.compiler.frontend.graph.model import Body, Node
 from kiln.compiler.frontend.graph.scopes import captured, defined, subgraphs, unique_name
 from kiln.compiler.frontend.load.functions import inline_functions
 
@@ -91,3 +93,40 @@ def _name_bodies(graph: ir.Graph) -> None:
                 wanted = node.name if is_new else f"{body.name}/{node.name or f'{node.op_type}_{position}'}"
                 node.name = unique_name(str(wanted), nodes)
             pending += body
+
+
+def decided_branches(nodes: Iterable[Node]) -> list[Body]:
+    """Not those that return a sequence, which the Identity of older opsets does not take."""
+    taken = filter(None, map(taken_branch, nodes))
+    return [body for body in taken if all(value.dtype for value in body.outputs)]
+
+
+def inline_branches(
+    model: ir.Model, branches: Iterable[Body], origins: Mapping[ir.Node, int]
+) -> dict[ir.Node, int]:
+    """Replace each If by its branch, whose nodes take the If's position in the uploaded graph."""
+    found = dict(origins)
+    names = {str(node.name) for node in model.graph.all_nodes()}
+    for branch in branches:
+        found |= dict.fromkeys(_inline(branch.owner.source, branch.source, names), branch.owner.origin)
+    prune(model)
+    return {node: found[node] for node in model.graph}
+
+
+def _inline(choice: ir.Node, branch: ir.Graph, names: set[str]) -> list[ir.Node]:
+    graph, nodes, results = choice.graph, list(branch), list(branch.outputs)
+    assert graph is not None
+    branch.outputs.clear()
+    branch.inputs.clear()
+    branch.remove(nodes)
+    for name in list(branch.initializers):
+        graph.register_initializer(branch.initializers.pop(name))
+    copies = {
+        output: ir.node("Identity", [result], name=unique_name(f"{choice.name}/Identity", names))
+        for output, result in zip(choice.outputs, results, strict=False)
+        if output.name
+    }
+    nodes += copies.values()
+    made = [node.outputs[0] for node in copies.values()]
+    ir.convenience.replace_nodes_and_values(graph, choice, [choice], nodes, list(copies), made)
+    return nodes

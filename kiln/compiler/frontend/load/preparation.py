@@ -19,12 +19,9 @@ from kiln.compiler.frontend.graph.model import (
     at_any_depth,
 )
 from kiln.compiler.frontend.infer.inference import Inference
-from kiln.compiler.frontend.load.decided_branches import decided_branches, inline_branches
-from kiln.compiler.frontend.load.flattening import flatten
-from kiln.compiler.frontend.load.float16_edges import with_float16_edges
+from kiln.compiler.frontend.load.flattening import decided_branches, flatten, inline_branches
 from kiln.compiler.frontend.load.input_shapes import bind_inputs, describe_inputs
-from kiln.compiler.frontend.load.interface import declare_shapes
-from kiln.compiler.frontend.load.pinning import pin_inputs
+from kiln.compiler.frontend.load.interface import declare_shapes, pin_inputs, with_float16_edges
 from kiln.compiler.frontend.load.reading import read_model
 from kiln.compiler.frontend.load.usual import Equality, usual_sizes
 from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols

@@ -17,8 +17,7 @@ from google.protobuf.message import DecodeError, Message
 
 from kiln.base.errors import CompileError, InvalidModelError, LimitExceededError, quote
 from kiln.base.file_contents import file_kind, is_lfs_pointer
-from kiln.compiler.frontend.graph.maps import declarations, hide_map_types
-from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of
+from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, declarations, hide_map_types
 from kiln.compiler.frontend.ort.sessions import open_session
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from kiln.compiler.frontend.analysis.decoders import new_tokens
 from kiln.compiler.frontend.graph.control_flow import trip_count
 from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
 from kiln.compiler.frontend.lower.float16 import reads_unrounded
@@ -14,7 +15,18 @@ from kiln.compiler.frontend.lower.scalars import piecewise, size_as
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import FLOATS, Tensor, walk
-from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, Scatter, live_ops
+from kiln.compiler.ir.program import (
+    ITERATION,
+    BlockMatMul,
+    Compute,
+    Conv,
+    Loop,
+    MatMul,
+    Op,
+    Program,
+    Scatter,
+    live_ops,
+)
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
 
 
@@ -85,7 +97,9 @@ class _Lowering:
         sizes += [size for op in ops for size in _inner_sizes(op)]
         self._add_symbol_sources(inputs, sizes)
         origins = {op.output: self.builder.origins[op.output] for op in ops}
-        return Program(inputs, results, ops, requirements, origins)
+        rows = (op.output.shape[-2] for op in ops if _multiplies_by_weights(op) and op.output.rank == 3)
+        tokens = new_tokens(self.graph, (tensor.shape for tensor in inputs.values()), rows)
+        return Program(inputs, results, ops, requirements, origins, new_tokens=tokens)
 
     def _lower_body(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.tensors.update(zip(body.inputs, inputs, strict=True))
@@ -164,6 +178,10 @@ class _Lowering:
             inputs[source.name] = self.outside.get(source.name) or Tensor(source.shape, source.dtype)
             readable |= {symbol, *map(dims.as_atom, source.shape)}
             pending += dims.symbols(source.shape)
+
+
+def _multiplies_by_weights(op: Op) -> bool:
+    return isinstance(op, BlockMatMul) or (isinstance(op, MatMul) and op.right.data is not None)
 
 
 def _inner_sizes(op: Op) -> Iterator[Dim]:

@@ -1,18 +1,21 @@
-"""The one place that opens ONNX Runtime sessions."""
+"""The one place that opens ONNX Runtime sessions, and that reads the words of its errors."""
 
 from __future__ import annotations
 
 import io
 import logging
 import platform
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
 from kiln.compiler.frontend.ort import unsigned_weights
+from kiln.compiler.support.disposable import UnusableGpuError
 from kiln.target import CPU, Device, runnable_levels
 from kiln.target.gpu import device_number
 
@@ -23,6 +26,8 @@ Session: TypeAlias = Any  # onnxruntime.InferenceSession, which has no type info
 
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions; printing them too would only repeat them.
 _NO_KERNEL = "Failed to find kernel"
+# ORT has no status for this, only the words of its arena and of the C++ library.
+_NO_MEMORY = ("Failed to allocate memory", "bad_alloc")
 
 
 def open_session(
@@ -81,7 +86,11 @@ def _options(library: Path | None, threads: int, optimize: bool) -> Any:
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if library is not None:
-        options.register_custom_ops_library(str(library.absolute()))
+        try:
+            options.register_custom_ops_library(str(library.absolute()))
+        except EPFail as error:  # Kiln's host gives this status for nothing else.
+            cause = str(error).rpartition("cannot be used: ")[2]
+            raise UnusableGpuError(f"The GPU cannot be used: {cause}") from error
     return options
 
 
@@ -109,3 +118,13 @@ def _open_exact(model: Path | bytes, options: Any) -> Session:
 def saturates_bytes() -> bool:
     """On x86 without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in 16 bits."""
     return platform.machine() == "x86_64" and not any(level.has_byte_dot for level in runnable_levels())
+
+
+def call_ort(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    """Raises MemoryError where that is the cause, and else ORT's own error."""
+    try:
+        return function(*arguments, **settings)
+    except Exception as error:  # ORT's errors share no narrower base.
+        if any(words in str(error) for words in _NO_MEMORY):
+            raise MemoryError(str(error)) from error
+        raise

@@ -12,9 +12,8 @@ import onnx
 import onnx_ir as ir
 
 from kiln.artifact import DATA_FILE, MODEL_FILE
-from kiln.compiler.frontend.graph.maps import declarations, restore_map_types
 from kiln.compiler.frontend.graph.model import Graph
-from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of
+from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, declarations, restore_map_types
 
 LARGE_MODEL_BYTES = 1 << 20  # Above this, mapping the weights saves ORT two copies of them.
 PAGE_BYTES = 4096  # Tensors are mapped in place, so this is their alignment in memory.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from kiln.base.errors import quote
 from kiln.compiler.frontend import lower
+from kiln.compiler.frontend.analysis.rounding import transforms_read_for_angle
 from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads
 from kiln.compiler.frontend.partition.naming import named_nodes, of_op_types
-from kiln.compiler.frontend.partition.phases import transforms_read_for_phase
 from kiln.compiler.support.disposable import Failure, attempt_each
 from kiln.spec.options import Options
 
@@ -38,7 +38,7 @@ _PHASE_IS_READ = Reason(
 def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
     """The reason for every node that cannot be compiled, those in `blocked` included."""
     reasons = {node: CONTROL_FLOW for node in graph.nodes if node.bodies and node.op_type == "If"}
-    transforms = (node for node in transforms_read_for_phase(graph) if not is_folded(node))
+    transforms = (node for node in transforms_read_for_angle(graph) if not is_folded(node))
     reasons |= dict.fromkeys(transforms, _PHASE_IS_READ)
     reasons |= blocked
     for source in graph.symbols.values():

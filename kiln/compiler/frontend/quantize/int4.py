@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from kiln.compiler.frontend.graph.model import Node
-from kiln.compiler.frontend.quantize.pieces import BIAS, DATA, PRODUCT, RESULT, WEIGHTS, Piece
+from kiln.compiler.frontend.quantize.splicing import BIAS, DATA, PRODUCT, RESULT, WEIGHTS, Piece
 
 _BLOCK, _INT8_ACTIVATIONS = 32, 4  # as GenAI's builder sets them
 

@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.graph.tensors import lone_node
-from kiln.compiler.frontend.quantize.pieces import BIAS, DATA, PRODUCT, Piece
+from kiln.compiler.frontend.quantize.splicing import BIAS, DATA, PRODUCT, Piece
 from kiln.compiler.ir.short_sums import LARGEST_WEIGHT_SUM, LONGEST_RUN, peak_sums
 
 _QUANTIZE, _DEQUANTIZE = "com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"

@@ -1,11 +1,14 @@
-"""Write the model with some of its nodes replaced by their quantised pieces."""
+"""A piece is the nodes that stand for one quantised node. Any choice of pieces is spliced into the model."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from kiln.compiler.frontend.graph.model import Graph, Lineage, Node, Value
 from kiln.compiler.frontend.graph.protos import names_read
@@ -13,7 +16,37 @@ from kiln.compiler.frontend.graph.scopes import unique_name
 from kiln.compiler.frontend.partition import unchanged, write_model
 from kiln.compiler.frontend.partition.model_file import Contents
 from kiln.compiler.frontend.partition.replacement import unused_prefix
-from kiln.compiler.frontend.quantize.pieces import DATA, PRODUCT, RESULT, WEIGHTS, Piece, roles
+
+# Every name in a piece starts with one of these, which tells what the tensor derives from.
+DATA, WEIGHTS, BIAS, RESULT = "data", "weights", "bias", "result"
+# Its node takes the name of the original, as the last one does where there is none.
+PRODUCT = "result_product"
+
+
+@dataclass(frozen=True)
+class Piece:
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    constants: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def add(self, name: str, op: str, *inputs: str, **attributes: Any) -> str:
+        """`op` may start with its domain."""
+        domain, _, op_type = op.rpartition(".")
+        self.nodes.append(helper.make_node(op_type, inputs, [name], domain=domain, **attributes))
+        return name
+
+    def constant(self, name: str, value: Any, dtype: Any = np.float32) -> str:
+        self.constants[name] = np.asarray(value, dtype, order="C")
+        return name
+
+    def finished(self) -> "Piece":
+        """The last node gives the result."""
+        self.nodes[-1].output[0] = RESULT
+        return self
+
+
+def roles(node: Node) -> tuple[str, ...]:
+    """What a piece calls each of the node's inputs."""
+    return (WEIGHTS, DATA) if node.op_type == "Gather" else (DATA, WEIGHTS, BIAS)
 
 
 def write_spliced(

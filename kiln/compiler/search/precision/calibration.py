@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from kiln.compiler.check import Reference
-from kiln.compiler.check.case_sizes import input_symbols
-from kiln.compiler.check.inputs import Feeds, InputGenerator
-from kiln.compiler.check.reference import Answer
+from kiln.compiler.check.cases.inputs import Feeds, InputGenerator
+from kiln.compiler.check.original.reference import Answer
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.quantize.int8 import Activations
 
@@ -25,7 +24,7 @@ def held_out(reference: Reference) -> list[Answer]:
 
 def observe(graph: Graph, reference: Reference, names: Sequence[str]) -> dict[str, Activations]:
     """A tensor is missing if it was always empty."""
-    runner = reference.variant_runner(reference.directory, reference.slicer().cut(names, {}))
+    runner = reference.original.runner_of(names)
     seen: dict[str, Activations] = {}
     for feeds in _calibration_inputs(graph, reference):
         with suppress(Exception):  # The original may reject generated inputs, and ORT's errors share no base.
@@ -47,7 +46,7 @@ def _calibration_inputs(graph: Graph, reference: Reference) -> Iterator[Feeds]:
         yield {name: _jittered(x, random) if _is_signal(x) else x for name, x in samples[0].items()}
     else:
         usual, generator = reference.answers[0].case.dimensions, InputGenerator(graph)
-        sizes = {symbol: usual[symbol.name] for symbol in input_symbols(graph) if symbol.name in usual}
+        sizes = {symbol: usual[symbol.name] for symbol in graph.input_symbols if symbol.name in usual}
         yield from (generator.feeds(sizes, seed=_UNUSED_SEED + nth) for nth in range(_GENERATED_CASES))
 
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from kiln.base.errors import InvalidOptionsError, quote
 from kiln.compiler.check import Reference
-from kiln.compiler.check.reference import RUN_SECONDS
-from kiln.compiler.check.runner import Runner
+from kiln.compiler.check.original.runner import RUN_SECONDS, Runner
 from kiln.compiler.support.disposable import attempt
 
 
@@ -20,7 +19,7 @@ def require_float16_outputs(reference: Reference) -> None:
     ]
 
     def overflowing() -> str | None:
-        original = Runner(reference.rival, reference.threads)
+        original = Runner(reference.baseline, reference.original.threads)
         for answer, name in suspects:
             wide = original.run(answer.case.feeds)[name]
             is_ordinary = abs(wide) < np.finfo(wide.dtype).max / 4  # A mask may as well be infinite.

@@ -14,8 +14,7 @@ from kiln.compiler.frontend.graph.model import Lineage, Node
 from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.frontend.partition.work import arithmetic
 from kiln.compiler.frontend.quantize import int4, int8
-from kiln.compiler.frontend.quantize.pieces import Piece
-from kiln.compiler.frontend.quantize.splicing import write_spliced
+from kiln.compiler.frontend.quantize.splicing import Piece, write_spliced
 from kiln.compiler.search.precision.calibration import held_out, observe
 from kiln.compiler.search.precision.choice import matrix_of, weights_of
 from kiln.compiler.search.precision.selection import Selection
@@ -49,7 +48,7 @@ class Quantiser:
         }:
             return state.demoted(Level.FP32, unsupported)
         directory, lineage = self._write(state.narrow)
-        if not (outcome := self.checker(state).plain_model(directory)).fault:
+        if not (outcome := self.checker(state).uncompiled_model(directory)).fault:
             return directory / MODEL_FILE, lineage
         shutil.rmtree(directory)
         return self.after_miss(state, outcome)
@@ -72,7 +71,7 @@ class Quantiser:
 
     def _trial(self, nodes: Sequence[Node], checker: Checker) -> list[Outcome]:
         directory, _ = self._write(nodes)
-        outcome = checker.plain_model(directory)
+        outcome = checker.uncompiled_model(directory)
         shutil.rmtree(directory)
         return [outcome]
 

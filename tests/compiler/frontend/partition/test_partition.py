@@ -165,6 +165,16 @@ def test_a_transform_stays_on_onnx_runtime_only_if_its_phase_is_read(tmp_path, r
     ]
 
 
+def test_an_angle_is_followed_out_of_a_branch(tmp_path):
+    text = """g (float[1, 60, 1] x, bool c) => (float[1, 9, 11, 2] y) <int64 hop = {5}, int64 frame = {20}> {
+        s = STFT (x, hop, "", frame)
+        r = If (c) <then_branch = a () => (float[1, 9, 11, 2] p) { p = Neg (s) },
+                    else_branch = b () => (float[1, 9, 11, 2] q) { q = Exp (s) }>
+        y = Atan (r) }"""
+    _, plan = planned(model(text, opset=18), tmp_path)
+    assert {node.op_type: why.code for node, why in plan.reasons.items()}["STFT"] == "phase_is_read"
+
+
 def test_a_size_that_depends_on_data_orders_the_partitions(tmp_path):
     text = """g (float[6] x) => (float[1, m] y) {
         a = Relu (x)  i = NonZero (a)  s = Shape (i)  y = ConstantOfShape (s) }"""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from kiln.compiler.frontend.analysis.rounding import needing_exact_values
 from kiln.compiler.frontend.graph.geometry import window
 from kiln.compiler.frontend.lower import quantized
-from kiln.compiler.frontend.lower.exact_zeros import feeding_steps
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
 from kiln.compiler.ir.dims import Shape
@@ -35,7 +35,7 @@ def convolve(b: ProgramBuilder, op: Operation, image: Tensor, weights: Tensor, g
         dilations=sliding.dilations,
         pads=sliding.pads_before,
         groups=group,
-        exact=op.node in feeding_steps(op.graph),
+        exact=op.node in needing_exact_values(op.graph),
     )
 
 

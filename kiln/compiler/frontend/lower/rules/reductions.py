@@ -1,4 +1,4 @@
-"""Reductions along axes."""
+"""Reductions along axes. Running sums and products are taken in ORT's order."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kiln.compiler.frontend.lower.registry import ANY_VALUE, NUMBERS, rule
 from kiln.compiler.frontend.lower.rules.arithmetic import absolute
 from kiln.compiler.frontend.lower.scalars import is_finite, size_as, truncated_into
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.dims import Shape
+from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import (
     DTYPES,
     FLOATS,
@@ -25,10 +25,11 @@ from kiln.compiler.ir.expr import (
     index_value,
     select,
 )
-from kiln.compiler.ir.program import Reducer
+from kiln.compiler.ir.program import Reducer, neutral
 from kiln.compiler.ir.program_builder import ProgramBuilder
 
 Reduction: TypeAlias = Callable[[ProgramBuilder, Tensor, Sequence[int]], Tensor]
+_REDUCERS: dict[str, Reducer] = {"CumSum": "add", "CumProd": "mul"}
 
 
 def reduction(op_type: str, dtypes: Sequence[str] = NUMBERS) -> Callable[[Reduction], Reduction]:
@@ -192,3 +193,21 @@ def position_of_extreme(
     return b.compute(
         found.shape, lambda i: if_less(0, x.shape[axis], select(call("isnan", x[i]), 0, found[i]), 0)
     )
+
+
+@rule("CumSum", since=11, dtypes=NUMBERS)
+@rule("CumProd", since=26, dtypes=NUMBERS)
+def accumulate(b: ProgramBuilder, op: Operation, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    x, reducer = op.tensor(0), _REDUCERS[op.node.op_type]
+    axis = axis_in(op.integers(1)[0], x.rank)
+    length, totals = x.shape[axis], Tensor(x.shape, x.dtype)
+
+    def write(i: Shape, r: Shape) -> tuple[Shape, Expr]:
+        def at(step: Dim) -> Shape:
+            return (*i[:axis], length - 1 - step if reverse else step, *i[axis:])
+
+        here, before = at(r[0]), at(r[0] - 1)
+        first = neutral(reducer, x.dtype) if exclusive else x[here]
+        return here, if_less(0, r[0], call(reducer, totals[before], x[before if exclusive else here]), first)
+
+    return b.scatter_in_order(totals, None, (*x.shape[:axis], *x.shape[axis + 1 :]), (length,), write)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kiln.compiler.frontend.analysis.rounding import needing_exact_values
 from kiln.compiler.frontend.graph.geometry import Window, transposed_window
-from kiln.compiler.frontend.lower.exact_zeros import feeding_steps
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
 from kiln.compiler.frontend.lower.rules.convolution import WINDOW_ATTRIBUTES, by_filter, with_bias
@@ -38,15 +38,17 @@ def conv_transpose(b: ProgramBuilder, op: Operation, *, group: int = 1) -> Tenso
     if weights.shape[:2] == (group, 1):
         return with_bias(b, op, _sum_of_shares(b, op, sliding, _depthwise_share(b, image, weights)))
     steps = zip(kernel, sliding.strides, sliding.dilations, strict=True)
-    has_even_phases = all(taps % stride == 0 and 1 in (stride, gap) for taps, stride, gap in steps)
-    if has_even_phases and weights.data is not None and weights.size != 0:
-        return _by_phases(b, op, sliding, weights.data, group)
+    has_even_offsets = all(taps % stride == 0 and 1 in (stride, gap) for taps, stride, gap in steps)
+    if has_even_offsets and weights.data is not None and weights.size != 0:
+        return _by_offsets(b, op, sliding, weights.data, group)
     return with_bias(b, op, _sum_of_shares(b, op, sliding, _matmul_share(b, image, weights, group)))
 
 
-def _by_phases(b: ProgramBuilder, op: Operation, sliding: Window, weights: np.ndarray, groups: int) -> Tensor:
+def _by_offsets(
+    b: ProgramBuilder, op: Operation, sliding: Window, weights: np.ndarray, groups: int
+) -> Tensor:
     """Every stride-th result is a plain convolution with every stride-th tap. One convolution has filters for
-    all these phases, and with channels last its result is already in order."""
+    all these offsets, and with channels last its result is already in order."""
     channels, filters, *kernel = weights.shape
     strides, rank = sliding.strides, len(kernel)
     taps = [size // stride for size, stride in zip(kernel, strides, strict=True)]
@@ -64,7 +66,7 @@ def _by_phases(b: ProgramBuilder, op: Operation, sliding: Window, weights: np.nd
         dilations=sliding.dilations,
         pads=[(count - 1) * gap for count, gap in zip(taps, sliding.dilations, strict=True)],
         groups=groups,
-        exact=op.node in feeding_steps(op.graph),
+        exact=op.node in needing_exact_values(op.graph),
     )
     if op.has(2):
         bias = op.tensor(2)

@@ -1,0 +1,1 @@
+"""Pure functions from outputs and noise to a verdict. Nothing here runs a model."""

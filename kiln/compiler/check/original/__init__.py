@@ -1,0 +1,1 @@
+"""Run the original, and models that derive from it, each in a disposable process."""
