@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-kernels test-gpu require-gpu conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-slow test-kernels test-gpu require-gpu conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The browser, whole deployments, the docs' examples and a slice of the fuzzer.
+test-slow: $(VENV)/.extra-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'slow and not faults' $(ARGS)
 
 # Every node case of the onnx package that Kiln compiles, more generated graphs, and each backend's schedules.
 test-kernels: $(VENV)/.extra-dev

@@ -84,6 +84,7 @@ def test_each_image_is_non_root_and_has_a_service():
         assert re.findall(r"^USER (\S+)", stages[target], re.M) == ["10001"]
 
 
+@pytest.mark.slow
 def test_the_compose_files_commands_compile_a_model(model, tmp_path):
     if not shutil.which("redis-server"):
         not_installed("redis-server")
@@ -132,6 +133,7 @@ def test_the_compose_files_commands_compile_a_model(model, tmp_path):
     assert not list(tmp_path.rglob("*.db"))
 
 
+@pytest.mark.slow
 def test_a_job_runs_over_redis_postgresql_and_s3(redis_url, postgres, s3, bucket, tmp_path):
     shared = {
         "KILN_BROKER_URL": redis_url,
@@ -160,6 +162,7 @@ def test_a_job_runs_over_redis_postgresql_and_s3(redis_url, postgres, s3, bucket
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+@pytest.mark.slow
 def test_processes_that_start_at_once_all_get_the_schema(database, request, tmp_path):
     url = f"sqlite:///{tmp_path}/jobs.db"
     if database == "postgresql":

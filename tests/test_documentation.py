@@ -55,6 +55,7 @@ def start(service, tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(service, start, page, tmp_path):
     ignored = shutil.ignore_patterns("out") if page.name == "README.md" else None
     folder = shutil.copytree(start[0], tmp_path / "reader", ignore=ignored)

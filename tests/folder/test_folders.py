@@ -74,6 +74,7 @@ def test_a_folder_comes_back_in_its_own_layout(compiled, original, tmp_path):
         kiln.load(compiled.directory / "onnx")
 
 
+@pytest.mark.slow
 def test_a_server_gives_the_same_and_a_later_compile_replaces_it(service, original, tmp_path):
     def run(*arguments, status=0):
         done = subprocess.run([*KILN, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False)

@@ -3,8 +3,12 @@
 import os
 import signal
 
+import pytest
+
 from tests.support.deployment import QUICK, deployed
 from tests.support.jobs import assert_ended_once, assert_no_process_left, assert_succeeded_once, catch
+
+pytestmark = pytest.mark.slow
 
 
 def test_serve_outlives_its_compiler_and_its_worker_and_leaves_no_process(model, tmp_path):

@@ -1,8 +1,11 @@
 """`kiln api` and `kiln worker` as separate processes over a real Redis."""
 
+import pytest
 import redis
 
 from tests.support.service import KILN, assert_job_gives_right_artifact, eventually, running, serving, submit
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_job_runs_even_if_redis_loses_its_message(redis_url, model, tmp_path):

@@ -111,6 +111,7 @@ def test_a_log_that_cannot_be_used_fails_no_call_and_loses_no_file(tmp_path, mon
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("layout", ["one partition", "fallback"])
+@pytest.mark.slow
 def test_a_run_past_its_limit_fails_and_the_session_goes_on(tmp_path, layout, threads):
     text = """g (float[N, 8] a, float[8, M] b) => (float[N] y) <int64[1] k = {1}> {
         p = MatMul(a, b) s = Sin(p) t = Tan(s) y = ReduceSum<keepdims = 0>(t, k) }"""

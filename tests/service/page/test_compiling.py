@@ -4,10 +4,13 @@ import re
 
 import numpy as np
 import onnx
+import pytest
 from playwright.sync_api import expect
 
 from kiln import artifact
 from tests.support.service import HINTS, PIXELS, assert_compiled_and_right, finish, save_model, submit
+
+pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

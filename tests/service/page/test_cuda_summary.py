@@ -2,6 +2,9 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
+
 TILES = """async summary => {
     const { summaryTiles } = await import("./page/report/summary.js");
     return summaryTiles(summary).textContent;

@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.page import DROP, choose
 from tests.support.stand_in import accepted, succeed
+
+pytestmark = pytest.mark.slow
 
 ASKED = ("model_name", "data_files", "sample_files", "shape_hints", "options", "target")
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from kiln.spec.job import Notice
@@ -14,6 +15,8 @@ from kiln.store.leases import Standing
 from tests.support.page import DROP, choose
 from tests.support.service import KILN, serving
 from tests.support.stand_in import ZIP, accepted, announce, succeed
+
+pytestmark = pytest.mark.slow
 
 
 def job_count(http):

@@ -1,10 +1,13 @@
 """Swagger UI at /docs, which must work with no other host."""
 
+import pytest
 from playwright.sync_api import expect
 
 from kiln.spec.options import Options
 from kiln.store.files import Role
 from tests.support.service import save_model
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_uploads_a_model_with_and_without_the_other_parts(visit, idle, tmp_path):

@@ -3,6 +3,7 @@
 import random
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from kiln.spec.report import (
@@ -18,6 +19,8 @@ from kiln.spec.report import (
     Timing,
 )
 from tests.support.stand_in import accepted, succeed
+
+pytestmark = pytest.mark.slow
 
 BOXES_AND_EDGES = """async report => {
     const { rowsOf, edgesOf } = await import("./page/graph/rows.js");
