@@ -45,10 +45,10 @@ def summary_rows(report: Report) -> Iterator[Row]:
         usual, threads = report.timings[0], counted(report.environment.threads, "thread")
         times = f"{milliseconds(usual.original_ms)} before, {milliseconds(usual.compiled_ms)} after"
         if gpu := report.environment.gpu:
-            rival = "ONNX Runtime" + (
+            baseline = "ONNX Runtime" + (
                 " on the CPU only" if summary.raced_cpu_only else f"'s {usual.provider}"
             )
-            yield "Speed-up", f"{usual.speedup:.2f}x {rival} ({times}, on {gpu})"
+            yield "Speed-up", f"{usual.speedup:.2f}x {baseline} ({times}, on {gpu})"
         else:
             yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime ({times}, on {threads})"
     else:

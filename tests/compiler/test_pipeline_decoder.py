@@ -94,6 +94,7 @@ PREFILL_AND_DECODE = [
     ],
     ids=["free", "profiles"],
 )
+@pytest.mark.slow
 def test_one_artifact_generates_what_the_original_does(tmp_path, settings):
     artifact = compile_artifact(decoder(), tmp_path, **settings)
     report = artifact.report

@@ -34,6 +34,7 @@ def assert_no_findings(target, step):
     assert tally.graphs["compared"] >= 0.8 * len(chosen), tally.summary()
 
 
+@pytest.mark.slow
 def test_random_graphs_give_the_answers_of_onnxruntime():
     assert_no_findings("cpu", step=4)
 
@@ -52,6 +53,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("op", BROKEN)
+@pytest.mark.slow
 def test_a_broken_rule_is_caught_and_shrunk_to_its_node(op, monkeypatch):
     rules = all_rules()
     position = [rule.op_type for rule in rules].index(op)

@@ -21,8 +21,8 @@ const tile = (label, value, note, kind) =>
 function speedTile({ speedup, speedup_min, compiled_share, raced_cpu_only }) {
   if (speedup == null) return tile("Speed-up", "–", "not timed");
   const [usual, worst] = [speedup, speedup_min ?? speedup].map(format.ratio);
-  const rival = raced_cpu_only ? "over ONNX Runtime on the CPU only" : "over ONNX Runtime";
-  const note = usual === worst ? rival : `${rival}; ${worst} at worst`;
+  const baseline = raced_cpu_only ? "over ONNX Runtime on the CPU only" : "over ONNX Runtime";
+  const note = usual === worst ? baseline : `${baseline}; ${worst} at worst`;
   if (!compiled_share) return tile("Speed-up", usual, "nothing was compiled");
   if (format.isNearOne(speedup)) return tile("Speed-up", usual, `within noise, ${note}`);
   return tile("Speed-up", usual, note, speedup > 1 ? "good" : "poor");

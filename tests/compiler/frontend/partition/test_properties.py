@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
@@ -103,6 +104,7 @@ def test_each_step_of_a_plan_reads_only_what_is_made_before_it(tmp_path_factory,
 
 @seeded(4)
 @given(jobs())
+@pytest.mark.slow
 def test_random_graphs_with_random_blocklists_equal_onnx_runtime(tmp_path_factory, job):
     proto, hints, options = job
     artifact = compile_artifact(proto, tmp_path_factory.mktemp("build"), hints=hints, **options)
