@@ -97,6 +97,5 @@ class Buffers:
             buffer, offset = self.locate(load.tensor, load.index)
             return Load(load.dtype, buffer, (offset,))
         if load not in self._expanded:
-            values: dict[dims.Atom, Dim] = dict(zip(axes_of(load.tensor.shape), load.index, strict=True))
-            self._expanded[load] = self.flatten(expr.substitute(self.inlined[load.tensor].body, values))
+            self._expanded[load] = self.flatten(self.inlined[load.tensor].at(load.index))
         return self._expanded[load]

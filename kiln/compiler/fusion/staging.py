@@ -86,11 +86,11 @@ Origins: TypeAlias = Mapping[Tensor, str]
 class StagingRules:
     """What a backend decides before there are stages to schedule."""
 
-    # From ops, their origins and the outputs, to ops with the operands that the device multiplies.
-    native_ops: Callable[[Sequence[Op], Origins, Collection[Tensor], Tuning], tuple[list[Op], Origins]]
+    # From ops and their origins to ops with the operands that the device multiplies.
+    native_ops: Callable[[Sequence[Op], Origins, Tuning], tuple[list[Op], Origins]]
     conv_stages: Callable[[Conv, Buffers], list[Stage]]  # chooses the algorithm
     # Whether to fuse an attention, which `native_ops` then sees as one op.
-    accepts_attention: Callable[[Attention, Tuning], bool] = lambda op, tuning: False
+    accepts_attention: Callable[[Attention, Tuning], bool]
     attends_to_halves: bool = False  # whether its attention reads float16 keys and values where they are
 
 
@@ -141,7 +141,7 @@ class _Stager:
         ops = [_simplest_form(op) for op in without_subnormal_weights(ops, outputs)]
         if "fuse" not in self.tuning.disabled_passes:
             ops = with_low_rank_terms(ops)
-        ops, self.origins = self.rules.native_ops(ops, self.origins, outputs, self.tuning)
+        ops, self.origins = self.rules.native_ops(ops, self.origins, self.tuning)
         stored, inlined = choose_inlined(ops, outputs, self.tuning)
         self.views = {**layout.view_indices(inlined, ops), **self.views}
         self.buffers.inlined |= inlined

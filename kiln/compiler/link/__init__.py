@@ -12,7 +12,7 @@ from pathlib import Path
 from kiln.base.errors import quote
 from kiln.compiler.frontend.graph.model import Value
 from kiln.compiler.frontend.partition import CustomNode, Guard
-from kiln.compiler.fusion import PASSES
+from kiln.compiler.fusion import PASSES as PASSES
 from kiln.compiler.fusion.fused import Fused, Schedule
 from kiln.compiler.fusion.tuning import Tuning, Variant
 from kiln.compiler.ir.dims import Symbol, evaluate
@@ -25,17 +25,6 @@ from kiln.compiler.link.plan import Plan, guard_ports, make_plan
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.target import Target, best_last
-
-__all__ = [
-    "PASSES",
-    "BuildSettings",
-    "CustomOp",
-    "KernelInfo",
-    "Library",
-    "Weights",
-    "build_library",
-    "build_tvm_module",
-]
 
 
 @dataclass(frozen=True)
@@ -53,9 +42,6 @@ class BuildSettings:
     @property
     def tuning(self) -> Tuning:
         return Tuning(self.target, self.threads, self.usual, self.disabled_passes, self.variants)
-
-    def of_program(self, position: int) -> BuildSettings:
-        return replace(self, disabled_passes=self.disabled_passes.union(self.also_disabled.get(position, ())))
 
 
 @dataclass(frozen=True)
@@ -98,10 +84,10 @@ def build_library(
     own = targets.index(settings.target)
 
     def scheduled(position: int, target: Target) -> Schedule:
-        program, chosen = programs[position], settings.of_program(position)
-        if target != settings.target:
-            chosen = replace(chosen, target=target, variants={})
-        return schedule_phases(program, chosen.tuning, backend.schedule)
+        disabled = tuning.disabled_passes.union(settings.also_disabled.get(position, ()))
+        variants = tuning.variants if target == settings.target else {}
+        chosen = replace(tuning, target=target, disabled_passes=disabled, variants=variants)
+        return schedule_phases(programs[position], chosen, backend.schedule)
 
     # By program, and then by target.
     schedules = [[scheduled(position, target) for target in targets] for position in range(len(programs))]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx
 
+from kiln.compiler.fusion.fused import Repetition
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Atom, Dim
 from kiln.compiler.ir.expr import DTYPES
@@ -64,20 +65,25 @@ def _port(port: Port, size: _Sizes) -> str:
     return f"{{{element}, {size(port.nbytes)}, {_table('int', map(size, port.shape))}}}"
 
 
+def _run(run: Repetition, plan: Plan, size: _Sizes) -> str:
+    source, target = (plan.addresses[buffer].index for buffer in run.copies) if run.copies else (-1, -1)
+    return f"{{{len(run.calls)}, {size(run.iterations)}, {source}, {target}}}"
+
+
 def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> str:
     size = _Sizes(plan)
     operands: list[str] = []
     steps = []
     described: dict[str, str] = {}
-    for step in plan.steps:
-        kernel = step.kernel
+    for call in (call for run in plan.runs for call in run.calls):
+        kernel, addresses = call.kernel, [plan.addresses[buffer] for buffer in call.buffers]
         name = names[id(kernel)]
         if name not in described:
             sizes = map(size, (kernel.tasks, kernel.work, kernel.scratch_bytes))
             described[name] = ", ".join(map(str, (*sizes, kernel.threads)))
-        count = len(step.addresses) + len(kernel.symbols)
+        count = len(addresses) + len(kernel.symbols)
         steps.append(f"\n    {{{name}, {len(operands)}, {count}, {described[name]}}}")
-        operands += [f"{{{address.space.name}, {address.index}}}" for address in step.addresses]
+        operands += [f"{{{address.space.name}, {address.index}}}" for address in addresses]
         operands += [
             "{ITERATION, 0}" if s == ITERATION else f"{{SIZE, {size.atom(s)}}}" for s in kernel.symbols
         ]
@@ -90,13 +96,7 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         _table("Slot", (f"{{{_table('int', map(size, slot))}}}" for slot in plan.slots)),
         _table("Operand", operands),
         _table("Step", steps),
-        _table(
-            "Run",
-            (
-                f"{{{run.steps}, {size(run.iterations)}, {run.copies[0]}, {run.copies[1]}}}"
-                for run in plan.runs
-            ),
-        ),
+        _table("Run", (_run(run, plan, size) for run in plan.runs)),
     ]
     return "\n  {" + ",\n   ".join([*fields, _table("Instruction", size.instructions)]) + "}"
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kiln.compiler.frontend.partition import Guard
-from kiln.compiler.fusion.fused import Fused, Repetition, Schedule
+from kiln.compiler.fusion.fused import Repetition, Schedule
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape, Symbol
@@ -50,22 +50,6 @@ class Binding:
 
 
 @dataclass(frozen=True)
-class Step:
-    kernel: Fused
-    addresses: tuple[Address, ...]
-
-
-@dataclass(frozen=True)
-class Repeat:
-    """The next so many steps run in order, `iterations` times over."""
-
-    steps: int
-    iterations: Dim
-    # An input and an output. It is skipped if they are one buffer.
-    copies: tuple[int, int] = (-1, -1)
-
-
-@dataclass(frozen=True)
 class Plan:
     inputs: tuple[Port, ...]  # the last one is the weights
     outputs: tuple[Port, ...]
@@ -73,8 +57,8 @@ class Plan:
     weights: Weights
     requirements: tuple[Requirement, ...] = ()
     slots: tuple[Shape, ...] = ()  # for each part of the arena, the byte sizes of the buffers that use it
-    steps: tuple[Step, ...] = ()
-    runs: tuple[Repeat, ...] = ()
+    runs: tuple[Repetition, ...] = ()
+    addresses: Mapping[Tensor, Address] = field(default_factory=dict)  # of the runs' buffers
 
 
 def guard_ports(guard: Guard) -> Plan:
@@ -102,17 +86,10 @@ def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuni
         bindings=_bindings(inputs),
         requirements=program.requirements,
         slots=slots,
-        steps=tuple(Step(call.kernel, tuple(addresses[b] for b in call.buffers)) for call in schedule.calls),
-        runs=tuple(_repeat(run, addresses) for run in schedule.runs),
+        runs=schedule.runs,
+        addresses=addresses,
         weights=weights,
     )
-
-
-def _repeat(run: Repetition, addresses: dict[Tensor, Address]) -> Repeat:
-    if run.copies is None:
-        return Repeat(len(run.calls), run.iterations)
-    source, target = (addresses[buffer].index for buffer in run.copies)
-    return Repeat(len(run.calls), run.iterations, (source, target))
 
 
 def _bindings(inputs: Sequence[Port]) -> tuple[Binding, ...]:

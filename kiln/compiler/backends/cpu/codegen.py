@@ -20,7 +20,7 @@ from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
 from kiln.compiler.backends.cpu.matmul.block_tiles import BlockWriter
 from kiln.compiler.backends.cpu.matmul.panels import PanelContraction
 from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, TaskShare, divide_rows
-from kiln.compiler.backends.tir.builder import Span, Tir, int64
+from kiln.compiler.backends.tir.builder import Span, Tir, int64, nth_block
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim
 
@@ -44,7 +44,7 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     *outer, row_block, panel_block = (code.name(position, extent) for position, extent in place)
     addresses = [tirx.Add(scratch, code.integer(at)) for at in kernel.scratch_offsets]
     if isinstance(kernel, AttentionKernel):
-        write_attention(code, kernel, outer, _nth_block(row_block, split.block_tiles, split.tiles), addresses)
+        write_attention(code, kernel, outer, nth_block(row_block, split.block_tiles, split.tiles), addresses)
     elif isinstance(kernel, RowAttentionKernel):
         write_row_attention(code, kernel, outer, Span(row_block, 1), addresses[0])
     else:
@@ -67,7 +67,7 @@ def _write_stages(
 ) -> None:
     split = kernel.split
     row_tiles = divide_rows(code, split)
-    tiles = _nth_block(row_block, split.block_tiles, split.tiles)
+    tiles = nth_block(row_block, split.block_tiles, split.tiles)
     top = row_tiles.start(tiles.start)
     rows = Span(top, row_tiles.start(tiles.start + tiles.count) - top)
 
@@ -76,7 +76,7 @@ def _write_stages(
         # Shifted, so that the tensor's own offsets of this block's rows land in the scratch memory.
         skipped = dims.ravel((*outer, top), split.rows) * kernel.row_bytes(tensor)
         code.declare(tensor, tirx.Sub(address, code.integer(skipped)))
-    panels = _nth_block(panel_block, split.block_panels, split.panels) if split.block_panels else None
+    panels = nth_block(panel_block, split.block_panels, split.panels) if split.block_panels else None
     for stage in kernel.stages:
         if isinstance(stage.core, PanelContraction):
             room = widened if kernel.widened_bytes(stage.core) else None
@@ -86,10 +86,6 @@ def _write_stages(
         else:
             spans = [*(Span(position, 1) for position in outer), rows]
             code.emit(code.block(partial(write_loops, code, stage, spans)))
-
-
-def _nth_block(nth: Dim, size: int, whole: Dim) -> Span:
-    return Span(nth * size, dims.minimum(size, whole - nth * size))
 
 
 def _target(kernel: Kernel) -> tvm.target.Target:

@@ -1,12 +1,14 @@
 """The emitter of one processor's kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.machine import Machine
 from kiln.compiler.backends.tir.builder import Tir, int64
 from kiln.compiler.backends.tir.emitter import Emitter
+from kiln.compiler.ir.dims import Dim
 
 
 class CpuEmitter(Emitter):
@@ -22,6 +24,12 @@ class CpuEmitter(Emitter):
         return self.bind(
             tirx.BitwiseAnd(tirx.Add(tirx.Cast("int64", start), int64(width - 1)), int64(-width))
         )
+
+    def dispatch(self, needed: Dim, sizes: Sequence[int], write: Callable[[int], None]) -> None:
+        """Writes code for each size, largest first. The smallest that is at least `needed` runs."""
+        size, *smaller = sizes
+        margin = needed - smaller[0] - 1 if smaller else 0
+        self.branch(margin, partial(write, size), partial(self.dispatch, needed, smaller, write))
 
     def transposed(self, vectors: Sequence[Tir]) -> list[Tir]:
         """Of a square. Each round swaps one bit of the row with that bit of the lane."""

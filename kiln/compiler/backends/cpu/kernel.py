@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -29,9 +30,13 @@ class Kernel(Fused):
     starts with the flags of `emitter.Fault`.
     """
 
-    private: tuple[Tensor, ...]  # held in scratch, a block of rows at a time
     split: Split
     machine: Machine
+
+    @property
+    def private(self) -> list[Tensor]:
+        """The results that are held in scratch, a block of rows at a time."""
+        return [stage.output for stage in self.stages if stage.output not in self.parameters]
 
     @property
     def tasks(self) -> Dim:
@@ -63,13 +68,15 @@ class Kernel(Fused):
         parked_columns = (split.block_panels or 0) * cores[0].tile.columns if split.depth_block else 0
         zeros = sum(core.extents[1] for core in cores if not isinstance(core.left, Load))
         widened = max(map(self.widened_bytes, cores), default=0)
-        offsets: list[Dim] = [CACHE_LINE]
-        for size in (*sizes, 4 * split.block_rows * parked_columns, 4 * zeros, widened):
-            offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)
-        return tuple(offsets)
+        return offsets_in_scratch([*sizes, 4 * split.block_rows * parked_columns, 4 * zeros, widened])
+
+
+def offsets_in_scratch(sizes: list[Dim]) -> Shape:
+    """Where areas of these bytes start, in whole cache lines after that of the fault flags, and their end."""
+    rounded = (dims.ceil_div(size, CACHE_LINE) * CACHE_LINE for size in sizes)
+    return tuple(accumulate(rounded, initial=CACHE_LINE))
 
 
 def cpu_kernel(fused: Fused, rows: Shape, tuning: Tuning) -> Kernel:
-    private = tuple(stage.output for stage in fused.stages if stage.output not in fused.parameters)
     split = split_work(fused.stages, rows, tuning)
-    return Kernel(fused.stages, fused.parameters, fused.symbols, private, split, machine_of(tuning))
+    return Kernel(fused.stages, fused.parameters, fused.symbols, split, machine_of(tuning))

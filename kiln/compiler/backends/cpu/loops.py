@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
@@ -15,9 +14,8 @@ from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import (
     Point,
     accumulate,
-    enter_steps,
+    each_step,
     finish,
-    finish_in_order,
     new_totals,
     reduce_each_lane,
 )
@@ -34,11 +32,17 @@ PIXELS_IN_FLIGHT = 8
 # Operations: from about one exp on, see `widening`.
 LONG_CHAIN = 16
 
-Body = Callable[[list[Dim], int], None]
+
+def sweep(code: CpuEmitter, span: Span, *, widen: int = 1) -> Iterator[tuple[Dim, int]]:
+    """As `sweep_together`, a vector at a time."""
+    for (position,), lanes in sweep_together(code, span, 1, widen):
+        yield position, lanes
 
 
-def sweep(code: CpuEmitter, span: Span, body: Body, *, together: int = 1, widen: int = 1) -> None:
-    """Covers a span with calls of body(positions, lanes): long steps first, then what is left.
+def sweep_together(
+    code: CpuEmitter, span: Span, together: int, widen: int = 1
+) -> Iterator[tuple[list[Dim], int]]:
+    """Covers a span with loops, and in each yields (positions, lanes): long steps first, then what is left.
 
     A long step is `together` vectors, or one that is `widen` times as wide.
     """
@@ -51,7 +55,7 @@ def sweep(code: CpuEmitter, span: Span, body: Body, *, together: int = 1, widen:
         if step == 0 or (trips := count // step) == 0:
             continue
         with code.loop(trips) as trip:
-            body([lanes_from(start + trip * step + v * width, width) for v in range(vectors)], width)
+            yield [lanes_from(start + trip * step + v * width, width) for v in range(vectors)], width
         start, count = start + trips * step, count - trips * step
 
 
@@ -71,37 +75,27 @@ def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
     slides = stage.window > 0 and spans[-2] == Span(0, stage.shape[-2])
     across = core is not None and not slides and reduces_along_memory(core, axes[-1])
     looped = len(axes) - (0 if across else 2 if slides else 1 + stage.unrolled)
-    with ExitStack() as loops:
-        point: Point = {
-            axis: span.start + loops.enter_context(code.loop(span.count))
-            for axis, span in zip(axes[:looped], spans, strict=False)
-        }
+    with code.loops(axes[:looped], spans) as point:
         if core is None or not core.extents:
             unrolled = axes[looped:-1]
             corners = itertools.product(*(range(dims.interval(axis.extent)[1]) for axis in unrolled))
             points = [point | dict(zip(unrolled, corner, strict=True)) for corner in corners]
-
-            def compute(positions: list[Dim], width: int) -> None:
-                for position, corner in itertools.product(positions, points):
+            for position, width in sweep(code, spans[-1], widen=widening(stage)):
+                for corner in points:
                     at, total = corner | {axes[-1]: position}, None
                     if core:  # outside the guards' branches, so that the corners share its parts
                         body = expr.substitute(core.body, at)
                         total = code.hold(code.value(body, width), body.dtype, width)
                     finish(code, stage, at, total, width)
-
-            sweep(code, spans[-1], compute, widen=widening(stage))
         elif slides:
             _slide_window(code, stage, core, point, spans[-1])
         elif across:
             finish(code, stage, point, reduce_across_lanes(code, core, point), 1)
         else:
-
-            def reduce(positions: list[Dim], width: int) -> None:
+            for positions, width in sweep_together(code, spans[-1], _together(core)):
                 points = [point | {axes[-1]: position} for position in positions]
                 for at, total in zip(points, reduce_each_lane(code, core, points, width), strict=True):
                     finish(code, stage, at, total, width)
-
-            sweep(code, spans[-1], reduce, together=_together(core))
 
 
 def _write_in_order(code: CpuEmitter, stage: Stage, core: InOrder, spans: Sequence[Span]) -> None:
@@ -109,20 +103,12 @@ def _write_in_order(code: CpuEmitter, stage: Stage, core: InOrder, spans: Sequen
     steps."""
     last = stage.axes[-1]
     is_dense = dims.stride_of(stage.offset, last) == 1 and core.is_uniform_along(last)
-    with ExitStack() as loops:
-        point: Point = {
-            axis: span.start + loops.enter_context(code.loop(span.count))
-            for axis, span in zip(stage.axes[:-1] if is_dense else stage.axes, spans, strict=False)
-        }
+    axes = stage.axes[:-1] if is_dense else stage.axes
+    with code.loops(axes, spans) as point, each_step(code, stage, point) as step:
         if not is_dense:
-            return finish_in_order(code, stage, point, 1)
-        point = enter_steps(code, loops, stage, point)
-
-        def write(positions: list[Dim], width: int) -> None:
-            for position in positions:
-                finish(code, stage, point | {last: position}, None, width)
-
-        sweep(code, spans[-1], write)
+            return finish(code, stage, step, None, 1)
+        for position, width in sweep(code, spans[-1]):
+            finish(code, stage, step | {last: position}, None, width)
 
 
 def _slide_window(code: CpuEmitter, stage: Stage, core: Reduction, point: Point, channels: Span) -> None:
@@ -136,18 +122,15 @@ def _slide_window(code: CpuEmitter, stage: Stage, core: Reduction, point: Point,
     length = -(-width // runs)
 
     def pixels(first: Dim, count: int) -> None:
-        def reduce(positions: list[Dim], lanes: int) -> None:
-            points = [point | {pixel_axis: first + i, channel_axis: positions[0]} for i in range(count)]
+        for channel, lanes in sweep(code, channels):
+            points = [point | {pixel_axis: first + i, channel_axis: channel} for i in range(count)]
             totals = new_totals(code, core, count, lanes)
-            with ExitStack() as loops:
-                step: Point = {axis: loops.enter_context(code.loop(axis.extent)) for axis in outer_taps}
+            with code.loops(outer_taps) as step:
                 taps = list(itertools.product(range(count), range(stage.window)))
                 terms = [expr.substitute(core.body, points[i] | step | {last_tap: tap}) for i, tap in taps]
                 accumulate(code, core, [totals[i] for i, _ in taps], terms, lanes)
             for at, total in zip(points, totals, strict=True):
                 finish(code, stage, at, code.hold(code.get(total), core.body.dtype, lanes), lanes)
-
-        sweep(code, channels, reduce)
 
     pixels(0, length)
     if runs > 2:
@@ -169,14 +152,10 @@ def reduce_across_lanes(code: CpuEmitter, core: Reduction, point: Point) -> Expr
     for width in filter(None, widths):
         assert isinstance(width, int)
         totals[width] = new_totals(code, core, _together(core) if width == lanes else 1, width)
-    with ExitStack() as loops:
-        step = point | {axis: loops.enter_context(code.loop(axis.extent)) for axis in outer}
-
-        def add(positions: list[Dim], width: int) -> None:
-            terms = [expr.substitute(core.body, step | {last: position}) for position in positions]
+    with code.loops(outer) as step:
+        for positions, width in sweep_together(code, Span(0, last.extent), _together(core)):
+            terms = [expr.substitute(core.body, point | step | {last: position}) for position in positions]
             accumulate(code, core, totals[width], terms, width)
-
-        sweep(code, Span(0, last.extent), add, together=_together(core))
     scalars = [
         _fold(code, core, [code.get(total) for total in group], width) for width, group in totals.items()
     ]

@@ -6,7 +6,7 @@ With bfloat16 weights, the left operand is rounded too where the processor has a
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -35,7 +35,7 @@ FEWEST_ROWS_TO_ROUND = 4
 
 
 def native_ops(
-    ops: Sequence[Op], origins: Mapping[Tensor, str], outputs: Collection[Tensor], tuning: Tuning
+    ops: Sequence[Op], origins: Mapping[Tensor, str], tuning: Tuning
 ) -> tuple[list[Op], Mapping[Tensor, str]]:
     machine, b = machine_of(tuning), ProgramBuilder()
     rounded = cache(lambda x: b.cast(x, "bfloat16"))  # once for all products, such as attention's projections

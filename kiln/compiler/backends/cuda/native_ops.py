@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES, instruction_for
@@ -14,7 +14,6 @@ from kiln.compiler.fusion.passes.integer_operands import IntegerDot, with_intege
 from kiln.compiler.fusion.staging import Origins
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import BlockMatMul, Compute, Conv, Op
 from kiln.compiler.ir.program_builder import ProgramBuilder
 from kiln.compiler.ir.stages import Stage
@@ -24,9 +23,7 @@ MOST_ROWS_OF_A_GEMV = 8
 _INTEGER_DOT = IntegerDot(("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
 
 
-def native_ops(
-    ops: Sequence[Op], origins: Origins, outputs: Collection[Tensor], tuning: Tuning
-) -> tuple[list[Op], Origins]:
+def native_ops(ops: Sequence[Op], origins: Origins, tuning: Tuning) -> tuple[list[Op], Origins]:
     b = ProgramBuilder()
     for op in ops:
         b.start_node(origins.get(op.output, ""), "")
@@ -39,7 +36,7 @@ def native_ops(
 
 
 def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:
-    if _is_depthwise_sum(op):
+    if op.image.dtype == "float32" and is_depthwise(op):
         return depthwise_stages(op, buffers)
     if _merges_rows(op, buffers.tuning):
         return implicit_gemm_stages(op, buffers, merge_row=True)
@@ -48,10 +45,6 @@ def conv_stages(op: Conv, buffers: Buffers) -> list[Stage]:
     op = with_channel_multiple(b, op, _chunk(op, buffers.tuning))
     buffers.inlined |= {each.output: each for each in b.ops if isinstance(each, Compute)}
     return implicit_gemm_stages(op, buffers, merge_row=False)
-
-
-def _is_depthwise_sum(op: Conv) -> bool:
-    return op.image.dtype == "float32" and is_depthwise(op)
 
 
 def _chunk(op: Conv, tuning: Tuning) -> int:

@@ -11,19 +11,10 @@ from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Tir
 from kiln.compiler.ir.expr import FLOATS, INTEGERS
 
-_C_NAMES = {
-    "fma": "fma",
-    "abs": "fabs",
-    "sqrt": "sqrt",
-    "floor": "floor",
-    "ceil": "ceil",
-    "round": "nearbyint",
-}
-
 
 def operate(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
-    if dtype in FLOATS and op in _C_NAMES:
-        return tirx.call_pure_extern(dtype, _C_NAMES[op] + "f" * (dtype == "float32"), *args)
+    if dtype in FLOATS and op in operations.C_NAMES:
+        return tirx.call_pure_extern(dtype, operations.C_NAMES[op] + "f" * (dtype == "float32"), *args)
     if dtype in FLOATS and op == "mul":  # nvcc is told to fuse none
         return tirx.Mul(*args)
     if dtype in FLOATS and op in ("min", "max"):

@@ -13,8 +13,8 @@ from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import (
     Point,
     accumulate,
+    each_step,
     finish,
-    finish_in_order,
     new_totals,
     reduce_each_lane,
 )
@@ -135,7 +135,8 @@ def _reduce_across_warp(code: DeviceEmitter, core: Reduction, point: Point, lane
 def _result(code: DeviceEmitter, stage: Stage, lanes: int, point: Point) -> None:
     core = stage.core
     if isinstance(core, InOrder):
-        return finish_in_order(code, stage, point, lanes)
+        with each_step(code, stage, point) as step:
+            return finish(code, stage, step, None, lanes)
     total = reduce_each_lane(code, core, [point], lanes)[0] if isinstance(core, Reduction) else None
     finish(code, stage, point, total, lanes)
 

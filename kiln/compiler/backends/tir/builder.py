@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,6 +21,10 @@ Tir: TypeAlias = Any  # a TIR expression, statement or buffer; TVM's classes car
 class Span:
     start: Dim
     count: Dim
+
+
+def nth_block(nth: Dim, size: int, whole: Dim) -> Span:
+    return Span(nth * size, dims.minimum(size, whole - nth * size))
 
 
 def int64(value: int) -> Tir:
@@ -97,6 +101,13 @@ class TirBuilder:
         self.emit(
             tirx.For(variable, tirx.IntImm(dtype, 0), count, tirx.ForKind.SERIAL, _sequence(statements))
         )
+
+    @contextmanager
+    def loops(self, axes: Sequence[Axis], spans: Sequence[Span] | None = None) -> Iterator[dict[Atom, Dim]]:
+        """A nest with a loop for each axis, over its span or else its whole extent."""
+        ranges = zip(axes, spans or [Span(0, axis.extent) for axis in axes], strict=False)
+        with ExitStack() as nest:
+            yield {axis: span.start + nest.enter_context(self.loop(span.count)) for axis, span in ranges}
 
     def counter_type(self, extent: Dim) -> str:
         return "int64"

@@ -26,14 +26,15 @@ _OPERATORS = {
 }
 _LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not, "min": tirx.And, "max": tirx.Or}
 _BITWISE = {"and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor, "not": tirx.BitwiseNot}
-_INTRINSICS = {
-    "fma": "llvm.fmuladd",
-    "abs": "llvm.fabs",
-    "sqrt": "llvm.sqrt",
-    "floor": "llvm.floor",
-    "ceil": "llvm.ceil",
-    "round": "llvm.nearbyint",
+C_NAMES = {
+    "fma": "fma",
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "round": "nearbyint",
 }
+_INTRINSICS = {op: f"llvm.{name}" for op, name in C_NAMES.items()} | {"fma": "llvm.fmuladd"}
 
 
 def constant(value: bool | int | float, dtype: str, lanes: int = 1) -> Tir:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from kiln.compiler.backends.tir.builder import Tir, vector_type
+from kiln.compiler.backends.tir.builder import Span, Tir, vector_type
 from kiln.compiler.backends.tir.emitter import Emitter
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Dim, Substitution
@@ -31,18 +31,14 @@ def finish(code: Emitter, stage: Stage, point: Substitution, total: Expr | None,
     code.branch(margin, store)
 
 
-def finish_in_order(code: Emitter, stage: Stage, point: Point, lanes: int) -> None:
-    with ExitStack() as loops:
-        finish(code, stage, enter_steps(code, loops, stage, point), None, lanes)
-
-
-def enter_steps(code: Emitter, loops: ExitStack, stage: Stage, point: Point) -> Point:
+@contextmanager
+def each_step(code: Emitter, stage: Stage, point: Point) -> Iterator[Point]:
     assert isinstance(stage.core, InOrder)
     counts = list(stage.extents)
     if stage.core.count is not None:
         counts[-1] = expr.lookup(expr.substitute(stage.core.count, point), counts[-1] + 1)
-    steps = zip(axes_of(stage.extents, "r"), counts, strict=True)
-    return point | {axis: loops.enter_context(code.loop(count)) for axis, count in steps}
+    with code.loops(axes_of(stage.extents, "r"), [Span(0, count) for count in counts]) as step:
+        yield point | step
 
 
 def with_total(value: Expr, total: Expr) -> Expr:
@@ -86,9 +82,6 @@ def accumulate(
 
 def reduce_each_lane(code: Emitter, core: Reduction, points: Sequence[Point], lanes: int) -> list[Expr]:
     totals = new_totals(code, core, len(points), lanes)
-    with ExitStack() as loops:
-        step: Point = {
-            axis: loops.enter_context(code.loop(axis.extent)) for axis in axes_of(core.extents, "r")
-        }
+    with code.loops(axes_of(core.extents, "r")) as step:
         accumulate(code, core, totals, [expr.substitute(core.body, point | step) for point in points], lanes)
     return [code.hold(code.get(total), core.body.dtype, lanes) for total in totals]

@@ -28,13 +28,14 @@ def visible_keys(
     window = key_window(stage.core.score, key, stage.core.hidden)
     if window is None:
         return Span(0, key.extent)
+    seen_from, seen_until = window
     begin, end = code.local("int64"), code.local("int64")
     code.set(begin, code.integer(key.extent))
     code.set(end, int64(0))
     with code.loop(queries.count) as nth:
         at = outer | {stage.axes[-2]: queries.start + nth}
-        code.set(begin, tirx.Min(code.get(begin), code.value(expr.substitute(window.begin, at), 1)))
-        code.set(end, tirx.Max(code.get(end), code.value(expr.substitute(window.end, at), 1)))
+        code.set(begin, tirx.Min(code.get(begin), code.value(expr.substitute(seen_from, at), 1)))
+        code.set(end, tirx.Max(code.get(end), code.value(expr.substitute(seen_until, at), 1)))
     first, last = combine("min", code.get(begin)), combine("max", code.get(end))
     count = code.bind(tirx.Max(tirx.Sub(last, first), int64(0)))
     return Span(code.index(first, key.extent + 1), code.index(count, key.extent + 1))

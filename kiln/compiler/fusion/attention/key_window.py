@@ -7,23 +7,14 @@ added does not, since a NaN among the hidden keys still counts there.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from kiln.compiler.ir import expr
 from kiln.compiler.ir.dims import Axis
 from kiln.compiler.ir.expr import Call, Const, Expr, Index, Total
 
 
-@dataclass(frozen=True)
-class KeyWindow:
-    """int64 values that may vary with the query. Both lie from 0 to the count of keys."""
-
-    begin: Expr
-    end: Expr
-
-
-def key_window(score: Expr, key: Axis, hidden: float | None) -> KeyWindow | None:
-    """None where a query may see every key."""
+def key_window(score: Expr, key: Axis, hidden: float | None) -> tuple[Expr, Expr] | None:
+    """Its begin and end: int64 values from 0 to the count of keys. None where a query may see every key."""
     zero, count = expr.index_value(0), expr.index_value(key.extent)
     begin, end = zero, count
 
@@ -39,4 +30,4 @@ def key_window(score: Expr, key: Axis, hidden: float | None) -> KeyWindow | None
                 end = expr.call("min", end, expr.call("max", bound, zero))
             case Call(op="le", args=(bound, Index(dim=position))) if position == key.dim and is_fixed(bound):
                 begin = expr.call("max", begin, expr.call("min", bound, count))
-    return None if (begin, end) == (zero, count) else KeyWindow(begin, end)
+    return None if (begin, end) == (zero, count) else (begin, end)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from kiln.compiler.fusion.buffers import Array, Buffers
@@ -49,10 +49,6 @@ def constant_matrices(stage: Stage, core: Contraction, buffers: Buffers) -> Cons
 def matrix_axes(stage: Stage, core: Contraction) -> tuple[Axis, ...]:
     """The axes along which the stage reads different right matrices."""
     return tuple(axis for axis in stage.axes[:-1] if axis in core.right.variables)
-
-
-def matrix_number(axes: Sequence[Axis]) -> Dim:
-    return dims.ravel(index_of(axes), [axis.extent for axis in axes])
 
 
 def right_element(stage: Stage, core: Contraction, matrix: Shape, k: Dim, column: Dim) -> Expr:

@@ -69,11 +69,8 @@ def view_indices(inlined: Mapping[Tensor, Compute], ops: Iterable[Op]) -> Mappin
     indices: defaultdict[Tensor, list[Shape]] = defaultdict(list)
     for op in reversed(list(ops)):
         if isinstance(op, Compute) and op.output in inlined:
-            axes = axes_of(op.output.shape)
-            bodies = [
-                expr.substitute(op.body, dict(zip(axes, i, strict=True))) for i in indices[op.output][:1]
-            ]
-            for load in expr.loads(*bodies or [op.body]):
+            reads = indices[op.output]
+            for load in expr.loads(op.at(reads[0]) if reads else op.body):
                 indices[load.tensor].append(load.index)
     return indices
 

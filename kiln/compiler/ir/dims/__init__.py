@@ -5,6 +5,9 @@ structural. A remainder is spelled `x - d * (x // d)`, which makes a split index
 flattened again. Terms have no `<`: ask `at_most`, which answers true only when it has a proof.
 """
 
+# What is imported here is the package's interface.
+# ruff: noqa: F401
+# mypy: implicit-reexport
 from kiln.compiler.ir.dims.bounds import clamp, maximum, minimum
 from kiln.compiler.ir.dims.broadcasting import broadcast_shapes, is_capped, stretch
 from kiln.compiler.ir.dims.indexing import ravel, stride_of, unravel
@@ -32,39 +35,3 @@ from kiln.compiler.ir.dims.terms import (
     symbols,
     variables,
 )
-
-__all__ = [
-    "LARGEST_SIZE",
-    "Atom",
-    "Axis",
-    "Binary",
-    "Dim",
-    "Keyed",
-    "Shape",
-    "Substitution",
-    "Symbol",
-    "Term",
-    "as_atom",
-    "at_most",
-    "atoms_in",
-    "binary",
-    "broadcast_shapes",
-    "ceil_div",
-    "clamp",
-    "evaluate",
-    "exact_div",
-    "floor_div",
-    "interval",
-    "is_capped",
-    "maximum",
-    "minimum",
-    "parts",
-    "product",
-    "ravel",
-    "stretch",
-    "stride_of",
-    "substitute",
-    "symbols",
-    "unravel",
-    "variables",
-]

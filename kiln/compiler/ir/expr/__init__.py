@@ -1,5 +1,8 @@
 """Scalar expressions: the value of one element of a tensor."""
 
+# What is imported here is the package's interface.
+# ruff: noqa: F401
+# mypy: implicit-reexport
 from kiln.compiler.ir.expr.nodes import (
     Call,
     Const,
@@ -26,39 +29,3 @@ from kiln.compiler.ir.expr.nodes import (
 )
 from kiln.compiler.ir.expr.rewriting import loads, rewrite, transform, walk
 from kiln.compiler.ir.expr.vocabulary import DTYPES, FLOATS, FUNCTIONS, HALVES, INTEGERS, SIGNED, UNSIGNED
-
-__all__ = [
-    "DTYPES",
-    "FLOATS",
-    "FUNCTIONS",
-    "HALVES",
-    "INTEGERS",
-    "SIGNED",
-    "UNSIGNED",
-    "Call",
-    "Const",
-    "Expr",
-    "Index",
-    "Load",
-    "Lookup",
-    "Operand",
-    "Tensor",
-    "Total",
-    "When",
-    "array_identity",
-    "as_dim",
-    "call",
-    "const",
-    "equal",
-    "fma",
-    "if_inside",
-    "if_less",
-    "index_value",
-    "loads",
-    "lookup",
-    "rewrite",
-    "select",
-    "substitute",
-    "transform",
-    "walk",
-]

@@ -7,7 +7,7 @@ A block that raises the peak scales down what came before.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -15,10 +15,10 @@ from functools import cache, partial
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.attention.few_queries import FewQueries
-from kiln.compiler.backends.cpu.attention.tiling import SHARED_AREAS, AttentionKernel, packed_dtype, tile_of
+from kiln.compiler.backends.cpu.attention.tiling import SHARED_AREAS, AttentionKernel, packed_dtype
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.loops import sweep, write_loops
-from kiln.compiler.backends.cpu.matmul.panels import Tile
+from kiln.compiler.backends.cpu.matmul.panels import Tile, tile_of
 from kiln.compiler.backends.cpu.matmul.products import Product
 from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream
 from kiln.compiler.backends.tir import operations
@@ -175,10 +175,7 @@ class _PanelWriter:
         for term, panel in self.terms.items():
             if self.key_axis in term.variables:
                 self._pack(term, self.key_axis, block, panel)
-        few, in_tiles = (
-            self.kernel.few_queries,
-            partial(self._attend_in_tiles, block, operands, self.kernel.widths),
-        )
+        few, in_tiles = self.kernel.few_queries, partial(self._attend_in_tiles, block, operands)
         self.code.branch(few - self.rows.count if few else -1, partial(self._attend_few, block), in_tiles)
 
     def _square(self, dtype: str) -> _Panel:
@@ -192,18 +189,12 @@ class _PanelWriter:
             with code.loop(lanes) as lane:
                 row = dims.minimum(self.rows.start + vector * lanes + lane, self.query_axis.extent - 1)
                 at = self.point | {self.query_axis: code.name(row, self.query_axis.extent)}
-
-                def copy(positions: list[Dim], width: int) -> None:
-                    for position in positions:
-                        value = expr.substitute(element, at | {axis: span.start + part.start + position})
-                        index = code.vector_index(lane * lanes + position, width)
-                        code.emit(
-                            tirx.BufferStore(
-                                square.array, code.value(value.astype(target.dtype), width), index
-                            )
-                        )
-
-                sweep(code, Span(0, part.count), copy)
+                for position, width in sweep(code, Span(0, part.count)):
+                    value = expr.substitute(element, at | {axis: span.start + part.start + position})
+                    index = code.vector_index(lane * lanes + position, width)
+                    code.emit(
+                        tirx.BufferStore(square.array, code.value(value.astype(target.dtype), width), index)
+                    )
             for step, column in enumerate(code.transposed([square.load(n, 0) for n in range(lanes)])):
                 target.store(part.start + step, vector, column)
 
@@ -219,23 +210,16 @@ class _PanelWriter:
             self.sums.write(column, 0, self.sums.read(column, 0) * factor)
         write_loops(code, products.sums_stage(), ())
 
-    def _attend_in_tiles(self, block: Span, operands: Sequence[Stream], widths: Sequence[int]) -> None:
-        def with_widest() -> None:
-            tile = tile_of(widths[0], self.code.machine)
+    def _attend_in_tiles(self, block: Span, operands: Sequence[Stream]) -> None:
+        def attend(vectors: int) -> None:
+            tile = tile_of(vectors, self.code.machine, Product())
             self._multiply_keys(block, operands[0], tile)
             self._add_values(block, operands[1], tile, self._weigh(block, range(tile.vectors)))
 
-        if len(widths) == 1:
-            with_widest()
-        else:
-            self.code.branch(
-                self.vectors - widths[1] - 1,
-                with_widest,
-                partial(self._attend_in_tiles, block, operands, widths[1:]),
-            )
+        self.code.dispatch(self.vectors, self.kernel.widths, attend)
 
-    def _in_tiles(self, count: Dim, tallest: int, write: Callable[[Dim, list[Dim]], None]) -> None:
-        """Covers `count` rows with calls of write(first row, the rows to read), which stay within them."""
+    def _in_tiles(self, count: Dim, tallest: int) -> Iterator[tuple[Dim, list[Dim]]]:
+        """Covers `count` rows with loops, and in each yields the first row and those to read, in range."""
         code = self.code
         if isinstance(count, int):
             tiles = -(-count // tallest)
@@ -243,26 +227,20 @@ class _PanelWriter:
             groups = [(0, tall_count, short + 1), (tall_count * (short + 1), tiles - tall_count, short)]
             for start, trips, height in (group for group in groups if group[1]):
                 with code.loop(trips) as trip:
-                    write(start + trip * height, [start + trip * height + n for n in range(height)])
+                    yield start + trip * height, [start + trip * height + n for n in range(height)]
             return
         with code.loop(dims.ceil_div(count, tallest)) as trip:
             top = trip * tallest
-            write(
-                top, [top, *(code.name(dims.minimum(top + n, count - 1), count) for n in range(1, tallest))]
-            )
+            yield top, [top, *(code.name(dims.minimum(top + n, count - 1), count) for n in range(1, tallest))]
 
     def _multiply_keys(self, block: Span, first: Stream, tile: Tile) -> None:
-        code = self.code
-
-        def multiply(top: Dim, rows: list[Dim]) -> None:
+        for top, rows in self._in_tiles(block.count, tile.rows):
             assert first.stride is not None
             keys = [Stream(first.array, first.start + row * first.stride) for row in rows]
-            registers = RegisterTile(code, tile, Product(), len(rows))
+            registers = RegisterTile(self.code, tile, Product(), len(rows))
             registers.clear()
             registers.accumulate(keys, self.queries.stream, self.depth_axis.extent)
             self._save(registers, self.scores, top)
-
-        self._in_tiles(block.count, tile.rows, multiply)
 
     def _weigh(self, block: Span, vectors: range) -> list[Expr]:
         """Turns the block's products into weights. Returns the factors for the earlier blocks' sums."""
@@ -308,8 +286,7 @@ class _PanelWriter:
 
     def _add_values(self, block: Span, values: Stream, tile: Tile, factors: Sequence[Expr]) -> None:
         code = self.code
-
-        def add(top: Dim, columns: list[Dim]) -> None:
+        for top, columns in self._in_tiles(self.column_axis.extent, tile.rows):
             streams = [replace(values, start=values.start + column) for column in columns]
             registers = RegisterTile(code, tile, Product(), len(columns))
             for position, total in enumerate(registers.accumulators):
@@ -317,8 +294,6 @@ class _PanelWriter:
                 code.set(total, code.value(self.sums.read(top + row, vector) * factors[vector], self.lanes))
             registers.accumulate(streams, self.scores.stream, block.count)
             self._save(registers, self.sums, top)
-
-        self._in_tiles(self.column_axis.extent, tile.rows, add)
 
     def _save(self, registers: RegisterTile, target: _Panel, top: Dim) -> None:
         for position, total in enumerate(registers.accumulators):
@@ -342,16 +317,12 @@ class _PanelWriter:
                     square.store(n, 0, results_of_row)
                 with code.loop(rows.count) as row:
                     at = self.point | {self.query_axis: self.rows.start + rows.start + row}
-
-                    def store(positions: list[Dim], count: int) -> None:
-                        for position in positions:
-                            stored = tirx.BufferLoad(
-                                square.array, code.vector_index(row * lanes + position, count)
-                            )
-                            place = at | {self.column_axis: part.start + position}
-                            finish(code, self.stage, place, code.hold(stored, "float32", count), count)
-
-                    sweep(code, Span(0, part.count), store)
+                    for position, count in sweep(code, Span(0, part.count)):
+                        stored = tirx.BufferLoad(
+                            square.array, code.vector_index(row * lanes + position, count)
+                        )
+                        place = at | {self.column_axis: part.start + position}
+                        finish(code, self.stage, place, code.hold(stored, "float32", count), count)
 
 
 def is_zero_row(core: AttentionCore, peak: Expr, total: Expr) -> Expr:

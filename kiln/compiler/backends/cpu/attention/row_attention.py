@@ -15,7 +15,7 @@ from kiln.compiler.backends.cpu.attention.tiling import RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.instructions import prefetch
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
-from kiln.compiler.backends.cpu.loops import reduce_across_lanes, sweep, write_loops
+from kiln.compiler.backends.cpu.loops import reduce_across_lanes, sweep_together, write_loops
 from kiln.compiler.backends.tir.approximations import softmax_exp
 from kiln.compiler.backends.tir.builder import Span, Tir
 from kiln.compiler.backends.tir.results import Point, finish, reduce_each_lane, with_total
@@ -82,13 +82,10 @@ def write_row_attention(
             (keys.count,),
             scores[term] * at(core.value.astype("float32"), term, column=column_axis.dim),
         )
-
-        def store(positions: list[Dim], lanes: int) -> None:
+        for positions, lanes in sweep_together(code, Span(0, column_axis.extent), VECTORS_OF_VALUES):
             places: list[Point] = [{column_axis: position} for position in positions]
             for place, weighted in zip(places, reduce_each_lane(code, blend, places, lanes), strict=True):
                 finish(code, stage, point | place, select(is_zero, 0, weighted * scale), lanes)
-
-        sweep(code, Span(0, column_axis.extent), store, together=VECTORS_OF_VALUES)
 
 
 def _uniform(code: CpuEmitter, value: Expr) -> Expr:

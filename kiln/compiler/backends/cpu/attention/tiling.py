@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kiln.compiler.backends.cpu.kernel import CACHE_LINE, Kernel
-from kiln.compiler.backends.cpu.machine import Machine, machine_of
-from kiln.compiler.backends.cpu.matmul.panels import FEWEST_ACCUMULATORS, TALLEST_TILE, Tile
+from kiln.compiler.backends.cpu.kernel import CACHE_LINE, Kernel, offsets_in_scratch
+from kiln.compiler.backends.cpu.machine import machine_of
+from kiln.compiler.backends.cpu.matmul.panels import TALLEST_TILE, step_cycles, tile_of
 from kiln.compiler.backends.cpu.matmul.products import Product
 from kiln.compiler.backends.cpu.tasks import TASKS_FOR_A_THREAD, Split, even_block
 from kiln.compiler.fusion.attention.key_window import key_window
@@ -43,11 +43,6 @@ def accepts_attention(op: Attention, tuning: Tuning) -> bool:
 
 def _fills_vectors(queries: int, tuning: Tuning) -> bool:
     return 2 * queries > machine_of(tuning).lanes
-
-
-def tile_of(vectors: int, machine: Machine) -> Tile:
-    fitting = (machine.registers - Product().spare_registers(machine)) // vectors - 1
-    return Tile(min(fitting, TALLEST_TILE), vectors, machine.lanes)
 
 
 def packed_terms(score: Expr, query: Axis) -> list[Expr]:
@@ -121,11 +116,9 @@ class AttentionKernel(Kernel):
         heights = (self.key_block + spare, self.core.extents[1] + spare, self.stage.shape[-1] + spare, 1, 1)
         row_bytes = [4 * height for height in heights]
         row_bytes += [np.dtype(packed_dtype(term)).itemsize * (self.key_block + spare) for term in self.terms]
-        offsets: list[Dim] = [CACHE_LINE]
         copies = (4 * self.key_block * pitch for pitch in self.copy_pitches)
-        for size in (*copies, 8 * lanes * lanes, *(each * self.panel_width for each in row_bytes)):
-            offsets.append(offsets[-1] + dims.ceil_div(size, CACHE_LINE) * CACHE_LINE)
-        return tuple(offsets)
+        panels = (each * self.panel_width for each in row_bytes)
+        return offsets_in_scratch([*copies, 8 * lanes * lanes, *panels])
 
     @property
     def panel_bytes(self) -> Dim:
@@ -152,7 +145,7 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
         tuning.expect(queries) if tuning.is_decoding else dims.interval(queries)[1], tuning
     ):
         split = Split(stage.shape[:-1], 1, 1)
-        return RowAttentionKernel(fused.stages, fused.parameters, fused.symbols, (), split, machine)
+        return RowAttentionKernel(fused.stages, fused.parameters, fused.symbols, split, machine)
     widest = _panel_vectors(stage, tuning)
     few = max(machine.lanes // 5, 1)  # measured: from here on, idle lanes cost less than summing across them
     if isinstance(queries, int):
@@ -165,7 +158,6 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
         fused.stages,
         fused.parameters,
         fused.symbols,
-        (),
         Split(
             stage.shape[:-1], widest * machine.lanes, _panels_in_a_task(stage, widest * machine.lanes, tuning)
         ),
@@ -192,10 +184,9 @@ def _panel_vectors(stage: Stage, tuning: Tuning) -> int:
     vectors = max(-(-tuning.expect(queries) // machine.lanes), most)  # longer calls must be served too
 
     def cycles(width: int) -> float:
-        """For one key and one step of a product, as `choose_tile` counts them."""
-        rows = tile_of(width, machine).rows
-        products, loads = rows * width, rows + width
-        return (max(products, loads, FEWEST_ACCUMULATORS) + (loads + width) / 8) / rows
+        """For one key and one step of a product."""
+        rows = tile_of(width, machine, Product()).rows
+        return step_cycles(rows, width) / rows
 
     def cost(width: int) -> float:
         whole, rest = divmod(vectors, width)

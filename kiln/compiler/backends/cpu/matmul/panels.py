@@ -8,15 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from kiln.compiler.backends.cpu.machine import machine_of
+from kiln.compiler.backends.cpu.machine import Machine, machine_of
 from kiln.compiler.backends.cpu.matmul.products import Product, lossless_type, product_for
 from kiln.compiler.fusion.buffers import Array, Buffers, fill_stage
-from kiln.compiler.fusion.contractions.right_operand import (
-    constant_matrices,
-    matrix_axes,
-    matrix_number,
-    right_element,
-)
+from kiln.compiler.fusion.contractions.right_operand import constant_matrices, matrix_axes, right_element
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
@@ -105,7 +100,7 @@ def with_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         axes = matrix_axes(stage, core)
         shape = (*(axis.extent for axis in axes), dims.product(core.extents), columns)
         packing = [pack_right(shape, tile, product, lambda i: right_element(stage, core, i[:-2], *i[-2:]))]
-        packed, number = packing[0].output, matrix_number(axes)
+        packed, number = packing[0].output, dims.ravel(index_of(axes), shape[:-2])
     left = core.left
     if product.group > 1:
         step = index_of(axes_of(extents, "r"))[1]
@@ -121,29 +116,32 @@ def panel_count(stage: Stage) -> Dim:
     return dims.product(inner) * dims.ceil_div(stage.shape[-1], stage.core.tile.columns)
 
 
+def tile_of(vectors: int, machine: Machine, product: Product, rows: int = TALLEST_TILE) -> Tile:
+    """The tallest of this width that fits the registers, up to `rows`."""
+    fitting = (machine.registers - product.spare_registers(machine)) // vectors - 1
+    return Tile(max(min(fitting, TALLEST_TILE, rows), 1), vectors, machine.lanes)
+
+
+def step_cycles(height: float, vectors: int) -> float:
+    """Panels stream from L2, where a vector costs about twice what a broadcast from L1 does."""
+    products, loads = height * vectors, height + vectors
+    return max(products, loads, FEWEST_ACCUMULATORS) + (loads + vectors) / 8
+
+
 def choose_tile(rows: Dim, columns: Dim, product: Product, tuning: Tuning) -> Tile:
     """The tile that fits the registers and takes the fewest cycles, counting what the edges waste."""
     machine = machine_of(tuning)
     m, n = tuning.packing.expect(rows), tuning.expect(columns)
     if isinstance(rows, dims.Term):
         m = max(m, min(dims.interval(rows)[1], TALLEST_TILE))  # the panels must serve taller calls too
-    spare = product.spare_registers(machine)
-
-    def tallest(vectors: int) -> Tile:
-        fit = (machine.registers - spare) // vectors - 1
-        return Tile(max(min(fit, TALLEST_TILE, dims.interval(rows)[1]), 1), vectors, machine.lanes)
 
     def cost(tile: Tile) -> float:
         count = -(-m // tile.rows)
-        height = m / count
-        products, loads = height * tile.vectors, height + tile.vectors
-        # Panels stream from L2, where a vector costs about twice what a broadcast from L1 does.
-        cycles = max(products, loads, FEWEST_ACCUMULATORS) + (loads + tile.vectors) / 8
-        return count * -(-n // tile.columns) * cycles
+        return count * -(-n // tile.columns) * step_cycles(m / count, tile.vectors)
 
     # One row takes each weight straight from memory, and needs the width to have enough accumulators.
     widths = (1, 2, 3, 4, 6, 8) if rows == 1 else (1, 2, 3, 4)
-    ranked = sorted(map(tallest, widths), key=cost)
+    ranked = sorted((tile_of(width, machine, product, dims.interval(rows)[1]) for width in widths), key=cost)
     return ranked[tuning.variant.tile % len(ranked)]
 
 

@@ -15,7 +15,7 @@ from kiln.compiler.backends.cpu.matmul.panels import UNROLL, PanelContraction, p
 from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream, stream_from
 from kiln.compiler.backends.cpu.tasks import Split
 from kiln.compiler.backends.tir import operations
-from kiln.compiler.backends.tir.builder import Span, Tir
+from kiln.compiler.backends.tir.builder import Span, Tir, nth_block
 from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import Point, finish
 from kiln.compiler.ir import dims, expr
@@ -108,17 +108,17 @@ class ContractionWriter:
         k_blocks, cut = self._depth_blocks()
         inner = self.stage.axes[core.row_axis + 1 : -1]
         across = dims.ceil_div(self.column_axis.extent, width)
-        with code.loop(k_blocks) as nth_block, code.loop(panels.count) as nth:
+        with code.loop(k_blocks) as nth_depth, code.loop(panels.count) as nth:
             panel = code.name(panels.start + nth, panel_count(self.stage))
             *inner_index, within = dims.unravel(panel, (*(axis.extent for axis in inner), across))
             point: Point = dict(zip(self.stage.axes, self.block.outer, strict=False))
             point |= zip(inner, inner_index, strict=True)
-            tap_span, depth_span = cut(nth_block)
+            tap_span, depth_span = cut(nth_depth)
             size, done = taps * depth * width, (tap_span.start * depth + depth_span.start) * width
             weights = dims.substitute(core.right.index[0], point) + within * size + done
             # After the task's last panel comes the next depth block of its first, or else the next task's.
             is_last_panel = dims.clamp(nth + 2 - panels.count, 0, 1)
-            blocks_remain = dims.clamp(k_blocks - 1 - nth_block, 0, 1)
+            blocks_remain = dims.clamp(k_blocks - 1 - nth_depth, 0, 1)
             next_block = tap_span.count * depth_span.count * width - panels.count * size
             prefetch = weights + size + is_last_panel * (blocks_remain * (next_block + done) - done)
             source = self._weights(weights, tap_span.count * depth_span.count)
@@ -129,8 +129,8 @@ class ContractionWriter:
                 depth_span,
                 source,
                 prefetch,
-                -nth_block,
-                nth_block + 1 - k_blocks,
+                -nth_depth,
+                nth_depth + 1 - k_blocks,
             )
             with code.loop(self.block.tiles.count) as nth_tile:
                 slot = (nth * self.split.block_tiles + nth_tile) * self.tile.rows * width
@@ -155,15 +155,11 @@ class ContractionWriter:
         length = self.split.depth_block
         if length is None or not (isinstance(taps, int) and isinstance(depth, int)):
             return 1, lambda _: (Span(0, taps), Span(0, depth))
-
-        def piece(nth_block: Dim, size: int, whole: int) -> Span:
-            return Span(nth_block * size, dims.minimum(size, whole - nth_block * size))
-
         if taps == 1:
             size = length + -length % self.core.depth_multiple
-            return -(-depth // size), lambda nth_block: (Span(0, 1), piece(nth_block, size, depth))
+            return -(-depth // size), lambda nth: (Span(0, 1), nth_block(nth, size, depth))
         size = max(length // depth, 1)
-        return -(-taps // size), lambda nth_block: (piece(nth_block, size, taps), Span(0, depth))
+        return -(-taps // size), lambda nth: (nth_block(nth, size, taps), Span(0, depth))
 
     def _tile(self, k_block: DepthBlock, nth: Dim, partial_sums: Stream) -> None:
         code, rows = self.code, self.rows
@@ -196,14 +192,7 @@ class ContractionWriter:
             end = partial(code.branch, room if is_short and size in rows.exact else -1, in_place, spill)
             code.branch(k_block.is_last, end, partial(registers.save, partial_sums))
 
-        def dispatch(sizes: tuple[int, ...]) -> None:
-            if len(sizes) == 1:
-                return at_height(sizes[0])
-            return code.branch(
-                height - sizes[1] - 1, partial(at_height, sizes[0]), partial(dispatch, sizes[1:])
-            )
-
-        dispatch(rows.heights)
+        code.dispatch(height, rows.heights, at_height)
         from_memory = code.block(lambda: self._finish_from_memory(k_block, top, height, spilled))
         code.emit(tirx.IfThenElse(code.get(is_spilled), from_memory, None))
 
@@ -244,15 +233,11 @@ class ContractionWriter:
                 # LLVM cannot hoist these past the stores, which for all it knows may overwrite them.
                 for load in self._loads_of_a_row():
                     code.value(expr.substitute(load, k_block.point | {self.row_axis: top + row}), 1)
-
-                def body(positions: list[Dim], lanes: int) -> None:
-                    for position in positions:
-                        stored = tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes))
-                        total = code.hold(stored, self.total, lanes)
-                        at: Point = {self.row_axis: top + row, self.column_axis: k_block.column + position}
-                        finish(code, self.stage, k_block.point | at, total, lanes)
-
-                sweep(code, Span(0, count), body, widen=widening(self.stage))
+                for position, lanes in sweep(code, Span(0, count), widen=widening(self.stage)):
+                    stored = tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes))
+                    total = code.hold(stored, self.total, lanes)
+                    at: Point = {self.row_axis: top + row, self.column_axis: k_block.column + position}
+                    finish(code, self.stage, k_block.point | at, total, lanes)
 
         code.branch(columns - k_block.column - width, lambda: over(width), lambda: over(columns % width))
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kiln.compiler.backends.cuda.instructions import instruction_for
-from kiln.compiler.fusion.buffers import fill_stage, flat_buffer
+from kiln.compiler.fusion.buffers import Buffers, fill_stage, flat_buffer
 from kiln.compiler.fusion.staging import Staged
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import expr
@@ -25,7 +25,7 @@ def with_narrow_storage(staged: Staged, tuning: Tuning) -> Staged:
     histories = {history for block in staged.blocks for history in block.windows.values()}
     copies: dict[tuple[Tensor, str], Tensor] = {}
 
-    def rewrite(stage: Stage) -> list[Stage]:
+    def rewrite(stage: Stage, _: Buffers) -> list[Stage]:
         made, dtype = [], _operand_type(stage, tuning)
         sources = dict(narrow)
         for buffer in _operand_buffers(stage) if dtype in HALVES else ():
@@ -44,7 +44,7 @@ def with_narrow_storage(staged: Staged, tuning: Tuning) -> Staged:
             stage = replace(stage, output=stored, value=stage.value.astype(stored.dtype))
         return [*made, stage]
 
-    return staged.rewrite(lambda stage, _: rewrite(stage))
+    return staged.rewrite(rewrite)
 
 
 def _narrow_buffers(staged: Staged, tuning: Tuning) -> dict[Tensor, Tensor]:

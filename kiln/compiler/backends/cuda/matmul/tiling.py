@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kiln.compiler.backends.cuda.architecture import WARP, Architecture, architecture_of
 from kiln.compiler.backends.cuda.instructions import (
@@ -95,10 +96,6 @@ class Gemm(Contraction):
     rows_first: bool  # neighbouring blocks share the right operand, not the left
 
     @property
-    def dtype(self) -> str:
-        return "int32" if self.instruction.right == "int8" else "float32"
-
-    @property
     def split_axis(self) -> Axis:
         return Axis("split", self.splits)
 
@@ -118,20 +115,16 @@ class Gemm(Contraction):
 
 def with_gemms(staged: Staged) -> Staged:
     cores = [stage.core for block in staged.blocks for stage in block.stages]
-    siblings = Counter(core.left for core in cores if isinstance(core, Contraction))
-
-    def rewrite(stage: Stage, buffers: Buffers) -> list[Stage]:
-        core = stage.core
-        return (
-            _gemm_stages(stage, core, siblings[core.left], buffers)
-            if isinstance(core, Contraction)
-            else [stage]
-        )
-
-    return staged.rewrite(rewrite)
+    readers = Counter(core.left for core in cores if isinstance(core, Contraction))
+    return staged.rewrite(partial(_gemm_stages, readers))
 
 
-def _gemm_stages(stage: Stage, core: Contraction, siblings: int, buffers: Buffers) -> list[Stage]:
+def _gemm_stages(readers: Counter[Expr], stage: Stage, buffers: Buffers) -> list[Stage]:
+    """`readers` counts the products of each left operand."""
+    core = stage.core
+    if not isinstance(core, Contraction):
+        return [stage]
+    siblings = readers[core.left]
     tuning = buffers.tuning.at(stage.site)
     instruction = instruction_for(core.left.dtype, core.precision, tuning)
     if instruction is None:
@@ -169,10 +162,10 @@ def _gemm_stages(stage: Stage, core: Contraction, siblings: int, buffers: Buffer
 def _split_k(stage: Stage, gemm: Gemm) -> list[Stage]:
     """A second stage adds the splits, in a fixed order, and has the epilogue. It may join a normalisation."""
     size, at = dims.product(stage.shape), dims.ravel(index_of(stage.axes), stage.shape)
-    partial = flat_buffer(gemm.splits * size, gemm.dtype)
+    sums = flat_buffer(gemm.splits * size, gemm.dtype)
     (split,) = index_of(axes_of([gemm.splits], "r"))
-    total = Reduction("add", (gemm.splits,), Load(gemm.dtype, partial, (split * size + at,)))
-    first = Stage(partial, stage.shape, gemm.split_axis.dim * size + at, Total(gemm.dtype), gemm)
+    total = Reduction("add", (gemm.splits,), Load(gemm.dtype, sums, (split * size + at,)))
+    first = Stage(sums, stage.shape, gemm.split_axis.dim * size + at, Total(gemm.dtype), gemm)
     return [first, replace(stage, core=total)]
 
 
