@@ -145,8 +145,7 @@ class Stage:
 
     @property
     def _looked_up_offset(self) -> tuple[Expr, ...]:
-        looks_up = any(isinstance(atom, expr.Lookup) for atom in dims.atoms_in(self.offset))
-        return (expr.index_value(self.offset),) if looks_up else ()
+        return (expr.index_value(self.offset),) if expr.looks_up(self.offset) else ()
 
     @cached_property
     def loads(self) -> list[Load]:

@@ -151,7 +151,7 @@ def _range_requirement(symbol: Symbol) -> Requirement:
     # An unbounded symbol of the same name, because the algebra takes a symbol's own bounds for granted.
     free = Symbol(symbol.name).dim
     outside = dims.maximum(symbol.low - free, 0) + dims.maximum(free - symbol.high, 0)
-    remainder = free - symbol.step * dims.floor_div(free, symbol.step)
+    remainder = free % symbol.step
     sizes = f"{symbol.low}..{symbol.high}{symbol.steps_text}"
     return Requirement(outside + remainder, f"a size is outside the range {sizes} of the shape hints")
 

@@ -141,11 +141,8 @@ class DeviceEmitter(IndexBuilder, Emitter):
         return tuple(tirx.BufferLoad(registers, [int64(lane)]) for lane in range(lanes))
 
     def _call(self, node: Call, lanes: int) -> Tir:
-        if self.converts_bfloat16 and (node.op, node.dtype, node.args[0].dtype) == (
-            "cast",
-            "bfloat16",
-            "float32",
-        ):
+        is_rounding = node.op == "cast" and (node.args[0].dtype, node.dtype) == ("float32", "bfloat16")
+        if is_rounding and self.converts_bfloat16:
             return tirx.call_pure_extern("uint16", "kiln::to_bfloat16", self.value(node.args[0], 1))
         return super()._call(node, lanes)
 

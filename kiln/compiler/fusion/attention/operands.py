@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Axis, Dim
-from kiln.compiler.ir.expr import Call, Const, Expr, Index, Load, Lookup, Tensor
+from kiln.compiler.ir.expr import Call, Const, Expr, Index, Load, Tensor
 from kiln.compiler.ir.program import Compute, Op, axes_of, index_of
 from kiln.compiler.ir.stages import operation_count
 
@@ -25,7 +25,7 @@ LEAST_SCALE, LARGEST_SCALE = 2.0**-16, 2.0**16
 
 
 def has_lookup(node: Expr) -> bool:
-    return any(isinstance(atom, Lookup) for dim in node.indices for atom in dims.atoms_in(dim))
+    return any(map(expr.looks_up, node.indices))
 
 
 class AttentionOperands:

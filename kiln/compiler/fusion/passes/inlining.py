@@ -15,7 +15,7 @@ from functools import cache
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Shape
-from kiln.compiler.ir.expr import Call, Expr, Load, Lookup, Tensor
+from kiln.compiler.ir.expr import Call, Expr, Load, Tensor
 from kiln.compiler.ir.program import Attention, Compute, MatMul, Op, Scatter, axes_of, index_of
 from kiln.compiler.ir.stages import operation_count
 
@@ -130,7 +130,6 @@ def find_bags(ops: Iterable[Op]) -> set[Tensor]:
 def _lookup_variables(load: Load, gathered: Mapping[Tensor, Sequence[int]]) -> set[Atom]:
     varying: set[Atom] = set()
     for axis, position in enumerate(load.index):
-        looks_up = any(isinstance(atom, Lookup) for atom in dims.atoms_in(position))
-        if looks_up or axis in gathered.get(load.tensor, ()):
+        if expr.looks_up(position) or axis in gathered.get(load.tensor, ()):
             varying |= dims.variables(position)
     return varying

@@ -40,7 +40,7 @@ def follow_operand(shape: Shape, flat_body: Expr, tuning: Tuning) -> Order:
     order = list(range(len(shape)))
     terms = dims.parts(main_offset(flat_body, tuning))
     offset = sum(dims.product(map(_as_position, atoms)) * factor for atoms, factor in terms)
-    if any(isinstance(atom, Lookup) for atom in dims.atoms_in(offset)):
+    if expr.looks_up(offset):
         return tuple(order)
     origin: dict[Atom, Dim] = {
         # Sizes that are usually 1 still need their place in the order.

@@ -27,5 +27,5 @@ from kiln.compiler.ir.expr.nodes import (
     select,
     substitute,
 )
-from kiln.compiler.ir.expr.rewriting import loads, rewrite, transform, walk
+from kiln.compiler.ir.expr.rewriting import loads, looks_up, rewrite, transform, walk
 from kiln.compiler.ir.expr.vocabulary import DTYPES, FLOATS, FUNCTIONS, HALVES, INTEGERS, SIGNED, UNSIGNED

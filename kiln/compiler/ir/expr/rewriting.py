@@ -9,6 +9,11 @@ from kiln.compiler.ir.dims import Atom, Dim
 from kiln.compiler.ir.expr.nodes import Expr, Load, Lookup, lookup
 
 
+def looks_up(dim: Dim) -> bool:
+    """Whether an index depends on data."""
+    return any(isinstance(atom, Lookup) for atom in dims.atoms_in(dim))
+
+
 def rewrite(expr: Expr, on_load: Callable[[Load], Expr]) -> Expr:
     """Replace every load."""
     return transform(expr, lambda node: on_load(node) if isinstance(node, Load) else node)
@@ -19,7 +24,7 @@ def transform(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     done: dict[Expr, Expr] = {}
 
     def visit_dim(dim: Dim) -> Dim:
-        if not any(isinstance(atom, Lookup) for atom in dims.atoms_in(dim)):
+        if not looks_up(dim):
             return dim
         return sum(dims.product(map(visit_atom, atoms)) * factor for atoms, factor in dims.parts(dim))
 

@@ -147,9 +147,10 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
         split = Split(stage.shape[:-1], 1, 1)
         return RowAttentionKernel(fused.stages, fused.parameters, fused.symbols, split, machine)
     widest = _panel_vectors(stage, tuning)
+    width = widest * machine.lanes
     few = max(machine.lanes // 5, 1)  # measured: from here on, idle lanes cost less than summing across them
     if isinstance(queries, int):
-        few *= 0 < queries % (widest * machine.lanes) <= few
+        few *= 0 < queries % width <= few
         widths = {widest, -(-queries // machine.lanes) % widest or widest}
     else:
         widths = set(range(1, widest + 1))
@@ -158,9 +159,7 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
         fused.stages,
         fused.parameters,
         fused.symbols,
-        Split(
-            stage.shape[:-1], widest * machine.lanes, _panels_in_a_task(stage, widest * machine.lanes, tuning)
-        ),
+        Split(stage.shape[:-1], width, _panels_in_a_task(stage, width, tuning)),
         machine,
         tuple(sorted(widths, reverse=True)),
         steps * KEYS_IN_A_STEP,

@@ -104,9 +104,8 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         return Load(dtype, packed, (0,))
 
     words = weights.codes.shape[1] // 4
-    codes = in_panels(
-        weights.codes, words, "int32", partial(_words, interleaves=(weights.bits, step) == (4, 4))
-    )
+    interleaves = (weights.bits, step) == (4, 4)
+    codes = in_panels(weights.codes, words, "int32", partial(_words, interleaves=interleaves))
     factors = []
     for factor in filter(None, (weights.scales, weights.zeros)):
         assert factor.data is not None
@@ -114,9 +113,7 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         factors.append(in_panels(factor, factor.shape[1], dtype, partial(np.asarray)))
         buffers.offer(factor.data, partial(in_panel, factors[-1].tensor, factor.shape[1], tile, "float32"))
     assert weights.codes.data is not None
-    buffers.offer(
-        weights.codes.data, partial(_byte, codes.tensor, words, tile, (weights.bits, step) == (4, 4))
-    )
+    buffers.offer(weights.codes.data, partial(_byte, codes.tensor, words, tile, interleaves))
     extents = (1, core.extents[1] // step)
     left = expr.substitute(core.left, {axes_of(core.extents, "r")[1]: step * axes_of(extents, "r")[1].dim})
     sizes = weights.bits, weights.block // step, weights.run // step

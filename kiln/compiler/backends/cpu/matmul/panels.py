@@ -89,10 +89,10 @@ def with_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         packed = weights.packed(buffers, (tile.columns, product), size, pack, product.panel_dtype)
         number = weights.number
         source = buffers.sources.get(weights.buffer)
-        is_matrix = source is not None and source.shape == weights.shape[1:] and product.left == "float32"
         if (
             source is not None
-            and is_matrix
+            and source.shape == weights.shape[1:]
+            and product.left == "float32"
             and product.right in ("float32", lossless_type(source, machine_of(tuning)))
         ):
             buffers.offer(source.T, partial(in_panel, packed, extents[1], tile, "float32"))
