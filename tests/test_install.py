@@ -89,11 +89,12 @@ PROVIDER_EXTRAS = "[cuda,cudnn]"
 INSTALLED_RUNTIME = """if True:
     import json, onnxruntime
     from importlib import metadata
-    from kiln.compiler.frontend.ort.sessions import has_cuda_provider
+    from kiln.compiler.frontend.ort.sessions import has_provider
+    from kiln.target import CUDA
     from kiln.compiler.support.nvcc import find_nvcc
     extras = metadata.metadata("onnxruntime-gpu").get_all("Provides-Extra")
     builds = sorted(set(metadata.packages_distributions()["onnxruntime"]))
-    print(json.dumps([builds, extras, has_cuda_provider(), str(find_nvcc())]))
+    print(json.dumps([builds, extras, has_provider(CUDA), str(find_nvcc())]))
 """
 
 
