@@ -136,7 +136,7 @@ def test_a_paused_worker_that_wakes_with_a_result_cannot_overwrite_the_newer_att
         kiln.remove_worker(other)
     finally:
         os.kill(worker, signal.SIGCONT)
-    eventually(lambda: f"{job['id']} is no longer this worker's" in kiln.base.logs())
+    eventually(lambda: f"{job['id']} is no longer this worker's" in kiln.logs())
 
     assert job["attempts"] == 2
     assert assert_succeeded_once(kiln, running.location) == job

@@ -138,7 +138,7 @@ def test_damaged_kernels_in_the_store_and_on_the_host_are_rebuilt(kiln, model):
     for path in entries:
         path.unlink() if path.suffix == ".seen" else path.write_bytes(b"")
     assert assert_succeeded_once(kiln, submit(kiln, model))["attempts"] == 1
-    assert "is damaged, and is not used" in kiln.base.logs()
+    assert "is damaged, and is not used" in kiln.logs()
 
 
 def test_with_s3_frozen_the_rest_answers_and_deadlines_and_shutdown_hold(kiln, model):
