@@ -60,14 +60,16 @@ def fetch_upload(blobs: Blobs, file: JobFile, path: Path, check: Check) -> None:
 def store_result(blobs: Blobs, role: Role, path: Path, check: Check) -> JobFile:
     """A compile may have taken an hour, so it waits for a store that is away."""
     deadline = time.monotonic() + _OUTAGE_SECONDS
+    was_up = False
     while True:
         try:
             return JobFile(role, path.name, watched(lambda stop: blobs.put(path, stop), check))
         except OSError as error:
-            if (
-                error.errno in DISK_ERRORS
-                or time.monotonic() > deadline
-                or watched(lambda _: blobs.takes_writes(), check)
-            ):
+            if error.errno in DISK_ERRORS or time.monotonic() > deadline:
                 raise
+            # It may have come back since the write failed, so only a failure between two good probes counts.
+            is_up = watched(lambda _: blobs.takes_writes(), check)
+            if was_up and is_up:
+                raise
+            was_up = is_up
         watched(lambda _: time.sleep(_RETRY_SECONDS), check)
