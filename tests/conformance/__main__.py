@@ -4,10 +4,12 @@ import argparse
 import re
 import sys
 from collections import Counter
+from functools import partial
 
 from tests.conformance.cases import node_cases
 from tests.conformance.judging import COMPILED, FAILED, OUTCOMES, WRONG, judge
 from tests.support.devices import add_target_option, device_for
+from tests.support.workers import map_on_cores
 
 LEAST_COMPILED = 1050  # of the non-expanded cases
 
@@ -24,15 +26,22 @@ def main():
 def run(pattern, target):
     cases = [case for case in node_cases() if re.search(pattern or "", case.name)]
     plain, expanded = [], []
-    for case in sorted(cases, key=lambda case: case.expanded):
-        if (reference := case.reference()) is not None:
-            verdict = judge(case, reference, target)
+    cases.sort(key=lambda case: case.expanded)
+    verdicts = map_on_cores(partial(_verdict, target=target), cases, target)
+    for case, verdict in zip(cases, verdicts, strict=True):
+        if verdict is not None:
             (expanded if case.expanded else plain).append(verdict)
             print(f"{verdict.outcome:12}{case.name}  {verdict.reason}".rstrip(), flush=True)
     print(f"\nONNX Runtime passes {len(plain) + len(expanded)} of {len(cases)} cases.")
     summarise("Non-expanded", plain)
     summarise("Expanded", expanded)
     return shortfall(plain, expanded, least_compiled=0 if pattern else LEAST_COMPILED)
+
+
+def _verdict(case, target):
+    """None unless ONNX Runtime passes the case."""
+    reference = case.reference()
+    return None if reference is None else judge(case, reference, target)
 
 
 def summarise(title, verdicts):
