@@ -7,6 +7,7 @@ added does not, since a NaN among the hidden keys still counts there.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from kiln.compiler.ir import expr
 from kiln.compiler.ir.dims import Axis
@@ -17,6 +18,17 @@ def key_window(score: Expr, key: Axis, hidden: float | None) -> tuple[Expr, Expr
     """Its begin and end: int64 values from 0 to the count of keys. None where a query may see every key."""
     zero, count = expr.index_value(0), expr.index_value(key.extent)
     begin, end = zero, count
+    for condition in window_conditions(score, key, hidden):
+        left, right = condition.args
+        if condition.op == "lt":
+            end = expr.call("min", end, expr.call("max", right, zero))
+        else:
+            begin = expr.call("max", begin, expr.call("min", left, count))
+    return None if (begin, end) == (zero, count) else (begin, end)
+
+
+def window_conditions(score: Expr, key: Axis, hidden: float | None) -> Iterator[Call]:
+    """Each `key < end` and `begin <= key` that a visible key meets."""
 
     def is_fixed(bound: Expr) -> bool:
         return key not in bound.variables and Total("float32") not in expr.walk(bound)
@@ -27,7 +39,6 @@ def key_window(score: Expr, key: Axis, hidden: float | None) -> tuple[Expr, Expr
             break
         match condition:
             case Call(op="lt", args=(Index(dim=position), bound)) if position == key.dim and is_fixed(bound):
-                end = expr.call("min", end, expr.call("max", bound, zero))
+                yield condition
             case Call(op="le", args=(bound, Index(dim=position))) if position == key.dim and is_fixed(bound):
-                begin = expr.call("max", begin, expr.call("min", bound, count))
-    return None if (begin, end) == (zero, count) else (begin, end)
+                yield condition

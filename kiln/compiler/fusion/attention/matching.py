@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from kiln.compiler.fusion.attention.key_window import window_conditions
 from kiln.compiler.fusion.attention.operands import AttentionOperands, has_lookup
 from kiln.compiler.fusion.attention.softmax import RESULT, Softmax, SoftmaxMatcher
 from kiln.compiler.ir import dims, expr
@@ -156,6 +157,9 @@ class _Fusion:
         column = dims.Axis("column", self.width)
         *place, step, position = index_of((*outer, self.key_axis, column))
         value = _factor(last, 1 - self.side, self._turned((*place, 0, position)), step)
+        # The product is a load here, which must not pass for a part of a bound.
+        bare = expr.rewrite(softmax.score, lambda load: Total("float32") if load == product else load)
+        value = operands.unzeroed(value, list(window_conditions(bare, self.key_axis, softmax.hidden)))
         views = [
             operands.view(query, (*outer, self.query_axis, depth), hoists_scale=True),
             operands.view(key, (*outer, self.key_axis, depth), hoists_scale=True),

@@ -3,6 +3,7 @@
 - A constant scale on the queries or keys moves into the score. As an op it would be a copy wherever it
   reads a slice of a projection.
 - A float16 model's projection is kept in float32, rounded, so that nothing has to widen it.
+- Values that are zeroed outside the window of keys are read as they were, since no kernel visits those.
 - A cheap mask is computed inside the score. Any other is left to the rules of inlining.
 """
 
@@ -59,6 +60,17 @@ class AttentionOperands:
             Compute(Tensor(shape, "float32"), expr.substitute(element, renamed).astype("float32"))
         )
         return self.ops[-1].output
+
+    def unzeroed(self, value: Expr, window: Collection[Expr]) -> Expr:
+        """What `value` is made from, if it only zeroes the keys that fail a condition of the `window`."""
+        if isinstance(value, Load):
+            match self._definition(value):
+                case Call(op="select", args=(condition, Load() as source, Const(value=0))) if (
+                    condition in window
+                ):
+                    self.absorbed.append(value.tensor)
+                    return source
+        return value
 
     def mask(self, load: Load) -> Expr:
         self._steps = 0

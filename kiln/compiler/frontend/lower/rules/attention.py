@@ -10,7 +10,7 @@ from kiln.compiler.frontend.lower.registry import rule
 from kiln.compiler.frontend.lower.rules.heads import LOWEST, Heads, after_past, merge_heads, split_heads
 from kiln.compiler.frontend.lower.rules.normalization import softmax_along
 from kiln.compiler.frontend.lower.scalars import finite_range
-from kiln.compiler.ir.dims import Shape
+from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Expr, Tensor, call, const, if_less, index_value, lookup, select
 from kiln.compiler.ir.program import broadcast_index
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported
@@ -41,7 +41,8 @@ def attention(
         raise Unsupported("masked float16 scores as an output are not implemented")
     key = after_past(b, op, _PAST_KEY, split_heads(b, op.tensor(_KEY), kv_num_heads))
     value = after_past(b, op, _PAST_VALUE, split_heads(b, op.tensor(_VALUE), kv_num_heads))
-    heads = Heads(b, split_heads(b, op.tensor(_QUERY), q_num_heads), key, value)
+    query = split_heads(b, op.tensor(_QUERY), q_num_heads)
+    heads = Heads(b, query, *(_for_each_sequence(b, op, x, query.shape[0]) for x in (key, value)))
     scores = heads.scores(scale)
     capped = b.map(lambda x: call("tanh", x / softcap) * softcap, scores) if softcap > 0 else scores
     # ORT's kernel hides a key with the lowest finite number. From opset 25, ORT follows the standard.
@@ -55,6 +56,11 @@ def attention(
     y = heads.blend(weights)
     stages = (scores, capped, masked, weights)
     return [merge_heads(b, y) if len(op.shape) == 3 else y, key, value, stages[qk_matmul_output_mode]]
+
+
+def _for_each_sequence(b: ProgramBuilder, op: Operation, x: Tensor, batch: Dim) -> Tensor:
+    """From opset 25, ORT lets an operand with a batch of one serve every sequence."""
+    return b.broadcast(x, (batch, *x.shape[1:])) if op.node.opset >= 25 else x
 
 
 def _unless_unused(op: Operation, i: Shape, score: Expr, hidden: Expr) -> Expr:
@@ -73,6 +79,7 @@ def _bias(
     mask = _mask(heads, op, hidden) if op.has(_MASK) else lambda _: const(0, "float32")
     valid = op.tensor(_VALID_KEYS) if op.has(_VALID_KEYS) else None
     if valid is not None:
+        valid = _for_each_sequence(heads.b, op, valid, heads.shape[0])
         heads.b.require_shape(valid.shape, heads.shape[:1], "each sequence needs one count of valid keys")
     past = op.tensor(_PAST_KEY).shape[2] if op.has(_PAST_KEY) else 0
 
@@ -98,7 +105,8 @@ def _mask(heads: Heads, op: Operation, hidden: Expr) -> Callable[[Shape], Expr]:
         raise Unsupported("its mask must be boolean or floating-point, and not a scalar")
     covered = (*heads.shape[:3], mask.shape[-1])
     heads.b.require_broadcast(mask.shape, covered)
-    heads.b.require_at_most(covered[3], heads.shape[3], "the mask must not be longer than the keys")
+    if op.node.opset < 25:  # Later, ORT cuts a longer one short.
+        heads.b.require_at_most(covered[3], heads.shape[3], "the mask must not be longer than the keys")
 
     def read(i: Shape) -> Expr:
         element = mask[broadcast_index(i, mask.shape, covered)]

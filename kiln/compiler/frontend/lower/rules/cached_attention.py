@@ -9,8 +9,8 @@ from collections.abc import Callable
 from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, MICROSOFT, rule
 from kiln.compiler.frontend.lower.rules.attention import softmax_or_zeros
-from kiln.compiler.frontend.lower.rules.heads import Heads, merge_heads, split_heads
-from kiln.compiler.frontend.lower.rules.normalization import inverse_rms
+from kiln.compiler.frontend.lower.rules.heads import LOWEST, Heads, merge_heads, split_heads
+from kiln.compiler.frontend.lower.rules.normalization import inverse_rms, softmax_along
 from kiln.compiler.frontend.lower.rules.rotary import rotated_at
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
@@ -59,22 +59,29 @@ def group_query_attention(
     for position, name in _NOT_IMPLEMENTED.items():
         if op.has(position):
             raise Unsupported(f"GroupQueryAttention with {name} is not implemented")
+    if not (op.wants(1) and op.wants(2)):
+        raise Unsupported("GroupQueryAttention that returns no cache is not implemented")
     query, key, value = _projections(b, op, num_heads, kv_num_heads)
     batch, _, new, _ = query.shape
     (total,), last_keys = op.sizes(_TOTAL), b.reshape(op.tensor(_LAST_KEYS), (batch,))
     room = op.output_type(1)[0][2]
     before = op.tensor(_PAST_KEY).shape[2] if op.has(_PAST_KEY) else 0
-    b.require(new - key.shape[2], "there must be as many new keys as queries")
+    added = key.shape[2]  # A layer that reads another layer's cache adds none.
+    b.require(added * (new - added), "there must be as many new keys as queries, or none")
     b.require_at_most(new, total, "the total length must include the new tokens")
-    b.require_at_most(total - new, before, "the past must hold the tokens before the new ones")
+    b.require_at_most(total - added, before, "the past must hold the tokens before the new ones")
     b.require_at_most(1, total, "the total length must not be 0")
 
     # A prompt starts at 0 and is padded at its end. Later tokens follow each sequence's own last one.
     lengths = b.compute([batch], lambda i: index_value(lookup(last_keys[i], room) + 1))
     starts = b.compute([batch], lambda i: if_less(new, total, lengths[i] - index_value(new), 0))
+    kept = starts if added == new else b.compute([batch], lambda i: if_less(0, added, starts[i], lengths[i]))
 
     def start(sample: Dim) -> Dim:
-        return lookup(starts[sample], dims.minimum(before, room - new) + 1)
+        return lookup(kept[sample], dims.minimum(before, room - added) + 1)
+
+    def is_used(sample: Dim, slot: Dim) -> Expr:
+        return index_value(slot) < lengths[sample]
 
     def position_of(sample: Dim, token: Dim) -> Expr:
         return starts[sample] + index_value(token)
@@ -89,25 +96,35 @@ def group_query_attention(
         )
     keys, values = _appended(b, op, 0, key, start), _appended(b, op, 1, value, start)
 
-    heads = Heads(b, query, b.cast(keys, "float32"), b.cast(values, "float32"))
+    # An unused slot may hold NaN, which a weight of 0 would not remove. A fused attention never reads it.
+    wide = b.cast(values, "float32")
+    used_values = b.compute(wide.shape, lambda i: select(is_used(i[0], i[2]), wide[i], 0))
+    # ORT has a flash kernel and a plain one. They differ on padding, and on rows that a bias hides whole.
+    is_flash = op.dtype == "float32" and causal and not softcap
+
+    heads = Heads(b, query, b.cast(keys, "float32"), used_values)
     scores = heads.scores(scale)
     if softcap > 0:
         scores = b.map(lambda x: call("tanh", x / softcap) * softcap, scores)
     if op.has(_BIAS):
-        scores = _with_bias(b, scores, b.cast(op.tensor(_BIAS), "float32"))
+        bias = b.cast(op.tensor(_BIAS), "float32")
+        if is_flash:  # A lone key goes to the plain kernel, where no finite bias hides it.
+            bias = b.map(lambda x: if_less(1, total, x, x - x), bias)
+        scores = _with_bias(b, scores, bias)
 
     def visible(i: Shape) -> Expr:
         after, key_position = position_of(i[0], i[2]) + 1, index_value(i[3])
-        score = select(key_position < lengths[i[0]], scores[i], -math.inf)
+        score = select(is_used(i[0], i[3]), scores[i], -math.inf)
         if causal:
             score = select(key_position < after, score, -math.inf)
-        return (
-            select(after - local_window_size <= key_position, score, -math.inf)
-            if local_window_size >= 0
-            else score
-        )
+        if local_window_size < 0:
+            return score
+        # In the plain kernel, the window of a padding token stops at the sequence's last one.
+        window_end = after if is_flash else call("min", after, lengths[i[0]])
+        return select(window_end - local_window_size <= key_position, score, -math.inf)
 
-    weights = softmax_or_zeros(b, b.compute(heads.shape, visible), const(-math.inf, "float32"))
+    masked = b.compute(heads.shape, visible)
+    weights = softmax_or_zeros(b, masked, LOWEST) if is_flash else softmax_along(b, masked, [3])
     return [merge_heads(b, heads.blend(weights)), keys, values]
 
 

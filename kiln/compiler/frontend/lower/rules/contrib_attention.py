@@ -10,8 +10,10 @@ from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import MICROSOFT, rule
 from kiln.compiler.frontend.lower.rules.heads import LOWEST, Heads, after_past, merge_heads, split_heads
 from kiln.compiler.frontend.lower.rules.normalization import softmax_along
+from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import Expr, Tensor, const, index_value, select
+from kiln.compiler.ir.expr import Expr, Tensor, const, if_less, index_value, select
+from kiln.compiler.ir.program import broadcast_index
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
 
 _SCORE_BIAS = 5  # the position of that input, in both ops
@@ -61,8 +63,6 @@ def multi_head_attention(
         split_heads(b, _plus_bias(b, op, 3, x, start), num_heads)
         for x, start in zip(operands, starts, strict=False)
     )
-    if unidirectional:
-        b.require(query.shape[2] - key.shape[2], "causal attention needs as many new keys as queries")
     heads = Heads(b, query, after_past(b, op, 6, key), after_past(b, op, 7, value))
     past = heads.shape[3] - key.shape[2] if unidirectional else None
     return [_attend(heads, op, 4, scale, mask_filter_value, past), heads.key, heads.value]
@@ -92,20 +92,51 @@ def _attend(heads: Heads, op: Operation, mask: int, scale: float, penalty: float
         zero = const(0, "float32")
         bias = zero if kept is None else select(kept(i), zero, penalty)
         if past is not None:
-            bias = select(index_value(i[3] - i[2] - past) <= 0, bias, LOWEST)
+            bias = select(_is_causally_visible(heads, past, i), bias, LOWEST)
         # In ORT's order, which decides the rounding in a row that is masked whole.
         return (scores[i] if extra is None else scores[i] + extra(i)) + bias
 
     return merge_heads(b, heads.blend(softmax_along(b, b.compute(heads.shape, masked), [3])))
 
 
+def _is_causally_visible(heads: Heads, past: Dim, i: Shape) -> Expr:
+    """Queries count from the first new key. ORT hides no key from the last query."""
+    _, _, queries, keys = heads.shape
+    is_visible = index_value(i[3] - i[2] - past) <= 0
+    if dims.at_most(keys, past + queries):
+        return is_visible
+    return is_visible | (index_value(i[2] + 1 - queries) >= 0)
+
+
+def _key_range(heads: Heads, bounds: Tensor) -> Callable[[Shape], Expr]:
+    """Each sequence's end. Where there are exactly two values for each, their starts follow."""
+    batch, count, always = heads.shape[0], bounds.shape[0], const(True, "bool")
+    heads.b.require_at_most(batch, count, "the mask must have an end for each sequence")
+
+    def is_within(i: Shape) -> Expr:
+        key = index_value(i[3])
+        is_before_end = key < bounds[i[0]].astype("int64")
+        if count == batch:
+            return is_before_end
+        has_started = bounds[batch + i[0]].astype("int64") <= key
+        return is_before_end & if_less(
+            count, 2 * batch, always, if_less(2 * batch, count, always, has_started)
+        )
+
+    return is_within
+
+
 def _key_mask(heads: Heads, mask: Tensor) -> Callable[[Shape], Expr]:
     batch, _, queries, keys = heads.shape
-    if mask.shape == (batch,):
-        return lambda i: index_value(i[3]) < mask[i[0]].astype("int64")
-    if mask.rank == 2 and (mask.shape[1] != 1 or keys == 1):
-        heads.b.require_shape(mask.shape, (batch, keys), "the mask must have one value for each key")
+    if mask.rank == 1:
+        return _key_range(heads, mask)
+    if mask.shape == (batch, keys):
         return lambda i: mask[i[0], i[3]] > 0
+    if mask.rank == 2:  # ORT ignores a mask of one column, which would lower every key alike.
+        heads.b.require_broadcast(mask.shape, (batch, keys))
+        return lambda i: if_less(
+            1, mask.shape[1], mask[broadcast_index((i[0], i[3]), mask.shape, (batch, keys))] > 0, True
+        )
     if mask.rank == 3:
         heads.b.require_shape(mask.shape, (batch, queries, keys), "the mask must fit the scores")
         return lambda i: mask[i[0], i[2], i[3]] > 0
