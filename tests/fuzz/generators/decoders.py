@@ -45,23 +45,43 @@ def rotary_embedding(g):
     return g.node(x, positions, *tables, interleaved=g.pick(0, 1), num_heads=None, rotary_embedding_dim=None)
 
 
+def _hiding_bias(g, shape, dtype):
+    """Hides each row's first keys, as left padding does, and some rows whole."""
+    low = g.pick(np.finfo(dtype).min, -np.inf, -1e4)
+
+    def fill(rng, actual, _):
+        hidden = rng.integers(0, actual[-1] + 1, (*actual[:-1], 1))
+        return np.where(np.arange(actual[-1]) < hidden, low, rng.standard_normal(actual))
+
+    return g.operand(shape, dtype, fill=fill)
+
+
 @generates("", microsoft="GroupQueryAttention")
 def group_query_attention(g):
     new, room, group = g.pick(1, 1, 3, 20), g.pick(20, 45), g.pick(1, 3)
-    batch, total = g.size() if new == 1 else 1, g.pick(new, room, room + new)
-    qkv = g.first(3, 3, shape=[batch, new, (group + 2) * 2 * 16])
-    caches = (g.operand([batch, 2, room, 16], qkv.dtype, constant=False) for _ in range(2))
-    last = g.indices([batch], total, "int32", low=new - 1)
-    tables = [g.uniform([100, 8], -1, 1, qkv.dtype) for _ in range(2)] if g.maybe() else []
+    is_packed = g.maybe()
+    added = new if is_packed else g.pick(new, new, 0)
+    total = g.pick(new, room, room + added)
+    is_prompt = total == new
+    batch = g.size() if is_prompt or new == 1 else 1
+    query = g.first(3, 3, shape=[batch, new, (group + 2 * is_packed) * 2 * 16])
+    dtype = query.dtype
+    rows = (None if is_packed else g.operand([batch, added, 2 * 16], dtype) for _ in range(2))
+    caches = (g.operand([batch, 2, room, 16], dtype, constant=False) for _ in range(2))
+    last = g.indices([batch], total, "int32", low=0 if is_prompt else new - 1)
+    tables = [g.uniform([100, 8], -1, 1, dtype) for _ in range(2)] if g.maybe() else [None, None]
+    bias_shape = [g.pick(1, batch), g.pick(1, 2 * group), new, total]
+    bias = _hiding_bias(g, bias_shape, dtype) if g.maybe(0.4) else None
+    window = g.pick(-1, 2, 5)
     attributes = dict.fromkeys(g.rule.attributes) | {"num_heads": 2 * group, "kv_num_heads": 2}
     attributes |= {
-        "do_rotary": int(bool(tables)),
-        "local_window_size": g.pick(-1, 5),
+        "do_rotary": int(tables[0] is not None),
+        "local_window_size": window,
         "softcap": g.pick(0.0, 3.0),
+        "causal": 0 if window < 0 and g.maybe(0.3) else None,
     }
-    return g.node(
-        qkv, None, None, *caches, last, g.constant(total, "int32"), *tables, outputs=3, **attributes
-    )
+    lengths = last, g.constant(total, "int32")
+    return g.node(query, *rows, *caches, *lengths, *tables, None, bias, outputs=3, **attributes)
 
 
 @generates("TensorScatter")
