@@ -112,7 +112,8 @@ class Options(BaseModel):
     min_cosine: Annotated[float, Field(gt=0, lt=1), Number] | None = Field(
         default=None,
         description="The least cosine between each output in a lower precision and the original's. "
-        'Nodes go back to fp32 until it holds. The default is 0.99 for "int8", unless rtol is set.',
+        'Nodes go back to fp32 until it holds. The default is 0.99 for "int8" and 0.98 for "int4". '
+        "It holds beside rtol and atol, and changes neither.",
     )
     precision_allow: Annotated[tuple[NodeRef, ...], BeforeValidator(as_list)] = Field(
         default=(),

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from kiln.compiler.search.precision.choice import choose
+from kiln.spec.options import Options
 from tests.support import compile_artifact, model
+from tests.support.graph_loading import load
 from tests.support.precision_models import error_of, names, normal, size_of
 
 
@@ -34,3 +37,32 @@ def test_nodes_past_the_tolerance_go_back(tmp_path):
     precision = compile_artifact(two_layers(np.float32), tmp_path, **options).report.precision
     assert not precision.nodes
     assert [(node.name, node.code) for node in precision.fp32_nodes] == [("second", "tolerance")]
+
+
+@pytest.mark.parametrize(("precision", "floor"), [("int4", 0.98), ("int8", 0.99), ("fp16", None)])
+def test_no_limit_moves_another(tmp_path, precision, floor):
+    graph = load(two_layers(np.float32), tmp_path)
+
+    def limits(**options):
+        selection = choose(graph, Options(precision=precision, **options), {})
+        return selection.tolerance.of(np.dtype(np.float32)), selection.tolerance.flips, selection.min_cosine
+
+    tolerance, flips, cosine = limits()
+    assert cosine == floor
+    for least in (0.5, 0.999):
+        assert limits(min_cosine=least) == (tolerance, flips, least)
+    for rtol in (1e-3, 0.9):
+        assert limits(rtol=rtol)[2] == floor
+
+
+@pytest.mark.slow
+def test_a_deep_network_keeps_its_direction(tmp_path):
+    layers = " ".join(f"m{n} = MatMul(a{n}, w{n}) a{n + 1} = Relu(m{n})" for n in range(8))
+    weights = {f"w{n}": np.random.default_rng(n).standard_t(3, (128, 128)) / 14 for n in range(9)}
+    network = model(
+        f"g (float[32, 128] a0) => (float[32, 128] y) {{ {layers} y = MatMul(a8, w8) }}",
+        initializers={name: array.astype(np.float32) for name, array in weights.items()},
+    )
+    section = compile_artifact(network, tmp_path, precision="int4").report.precision
+    assert section.nodes and section.fp32_nodes
+    assert section.cosine >= section.min_cosine == 0.98

@@ -20,7 +20,7 @@ from kiln.spec.options import QUANTISED, Options
 log = logging.getLogger("kiln")
 
 SHARE_OF_DEADLINE = 0.25  # for finding the nodes behind faults. After that, whole runs are blamed.
-_INT8_COSINE = 0.99
+_DEFAULT_COSINES = {"int8": 0.99, "int4": 0.98}
 _DTYPES = {"tf32": "tfloat32", "fp16": "float16", "bf16": "bfloat16"}
 
 # How the model fares under this checker with only these nodes narrow.
@@ -42,17 +42,12 @@ class Selection:
 
     @property
     def tolerance(self) -> Tolerance:
-        """A cosine that the caller set is the measure of a quantised model, beside which a value may err by
-        as much as the peak."""
-        options = self.options
-        has_only_cosine = options.rtol is None and options.min_cosine and options.precision in QUANTISED
-        return Tolerance(1.0 if has_only_cosine else options.rtol, options.atol, options.precision)
+        return Tolerance(self.options.rtol, self.options.atol, self.options.precision)
 
     @property
     def min_cosine(self) -> float | None:
-        """The default would undo what a caller's own rtol allows."""
-        has_default = self.options.precision == "int8" and self.options.rtol is None
-        return self.options.min_cosine or (_INT8_COSINE if has_default else None)
+        """It and the tolerance are separate limits: setting one never moves the other."""
+        return self.options.min_cosine or _DEFAULT_COSINES.get(self.options.precision)
 
     def dtypes(self, nodes: Iterable[Node]) -> dict[Node, str]:
         """What lowering needs to put these nodes into a narrower float."""
