@@ -28,6 +28,8 @@ _SUMMING_OPS = frozenset({
     "Conv", "ConvTranspose", "DFT", "DeformConv", "Einsum", "Gemm", "MatMul", "ReduceMean", "ReduceSum",
     "STFT", "Attention", "GroupQueryAttention", "MatMulNBits", "MultiHeadAttention",
 })  # fmt: skip
+# The Fourier transforms, with the positions of their float operands.
+_SIGNALS = {"DFT": (0,), "STFT": (0, 2)}
 # Ops that round between integers. Their input's scale is the only way to reach their last bits.
 _QUANTIZED_ROUNDING_OPS = frozenset({"QLinearAveragePool", "QLinearSoftmax"})
 _PERTURBATIONS = {"float32": 4 * 2.0**-23, "float16": 2.0**-10}  # the last bits of each type
@@ -72,12 +74,31 @@ def _perturb(scope: onnx.GraphProto, dtypes: Mapping[str, str], seeds: Iterator[
                     _perturbation(original.input[0], node.input[0], dtypes[name], seed + 16, least)
                 )
             node.output[0] = f"{name} (exact)"
-            scope.node.extend([node, *_perturbation(node.output[0], name, dtypes[name], seed)])
+            rounding = _perturbation(node.output[0], name, dtypes[name], seed)
+            scope.node.extend(_in_double(node, dtypes[name]) if node.op_type in _SIGNALS else [node])
+            scope.node.extend(rounding)
         elif node.op_type in _QUANTIZED_ROUNDING_OPS:
             node.input[1] = f"{name} (scale)"
             scope.node.extend([*_perturbation(original.input[1], node.input[1], "float32", seed), node])
         else:
             scope.node.append(node)
+
+
+def _in_double(transform: onnx.NodeProto, dtype: str) -> list[onnx.NodeProto]:
+    """Nodes that give a Fourier transform's true result, so that a trial shows the original's own error.
+
+    Unless the length is a power of two, ORT uses Bluestein's algorithm, and rounds angles of up to pi times
+    the length to float32. It then errs by up to 3e-7 of the peak for each point, the same in every run.
+    """
+    make_node, result = onnx.helper.make_node, transform.output[0]
+    wide, casts = copy(transform), []
+    for position, name in enumerate(transform.input):
+        if name and position in _SIGNALS[transform.op_type]:
+            wide.input[position] = f"{result} (operand {position})"
+            casts.append(make_node("Cast", [name], [wide.input[position]], to=onnx.TensorProto.DOUBLE))
+    wide.output[0] = f"{result} (double)"
+    narrow = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return [*casts, wide, make_node("Cast", wide.output, [result], to=narrow)]
 
 
 def _flipping(node: onnx.NodeProto) -> float:
