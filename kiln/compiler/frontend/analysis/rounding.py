@@ -2,34 +2,26 @@
 
 from collections.abc import Callable
 from enum import Flag, auto
-from functools import lru_cache
 
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
-from kiln.compiler.ir.expr import FLOATS
 
 
 class Amplifies(Flag):
     """The errors in an operand that an op can turn into a whole step."""
 
     LAST_BITS = auto()  # of an ordinary value, which now and then lies on the edge of a step
-    EXACT_VALUES = auto()  # noise in what was exactly zero or an integer
-    SIGN_OF_ZERO = auto()  # the side to which such noise leans
+    SIGN_OF_ZERO = auto()  # the side to which the noise in an exact zero leans
 
 
 _AMPLIFIERS = {
-    Amplifies.LAST_BITS | Amplifies.EXACT_VALUES | Amplifies.SIGN_OF_ZERO: (
+    Amplifies.LAST_BITS | Amplifies.SIGN_OF_ZERO: (
         "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign",
     ),
-    Amplifies.LAST_BITS | Amplifies.EXACT_VALUES: (
-        "ArgMax", "ArgMin", "Cast", "Ceil", "Floor", "Hardmax", "Round", "TopK",
-    ),
     Amplifies.LAST_BITS: (
-        "DynamicQuantizeLinear", "MatMulNBits", "NonMaxSuppression", "QLinearAveragePool", "QLinearSoftmax",
-        "QuantizeLinear",
+        "ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "MatMulNBits",
+        "NonMaxSuppression", "QLinearAveragePool", "QLinearSoftmax", "QuantizeLinear", "Round", "TopK",
     ),
-    Amplifies.EXACT_VALUES | Amplifies.SIGN_OF_ZERO: ("Equal",),
-    Amplifies.EXACT_VALUES: ("CastLike", "Mod", "NonZero", "Shrink", "ThresholdedRelu"),
-    Amplifies.SIGN_OF_ZERO: ("Atan",),
+    Amplifies.SIGN_OF_ZERO: ("Atan", "Equal"),
 }  # fmt: skip
 _CARRIES_SIGNS = frozenset({
     "Add", "Cast", "CastLike", "Concat", "Div", "Expand", "Flatten", "Gather", "Identity", "Mul", "Neg",
@@ -39,15 +31,6 @@ _CARRIES_SIGNS = frozenset({
 
 def amplifies(op_type: str, error: Amplifies) -> bool:
     return any(error in errors and op_type in op_types for errors, op_types in _AMPLIFIERS.items())
-
-
-@lru_cache(maxsize=1)
-def needing_exact_values(graph: Graph) -> frozenset[Node]:
-    """The nodes whose zeros and integers reach a step, with no learnt offset or normalisation on the way.
-
-    An algorithm that adds and cancels neighbouring pixels, as Winograd's does, would turn them into noise.
-    """
-    return _nodes_behind(graph, _steps_at_exact_values, lambda node: not _blurs(node))
 
 
 def transforms_read_for_angle(graph: Graph) -> list[Node]:
@@ -77,20 +60,6 @@ def _nodes_behind(
         if node.scope and not watched.isdisjoint(node.scope.inputs):
             watched.update(node.scope.owner.inputs)
     return frozenset(found)
-
-
-def _steps_at_exact_values(node: Node) -> bool:
-    result = next(iter(node.outputs), None)
-    if result is None or result.is_known or (node.op_type in ("Cast", "CastLike") and result.dtype in FLOATS):
-        return False
-    return amplifies(node.op_type, Amplifies.EXACT_VALUES)
-
-
-def _blurs(node: Node) -> bool:
-    if node.op_type in ("Conv", "ConvTranspose", "FusedConv", "Gemm"):
-        bias = node.inputs[2] if len(node.inputs) > 2 else None
-        return bias is not None and bias.constant is not None and bool((bias.constant % 1).any())
-    return node.op_type in ("Shape", "Size") or node.op_type.endswith("Normalization")
 
 
 def _carries_signs(node: Node) -> bool:

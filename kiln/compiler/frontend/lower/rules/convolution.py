@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kiln.compiler.frontend.analysis.rounding import needing_exact_values
+from kiln.compiler.frontend.analysis.sensitivity import tolerating_noise
 from kiln.compiler.frontend.graph.geometry import window
 from kiln.compiler.frontend.lower import quantized
 from kiln.compiler.frontend.lower.operation import Operation
@@ -35,7 +35,7 @@ def convolve(b: ProgramBuilder, op: Operation, image: Tensor, weights: Tensor, g
         dilations=sliding.dilations,
         pads=sliding.pads_before,
         groups=group,
-        exact=op.node in needing_exact_values(op.graph),
+        exact=op.node not in tolerating_noise(op.graph),
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kiln.compiler.frontend.analysis.rounding import needing_exact_values
+from kiln.compiler.frontend.analysis.sensitivity import tolerating_noise
 from kiln.compiler.frontend.graph.geometry import Window, transposed_window
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, rule
@@ -66,7 +66,7 @@ def _by_offsets(
         dilations=sliding.dilations,
         pads=[(count - 1) * gap for count, gap in zip(taps, sliding.dilations, strict=True)],
         groups=groups,
-        exact=op.node in needing_exact_values(op.graph),
+        exact=op.node not in tolerating_noise(op.graph),
     )
     if op.has(2):
         bias = op.tensor(2)
