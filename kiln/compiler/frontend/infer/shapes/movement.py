@@ -16,6 +16,7 @@ from kiln.compiler.ir.dims import (
     Shape,
     at_most,
     ceil_div,
+    exact_div,
     interval,
     maximum,
     minimum,
@@ -38,7 +39,7 @@ def _reshape(op: NodeView) -> Shapes:
         elif size is not None and size != -1 and not (size in op.facts.sizes or _is_never_negative(size)):
             target[axis] = None
         elif size is not None and source is not None and axis < len(source) and not op.attribute("allowzero"):
-            target[axis] = _size_or_copy(size, source, axis)
+            target[axis] = _size_or_copy(size, source, axis, has_rest=-1 in target)
     known = [size for size in target if size is not None and size != -1]
     if source is None or None in target:
         return [[None if size == -1 else size for size in target]]
@@ -59,15 +60,26 @@ def _is_never_negative(size: Dim) -> bool:
     return at_most(0, size) or any(at_most(0, substitute(size, {n: n.dim + 1})) for n in factors)
 
 
-def _size_or_copy(entry: Dim, source: Shape, axis: int) -> Dim:
+def _size_or_copy(entry: Dim, source: Shape, axis: int, *, has_rest: bool) -> Dim:
     """A computed entry that comes out as 0 copies the input's size.
 
     One made from the input's own sizes is taken at face value, since spelling the choice out would hide which
-    axes the node splits or merges. Lowering checks that assumption at each call.
+    axes the node splits or merges. Lowering checks that assumption at each call. It cannot be made where a -1
+    takes up the rest of an input that has elements.
     """
-    if isinstance(entry, int) or set(symbols([entry])) & set(symbols(source)):
+    if isinstance(entry, int):
+        return entry
+    is_own = bool(set(symbols([entry])) & set(symbols(source)))
+    if is_own and not (has_rest and _may_be_zero_alone(entry, source)):
         return entry
     return entry + (1 - minimum(entry, 1)) * source[axis]
+
+
+def _may_be_zero_alone(entry: Dim, source: Shape) -> bool:
+    """Whether it may be 0 although no size of the input is."""
+    if exact_div(product(source), entry) is not None:
+        return False
+    return not at_most(1, substitute(entry, {n: n.dim + 1 for n in symbols([entry])}))
 
 
 @shape_rule("Flatten")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kiln.compiler.frontend.graph.geometry import window
 from kiln.compiler.frontend.lower import quantized
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.quantized import BYTES, combine
@@ -18,7 +19,7 @@ from kiln.compiler.frontend.lower.rules.normalization import softmax_along, soft
 from kiln.compiler.frontend.lower.rules.pooling import window_means
 from kiln.compiler.frontend.lower.rules.quantization import parameters, quantize_by_range, zero_point
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.expr import Expr, Tensor, call, const, fma, index_value, select
+from kiln.compiler.ir.expr import Expr, Tensor, call, const, fma, if_inside, if_less, index_value, select
 from kiln.compiler.ir.program_builder import ProgramBuilder, Quantized, Unsupported, constant
 
 _ONE = constant(np.ones((), np.float32))
@@ -181,18 +182,34 @@ def qlinear_concat(b: ProgramBuilder, op: Operation, *, axis: int) -> Tensor:
     attributes={**WINDOW_ATTRIBUTES, "channels_last": (0,), "ceil_mode": (0,)},
 )
 def qlinear_average_pool(b: ProgramBuilder, op: Operation, *, count_include_pad: int = 0) -> Tensor:
-    means = window_means(b, op, _floats(b, op, 0), with_padding=bool(count_include_pad))
+    # A sum would not round a bare product first, and ORT's ties depend on that rounding.
+    rounded = b.map(lambda x: x + 0.0, _floats(b, op, 0))
+    means = window_means(b, op, rounded, with_padding=bool(count_include_pad))
     scale, zero = _scalars(b, op, 3, 4)
     # ORT adds the zero point before it rounds, which decides ties.
-    return b.map(lambda mean: _rounded(mean / scale[()] + zero[()], op.dtype), means)
+    windowed = b.map(lambda mean: _rounded(mean / scale[()] + zero[()], op.dtype), means)
+    x, kernel = op.tensor(0), op.node.attributes["kernel_shape"]
+    placed = window(op.node, x.shape[2:], tuple(kernel))
+    margins = [dims.maximum(size - k, k - size) for size, k in zip(x.shape[2:], kernel, strict=True)]
+    slack = sum([*margins, *placed.pads_before, *placed.pads_after])
+    if dims.at_most(1, slack):
+        return windowed
+    # ORT takes a window that is the whole image for a global pool, whose ties fall another way.
+    corner = b.compute((*x.shape[:2], *kernel), lambda i: if_inside(i[2:], x.shape[2:], x[i], 0))
+    whole = _global_means(b, op, corner, range(2, x.rank))
+    return b.compute(op.shape, lambda i: if_less(0, slack, windowed[i], whole[i]))
 
 
 @rule("QLinearGlobalAveragePool", domain=MICROSOFT, dtypes=BYTES)
 def qlinear_global_average_pool(b: ProgramBuilder, op: Operation, *, channels_last: int = 0) -> Tensor:
     x = op.tensor(0)
     axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    b.require_at_most(1, dims.product(x.shape[axis] for axis in axes), "the image must not be empty")
+    return _global_means(b, op, x, axes)
+
+
+def _global_means(b: ProgramBuilder, op: Operation, x: Tensor, axes: range) -> Tensor:
     count = dims.product(x.shape[axis] for axis in axes)
-    b.require_at_most(1, count, "the image must not be empty")
     x_scale, x_zero, scale, zero = _scalars(b, op, 1, 2, 3, 4)
     sums = b.reduce_axes("add", x.shape, axes, lambda i: x[i].astype("int32") - x_zero[()].astype("int32"))
     ratio = x_scale[()] / (scale[()] * index_value(count).astype("float32"))

@@ -72,17 +72,30 @@ def _is_subtracted(op: Operation) -> bool:
 
 
 def centre_along(b: ProgramBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The mean, as a distance from the first element. That of a constant row is then exact, where a
+    """The mean, as a distance from a typical element. That of a constant row is then exact, where a
     normalisation would blow its rounding up. Its error is small beside the row's spread, though not always
     beside itself."""
+    typical = _typical_along(b, x, axes)
+    distance = mean_along(b, x.shape, axes, lambda i: x[i] - typical[i])
+    return b.compute(distance.shape, lambda i: typical[i] + distance[i])
+
+
+def _typical_along(b: ProgramBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The median of three elements, as distances from an outlier would lose their last bits.
+
+    They lie well inside the row, since its ends are often special.
+    """
     count = dims.product(x.shape[axis] for axis in axes)
 
-    def first(i: Shape) -> Expr:
-        element = x[[0 if axis in axes else position for axis, position in enumerate(i)]]
-        return if_less(0, count, select(is_finite(element), element, 0), 0)
+    def at_quarter(i: Shape, quarter: int) -> Expr:
+        return x[[x.shape[axis] * quarter // 4 if axis in axes else i[axis] for axis in range(x.rank)]]
 
-    distance = mean_along(b, x.shape, axes, lambda i: x[i] - first(i))
-    return b.compute(distance.shape, lambda i: first(i) + distance[i])
+    def median(i: Shape) -> Expr:
+        p, q, r = (at_quarter(i, quarter) for quarter in (1, 2, 3))
+        middle = call("max", call("min", p, q), call("min", call("max", p, q), r))
+        return if_less(0, count, select(is_finite(middle), middle, 0), 0)
+
+    return b.compute([1 if axis in axes else size for axis, size in enumerate(x.shape)], median)
 
 
 def mean_along(
