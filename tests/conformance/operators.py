@@ -1,8 +1,9 @@
-"""Writes the lists of docs/operators.md from the rules: `python -m tests.conformance.operators`."""
+"""Writes the lists of docs/operators.md from the source: `python -m tests.conformance.operators`."""
 
 from collections import defaultdict
 from pathlib import Path
 
+from kiln.compiler.check.original.differences import KNOWN_DIFFERENCES
 from kiln.compiler.frontend.lower import all_rules
 from kiln.compiler.frontend.lower.registry import NEWEST_OPSET, NUMBERS
 from kiln.compiler.ir.expr import DTYPES, FLOATS, INTEGERS, SIGNED
@@ -22,9 +23,16 @@ _OTHER_LIMITS = {
     "com.microsoft.DynamicQuantizeLSTM": ["constant weights"],
 }
 
-_HEADING = "## Compiled operators"
-_INTRODUCTION = f"""\
+_HEADING = "## Where results can differ from ORT's"
+_DIFFERENCES = f"""\
 {_HEADING}
+
+Exact operators give ORT's very bits, and the others agree to 1e-5 in float32, or to four times ORT's own \
+rounding noise.
+exp, log, erf, tanh, sigmoid, sin and cos are within 6e-7. These are the exceptions:
+"""
+_INTRODUCTION = f"""\
+## Compiled operators
 
 Operators are grouped by the types of their first input: "any" is bool and all numbers,
 "floats" have 16 to 64 bits, and "integers" 8 to 64.
@@ -37,7 +45,8 @@ def page():
     rules = list(all_rules())
     domains = dict.fromkeys(rule.domain for rule in rules)
     sections = [_domain(domain, [rule for rule in rules if rule.domain == domain]) for domain in domains]
-    return prose + "\n".join([_INTRODUCTION, *sections])
+    differences = [f"- **{each.heading}.** {each.text}" for each in KNOWN_DIFFERENCES]
+    return prose + "\n".join([_DIFFERENCES, *differences, "", _INTRODUCTION, *sections])
 
 
 def _domain(domain, rules):

@@ -57,6 +57,12 @@ class Node:
             raise Rejected(str(error)) from None
 
     @cached_property
+    def widened(self):
+        """The node on float32 in place of float16."""
+        inputs = (replace(x, dtype="float32") if x and x.dtype == "float16" else x for x in self.inputs)
+        return replace(self, inputs=tuple(inputs))
+
+    @cached_property
     def _session(self):
         proto = self.proto
         proto.input[:] = [f"x{n}" if tensor else "" for n, tensor in enumerate(self.inputs)]

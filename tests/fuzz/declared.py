@@ -1,10 +1,11 @@
-"""The differences that docs/operators.md declares, each as the elements of results that it covers."""
+"""Kiln's known differences from ORT, each as the elements of results that it covers."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from tests.fuzz.rounding import INTERPOLATING, LAST_BITS, SUMMING, is_exact
+from kiln.compiler.check.original import differences as known
+from tests.fuzz.rounding import LAST_BITS, SUMMING, is_exact
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,7 @@ class Declared:
 
 DECLARED = []
 # The calls that Kiln refuses although ORT may return something, by their message.
-REFUSALS = {
-    "an empty image cannot be sampled": "Sampling an empty image",
-    "a size of 0 in the shape": "Reshape to a computed size of 0",
-}
+REFUSALS = {each.refusal: each.heading for each in known.KNOWN_DIFFERENCES if each.refusal}
 
 
 def anything(y, rng):
@@ -31,11 +29,13 @@ def anything(y, rng):
     return rng.choice(choices, y.shape if rng.integers(2) else (), p=rng.dirichlet([0.2] * len(choices)))
 
 
-def declared(heading, ops, instead=anything):
+def declared(difference, ops=None, instead=anything):
+    """For the difference's own ops, or some of them."""
+    ops = frozenset(ops.split() if isinstance(ops, str) else ops or difference.ops)
+    assert ops and ops <= (difference.ops or ops), difference.heading
+
     def register(covers):
-        DECLARED.append(
-            Declared(heading, frozenset(ops.split() if isinstance(ops, str) else ops), covers, instead)
-        )
+        DECLARED.append(Declared(difference.heading, ops, covers, instead))
         return covers
 
     return register
@@ -61,8 +61,7 @@ def reached(node, operands, results, is_odd):
     return masks
 
 
-@declared("NaN in ReduceMax, ReduceMin and Hardmax", "ReduceMax ReduceMin Hardmax")
-@declared("NaN in GlobalMaxPool, and in MaxPool without indices", "GlobalMaxPool MaxPool")
+@declared(known.NAN_IN_EXTREMES)
 def _extreme_of_nan(node, operands, results):
     (x, *others) = operands
     if x.dtype.kind != "f" or len(results) > 1 or not np.isnan(x).any():
@@ -74,7 +73,7 @@ def _extreme_of_nan(node, operands, results):
     return node.run([(sign * np.isnan(x)).astype(x.dtype), *others])[0] == sign
 
 
-@declared("Overflow and underflow on the way", {*SUMMING, "com.microsoft.FastGelu"})
+@declared(known.OUT_OF_RANGE, {*SUMMING, "com.microsoft.FastGelu"})
 def _far_from_one(node, operands, results):
     def is_far(x):
         limit = 1e150 if x.dtype == np.float64 else 1e17
@@ -96,7 +95,7 @@ _NORMALIZATIONS = {op for op in SUMMING if "Normalization" in op}
 
 
 @declared(
-    "NaN or infinity",
+    known.NAN_OR_INFINITY,
     {
         *_NORMALIZATIONS,
         "Einsum",
@@ -113,13 +112,13 @@ def _kind_of_non_number(node, operands, results):
     return [mask & _is_not_finite(y) for mask, y in zip(masks, results, strict=True)]
 
 
-@declared("NaN or infinity", "LogSoftmax SoftmaxCrossEntropyLoss")
+@declared(known.NAN_OR_INFINITY, "LogSoftmax SoftmaxCrossEntropyLoss")
 def _double_log_softmax(node, operands, results):
     x = operands[0]
     return x.dtype == np.float64 and reached(node, operands, results, lambda x: ~(x < np.inf))
 
 
-@declared("NaN and infinity in LSTM, GRU and RNN", "LSTM GRU RNN")
+@declared(known.NAN_IN_GATES)
 def _sequence_with_a_non_number(node, operands, results):
     odd = np.zeros(operands[0].shape[1], bool)
     for position, x in enumerate(operands):
@@ -128,39 +127,39 @@ def _sequence_with_a_non_number(node, operands, results):
     return odd[:, None]
 
 
-@declared("NaN or infinity", "DFT Det LinearAttention STFT com.microsoft.DynamicQuantizeLSTM")
+@declared(known.NAN_OR_INFINITY, "DFT Det LinearAttention STFT com.microsoft.DynamicQuantizeLSTM")
 def _spread_of_a_non_number(node, operands, results):
     return any(x is not None and _is_not_finite(x).any() for x in operands)
 
 
-@declared("Real bins of a Fourier transform", "DFT STFT", instead=lambda y, _: np.zeros_like(y))
+@declared(known.FOURIER, instead=lambda y, _: np.zeros_like(y))
 def _noise_in_place_of_zero(node, operands, results):
     sizes = abs(results[0].astype(float))
     return sizes < 2.0**-19 * np.max(sizes, initial=0, where=np.isfinite(sizes))
 
 
-@declared("LRN", "LRN")
+@declared(known.LRN)
 def _after_a_large_channel(node, operands, results):
     return reached(node, operands, results, lambda x: ~(abs(x) < 100))
 
 
-@declared("Interpolating beside NaN or infinity", (*INTERPOLATING, "DeformConv"))
+@declared(known.NAN_IN_IMAGES)
 def _weight_of_zero(node, operands, results):
     return not is_exact(node) and _is_not_finite(operands[0]).any() and _is_not_finite(results[0])
 
 
-@declared("Interpolating beside NaN or infinity", "RoiAlign")
+@declared(known.NAN_IN_IMAGES, "RoiAlign")
 def _largest_of_non_numbers(node, operands, results):
     x, _, images = operands
     return node.attributes.get("mode") == "max" and _is_not_finite(x).any((2, 3), keepdims=True)[images]
 
 
-@declared("NaN in dynamic quantisation", "DynamicQuantizeLinear com.microsoft.DynamicQuantizeMatMul")
+@declared(known.NAN_IN_RANGES)
 def _range_of_nan(node, operands, results):
     return np.isnan(operands[0]).any()
 
 
-@declared("Normalising a constant row", "InstanceNormalization MeanVarianceNormalization")
+@declared(known.CONSTANT_ROW, "InstanceNormalization MeanVarianceNormalization")
 def _no_variance(node, operands, results):
     x = operands[0]
     is_instance = node.op == "InstanceNormalization"
@@ -168,46 +167,42 @@ def _no_variance(node, operands, results):
     return x.size > 0 and np.isclose(x.min(axes, keepdims=True), x.max(axes, keepdims=True), 1e-6, 0)
 
 
-@declared("Hidden keys in Attention", "Attention com.microsoft.GroupQueryAttention", instead=_not_finite)
+@declared(known.NAN_IN_ATTENTION, "Attention com.microsoft.GroupQueryAttention", instead=_not_finite)
 def _hidden_non_number(node, operands, results):
     keys = [x for x in (*operands[:2], *operands[4:5]) if x is not None]
     is_odd = any(_is_not_finite(x).any() for x in keys)
     return [is_odd & ((y == 0) | np.isnan(y)).all(-1, keepdims=True) & (y == 0) for y in results]
 
 
-@declared(
-    "Products over an empty axis",
-    """GRU LSTM RNN MatMulInteger QLinearMatMul com.microsoft.DynamicQuantizeMatMul
-    com.microsoft.MatMulIntegerToFloat com.microsoft.QGemm""",
-)
+@declared(known.EMPTY_PRODUCTS)
 def _empty_depth(node, operands, results):
     return operands[0].shape[-1] == 0
 
 
-@declared("float16", "Attention com.microsoft.GroupQueryAttention")
+@declared(known.FLOAT16, "Attention com.microsoft.GroupQueryAttention")
 def _scores_past_float16(node, operands, results):
     return operands[0].dtype == np.float16 and reached(node, operands, results, lambda x: abs(x) > 1000)
 
 
-@declared("Fused attention", "Attention", instead=lambda y, _: np.zeros_like(y))
+@declared(known.NAN_IN_ATTENTION, "Attention", instead=lambda y, _: np.zeros_like(y))
 def _value_of_a_hidden_key(node, operands, results):
     is_odd = any(_is_not_finite(x).any() for x in (operands[2], *operands[5:6]) if x is not None)
     return [is_odd & np.isnan(results[0]), *[False] * (len(results) - 1)]
 
 
-@declared("Hidden keys in Attention", "Attention")
+@declared(known.NAN_IN_ATTENTION, "Attention")
 def _mask_of_a_hidden_key(node, operands, results):
     has_odd_mask = any(x is not None and not (x < np.inf).all() for x in operands[3:4])
     return [has_odd_mask & np.isnan(y) for y in results]
 
 
-@declared("Casts to an integer that cannot hold the number", "Pow")
+@declared(known.UNDEFINED_CASTS, "Pow")
 def _unrepresentable_power(node, operands, results):
     power = np.power(*(x.astype(float) for x in operands))
     return results[0].dtype.kind != "f" and _unrepresentable(node, [power], results)
 
 
-@declared("Casts to an integer that cannot hold the number", "Cast CastLike")
+@declared(known.UNDEFINED_CASTS, "Cast CastLike")
 def _unrepresentable(node, operands, results):
     (x, *_), (y,) = operands, results
     if x.dtype.kind != "f" or y.dtype.kind not in "iu":
@@ -216,18 +211,23 @@ def _unrepresentable(node, operands, results):
     return ~((whole >= info.min) & (whole < info.max + 1))
 
 
-@declared("Rows of -inf", "MaxPool GlobalMaxPool", instead=lambda y, _: np.full_like(y, -np.inf))
-def _lowest_for_infinity(node, operands, results):
-    return [y.dtype.kind == "f" and y == np.finfo(y.dtype).min for y in results]
+@declared(
+    known.MINUS_INFINITY,
+    "MaxPool",
+    instead=lambda y, rng: np.full_like(y, rng.choice([-np.inf, np.finfo(np.float32).min])),
+)
+def _lowest_or_infinity(node, operands, results):
+    y = results[0]
+    return len(results) == 1 and y.ndim == 4 and y.dtype.kind == "f" and y <= np.finfo(np.float32).min
 
 
-@declared("Rows of -inf", "ReduceLogSumExp")
+@declared(known.MINUS_INFINITY, "ReduceLogSumExp")
 def _unshifted_row(node, operands, results):
     is_unshifted = node.opset >= 28 or reached(node, operands, results, np.isneginf)[0]
     return is_unshifted & ~(abs(results[0]) < 80)  # where float32's exp leaves its range
 
 
-@declared("Sums", "Einsum ReduceL1 ReduceMean ReduceProd ReduceSum ReduceSumSquare")
+@declared(known.SUMS, "Einsum ReduceL1 ReduceMean ReduceProd ReduceSum ReduceSumSquare")
 def _integers_past_double(node, operands, results):
     factors = operands if node.op == "Einsum" else operands[:1]
     largest = np.prod([abs(x.astype(float)).max(initial=1) for x in factors])
@@ -235,7 +235,7 @@ def _integers_past_double(node, operands, results):
     return results[0].dtype.kind != "f" and largest * max(x.size for x in factors) >= limit
 
 
-@declared("Keys past the valid length", "Attention com.microsoft.GroupQueryAttention")
+@declared(known.NAN_IN_ATTENTION, "Attention com.microsoft.GroupQueryAttention")
 def _value_that_is_not_read(node, operands, results):
     has_lengths = node.op != "Attention" or (len(operands) > 6 and operands[6] is not None)
     is_odd = any(x is not None and _is_not_finite(x).any() for x in operands[:5])
@@ -243,7 +243,7 @@ def _value_that_is_not_read(node, operands, results):
 
 
 @declared(
-    "Softmax that only matmuls read",
+    known.SUBNORMAL_WEIGHTS,
     "Attention com.microsoft.Attention com.microsoft.MultiHeadAttention com.microsoft.GroupQueryAttention",
     instead=lambda y, _: np.zeros_like(y),
 )
@@ -251,7 +251,7 @@ def _subnormal_weights(node, operands, results):
     return [abs(results[0]) < 1e-36, *[False] * (len(results) - 1)]
 
 
-@declared("NaN scores in GroupQueryAttention", "com.microsoft.GroupQueryAttention", instead=_not_finite)
+@declared(known.NAN_IN_ATTENTION, "com.microsoft.GroupQueryAttention", instead=_not_finite)
 def _head_of_zeros(node, operands, results):
     if not any(x is not None and _is_not_finite(x).any() for x in operands[:5]):
         return False
@@ -262,7 +262,7 @@ def _head_of_zeros(node, operands, results):
 
 
 @declared(
-    "QLinearAveragePool and QLinearSoftmax",
+    known.SUMS,
     "com.microsoft.QLinearSoftmax",
     instead=lambda y, rng: (y.astype(int) + rng.choice([-1, 1], y.shape)).astype(y.dtype),
 )
@@ -277,7 +277,7 @@ def _share_on_a_tie(node, operands, results):
     return abs(steps % 1 - 0.5) < LAST_BITS * steps
 
 
-@declared("Overflow and underflow on the way", "ReduceProd")
+@declared(known.OUT_OF_RANGE, "ReduceProd")
 def _long_product(node, operands, results):
     x, *others = operands
     if x.dtype.kind != "f" or not x.size:
@@ -286,20 +286,7 @@ def _long_product(node, operands, results):
     return node.run([np.exp(abs(logs) / 64).astype(x.dtype), *others])[0] > np.exp(85 / 64)
 
 
-@declared("Sums", "ReduceLogSum", instead=_not_finite)
+@declared(known.SUMS, "ReduceLogSum", instead=_not_finite)
 def _sum_that_cancels(node, operands, results):
     x, *others = operands
     return ~(results[0] > node.run([abs(x), *others])[0] + np.log(LAST_BITS))
-
-
-@declared(
-    "A row that starts with an outlier",
-    "InstanceNormalization MeanVarianceNormalization",
-    instead=lambda y, rng: (y + rng.uniform(-1e-5, 1e-5)).astype(y.dtype),
-)
-def _far_first_value(node, operands, results):
-    x = operands[0].astype(float)
-    is_instance = node.op == "InstanceNormalization"
-    axes = tuple(range(2, x.ndim) if is_instance else node.attributes.get("axes", (0, 2, 3)))
-    first = x[tuple(slice(1 if axis in np.mod(axes, x.ndim) else None) for axis in range(x.ndim))]
-    return x.size > 0 and abs(first - x.mean(axes, keepdims=True)) > 4 * x.std(axes, keepdims=True)

@@ -1,6 +1,7 @@
 """Runs a built case beside ORT, and decides whether a difference is a fault."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -92,6 +93,9 @@ class Comparison:
             return f"excused: {min(rule.heading for rule in used)}" if used else ROUNDING
         if not self.is_exact and self._within_float16_spread(feed, expected, gaps):
             return ROUNDING
+        has_halves = any(tensor.dtype == "float16" for tensor in self.case.tensors.values())
+        if has_halves and not self.is_exact and _within_unrounded_spread(self.case, feed, gaps, trials):
+            return ROUNDING
         name, gap, ours, theirs = next(
             each for each in zip(self.case.outputs, gaps, actual, expected, strict=True) if each[1].any()
         )
@@ -158,6 +162,24 @@ def _within_spread(case, feed, actual, gaps, trials, used):
         if not any(gap.any() for gap in gaps):
             return True
     return False
+
+
+def _within_unrounded_spread(case, feed, gaps, trials):
+    """ORT runs neighbouring float16 nodes in float32, so what lies between them does not overflow."""
+    rng = np.random.default_rng(case.seed)
+
+    def step(node, operands, shakes):
+        wide = [x.astype(np.float32) if x is not None and x.dtype == np.float16 else x for x in operands]
+        return run_shaken(node.widened, wide, rng) if shakes else node.widened.run(wide)
+
+    with suppress(Rejected):
+        base = _node_by_node(case, feed, partial(step, shakes=False))
+        for _ in range(min(trials, 16)):
+            results = _node_by_node(case, feed, partial(step, shakes=True))
+            for gap, before, after in zip(gaps, base, results, strict=True):
+                spread = _distance(before, after)
+                gap[np.isfinite(spread) & (gap <= MARGIN * spread)] = 0
+    return not any(gap.any() for gap in gaps)
 
 
 def _node_by_node(case, feed, step):

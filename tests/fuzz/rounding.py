@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kiln.compiler.check.original.differences import SIGNED_ZERO
 from tests.fuzz.cases import ops
 
 LAST_BITS = 2.0**-21  # four units in the last place of a float32
@@ -34,8 +35,6 @@ SUMMING = ops(
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
     TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding""",
 )
-# Exact but for the sign of a zero.
-_EITHER_ZERO = ops("Clip GlobalMaxPool Max MaxPool Min ReduceMax ReduceMin Relu Where")
 _KEY_MASKS = {"com.microsoft.Attention": 3, "com.microsoft.MultiHeadAttention": 4}  # that input's position
 _RESIZES = ("Resize", "Upsample")
 INTERPOLATING = (*_RESIZES, "GridSample", "RoiAlign")
@@ -49,7 +48,7 @@ def is_exact(node):
 
 
 def run_shaken(node, operands, rng):
-    if is_exact(node) and node.op not in _EITHER_ZERO:
+    if is_exact(node) and node.op not in SIGNED_ZERO.ops:
         return node.run(operands)
     results = node.run(operands) if is_exact(node) else _run_inexact(node, operands, rng)
     return [

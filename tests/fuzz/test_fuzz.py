@@ -2,29 +2,25 @@
 
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
 
 from kiln.compiler.frontend.lower import all_rules, registry
 from kiln.compiler.ir.expr import call, select
-from tests.conformance.operators import PAGE
 from tests.fuzz.campaign import fuzz
-from tests.fuzz.declared import DECLARED, REFUSALS
-from tests.fuzz.draft import name_of
+from tests.fuzz.cases import Case
+from tests.fuzz.draft import Draft, name_of
 from tests.fuzz.drawing import draw_case
 from tests.fuzz.generators import GENERATORS
+from tests.fuzz.judging import ROUNDING
+from tests.fuzz.trials import try_all
 from tests.support.devices import real_gpu
 from tests.support.seeds import seeds
 
 
 def test_every_rule_has_a_generator():
     assert set(GENERATORS) == set(map(name_of, all_rules()))
-
-
-def test_every_excuse_has_its_line_in_the_manual():
-    page = PAGE.read_text(encoding="utf-8")
-    headings = [*(rule.heading for rule in DECLARED), *REFUSALS.values()]
-    assert [heading for heading in headings if f"- **{heading}.**" not in page] == []
 
 
 def assert_no_findings(target, step):
@@ -44,6 +40,19 @@ def test_random_graphs_on_a_gpu(cuda_device):
     """A real GPU takes a graph for each rule. The emulator takes a few, as it builds each kernel slowly."""
     step = 1 if real_gpu() else 20
     cuda_device(lambda _: assert_no_findings("cuda", step), seconds=3600)
+
+
+def test_the_noise_of_a_transform_shows_through_float16_that_would_overflow(tmp_path):
+    """The true sum is 0, which Kiln gives. ORT's error is a few units in the last place of the bins."""
+    g = Draft(0, 17)
+    x = g.operand([1, 12, 1], "float16", constant=False)
+    bins = g.add("STFT", x, g.constant(3), None, g.constant(6), onesided=0)
+    total = g.add("ReduceSum", bins, axes=[-2, -3])
+    signal = np.ones((1, 12, 1), np.float16)
+    signal[0, [2, 5]] = -65504
+    case = Case(0, tuple(g.nodes), (total.name,), g.tensors, g.constants, ({x.name: signal},))
+    (verdict,) = try_all([case], tmp_path, "cpu")
+    assert verdict.feeds == {ROUNDING: 1}, verdict.fault
 
 
 BROKEN = {

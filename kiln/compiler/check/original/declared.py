@@ -1,37 +1,12 @@
-"""The values on which a kernel may differ from ONNX Runtime's, as docs/operators.md declares."""
-
-from collections.abc import Callable
+"""Finds whether a case meets one of the known differences from ONNX Runtime."""
 
 import numpy as np
 import onnx
 
 from kiln.compiler.check.cases.inputs import Feeds
+from kiln.compiler.check.original.differences import KNOWN_DIFFERENCES
 from kiln.compiler.check.original.reference import Reference
 from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of
-
-_NEARLY_CONSTANT = 1e-2  # a spread, as a share of the magnitude
-
-
-def _has_nan(x: np.ndarray) -> bool:
-    return x.dtype.kind == "f" and bool(np.isnan(x).any())
-
-
-def _has_constant_row(x: np.ndarray) -> bool:
-    """There ONNX Runtime divides the rounding error of its mean by the root of epsilon."""
-    if x.ndim < 2 or not x.size:
-        return False
-    return bool((np.ptp(x, axis=-1) < _NEARLY_CONSTANT * abs(x).max(axis=-1)).any())
-
-
-_KEEP_OR_DROP_NAN = ("GlobalMaxPool", "Hardmax", "MaxPool", "ReduceMax", "ReduceMin")
-_SPREAD_NAN = ("Attention", "Conv", "MatMul")
-_NORMALIZATIONS = (
-    "GroupNormalization", "InstanceNormalization", "MeanVarianceNormalization", "SkipLayerNormalization",
-)  # fmt: skip
-_DELICATE: dict[str, Callable[[np.ndarray], bool]] = {
-    **dict.fromkeys((*_KEEP_OR_DROP_NAN, *_SPREAD_NAN), _has_nan),
-    **dict.fromkeys(_NORMALIZATIONS, _has_constant_row),
-}
 
 
 def meets_declared_difference(reference: Reference, model: onnx.ModelProto, feeds: Feeds, case: int) -> bool:
@@ -51,9 +26,10 @@ def meets_declared_difference(reference: Reference, model: onnx.ModelProto, feed
 
 def _reaches_op(reference: Reference, model: onnx.ModelProto, feeds: Feeds) -> bool:
     watched = [
-        (name, _DELICATE[node.op_type])
+        (name, known.is_met_by)
         for node in model.graph.node
-        if node.op_type in _DELICATE
+        for known in KNOWN_DIFFERENCES
+        if known.is_met_by and f"{node.domain}.{node.op_type}".removeprefix(".") in known.ops
         for name in filter(None, node.input)
     ]
     made = {name for node in model.graph.node for name in node.output}
