@@ -8,7 +8,7 @@ from pathlib import Path
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import reads, writes
-from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.dims import Dim, evaluate
 from kiln.compiler.ir.expr import Call, Const, Expr, Index, Load, Tensor, When
 from kiln.compiler.ir.program import ITERATION, Compute, Conv, Loop, Op, Program, Scatter, axes_of, index_of
 
@@ -23,7 +23,8 @@ def write_listings(graph: Graph, plan: Partitioning, programs: Iterable[Program]
 
 
 def _graph(graph: Graph) -> Iterator[str]:
-    yield from (f"size {s.name!r} in {s.low}..{s.high}, usually {graph.usual[s]}" for s in graph.symbols)
+    for s in graph.symbols:
+        yield f"size {s.name!r} in {s.low}..{s.high}, usually {evaluate(s.dim, graph.usual)}"
     yield from (f"input {_value(value)}" for value in graph.inputs)
     yield from map(_node, graph.nodes)
     yield from (f"output {value.name!r}" for value in graph.outputs)
@@ -77,7 +78,7 @@ def _op(op: Op, origin: str = "") -> Iterator[str]:
         yield from (f"    {line}" for inner in op.body for line in _op(inner))
         for update in op.updates:
             source = _name(update.source) + _listed(index_of(axes_of(update.source.shape)))
-            yield f"    {_name(op.output)}{_listed((ITERATION.dim + 1, *update.index))} = {source}"
+            yield f"    {_name(op.output)}{_listed(update.index)} = {source}"
     else:
         arguments = [_name(tensor) for tensor in op.inputs]
         if isinstance(op, Conv):

@@ -24,7 +24,7 @@ def schedule_groups(
         runs += (
             [Repetition(tuple(calls), block.iterations)]
             if block.is_loop
-            else [Repetition((call,), copies=copies) for call in calls]
+            else [Repetition((call,), block.iterations, copies) for call in calls]
         )
     return Schedule(
         tuple(runs), staged.inputs, staged.outputs, staged.buffers.constants, staged.buffers.identities

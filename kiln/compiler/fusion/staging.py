@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TypeAlias
 
 from kiln.compiler.fusion.attention.matching import with_attention
@@ -13,6 +14,7 @@ from kiln.compiler.fusion.contractions.block_matmul import block_matmul_stages
 from kiln.compiler.fusion.contractions.matmul import as_reduction, is_worth_tiling, matmul_stages
 from kiln.compiler.fusion.passes import layout
 from kiln.compiler.fusion.passes.epilogues import fuse_epilogues
+from kiln.compiler.fusion.passes.hoisting import run_conditions, unconditional_results
 from kiln.compiler.fusion.passes.inlining import choose_inlined
 from kiln.compiler.fusion.passes.low_rank import with_low_rank_terms
 from kiln.compiler.fusion.passes.strips import in_strips
@@ -44,10 +46,11 @@ class Region:
 
     A window stands for the part of a loop's history that one stage writes in one iteration, and is addressed
     like the whole. Fusion thus sees no dependence between it and the slice that the iteration reads.
+    The region before a loop's body is for what is hoisted out of it, and runs only if the loop does.
     """
 
     stages: Sequence[Stage]
-    iterations: Dim = 1
+    iterations: Dim = 1  # outside a loop, 1 or 0
     windows: Mapping[Tensor, Tensor] = field(default_factory=dict)  # to the history's buffer
     copies: tuple[Tensor, Tensor] | None = None  # an input into an output; skipped where they are one buffer
 
@@ -101,18 +104,11 @@ def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Stag
     inputs = tuple(buffers.place(tensor) for tensor in program.inputs.values())
     stager.inputs = dict(zip(program.inputs.values(), inputs, strict=True))
     blocks: list[Region] = []
-    stages: list[Stage] = []
-    for op in stager.stored(ops, outputs):
-        if isinstance(op, Loop):
-            before, body = stager.loop(op)
-            blocks += [Region(stages + before), body]
-            stages = []
-        elif isinstance(op, Scatter):
-            blocks += [Region(stages), *stager.scatter(op)]
-            stages = []
-        else:
-            stages += stager.stages(op, row_major=op.output in outputs)
-    blocks.append(Region(stages))
+    ops = stager.rewritten(ops, outputs)
+    conditions = run_conditions(ops, {*unconditional_results(program.ops), *outputs})
+    for condition, alike in groupby(stager.stored(ops, outputs), lambda op: conditions[op.output]):
+        regions = stager.regions(alike, outputs)
+        blocks += [replace(region, iterations=region.iterations * condition) for region in regions]
     results = tuple(buffers.locate(tensor, (0,) * tensor.rank)[0] for tensor in outputs)
     if "fuse" not in tuning.disabled_passes:
         blocks = [_with_epilogues(block, blocks, results) for block in blocks]
@@ -132,8 +128,8 @@ class _Stager:
         self.inputs: dict[Tensor, Tensor] = {}  # the program's, to their buffers
         self.views: dict[Tensor, list[Shape]] = {}
 
-    def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
-        """The ops that need stages. The others are noted as inlined."""
+    def rewritten(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
+        """The ops as the device runs them."""
         if self.tuning.disabled_passes.isdisjoint({"attention", "fuse"}):
             ops, self.origins = with_attention(
                 ops, self.origins, outputs, lambda op: self.rules.accepts_attention(op, self.tuning)
@@ -142,10 +138,29 @@ class _Stager:
         if "fuse" not in self.tuning.disabled_passes:
             ops = with_low_rank_terms(ops)
         ops, self.origins = self.rules.native_ops(ops, self.origins, self.tuning)
+        return ops
+
+    def stored(self, ops: Sequence[Op], outputs: Collection[Tensor]) -> list[Op]:
+        """The ops that need stages. The others are noted as inlined."""
         stored, inlined = choose_inlined(ops, outputs, self.tuning)
         self.views = {**layout.view_indices(inlined, ops), **self.views}
         self.buffers.inlined |= inlined
         return stored
+
+    def regions(self, ops: Iterable[Op], outputs: Collection[Tensor]) -> list[Region]:
+        regions: list[Region] = []
+        stages: list[Stage] = []
+        for op in ops:
+            if isinstance(op, Loop):
+                start, invariant, body = self.loop(op)
+                regions += [Region(stages + start), invariant, body]
+                stages = []
+            elif isinstance(op, Scatter):
+                regions += [Region(stages), *self.scatter(op)]
+                stages = []
+            else:
+                stages += self.stages(op, row_major=op.output in outputs)
+        return [*regions, Region(stages)]
 
     def stages(
         self, op: Compute | MatMul | BlockMatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
@@ -189,8 +204,8 @@ class _Stager:
             regions.append(Region([replace(stage.map(self.buffers.flatten), origins=nodes)]))
         return regions
 
-    def loop(self, op: Loop) -> tuple[list[Stage], Region]:
-        """The stages that run once before the loop, and its body.
+    def loop(self, op: Loop) -> tuple[list[Stage], Region, Region]:
+        """The stages that store the initial state, those that are hoisted, and the loop's body.
 
         The initial state and each update become a copy into the history, which fuses with what it copies.
         """
@@ -201,18 +216,18 @@ class _Stager:
         once = [replace(stage, output=history) for stage in self.stages(start, row_major=True)]
         places = {copy.output: update.index for copy, update in zip(updates, op.updates, strict=True)}
         body, windows = [], {}
-        for inner in self.stored([*op.body, *updates], places):
+        for inner in self.stored(self.rewritten([*op.body, *updates], places), places):
             assert not isinstance(inner, Loop | Scatter)
             for stage in self.stages(inner, row_major=True, in_loop=True):
                 if inner.output in places:
-                    _, offset = self.buffers.locate(op.output, (ITERATION.dim + 1, *places[inner.output]))
+                    _, offset = self.buffers.locate(op.output, places[inner.output])
                     renamed = _loop_axes(inner.output.shape, range(inner.output.rank), keeps_rows=True)
                     body.append(replace(stage, offset=dims.substitute(offset, dict(renamed.items()))))
                     windows[stage.output] = history
                 else:
                     body.append(stage)
         invariant, body = _invariant_and_varying(body, windows)
-        return once + invariant, Region(body, op.iterations, windows)
+        return once, Region(invariant, dims.minimum(op.iterations, 1)), Region(body, op.iterations, windows)
 
 
 def _invariant_and_varying(
@@ -221,9 +236,8 @@ def _invariant_and_varying(
     """Parts a loop's stages. The packing of weights that are not constant, for one, is invariant."""
     invariant, varying, changing = [], [], set(windows.values())
     for stage in body:
-        if ITERATION in dims.symbols(stage.all_dims()) or any(
-            load.tensor in changing for load in stage.loads
-        ):
+        counts = stage.output in windows or ITERATION in dims.symbols(stage.all_dims())
+        if counts or any(load.tensor in changing for load in stage.loads):
             varying.append(stage)
             changing.add(stage.output)
         else:

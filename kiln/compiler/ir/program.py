@@ -164,7 +164,7 @@ ITERATION: Symbol = _Iteration("iteration")
 
 @dataclass(frozen=True)
 class Update:
-    """A part of a loop's next state: state[index] = source[i...]."""
+    """What an iteration leaves in its loop's output: output[index] = source[i...]."""
 
     source: Tensor
     index: Shape
@@ -172,20 +172,19 @@ class Update:
 
 @dataclass(frozen=True)
 class Loop:
-    """A recurrence. `output` is the history of its state: `initial`, and then one slice for each iteration.
+    """A recurrence. `output` is its history: the states and results that are still wanted.
 
-    The ops of `body` run once in each iteration, and may read output[ITERATION]. Their results are not
-    visible outside. Together the `updates` fill output[ITERATION + 1]. Loops do not nest.
+    `initial` fills the start of the history. In each iteration the ops of `body` run, whose results are not
+    visible outside, and then the `updates`. The body may read the history, but not where the same iteration
+    writes it, so a state takes at least two places, in turn. Loops do not nest.
     """
 
     output: Tensor
+    iterations: Dim
     initial: Tensor
     body: tuple[Op, ...]
     updates: tuple[Update, ...]
-
-    @property
-    def iterations(self) -> Dim:
-        return self.output.shape[0] - 1
+    hoisted: tuple[Tensor, ...] = ()  # results of earlier ops that must not run if the loop does not
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

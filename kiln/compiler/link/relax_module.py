@@ -200,7 +200,8 @@ class _Main:
         given = [buffer for buffer in run.buffers if buffer in held]
         # A loop goes on with the history that an earlier call began.
         continued = [buffer for buffer in given if buffer in _written(run)]
-        key = number if continued or number == 0 else names[0]  # Other calls of a kernel share a launcher.
+        # Plain calls of one kernel share a launcher.
+        key = number if continued or number == 0 or run.iterations != 1 else names[0]
         if key not in self._launchers:
             function = _launcher(run, names, given, list(self._sizes), self._checks if number == 0 else ())
             self._launchers[key] = builder.add_func(function, f"launch{number}")

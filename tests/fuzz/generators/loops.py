@@ -1,6 +1,7 @@
 """Loops whose bodies are exact, so that any difference lies in how the iterations are strung together."""
 
-from onnx import helper
+import numpy as np
+from onnx import helper, numpy_helper
 
 from tests.fuzz.cases import element_type
 from tests.fuzz.generators.registry import generates
@@ -44,15 +45,26 @@ def scan(g):
 
 @generates("Loop")
 def loop(g):
-    x = g.first(dtypes=_TYPES)
-    state, after, result = ((name, x.dtype, [None] * x.rank) for name in ("state", "after", "result"))
+    """Only a loop that is compiled whole, as the fuzzer builds one partition and nothing around it."""
+    x, count = g.first(dtypes=_TYPES), g.pick(0, g.size(among=range(5)), g.between(1, 5))
+    # With no iteration, ONNX Runtime stacks results of the sizes that the body declares.
+    sizes = [size if isinstance(size, int) else None for size in x.shape]
+    state, after, result = ((name, x.dtype, sizes) for name in ("state", "after", "result"))
+    # The entry is the same in every iteration, and out of range if there are none.
+    table, index = np.array([3, 1, 2], x.dtype), np.array(7 if count == 0 else g.between(0, 2))
     nodes = [
         ("still", "Identity", "on", {}),
+        ("table", "Constant", "", {"value": numpy_helper.from_array(table)}),
+        ("index", "Constant", "", {"value": numpy_helper.from_array(index)}),
+        ("entry", "Gather", "table index", {}),
         ("count", "Cast", "counter", {"to": element_type(x.dtype)}),
-        ("after", "Sub", "count state", {}),
+        ("step", "Add", "count entry", {}),
+        ("after", "Sub", "step state", {}),
         ("result", "Add", "after count", {}),
     ]
     body = _body(
         nodes, [("counter", "int64", []), ("on", "bool", []), state], [("still", "bool", []), after, result]
     )
-    return g.node(g.constant(g.between(1, 5), "int64"), g.constant(True), x, outputs=2, body=body)
+    is_fixed = isinstance(count, int)
+    trips = g.constant(count, "int64") if is_fixed else g.add("Size", g.operand([count], "float32"))
+    return g.node(trips, g.constant(True), x, outputs=2, body=body)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,13 @@ from kiln.compiler.check.cases.recipes import Recipe
 from kiln.compiler.check.original.reference import Answer, first_accepted
 from kiln.compiler.check.original.runner import Runner
 from kiln.compiler.check.original.variants import Original
-from kiln.compiler.frontend.graph.control_flow import BRANCHES, scan_setting, state_count
+from kiln.compiler.frontend.graph.control_flow import (
+    BRANCHES,
+    may_be_idle,
+    scan_setting,
+    state_count,
+    trip_count,
+)
 from kiln.compiler.frontend.graph.model import Body, Graph, Sizes, Value, by_name
 from kiln.compiler.frontend.load.usual import fitted_sizes
 from kiln.compiler.frontend.partition.dataflow import reads
@@ -30,6 +36,7 @@ _MOST_THRESHOLDS = 6
 _MOST_VARIATIONS = 48
 _LONGEST_GUESS = 520
 _FILLED = 16  # For a size that the case left at 0, as it does for inputs that its own branch ignores.
+_IDLE = "idle loop"
 log = logging.getLogger("kiln")
 
 _CHECKED_ENTRY = 3  # A loop's first iteration is a poor test, as its state often starts as zeros.
@@ -49,7 +56,8 @@ def body_templates(generated: Mapping[str, Recipe], answers: Sequence[Answer]) -
 def with_bodies_entered(
     original: Original, runner: Runner, answers: Sequence[Answer], templates: Sequence[Case]
 ) -> list[Answer]:
-    """The answers with their entries, and new ones: a case like each template, for each body without."""
+    """The answers with their entries, and new ones: a case like each template for each body without, and
+    for each loop one in which it runs zero times."""
     graph, tracer = original.graph, Tracer(original)
     steering, deadline = _Steering(graph, tracer), time.monotonic() + _SEARCH_SECONDS
 
@@ -80,6 +88,20 @@ def with_bodies_entered(
         for answer in attempt_each(steered, lacking, _CASE_SECONDS):
             if answer and not isinstance(answer, Failure) and not _repeats(answer, found):
                 found.append(answer)
+    idled: list[Case] = []
+
+    def idle(body: Body) -> Answer | None:
+        like = next((answer.case for answer in found if body.name in answer.entries), None)
+        cases = (*(answer.case for answer in found), *idled)
+        if like is None or time.monotonic() > deadline or any(tracer.is_idle(body, c.feeds) for c in cases):
+            return None
+        if isinstance(answer := first_accepted(runner, steering.idle_cases(body, like)), Failure):
+            return None
+        idled.append(answer.case)  # One case may stop many loops.
+        return replace(answer, entries=entries(answer.case))
+
+    loops = [body for body in graph.bodies if may_be_idle(body.owner)]
+    found += [each for each in attempt_each(idle, loops, _CASE_SECONDS) if isinstance(each, Answer)]
     first = next(
         (case.label for case in (*(each.case for each in answers[:1] if each.case.is_sample), *templates)), ""
     )
@@ -88,7 +110,7 @@ def with_bodies_entered(
 
 def _rank(case: Case, first: str) -> tuple[bool, ...]:
     """A body is timed on the first case that enters it, so that should be the most like the usual one."""
-    return case.is_hard, case.label != first, _kind(case) != "usual", case.label == "empty"
+    return case.is_hard, case.label != first, _kind(case) != "usual", case.label in ("empty", _IDLE)
 
 
 def _kind(case: Case) -> str:
@@ -121,16 +143,32 @@ class Tracer:
             return None
         return {name: array for name, array in last[0].items() if name not in feeds} if last else None
 
+    def is_idle(self, body: Body, feeds: Feeds) -> bool:
+        """Whether the run reaches this loop, and at some time leaves it without an iteration."""
+        try:
+            arrivals = islice(self._arrivals(body, feeds), _CHECKED_ENTRY)
+            return any(next(self._runs(body, outer), None) is None for outer in arrivals)
+        except Exception as error:  # ORT's errors share no narrower base.
+            log.debug("Cannot follow the original to %r: %r", body.name, error)
+            return False
+
     def _entries(self, body: Body, feeds: Feeds) -> Iterator[Feeds]:
+        for outer in self._arrivals(body, feeds):
+            yield from self._runs(body, outer)
+
+    def _arrivals(self, body: Body, feeds: Feeds) -> Iterator[Feeds]:
+        """What is known each time that the body's owner runs."""
+        return self._entries(body.owner.scope, feeds) if body.owner.scope else iter([feeds])
+
+    def _runs(self, body: Body, outer: Feeds) -> Iterator[Feeds]:
         owner = body.owner
-        for outer in self._entries(owner.scope, feeds) if owner.scope else [feeds]:
-            operands = self._read(owner.inputs, outer)
-            if owner.op_type == "Loop":
-                yield from self._iterations(body, outer, *operands)
-            elif owner.op_type == "Scan":
-                yield from self._steps(body, outer, operands)
-            elif operands[0].item() == (body.attribute == BRANCHES[0]):
-                yield outer
+        operands = self._read(owner.inputs, outer)
+        if owner.op_type == "Loop":
+            yield from self._iterations(body, outer, *operands)
+        elif owner.op_type == "Scan":
+            yield from self._steps(body, outer, operands)
+        elif operands[0].item() == (body.attribute == BRANCHES[0]):
+            yield outer
 
     def _iterations(self, body: Body, outer: Feeds, limit: Any, goes_on: Any, *state: Any) -> Iterator[Feeds]:
         counter, condition = ((1,) * bool(value.shape) for value in body.source.inputs[:2])
@@ -173,8 +211,30 @@ class _Steering:
     def cases(self, body: Body, like: Case) -> Iterator[Case]:
         """Cases to try in turn, each of which enters the body. `like` may have sizes and no feeds."""
         for case in self._resized(body, like):
-            if (feeds := self._steered(body, case.feeds)) is not None:
+            if (feeds := self._steered(body.path, case.feeds)) is not None:
                 yield replace(case, feeds=feeds)
+
+    def idle_cases(self, body: Body, like: Case) -> Iterator[Case]:
+        """Cases in which this loop runs zero times: by its trip count, its condition or the sizes."""
+        varied = islice(_variations(body, like.feeds), _MOST_VARIATIONS)
+        cases = chain(
+            (Case(_IDLE, like.dimensions, feeds, is_timed=False) for feeds in varied),
+            islice(self._shortened(body, like), _MOST_VARIATIONS),
+        )
+        return (case for case in cases if self._tracer.is_idle(body, case.feeds))
+
+    def _shortened(self, body: Body, like: Case) -> Iterator[Case]:
+        """With one size at its least, or one more, as for a loop over the gaps between elements."""
+        sizes, trips = self._graph.input_sizes(like.dimensions), trip_count(body.owner)
+        counted = [] if trips is None else [symbol for symbol in symbols([trips]) if symbol in sizes]
+        demands = [pair for pair in self._graph.equalities if set(symbols(pair)) <= set(sizes)]
+        for symbol in counted or sizes:
+            for size in range(symbol.low, symbol.high + 1, symbol.step)[:2]:
+                fitted = fitted_sizes({**sizes, symbol: size}, demands)
+                for style in STYLES:
+                    feeds = self._steered(body.path[:-1], self._generator.feeds(fitted, style))
+                    if feeds is not None:
+                        yield Case(_IDLE, by_name(fitted), feeds, is_timed=False)
 
     @cached_property
     def _generator(self) -> InputGenerator:
@@ -197,8 +257,8 @@ class _Steering:
                     label, by_name(fitted), self._generator.feeds(fitted, style), is_timed=like.is_timed
                 )
 
-    def _steered(self, body: Body, feeds: Feeds) -> Feeds | None:
-        for each in body.path:
+    def _steered(self, path: Sequence[Body], feeds: Feeds) -> Feeds | None:
+        for each in path:
             trials = islice(_variations(each, feeds), _MOST_VARIATIONS)
             found = next((trial for trial in trials if self._tracer.entry(each, trial) is not None), None)
             if found is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kiln.compiler.frontend.graph.model import Body, Node, Value
-from kiln.compiler.ir.dims import Dim, maximum
+from kiln.compiler.ir.dims import Dim, at_most, maximum
 
 BRANCHES = ("then_branch", "else_branch")
 
@@ -19,6 +19,22 @@ def taken_branch(node: Node) -> Body | None:
 def state_count(node: Node) -> int:
     """How many values a Loop or a Scan carries, apart from a Loop's condition."""
     return len(node.inputs) - (2 if node.op_type == "Loop" else int(node.attributes["num_scan_inputs"]))
+
+
+def first_stacked(node: Node) -> int:
+    """Among the outputs of a Loop's or a Scan's body, the position of the first that is not carried."""
+    return state_count(node) + (node.op_type == "Loop")
+
+
+def may_be_idle(node: Node) -> bool:
+    """Whether this is a Loop or a Scan that some inputs may keep from running its body."""
+    if node.op_type == "If" or not node.bodies:
+        return False
+    if node.op_type == "Scan":
+        count = trip_count(node)
+        return count is None or not at_most(1, count)
+    settings = (only_size(value) for value in node.inputs[:2] if value)
+    return not all(each is not None and at_most(1, each) for each in settings)
 
 
 def scan_setting(node: Node, attribute: str, nth: int) -> int:

@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from kiln.compiler.frontend.graph.control_flow import (
     BRANCHES,
+    first_stacked,
+    may_be_idle,
     only_size,
     scan_setting,
     state_count,
@@ -16,9 +18,10 @@ from kiln.compiler.frontend.graph.control_flow import (
     trip_count,
 )
 from kiln.compiler.frontend.graph.model import Body, Node, SymbolSource, Value
+from kiln.compiler.frontend.infer.idle_shapes import declare_as_resolved
 from kiln.compiler.frontend.infer.node_view import Facts, NodeView, PartialShape
 from kiln.compiler.frontend.infer.shapes import shape_rule
-from kiln.compiler.ir.dims import Dim, Symbol, at_most, minimum, symbols
+from kiln.compiler.ir.dims import Dim, Symbol, minimum, symbols
 
 _FIRST_SCAN_WITHOUT_BATCH = 9
 _MOST_PASSES = 4  # over a Loop's body, as loops within loops multiply them
@@ -147,18 +150,29 @@ def _loop_shapes(op: NodeView) -> list[PartialShape]:
     node, [body] = op.node, op.node.bodies
     states, trips, is_loop = state_count(node), trip_count(node), node.op_type == "Loop"
     shapes: list[PartialShape] = [_from_outside(body, each) for each in body.inputs[2 * is_loop :][:states]]
-    for nth, value in enumerate(body.outputs[is_loop + states :]):
-        if (shape := _from_outside(body, value)) is not None:
-            if is_loop and (trips is None or not at_most(1, trips)):
-                shape = _unless_idle(shape, body.source.outputs[1 + states + nth].shape, trips)
+    first, root = first_stacked(node), body.path[0].owner.source.graph
+    if may_be_idle(node) and body.outputs[first:] and root is not None:
+        declare_as_resolved(root, body.source, first)
+    for nth, value in enumerate(body.outputs[first:]):
+        shape = _from_outside(body, value)
+        if shape is not None and is_loop and may_be_idle(node):
+            shape = _unless_idle(shape, body.source.outputs[first + nth].shape, trips)
+        if shape is not None:
             shape.insert(scan_setting(node, "scan_output_axes", nth) % (len(shape) + 1), trips)
         shapes.append(shape)
     return shapes
 
 
-def _unless_idle(shape: list[Dim | None], declared: ir.Shape | None, trips: Dim | None) -> list[Dim | None]:
-    """With no iteration, ONNX Runtime takes the sizes that it knows of the body, and 0 for the rest."""
-    if trips is None or declared is None or len(declared) != len(shape):
+def _unless_idle(
+    shape: list[Dim | None], declared: ir.Shape | None, trips: Dim | None
+) -> list[Dim | None] | None:
+    """With no iteration, ONNX Runtime takes the sizes that it knows of the body, and 0 for the rest.
+
+    If it does not even know the rank, it takes that of a scalar.
+    """
+    if len(declared or ()) != len(shape):
+        return None
+    if trips is None or declared is None:
         return [None] * len(shape)
 
     def settled(size: Dim | None, stated: int | ir.SymbolicDim) -> Dim | None:

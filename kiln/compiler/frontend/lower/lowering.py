@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from kiln.compiler.frontend.analysis.decoders import new_tokens
-from kiln.compiler.frontend.graph.control_flow import trip_count
-from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
+from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value, at_any_depth
 from kiln.compiler.frontend.lower.float16 import reads_unrounded
 from kiln.compiler.frontend.lower.narrowing import Narrowing
 from kiln.compiler.frontend.lower.operation import Operation, type_of
@@ -37,7 +36,7 @@ def lower_nodes(
 
     `narrow` gives "float16" or "bfloat16" for the nodes that may work in that type.
     """
-    lowering = _Lowering(graph, narrow or {})
+    lowering = _Lowering(graph, narrow or {}, {*outputs, *_operands(nodes)})
     for node in nodes:
         lowering.add(node)
     return lowering.finish(outputs)
@@ -52,9 +51,16 @@ def refusal(graph: Graph, node: Node) -> str | None:
     return None
 
 
+def _operands(nodes: Sequence[Node]) -> Iterator[Value]:
+    for node in at_any_depth(nodes):
+        if not all(value.is_known for value in node.outputs if value):
+            yield from filter(None, node.inputs)
+            yield from (value for body in node.bodies for value in body.outputs)
+
+
 class _Lowering:
-    def __init__(self, graph: Graph, narrow: Mapping[Node, str]) -> None:
-        self.graph, self.narrow = graph, narrow
+    def __init__(self, graph: Graph, narrow: Mapping[Node, str], needed: set[Value]) -> None:
+        self.graph, self.narrow, self.needed = graph, narrow, needed
         self.builder = ProgramBuilder()
         self.narrowing = Narrowing(self.builder)
         self.tensors: dict[Value, Tensor] = {}
@@ -71,7 +77,9 @@ class _Lowering:
         for value in wanted.values():
             self._check_sizes(value)
         first = len(self.builder.ops)
-        operation = Operation(node, self._reader(node, rule.widens), self.graph, self._lower_body)
+        operation = Operation(
+            node, self._reader(node, rule.widens), self.graph, self._lower_body, self.needed
+        )
         results = rule.apply(self.builder, operation)
         results = self.narrowing.apply(node, first, results, self.narrow.get(node))
         for position, value in wanted.items():
@@ -103,13 +111,8 @@ class _Lowering:
 
     def _lower_body(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.tensors.update(zip(body.inputs, inputs, strict=True))
-        varying, runs = set(body.inputs), dims.minimum(trip_count(body.owner) or 0, 1)
         for node in body.nodes:
-            before = len(self.builder.requirements)
             self.add(node)
-            if not varying.isdisjoint((*node.inputs, *node.captured)):  # The others run before the loop.
-                varying.update(value for value in node.outputs if value and not value.is_known)
-                self.builder.require_only_if(runs, before)
         self.builder.start_node(body.owner.name, body.owner.op_type)
         return list(map(self._read, body.outputs))
 
@@ -189,6 +192,7 @@ def _inner_sizes(op: Op) -> Iterator[Dim]:
     if isinstance(op, Conv):
         yield from op.pads
     elif isinstance(op, Loop):
+        yield from (op.iterations, *(index for update in op.updates for index in update.index))
         for inner in op.body:
             yield from (*inner.output.shape, *_inner_sizes(inner))
     elif isinstance(op, Scatter):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,7 @@ class Operation:
     read: Callable[[Value], Tensor]
     graph: Graph
     lower_body: Callable[[Body, Sequence[Tensor]], list[Tensor]]  # from its inputs to its outputs
+    needed: Collection[Value]  # what the program reads or returns
 
     @property
     def shape(self) -> Shape:
@@ -64,6 +65,10 @@ class Operation:
     def wants(self, position: int) -> bool:
         """Whether the node has this optional output."""
         return position < len(self.node.outputs) and self.node.outputs[position] is not None
+
+    def is_needed(self, position: int) -> bool:
+        """Whether anything reads this output. A rule may give any values for one that nothing does."""
+        return position < len(self.node.outputs) and self.node.outputs[position] in self.needed
 
     def has(self, position: int) -> bool:
         """Whether the node has this optional input."""

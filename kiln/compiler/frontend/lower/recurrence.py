@@ -6,6 +6,9 @@ one kernel, and a thread that keeps its blocks keeps their weights in its cache.
 
 A step's tensors are [directions, blocks, batch, width]. Sequences all run for the whole length, each
 from its own start: what a short one computes after its end is never read.
+
+The history has the states of every step only if the output of every step is read. Otherwise it has two
+rows, which take turns, and a short sequence carries its last state on to the end.
 """
 
 from __future__ import annotations
@@ -41,7 +44,8 @@ class Recurrence:
         self.blocks = -(-hidden // self.width)
         self.dtype = x.dtype
         state = (states, self.directions, self.batch, self.blocks * self.width)
-        self.history = Tensor((self.steps + 1, *state), x.dtype)
+        self.keeps_all = op.is_needed(0)
+        self.history = Tensor((self.steps + 1 if self.keeps_all else 2, *state), x.dtype)
         self.lengths = self._input(_LENGTHS, (self.batch,)) if op.has(_LENGTHS) else None
 
     def parameter(self, position: int, parts: int, *depth: Dim) -> Tensor:
@@ -93,7 +97,7 @@ class Recurrence:
     def state(self, i: Shape, nth: int = 0) -> Expr:
         """An element of the state that this iteration starts with."""
         direction, block, row, unit = i
-        return self.history[ITERATION.dim, nth, direction, row, block * self.width + unit]
+        return self.history[self._row(ITERATION.dim), nth, direction, row, block * self.width + unit]
 
     def times(
         self, weights: Tensor, factor: Callable[[Shape], Expr] | None = None
@@ -114,14 +118,23 @@ class Recurrence:
         """The node's outputs. `step` writes one iteration and returns the next states, hidden first."""
         b, initial = self.b, self._initial()
         first = len(b.ops)
-        updates = []
-        for nth, state in enumerate(step()):
-            direction, block, row, unit = index_of(axes_of(state.shape))
-            updates.append(Update(state, (nth, direction, row, block * self.width + unit)))
+        updates = tuple(self._update(nth, state) for nth, state in enumerate(step()))
         body = tuple(b.ops[first:])
         del b.ops[first:]
-        b.add(Loop(self.history, initial, body, tuple(updates)))
+        b.add(Loop(self.history, self.steps, initial, body, updates))
         return [self._every_step(), *map(self._last, range(len(updates)))]
+
+    def _row(self, iteration: Dim) -> Dim:
+        """Where the history has the states that `iteration` starts with."""
+        return iteration if self.keeps_all else iteration % 2
+
+    def _update(self, nth: int, computed: Tensor) -> Update:
+        def until_its_end(i: Shape) -> Expr:
+            return if_less(ITERATION.dim, self._length(i[2]), computed[i], self.state(i, nth))
+
+        state = computed if self.keeps_all or self.lengths is None else self.compute(until_its_end)
+        direction, block, row, unit = index_of(axes_of(state.shape))
+        return Update(state, (self._row(ITERATION.dim + 1), nth, direction, row, block * self.width + unit))
 
     def _product(self, x: Tensor, weights: Tensor) -> Tensor:
         return self.b.matmul(x, weights)
@@ -176,13 +189,15 @@ class Recurrence:
             value = self.history[self._position(direction, row, step) + 1, 0, direction, row, unit]
             return if_less(step, self._length(row), value, 0)
 
-        return self.b.compute((self.steps, self.directions, self.batch, self.hidden), element)
+        shape = (self.steps, self.directions, self.batch, self.hidden)
+        return self.b.compute(shape, element) if self.keeps_all else self.b.zeros(shape, self.dtype)
 
     def _last(self, nth: int) -> Tensor:
         """As in ONNX Runtime, an empty sequence ends with zeros and not with its initial state."""
 
         def element(i: Shape) -> Expr:
             length = self._length(i[1])
-            return if_less(0, length, self.history[length, nth, *i], 0)
+            row = self._row(length if self.keeps_all else self.steps)
+            return if_less(0, length, self.history[row, nth, *i], 0)
 
         return self.b.compute((self.directions, self.batch, self.hidden), element)

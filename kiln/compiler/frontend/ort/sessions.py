@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import platform
+import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -61,6 +62,16 @@ def open_session(
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     return _open(model, options)
+
+
+def as_resolved(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model as ONNX Runtime loads it. The graphs that it changes get the shapes that it infers."""
+    options = _options(None, threads=1, optimize=True)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder) / "resolved.onnx")
+        _open(model.SerializeToString(), options)
+        return onnx.load(options.optimized_model_filepath, load_external_data=False)
 
 
 def has_provider(device: Device) -> bool:

@@ -1,9 +1,11 @@
 """Scan and Loop, compiled whole."""
 
+import numpy as np
 import pytest
 
-from kiln.compiler.frontend import partition
-from tests.support import assert_compiles, compile_artifact, model
+from kiln.compiler.frontend import lower, partition
+from kiln.compiler.ir.program import Loop
+from tests.support import assert_compiles, build, compile_artifact, model
 from tests.support.graph_loading import load
 from tests.support.graphs import normal
 
@@ -54,7 +56,6 @@ def test_a_blocked_node_splits_the_body_of_a_scan(tmp_path):
     [
         (3, "top = ReduceMax <keepdims = 0> (a)  still = Less (top, one)  next = Exp (a)", "trip count"),
         (3, "still = Identity (on)  next = Concat <axis = 0> (a, a)", "size of 'y'"),
-        (2**40, "still = Identity (on)  next = Sin (a)", "too much memory"),
     ],
 )
 def test_a_loop_that_cannot_be_compiled_whole_says_why(tmp_path, trips, body, reason):
@@ -66,3 +67,44 @@ def test_a_loop_that_cannot_be_compiled_whole_says_why(tmp_path, trips, body, re
     )
     [(node, why)] = partition.judge(graph, {}).items()
     assert (node.op_type, why.code) == ("Loop", "control_flow") and reason in why.message
+
+
+UNREAD_STACK = """g (float[64] x, float[t] k) => (float[64] y) {
+    y, unread = Scan <num_scan_inputs = 1,
+        body = s (float[64] v, float e) => (float[64] next, float[64] out) {
+        sum = Add (v, e)  next = Tanh (sum)  out = Neg (sum) }> (x, k) }"""
+
+LAST_STATES = """g (float[t, 3, 5] x, int32[3] lengths) => (float[2, 3, 8] h, float[2, 3, 8] c) {
+    unread, h, c = LSTM <hidden_size = 8, direction = "bidirectional"> (x, w, r, , lengths) }"""
+
+
+def last_states():
+    proto = model(LAST_STATES, initializers={"w": normal(2, 32, 5), "r": normal(2, 32, 8) / 4})
+    return proto, [{"x": normal(steps, 3, 5), "lengths": np.int32([steps, 1, 2])} for steps in (7, 4)]
+
+
+def history_shape(proto, tmp_path):
+    graph = load(proto, tmp_path)
+    program = lower.lower_nodes(graph, graph.nodes[-1:], graph.outputs)
+    [loop] = [op for op in program.ops if isinstance(op, Loop)]
+    return loop.output.shape
+
+
+def test_a_scan_keeps_two_states_and_no_stack_that_is_not_read(tmp_path):
+    assert history_shape(model(UNREAD_STACK), tmp_path) == (2 * 64,)
+    feeds = [{"x": normal(64), "k": normal(steps)} for steps in (7, 4, 1)]
+    assert_compiles(model(UNREAD_STACK), tmp_path, *feeds)
+
+
+def test_an_lstm_keeps_two_states_if_only_the_last_is_read(tmp_path):
+    proto, feeds = last_states()
+    assert history_shape(proto, tmp_path)[0] == 2
+    assert_compiles(proto, tmp_path, *feeds)
+
+
+def test_states_take_turns_on_a_gpu(tmp_path, cuda_device):
+    def test(_):
+        proto, feeds = last_states()
+        build(proto, tmp_path, target="cuda").assert_matches(*feeds)
+
+    cuda_device(test)

@@ -16,6 +16,7 @@ from kiln.compiler.fusion.buffers import Buffers, fill_stage, flat_buffer
 from kiln.compiler.fusion.staging import Staged
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import expr
+from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import HALVES, Expr, Load, Tensor
 from kiln.compiler.ir.stages import AttentionCore, Contraction, Stage
 
@@ -23,7 +24,9 @@ from kiln.compiler.ir.stages import AttentionCore, Contraction, Stage
 def with_narrow_storage(staged: Staged, tuning: Tuning) -> Staged:
     narrow = _narrow_buffers(staged, tuning)
     histories = {history for block in staged.blocks for history in block.windows.values()}
-    copies: dict[tuple[Tensor, str], Tensor] = {}
+    # A call may skip a loop and what is hoisted out of it, so only stages that run as often share a copy.
+    iterations = {id(stage): block.iterations for block in staged.blocks for stage in block.stages}
+    copies: dict[tuple[Tensor, str, Dim], Tensor] = {}
 
     def rewrite(stage: Stage, _: Buffers) -> list[Stage]:
         made, dtype = [], _operand_type(stage, tuning)
@@ -32,10 +35,10 @@ def with_narrow_storage(staged: Staged, tuning: Tuning) -> Staged:
             # Of a loop's history an iteration reads one slice, which is copied as any unaligned operand is.
             if buffer in narrow or buffer in histories or buffer.dtype != "float32":
                 continue
-            if (buffer, dtype) not in copies:
+            if (key := (buffer, dtype, iterations[id(stage)])) not in copies:
                 made.append(_rounded_copy(buffer, dtype))
-                copies[buffer, dtype] = made[-1].output
-            sources[buffer] = copies[buffer, dtype]
+                copies[key] = made[-1].output
+            sources[buffer] = copies[key]
         operands = _operands(stage)
         stage = stage.map(
             lambda body: _operand(body, sources) if body in operands else _reading(body, narrow)

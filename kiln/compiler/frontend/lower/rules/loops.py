@@ -1,6 +1,7 @@
 """Scan, and Loop with a known trip count, as one loop over the kernels of their body.
 
-A row of the loop's history holds every carried value and every result of one iteration, end to end.
+The loop's history is flat. It starts with two rows of all the states, one that an iteration reads and one
+that it writes, in turn. After them comes a stack for each result that is read.
 """
 
 from __future__ import annotations
@@ -18,11 +19,19 @@ from kiln.compiler.frontend.lower.scalars import piecewise, size_as
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Expr, Tensor, const
-from kiln.compiler.ir.program import ITERATION, Loop, Op, Scatter, Update, axes_of, index_of, live_ops
+from kiln.compiler.ir.program import (
+    ITERATION,
+    Compute,
+    Loop,
+    Op,
+    Scatter,
+    Update,
+    axes_of,
+    index_of,
+    live_ops,
+)
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
 
-# ONNX Runtime keeps only the latest state. Beyond this, all the earlier ones may not outweigh the results.
-_MOST_HISTORY_BYTES = 64 << 20
 _SETTINGS = (
     "num_scan_inputs",
     "scan_input_axes",
@@ -49,7 +58,7 @@ def scan(b: ProgramBuilder, op: Operation) -> list[Tensor]:
         return history.varying((*x.shape[:axis], *x.shape[axis + 1 :]), lambda i: x[*i[:axis], at, *i[axis:]])
 
     steps = [step_of(nth, x) for nth, x in enumerate(operands[states:])]
-    return history.run(op.lower_body(body, [*history.states(), *steps]))
+    return history.run(body, [*history.states(), *steps])
 
 
 @rule("Loop", widens=False)
@@ -61,7 +70,7 @@ def loop(b: ProgramBuilder, op: Operation) -> list[Tensor]:
     )
     counter = history.varying(type_of(body.inputs[0])[0], lambda _: size_as(ITERATION.dim, "int64"))
     goes_on = constant(np.ones((1,) * len(type_of(body.inputs[1])[0]), np.bool_))
-    return history.run(op.lower_body(body, [counter, goes_on, *history.states()])[1:])
+    return history.run(body, [counter, goes_on, *history.states()])
 
 
 def _fixed_body(op: Operation) -> tuple[Body, Dim]:
@@ -87,12 +96,15 @@ class _History:
         if len(dtypes) != 1 or "float16" in dtypes:
             raise Unsupported("its states and results must have one type, other than float16")
         self.shapes = [shape for shape, _ in types]
-        sizes: list[Dim] = [0, *map(dims.product, self.shapes)]
-        *self.starts, width = accumulate(sizes)
-        self.tensor = Tensor((trips + 1, width), dtypes.pop())
+        sizes: list[Dim] = [0, *(x.size for x in initial)]
+        *self.starts, self.width = accumulate(sizes)
+        end = 2 * self.width
+        for nth in range(len(initial), len(types)):
+            self.starts.append(end)
+            end += trips * dims.product(self.shapes[nth]) if op.is_needed(nth) else 0
+        self.tensor = Tensor((end,), dtypes.pop())
         self._varying = {self.tensor}
         self._first = len(b.ops)
-        self._check_memory()
 
     def varying(self, shape: Shape, element: Callable[[Shape], Expr]) -> Tensor:
         self._varying.add(tensor := self.b.compute(shape, element))
@@ -100,35 +112,45 @@ class _History:
 
     def states(self) -> list[Tensor]:
         """As this iteration finds them."""
-        return [self._row(ITERATION.dim, nth) for nth in range(len(self.initial))]
+        return [self._state(ITERATION.dim, nth) for nth in range(len(self.initial))]
 
-    def run(self, results: Sequence[Tensor]) -> list[Tensor]:
-        """The node's outputs, given those of one iteration."""
-        b, states, updates = self.b, len(self.initial), []
-        for start, shape, result in zip(self.starts, self.shapes, results, strict=True):
+    def run(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The node's outputs, given the inputs of one iteration."""
+        b, states, first_requirement = self.b, len(self.initial), len(self.b.requirements)
+        results = self.op.lower_body(body, inputs)[len(body.outputs) - len(self.shapes) :]
+        for shape, result in zip(self.shapes, results, strict=True):
             b.require_shape(result.shape, shape, "a state must keep its shape")
-            if result.size != 0:
-                updates.append(Update(result, (start + dims.ravel(index_of(axes_of(result.shape)), shape),)))
-        if not updates:
+        b.require_only_if(dims.minimum(self.trips, 1), first_requirement)
+        if all(result.size == 0 for result in results):
             raise Unsupported("its results are empty")
-        body = live_ops(self._take_varying_ops(), results)
-        if any(isinstance(each, Loop | Scatter) for each in body):
+        updates = tuple(
+            self._update(nth, result)
+            for nth, result in enumerate(results)
+            if result.size != 0 and (nth < states or self.op.is_needed(nth))
+        )
+        ops = tuple(live_ops(self._take_varying_ops(), (update.source for update in updates)))
+        if any(isinstance(each, Loop | Scatter) for each in ops):
             raise Unsupported("its body holds a loop, a recurrent op or a scatter")
-        b.add(Loop(self.tensor, self._first_row(), tuple(body), tuple(updates)))
-        last = [self._row(self.trips, nth) for nth in range(states)]
+        hoisted = tuple(op.output for op in b.ops[self._first :])
+        if updates:
+            b.add(Loop(self.tensor, self.trips, self._first_row(), ops, updates, hoisted))
+        else:
+            b.add(Compute(self.tensor, const(0, self.tensor.dtype)))
+        last = [self._state(self.trips, nth) for nth in range(states)]
         return [*last, *map(self._stacked, range(states, min(len(results), len(self.op.node.outputs))))]
 
-    def _check_memory(self) -> None:
-        usual, states = self.op.graph.usual, sum(x.size for x in self.initial)
-        kept, whole = (dims.evaluate(size, usual) for size in (states * self.trips, self.tensor.size))
-        if kept * np.dtype(self.tensor.dtype).itemsize > _MOST_HISTORY_BYTES and 2 * kept > whole:
-            raise Unsupported("the states of all its iterations would take too much memory")
+    def _offset(self, iteration: Dim, nth: int, i: Shape) -> Dim:
+        """Of an element of the state that `iteration` starts with, or of the result that it gives."""
+        shape = self.shapes[nth]
+        row = iteration % 2 * self.width if nth < len(self.initial) else iteration * dims.product(shape)
+        return self.starts[nth] + row + dims.ravel(i, shape)
 
-    def _element(self, row: Dim, nth: int, i: Shape) -> Expr:
-        return self.tensor[row, self.starts[nth] + dims.ravel(i, self.shapes[nth])]
+    def _update(self, nth: int, result: Tensor) -> Update:
+        iteration = ITERATION.dim + 1 if nth < len(self.initial) else ITERATION.dim
+        return Update(result, (self._offset(iteration, nth, index_of(axes_of(result.shape))),))
 
-    def _row(self, row: Dim, nth: int) -> Tensor:
-        return self.b.compute(self.shapes[nth], lambda i: self._element(row, nth, i))
+    def _state(self, iteration: Dim, nth: int) -> Tensor:
+        return self.b.compute(self.shapes[nth], lambda i: self.tensor[self._offset(iteration, nth, i)])
 
     def _take_varying_ops(self) -> list[Op]:
         """What is the same in every iteration stays behind, to run once."""
@@ -140,27 +162,31 @@ class _History:
         return [op for op in made if op.output in self._varying]
 
     def _first_row(self) -> Tensor:
+        starts = self.starts[: len(self.initial)]
         flat = [self.b.reshape(x, (x.size,)) for x in self.initial]
+        if self.width == 0:
+            return self.b.zeros((0,), self.tensor.dtype)
 
         def element(i: Shape) -> Expr:
             def part(nth: int) -> Expr:
-                is_state = nth < len(flat) and flat[nth].size != 0
-                return flat[nth][(i[0] - self.starts[nth],)] if is_state else const(0, self.tensor.dtype)
+                return flat[nth][(i[0] - starts[nth],)] if flat[nth].size != 0 else const(0, flat[nth].dtype)
 
-            return piecewise(i[0], self.starts[: len(flat) + 1], part)
+            return piecewise(i[0], starts, part)
 
-        return self.b.compute(self.tensor.shape[1:], element)
+        return self.b.compute((self.width,), element)
 
     def _stacked(self, nth: int) -> Tensor:
         node, number = self.op.node, nth - len(self.initial)
         if not self.op.wants(nth):
             return self.tensor
-        shape, _ = self.op.output_type(nth)
+        shape, dtype = self.op.output_type(nth)
+        if not self.op.is_needed(nth):
+            return self.b.zeros(shape, dtype)
         axis = axis_in(scan_setting(node, "scan_output_axes", number), len(shape))
         backwards = scan_setting(node, "scan_output_directions", number)
 
         def element(i: Shape) -> Expr:
-            row = self.trips - i[axis] if backwards else i[axis] + 1
-            return self._element(row, nth, (*i[:axis], *i[axis + 1 :]))
+            iteration = self.trips - 1 - i[axis] if backwards else i[axis]
+            return self.tensor[self._offset(iteration, nth, (*i[:axis], *i[axis + 1 :]))]
 
         return self.b.compute(shape, element)
