@@ -14,6 +14,7 @@ from tests.fuzz.cases import Node, Rejected, Tensor
 
 SIZE_SETS = 3
 FEEDS = [(style, sizes) for style in values.STYLES for sizes in range(SIZE_SETS)]
+FEEDS += [(values.partly_zero, 0), (values.partly_zero, 1)]
 MOST_ELEMENTS = 20_000
 
 # Small, but on both sides of each vector width.

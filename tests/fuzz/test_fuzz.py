@@ -7,12 +7,14 @@ import onnx
 import pytest
 
 from kiln.compiler.frontend.lower import all_rules, registry
+from kiln.compiler.frontend.lower.rules import convolution
 from kiln.compiler.ir.expr import call, select
 from tests.fuzz.campaign import fuzz
 from tests.fuzz.cases import Case
 from tests.fuzz.draft import Draft, name_of
 from tests.fuzz.drawing import draw_case
 from tests.fuzz.generators import GENERATORS
+from tests.fuzz.generators.motifs import magnified_convolution
 from tests.fuzz.judging import ROUNDING
 from tests.fuzz.trials import try_all
 from tests.support.devices import real_gpu
@@ -53,6 +55,18 @@ def test_the_noise_of_a_transform_shows_through_float16_that_would_overflow(tmp_
     case = Case(0, tuple(g.nodes), (total.name,), g.tensors, g.constants, ({x.name: signal},))
     (verdict,) = try_all([case], tmp_path, "cpu")
     assert verdict.feeds == {ROUNDING: 1}, verdict.fault
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_winograd_into_an_op_that_magnifies_its_error_is_caught(is_guarded, tmp_path, monkeypatch):
+    if not is_guarded:
+        monkeypatch.setattr(convolution, "tolerating_noise", lambda graph: graph.nodes)
+    g = Draft(2, 17)
+    result = magnified_convolution(g)
+    case = Case(0, tuple(g.nodes), (result.name,), g.tensors, g.constants, (g.feeds[-1],))
+    (verdict,) = try_all([case], tmp_path, "cpu")
+    assert (verdict.fault is None) == is_guarded
 
 
 BROKEN = {

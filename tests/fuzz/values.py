@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from kiln.compiler.check.cases.inputs import with_zero_region
+
 
 def ordinary(rng, shape, dtype):
     if dtype.kind == "b":
@@ -48,6 +50,10 @@ def extreme(rng, shape, dtype):
     for _ in range(rng.integers(1, 3)):
         array[rng.random(shape) < (0.03, 0.3)[rng.integers(2)]] = extremes[rng.integers(len(extremes))]
     return array
+
+
+def partly_zero(rng, shape, dtype):
+    return with_zero_region(np.array(ordinary(rng, shape, dtype)))
 
 
 STYLES = (ordinary, hard, extreme)

@@ -24,6 +24,11 @@ MUTANTS = {
     "the_sign_of_zero_is_nan": ("@ = Sign (x)", "@ = Sign (x)", "@1 = Abs (x) @ = Div (x, @1)"),
     "epsilon_is_lost": ("@ = LayerNormalization <epsilon = 1e-5> (x, ones)", "1e-5", "0.0"),
     "a_masked_row_is_nan": ("@1 = Where (mask, x, lowest) @ = Softmax (@1)", "lowest", "minus_infinity"),
+    "a_root_magnifies_an_error_beside_zeros": (
+        "@1 = Abs (x) @2 = ReduceSum (@1, zero) @ = Sqrt (@2)",
+        "@ = Sqrt (@2)",
+        "@3 = ReduceMax (@2, one) @4 = Mul (@3, tiny) @5 = Sub (@2, @4) @ = Sqrt (@5)",
+    ),
     "a_long_input_is_cut_short": (
         "@1 = Slice (x, zero, far, zero) @ = ReduceMean (@1, zero)", "far", "sixty_four"
     ),
@@ -43,11 +48,12 @@ WEIGHTS = {
     "masked": np.where(LAST, -1e9, 0),
     "masked_shifted": np.where(LAST, -1e9, 0.01),
     "half": 0.5,
+    "tiny": 1e-9,
     "ones": np.ones(40),
     "lowest": np.finfo(np.float32).min,
     "minus_infinity": -np.inf,
 }
-INDICES = {"zero": [0], "far": [1000], "sixty_four": [64]}
+INDICES = {"zero": [0], "one": [1], "far": [1000], "sixty_four": [64]}
 
 
 def every_output(*, broken):
@@ -87,3 +93,7 @@ def test_the_right_kernels_pass_without_an_allowance(check):
 def test_the_checker_catches(check, name):
     outcome = check(name)
     assert outcome.comparable and f"'{name}' differs" in str(outcome.fault)
+
+
+def test_only_a_region_of_zeros_shows_an_error_that_follows_the_neighbours(check):
+    assert "in the silence check" in check("a_root_magnifies_an_error_beside_zeros").fault

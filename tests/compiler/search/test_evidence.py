@@ -74,4 +74,4 @@ def test_a_hard_case_blames_no_declared_difference_and_no_rounding(tmp_path, bod
     report = compile_artifact(model(text, initializers={"scale": normal(3)}), tmp_path).report
     assert not report.fallback_nodes
     assert report.summary.verified == "model" and report.summary.max_error < 1e-4 and not report.warnings
-    assert [check.label for check in report.checks] == ["usual", "ties", "constant"]
+    assert [check.label for check in report.checks] == ["usual", "ties", "constant", "silence"]

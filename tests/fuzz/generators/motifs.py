@@ -40,4 +40,23 @@ def difference_of_squares(g):
     return g.add("Sub", g.add("Mul", x, x), g.add("Mul", y, y))
 
 
-MOTIFS = (attention, normalization, embedding_bag, dequantized_product, difference_of_squares)
+def magnified_convolution(g):
+    """Large enough for Winograd, whose error beside a region of zeros the last op would magnify."""
+    spatial, kernel = g.pick(([24, 24], [3, 3]), ([400], [5]), ([400], [3]))
+    x = g.operand([1, 32, *spatial], "float32", constant=False)
+    filters = g.uniform([32, 32, *kernel], 0, 0.01, constant=True)
+    energy = g.add("Conv", g.add("Mul", x, x), filters, pads=[size // 2 for size in kernel * 2])
+    if g.maybe():
+        energy = g.add("Add", energy, g.constant(1e-6, "float32"))
+    op = g.pick("Log", "Sqrt", "Reciprocal", "Div")
+    return g.add(op, x, energy) if op == "Div" else g.add(op, energy)
+
+
+MOTIFS = (
+    attention,
+    normalization,
+    embedding_bag,
+    dequantized_product,
+    difference_of_squares,
+    magnified_convolution,
+)

@@ -121,13 +121,18 @@ def contrib_attention(g):
     x = g.first(3, 3, fixed=[2], shape=[g.size(among=(1, 2, 3)), g.size(), g.pick(4, 6, 16)])
     batch, length, width = x.shape
     heads, bias = g.divisor(width), g.operand([3 * width], x.dtype)
+    keys = length if g.rule.op_type == "Attention" else g.pick(length, g.size())
     mask = g.pick(
-        None, g.indices([batch], length, "int32", inclusive=True), g.indices([batch, length], 2, "int32")
+        None, g.indices([batch], keys, "int32", inclusive=True), g.indices([batch, keys], 2, "int32")
     )
-    extra = g.operand([batch, heads, length, length], x.dtype) if g.maybe(0.3) else None
+    extra = g.operand([batch, heads, length, keys], x.dtype) if g.maybe(0.3) else None
     if g.rule.op_type == "Attention":
         return g.node(x, g.operand([width, 3 * width], x.dtype), bias, mask, None, extra, num_heads=heads)
-    k, v = (g.operand(x.shape, x.dtype) for _ in range(2))
+    k, v = (g.operand([batch, keys, width], x.dtype) for _ in range(2))
+    if g.maybe(0.25):
+        shape = [batch, heads, g.size(), width // heads]
+        past = (g.operand(shape, x.dtype) for _ in range(2))
+        return g.node(x, k, v, g.optional(bias), None, None, *past, num_heads=heads, outputs=3)
     return g.node(x, k, v, g.optional(bias), mask, extra, num_heads=heads)
 
 

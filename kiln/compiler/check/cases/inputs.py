@@ -3,7 +3,8 @@
 Ids stay within their table, masks end in zeros, lengths match the sequence, and what goes under a root or
 into a divisor is positive. If the original rejects those, plainer styles follow.
 
-The hard styles hold what a random draw never meets: ties and equal operands, or constant and masked rows.
+The hard styles hold what a random draw never meets: ties and equal operands, constant and masked rows, or a
+region of zeros.
 """
 
 import math
@@ -23,9 +24,9 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim
 
 Feeds: TypeAlias = Mapping[str, Any]
-Style: TypeAlias = Literal["natural", "gentle", "zeros", "ties", "constant"]
+Style: TypeAlias = Literal["natural", "gentle", "zeros", "ties", "constant", "silence"]
 STYLES: tuple[Style, ...] = ("natural", "gentle", "zeros")
-HARD_STYLES: tuple[Style, ...] = ("ties", "constant")
+HARD_STYLES: tuple[Style, ...] = ("ties", "constant", "silence")
 
 _PASSES_VALUES_ON = frozenset({
     "Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split",
@@ -141,7 +142,18 @@ def _array(
     else:
         values = random.integers(0 if dtype.startswith("u") else -8, 9, shape)
     values = np.asarray(values).astype(dtype)
+    if style == "silence" and is_float and not (use.is_mask or use.is_positive) and limit is None:
+        return with_zero_region(values)
     return _with_constant_rows(values, use, limit) if style == "constant" and values.size else values
+
+
+def with_zero_region(values: np.ndarray) -> np.ndarray:
+    """As in padded audio or a letterboxed image, whether the channels come first or last."""
+    values = values.copy()
+    for axis in {1, values.ndim - 1}.intersection(range(values.ndim)):
+        # Just past the middle, so that the edge cuts through a kernel's tiles.
+        np.moveaxis(values, axis, 0)[values.shape[axis] // 2 + 1 :] = 0
+    return values
 
 
 def _with_constant_rows(values: np.ndarray, use: _Use, limit: int | None) -> np.ndarray:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kiln.base.errors import LimitExceededError
 from kiln.compiler.check.cases.inputs import HARD_STYLES, STYLES, Case, InPlace, InputGenerator, Style
 from kiln.compiler.check.cases.sizes import PHASES, decoder_sizes, generated_sizes
+from kiln.compiler.check.cases.windows import WINDOW_LABELS, window_sizes
 from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.analysis.sizes import profile_sizes
 from kiln.compiler.frontend.graph.model import Graph, Sizes, by_name
@@ -35,6 +36,7 @@ def recipes(graph: Graph, options: Options, samples: Sequence[Sample]) -> dict[s
         plans = generated_sizes(graph, [sample.dimensions for sample in samples])
         if decoder := find_decoder(graph):
             plans = decoder_sizes(graph, decoder, plans, has_samples=bool(samples))
+        plans |= window_sizes(graph)
     distinct: dict[str, list[Sizes]] = {}
     for label, choices in plans.items():
         if all(choices[0] != earlier[0] for earlier in distinct.values()):
@@ -75,7 +77,7 @@ def candidates(
 
 def _is_worth_timing(graph: Graph, label: str, sizes: Sizes, samples: Sequence[Sample]) -> bool:
     """Not at a batch that nobody asked for, nor at free sizes far from those of the samples."""
-    if label in ("awkward", "empty", *HARD_STYLES):
+    if label in ("awkward", "empty", *WINDOW_LABELS, *HARD_STYLES):
         return False
     if label.startswith("profile"):
         return True
