@@ -27,12 +27,9 @@ def first_stacked(node: Node) -> int:
 
 
 def may_be_idle(node: Node) -> bool:
-    """Whether this is a Loop or a Scan that some inputs may keep from running its body."""
-    if node.op_type == "If" or not node.bodies:
+    """Whether this is a Loop that may run zero times. ONNX Runtime refuses a Scan of no steps."""
+    if node.op_type != "Loop":
         return False
-    if node.op_type == "Scan":
-        count = trip_count(node)
-        return count is None or not at_most(1, count)
     settings = (only_size(value) for value in node.inputs[:2] if value)
     return not all(each is not None and at_most(1, each) for each in settings)
 

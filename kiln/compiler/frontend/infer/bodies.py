@@ -155,7 +155,7 @@ def _loop_shapes(op: NodeView) -> list[PartialShape]:
         declare_as_resolved(root, body.source, first)
     for nth, value in enumerate(body.outputs[first:]):
         shape = _from_outside(body, value)
-        if shape is not None and is_loop and may_be_idle(node):
+        if shape is not None and may_be_idle(node):
             shape = _unless_idle(shape, body.source.outputs[first + nth].shape, trips)
         if shape is not None:
             shape.insert(scan_setting(node, "scan_output_axes", nth) % (len(shape) + 1), trips)

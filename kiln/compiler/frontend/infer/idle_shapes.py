@@ -1,4 +1,4 @@
-"""The shapes of what a Loop or Scan stacks when it runs zero times.
+"""The shapes of what a Loop stacks when it runs zero times.
 
 ONNX Runtime takes them from what its own inference knew of the body's outputs, with 0 for a size that it did
 not know. A partition hides those shapes from it, so they are asked of it beforehand and declared in the body.

@@ -45,7 +45,7 @@ def body_graph(
 
 def _stacks_open_shapes(body: Body) -> bool:
     """Whether ONNX Runtime, if it learnt more of the body's shapes, could give an idle loop other ones."""
-    if body.owner.op_type != "Loop" or not may_be_idle(body.owner):
+    if not may_be_idle(body.owner):
         return False
     stacked = body.source.outputs[first_stacked(body.owner) :]
     return any(value.shape is None or not value.shape.is_static() for value in stacked)
