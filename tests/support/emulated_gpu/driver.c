@@ -36,7 +36,7 @@ int init_error, context_error, module_error, instantiate_error;
 int graphs_do_nothing;
 /* Tests read these. Allocations are of device memory, pinned memory, events and graphs. */
 int kernel_launches, graph_launches, graphs_built, live_graphs, largest_graph;
-int uploads, downloads, bytes_uploaded, pageable_copies, pinned_bytes, live_allocations, overruns;
+int uploads, downloads, bytes_uploaded, pageable_copies, pinned_bytes, device_bytes, live_allocations, overruns;
 
 static int contexts, retains;
 static struct { char *start; size_t size; } pinned[MOST_PINNED];
@@ -125,9 +125,13 @@ static void release(char *address) {
 }
 int cuMemAlloc_v2(char **address, size_t size) {
   if (!contexts || !size) return contexts ? INVALID : NO_CONTEXT;
+  device_bytes += size;
   return add_device_memory(*address = allocate(size), size), 0;
 }
-int cuMemFree_v2(char *address) { return remove_device_memory(address), release(address), 0; }
+int cuMemFree_v2(char *address) {
+  device_bytes -= *(size_t *)(address - FENCE);
+  return remove_device_memory(address), release(address), 0;
+}
 int cuMemHostAlloc(char **address, size_t size, unsigned flags) {
   for (int i = 0; contexts && i < MOST_PINNED; i++)
     if (!pinned[i].start) return *address = pinned[i].start = allocate(size), pinned_bytes += pinned[i].size = size, 0;

@@ -6,6 +6,7 @@
 typedef struct Status Status;         /* a failure; null means success */
 typedef struct Call Call;             /* one call of a node, with its tensors and threads */
 typedef struct Attributes Attributes; /* a node's */
+typedef struct Allocator Allocator;   /* the one that the caller's own tensors come from */
 typedef enum { FAILED, BAD_INPUT, UNUSABLE_DEVICE } Failure;
 
 Status *fail(Failure kind, const char *format, ...);
@@ -18,3 +19,8 @@ Status *call_input(Call *call, int input, int rank, int *given_rank, int64_t *sh
 Status *call_input_data(Call *call, int input, void **data); /* faster, where the shape does not matter */
 Status *call_output(Call *call, int output, int rank, const int64_t *shape, void **data);
 Status *call_in_parallel(Call *call, void (*body)(void *data, size_t nth), size_t count, void *data);
+
+Status *call_allocator(Call *call, Allocator **allocator); /* which the taker releases */
+void allocator_release(Allocator *allocator);
+void *allocator_take(Allocator *allocator, size_t size); /* null if there is no memory */
+void allocator_give_back(Allocator *allocator, void *block);

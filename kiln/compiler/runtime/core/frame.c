@@ -129,8 +129,10 @@ void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, in
     arguments[i] = frame->plan->operands[at].space == ITERATION ? iteration : frame->arguments[at];
 }
 
+/* A cache that grows has its rows elsewhere, even if it starts at the same address. */
 bool is_in_place(const Frame *frame, const Run *run) {
-  return run->input >= 0 && frame->inputs[run->input] == frame->outputs[run->output];
+  return run->input >= 0 && frame->inputs[run->input] == frame->outputs[run->output] &&
+         input_bytes(frame, run->input) == output_bytes(frame, run->output);
 }
 
 Status *frame_read_inputs(Frame *frame, Call *call) {

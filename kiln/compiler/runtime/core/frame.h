@@ -30,6 +30,8 @@ Status *frame_read_inputs(Frame *frame, Call *call);
 Status *frame_bind(Frame *frame, Call *call); /* checks the sizes, and makes the outputs */
 void frame_resolve(Frame *frame, void *const *inputs, void *const *outputs, int64_t arena);
 void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, int64_t *arguments);
+static inline int64_t input_bytes(const Frame *frame, int i) { return frame->sizes[frame->plan->inputs[i].bytes]; }
+static inline int64_t output_bytes(const Frame *frame, int i) { return frame->sizes[frame->plan->outputs[i].bytes]; }
 bool is_in_place(const Frame *frame, const Run *run); /* then the run has nothing to copy */
 int shape_length(const Plan *plan, int inputs); /* the ranks of the first so many inputs, summed */
 bool grow_aligned(int64_t *end, int64_t size, int64_t alignment); /* false on overflow */

@@ -91,9 +91,9 @@ static void run_step(ThreadState *state, const Step *step, int64_t iteration, bo
   }
 }
 
-static void work(Frame *frame, int thread, bool alone) {
+static void work(Frame *frame, int thread, char *scratch, bool alone) {
   const Plan *plan = frame->plan;
-  ThreadState state = {frame, thread, frame->workspace->thread_slots[thread].scratch.data};
+  ThreadState state = {frame, thread, scratch};
   if (frame->step_times) state.clock = os_now();
   int32_t *faults = (int32_t *)state.scratch;
   *faults = 0;
@@ -115,22 +115,26 @@ static void enter_team(void *data, size_t unused) {
   Workspace *space = frame->workspace;
   if (space->is_over) return;
   int thread = space->arrivals++;
-  if (memory_reserve(&space->thread_slots[thread].scratch, space->scratch_size)) work(frame, thread, false), space->is_over = true;
+  /* A thread more than ever before gets scratch of its own, this once. Asked for it now, the caller's arena could
+   * open a second region as large as the first, and later calls would touch both. */
+  bool is_new = thread >= space->most_threads;
+  char *scratch = is_new ? os_allocate(space->scratch_size, CACHE_LINE) : space->scratch + thread * space->scratch_size;
+  if (!scratch) return; /* the others do its share */
+  space->working_threads++;
+  work(frame, thread, scratch, false);
+  space->is_over = true;
+  if (is_new) os_free(scratch);
 }
 
-Status *device_run(Frame *frame, Call *call, int32_t *faults) {
+Status *run_steps(Frame *frame, Call *call) {
   Workspace *space = frame->workspace;
-  frame_resolve(frame, frame->inputs, frame->outputs, (int64_t)space->arena.data);
   space->faults = 0;
   if (frame->step_times) memset(frame->step_times, 0, frame->plan->step_count * sizeof(int64_t));
-  if (space->is_parallel && space->team_size > 1) {
-    space->finished_tasks = space->arrivals = space->is_over = 0;
-    for (int i = 0; i < space->expected_threads; i++) space->thread_slots[i].next_task = 0;
-    TRY(call_in_parallel(call, enter_team, space->team_size, frame));
-    space->expected_threads = space->arrivals;
-  } else {
-    work(frame, 0, true);
-  }
-  *faults = space->faults;
+  if (!space->is_parallel) return work(frame, 0, space->scratch, true), NULL;
+  space->finished_tasks = space->arrivals = space->working_threads = space->is_over = 0;
+  for (int i = 0; i < space->expected_threads; i++) space->thread_slots[i].next_task = 0;
+  TRY(call_in_parallel(call, enter_team, space->team_size, frame));
+  space->expected_threads = space->arrivals;
+  if (space->working_threads > space->most_threads) space->most_threads = space->working_threads;
   return NULL;
 }

@@ -1,4 +1,4 @@
-/* Runs a frame's steps on a GPU. Weights and arena stay there; only a partition's inputs and outputs are copied. */
+/* Runs a frame's steps on a GPU. Weights stay there; only a partition's inputs and outputs are copied. */
 #include <stdlib.h>
 
 #include "workspace.h"
@@ -26,6 +26,7 @@ static Status *load_kernels(Device *device, const Plan *plan) {
 Status *device_open(const Plan *plan, Device **result) {
   Device *device = *result = calloc(1, sizeof *device + plan->step_count * sizeof(void *));
   if (!device) return out_of_memory();
+  lanes_retain();
   device->functions = (void **)(device + 1);
   device->poisons = os_setting("KILN_CUDA_POISON");
   int number;
@@ -37,11 +38,14 @@ Status *device_open(const Plan *plan, Device **result) {
 }
 
 void device_close(Device *device) {
-  if (device && device->context && !driver.cuCtxPushCurrent_v2(device->context)) {
+  if (!device) return;
+  if (device->context && !driver.cuCtxPushCurrent_v2(device->context)) {
+    free_graph_caches(device);
     if (device->weights) driver.cuMemFree_v2(device->weights);
     if (device->module) driver.cuModuleUnload(device->module);
     leave(NULL);
   }
+  lanes_release();
   free(device);
 }
 
@@ -54,21 +58,10 @@ Status *device_check(void) {
   return status;
 }
 
-static Workspace *workspace_new(const Plan *plan) {
-  int ports = plan->input_count + plan->output_count, length = graph_key_length(plan);
-  Workspace *space = calloc(1, sizeof *space + (ports + MOST_SHAPES * length) * sizeof(int64_t));
-  for (int i = 0; space && i < MOST_SHAPES; i++) space->recent[i].key = (int64_t *)space->ports + ports + i * length;
-  return space;
-}
-
 void device_release(Frame *frame) {
   Workspace *space = frame->workspace;
   if (space && !driver.cuCtxPushCurrent_v2(frame->device->context)) {
-    drop_graphs(space);
     drop_events(space);
-    if (space->memory) driver.cuMemFree_v2(space->memory);
-    if (space->staging) driver.cuMemFreeHost(space->staging);
-    if (space->stream) driver.cuStreamDestroy_v2(space->stream);
     leave(NULL);
   }
   free(space);
@@ -79,76 +72,64 @@ static Status *upload_weights(Frame *frame) {
   size_t size = frame->sizes[frame->plan->inputs[last].bytes];
   DeviceAddress weights;
   TRY(CUDA(cuMemAlloc_v2, &weights, size));
-  Status *status = CUDA(cuMemcpyHtoDAsync_v2, weights, frame->inputs[last], size, frame->workspace->stream);
-  if (!status) status = CUDA(cuStreamSynchronize, frame->workspace->stream);
+  Status *status = CUDA(cuMemcpyHtoDAsync_v2, weights, frame->inputs[last], size, frame->workspace->lane->stream);
+  if (!status) status = CUDA(cuStreamSynchronize, frame->workspace->lane->stream);
   if (status) driver.cuMemFree_v2(weights);
   else frame->device->weights = weights;
   return status;
 }
 
-/* Leaves offsets in `ports`. False on overflow. */
-static bool lay_out(Frame *frame, int64_t *size) {
+/* False on overflow. */
+static bool lay_out(Frame *frame) {
   const Plan *plan = frame->plan;
   Workspace *space = frame->workspace;
   int64_t end = 0;
   bool fits = true;
   for (int i = 0; i < plan->input_count - 1; i++) {
-    space->ports[i] = end;
+    space->port_offsets[i] = end;
     fits &= grow_aligned(&end, frame->sizes[plan->inputs[i].bytes], ALIGNMENT);
   }
   space->flags_offset = end;
   fits &= grow_aligned(&end, sizeof(int32_t), ALIGNMENT);
   for (int i = 0; i < plan->output_count; i++) {
-    space->ports[plan->input_count + i] = end;
+    space->port_offsets[plan->input_count + i] = end;
     fits &= grow_aligned(&end, frame->sizes[plan->outputs[i].bytes], ALIGNMENT);
   }
   space->arena_offset = end;
   for (int s = 0; s < plan->step_count; s++) fits &= frame->sizes[plan->steps[s].tasks] <= INT32_MAX;
-  return fits && !__builtin_add_overflow(end, frame->arena_size, size);
+  return fits && !__builtin_add_overflow(end, frame->arena_size, &space->size);
 }
 
-/* Memory only grows, so the addresses in the graphs of other shapes hold until it does. */
-static Status *reserve_memory(Workspace *space, int64_t size) {
-  if (size <= space->memory_size) return NULL;
-  drop_graphs(space);
-  if (space->memory) driver.cuMemFree_v2(space->memory);
-  space->memory = space->memory_size = 0;
-  DeviceAddress memory;
-  TRY(CUDA(cuMemAlloc_v2, &memory, size));
-  space->memory = memory;
-  space->memory_size = size;
-  return NULL;
+Status *device_prepare(Frame *frame) {
+  int ports = frame->plan->input_count + frame->plan->output_count;
+  if (!frame->workspace && !(frame->workspace = calloc(1, sizeof(Workspace) + ports * sizeof(int64_t))))
+    return out_of_memory();
+  return lay_out(frame) ? NULL : fail(FAILED, NOT_ENOUGH_MEMORY);
 }
 
-static Status *prepare(Frame *frame) {
+static Status *place_in_lane(Frame *frame) {
   const Plan *plan = frame->plan;
   Workspace *space = frame->workspace;
-  if (!space->stream) TRY(CUDA(cuStreamCreate, &space->stream, STREAM_NON_BLOCKING));
   os_lock(&frame->device->lock);
   Status *status = frame->device->weights ? NULL : upload_weights(frame);
   os_unlock(&frame->device->lock);
   TRY(status);
 
-  int64_t size;
-  if (!lay_out(frame, &size)) return fail(FAILED, NOT_ENOUGH_MEMORY);
-  TRY(reserve_memory(space, size));
+  TRY(lane_reserve(space->lane, space->size));
   TRY(reserve_staging(space));
-  for (int i = 0; i < plan->input_count + plan->output_count; i++) space->ports[i] += space->memory;
-  space->ports[plan->input_count - 1] = frame->device->weights;
-  void **ports = (void **)space->ports;
-  frame_resolve(frame, ports, ports + plan->input_count, space->memory + space->arena_offset);
+  DeviceAddress memory = space->lane->memory;
+  void *ports[plan->input_count + plan->output_count];
+  for (int i = 0; i < plan->input_count + plan->output_count; i++) ports[i] = (void *)(memory + space->port_offsets[i]);
+  ports[plan->input_count - 1] = (void *)frame->device->weights;
+  frame_resolve(frame, ports, ports + plan->input_count, memory + space->arena_offset);
   return NULL;
 }
 
-Status *device_prepare(Frame *frame) {
-  if (!frame->workspace && !(frame->workspace = workspace_new(frame->plan))) return out_of_memory();
-  TRY(CUDA(cuCtxPushCurrent_v2, frame->device->context));
-  return leave(prepare(frame));
-}
-
+/* Every input is read before any output is written, so the caller's tensors may overlap in any way. */
 static Status *run(Frame *frame, Call *call, int32_t *faults) {
-  Workspace *space = frame->workspace;
-  if (frame->device->poisons) TRY(CUDA(cuMemsetD8Async, space->memory, 0xff, space->memory_size, space->stream));
+  const Lane *lane = frame->workspace->lane;
+  TRY(place_in_lane(frame));
+  if (frame->device->poisons) TRY(CUDA(cuMemsetD8Async, lane->memory, 0xff, lane->memory_size, lane->stream));
   TRY(upload_inputs(frame, call));
   TRY(copy_caches_in_place(frame));
   TRY(frame->step_times ? launch_timed(frame) : launch_or_replay(frame));
@@ -156,8 +137,12 @@ static Status *run(Frame *frame, Call *call, int32_t *faults) {
 }
 
 Status *device_run(Frame *frame, Call *call, int32_t *faults) {
+  Workspace *space = frame->workspace;
   TRY(CUDA(cuCtxPushCurrent_v2, frame->device->context));
-  Status *status = run(frame, call, faults);
-  if (status) driver.cuStreamSynchronize(frame->workspace->stream); /* copies may still be using pinned memory */
+  Status *status = lane_take(frame->device->context, &space->lane);
+  if (status) return leave(status);
+  status = run(frame, call, faults);
+  if (status) driver.cuStreamSynchronize(space->lane->stream); /* copies may still be using pinned memory */
+  lane_give_back(space->lane);
   return leave(status);
 }

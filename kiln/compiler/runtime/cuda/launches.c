@@ -27,7 +27,7 @@ static int argument_count(const Launch *launch) { return 1 + launch->frame->plan
 static KernelNode describe(const Launch *launch, int64_t *values, void **arguments) {
   const Frame *frame = launch->frame;
   const Step *step = &frame->plan->steps[launch->step];
-  values[0] = frame->workspace->memory + frame->workspace->flags_offset;
+  values[0] = frame->workspace->lane->memory + frame->workspace->flags_offset;
   frame_arguments(frame, step, launch->iteration, values + 1);
   for (int i = 0; i < argument_count(launch); i++) arguments[i] = &values[i];
   return (KernelNode){.function = frame->device->functions[launch->step],
@@ -43,7 +43,7 @@ Status *launch_all(const Frame *frame) {
     void *arguments[argument_count(&launch)];
     KernelNode node = describe(&launch, values, arguments);
     TRY(CUDA(cuLaunchKernel, node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes,
-             frame->workspace->stream, arguments, NULL));
+             frame->workspace->lane->stream, arguments, NULL));
   }
   return NULL;
 }

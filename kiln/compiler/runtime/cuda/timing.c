@@ -22,8 +22,8 @@ static Status *run_between_events(Workspace *space, const Launch *launches, int 
   for (int i = 0; i < count; i++) chain_add_launch(&chain, &launches[i]), chain_add_event(&chain, space->events[i + 1]);
   void *graph = chain_finish(&chain);
   TRY(driver_status(chain.result, chain.function));
-  Status *status = CUDA(cuGraphLaunch, graph, space->stream);
-  if (!status) status = CUDA(cuStreamSynchronize, space->stream);
+  Status *status = CUDA(cuGraphLaunch, graph, space->lane->stream);
+  if (!status) status = CUDA(cuStreamSynchronize, space->lane->stream);
   driver.cuGraphExecDestroy(graph);
   return status;
 }

@@ -27,23 +27,21 @@ static int64_t upload_end(const Workspace *space) { return space->flags_offset +
 
 Status *reserve_staging(Workspace *space) {
   int64_t needed = lesser(greater(upload_end(space), space->arena_offset - space->flags_offset), MOST_STAGING);
-  if (needed <= space->staging_size) return NULL;
+  if (needed <= space->lane->staging_size) return NULL;
   int64_t size = PIECE;
   while (size < needed) size *= 2; /* pinning is slow, so shapes that keep growing should seldom need it */
-  if (space->staging) driver.cuMemFreeHost(space->staging);
-  space->staging = NULL;
-  space->staging_size = 0;
+  free_staging(space->lane);
   void *staging;
   TRY(CUDA(cuMemHostAlloc, &staging, size, 0));
-  space->staging = staging;
-  space->staging_size = size;
+  space->lane->staging = staging;
+  space->lane->staging_size = size;
   return NULL;
 }
 
 static Chunk chunk_at(const Frame *frame, bool is_upload, int64_t start) {
   const Workspace *space = frame->workspace;
   int64_t first = is_upload ? 0 : space->flags_offset, end = is_upload ? upload_end(space) : space->arena_offset;
-  return (Chunk){frame, is_upload, start, lesser(start + CHUNK, end), space->staging + (start - first) % MOST_STAGING};
+  return (Chunk){frame, is_upload, start, lesser(start + CHUNK, end), space->lane->staging + (start - first) % MOST_STAGING};
 }
 
 /* Copies what lies in one piece of a chunk between the caller's tensors and pinned memory. */
@@ -55,7 +53,7 @@ static void copy_piece(void *data, size_t piece) {
   bool is_upload = chunk->is_upload;
   int64_t piece_start = chunk->start + piece * PIECE, piece_end = lesser(piece_start + PIECE, chunk->end);
   for (int i = 0; i < (is_upload ? plan->input_count - 1 : plan->output_count); i++) {
-    int64_t offset = space->ports[is_upload ? i : plan->input_count + i] - space->memory;
+    int64_t offset = space->port_offsets[is_upload ? i : plan->input_count + i];
     int64_t size = frame->sizes[(is_upload ? plan->inputs : plan->outputs)[i].bytes];
     int64_t start = greater(offset, piece_start), end = lesser(offset + size, piece_end);
     if (start >= end) continue;
@@ -76,10 +74,10 @@ Status *upload_inputs(Frame *frame, Call *call) {
   Workspace *space = frame->workspace;
   for (int64_t start = 0; start < upload_end(space); start += CHUNK) {
     Chunk chunk = chunk_at(frame, true, start);
-    if (start && chunk.staged == space->staging) TRY(CUDA(cuStreamSynchronize, space->stream)); /* the ring is full */
+    if (start && chunk.staged == space->lane->staging) TRY(CUDA(cuStreamSynchronize, space->lane->stream)); /* the ring is full */
     TRY(copy_chunk(&chunk, call));
     if (chunk.end == upload_end(space)) memset(chunk.staged + (space->flags_offset - start), 0, sizeof(int32_t));
-    TRY(CUDA(cuMemcpyHtoDAsync_v2, space->memory + start, chunk.staged, chunk.end - start, space->stream));
+    TRY(CUDA(cuMemcpyHtoDAsync_v2, space->lane->memory + start, chunk.staged, chunk.end - start, space->lane->stream));
   }
   return NULL;
 }
@@ -90,15 +88,17 @@ Status *copy_caches_in_place(const Frame *frame) {
   const Workspace *space = frame->workspace;
   for (const Run *run = plan->runs; run < plan->runs + plan->run_count; run++) {
     if (frame->sizes[run->iterations] <= 0 || !is_in_place(frame, run)) continue;
-    int64_t size = lesser(frame->sizes[plan->inputs[run->input].bytes], frame->sizes[plan->outputs[run->output].bytes]);
-    DeviceAddress past = space->ports[run->input], present = space->ports[plan->input_count + run->output];
-    if (size) TRY(CUDA(cuMemcpyDtoDAsync_v2, present, past, size, space->stream));
+    int64_t size = input_bytes(frame, run->input);
+    DeviceAddress past = space->lane->memory + space->port_offsets[run->input];
+    DeviceAddress present = space->lane->memory + space->port_offsets[plan->input_count + run->output];
+    if (size) TRY(CUDA(cuMemcpyDtoDAsync_v2, present, past, size, space->lane->stream));
   }
   return NULL;
 }
 
 static Status *fetch(const Workspace *space, Chunk chunk) {
-  return CUDA(cuMemcpyDtoHAsync_v2, chunk.staged, space->memory + chunk.start, chunk.end - chunk.start, space->stream);
+  const Lane *lane = space->lane;
+  return CUDA(cuMemcpyDtoHAsync_v2, chunk.staged, lane->memory + chunk.start, chunk.end - chunk.start, lane->stream);
 }
 
 Status *download_outputs(Frame *frame, Call *call, int32_t *faults) {
@@ -106,7 +106,7 @@ Status *download_outputs(Frame *frame, Call *call, int32_t *faults) {
   TRY(fetch(space, chunk_at(frame, false, space->flags_offset)));
   for (int64_t start = space->flags_offset; start < space->arena_offset; start += CHUNK) {
     Chunk chunk = chunk_at(frame, false, start);
-    TRY(CUDA(cuStreamSynchronize, space->stream));
+    TRY(CUDA(cuStreamSynchronize, space->lane->stream));
     if (chunk.end < space->arena_offset) TRY(fetch(space, chunk_at(frame, false, chunk.end)));
     if (start == space->flags_offset) memcpy(faults, chunk.staged, sizeof *faults);
     TRY(copy_chunk(&chunk, call));

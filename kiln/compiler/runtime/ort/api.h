@@ -4,7 +4,9 @@
 #include "core/caller.h"
 
 enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2, ORT_EP_FAIL = 11, ORT_INT64 = 7, ORT_OPTIONAL = 1 };
+enum { ORT_ARENA_ALLOCATOR = 1, ORT_DEFAULT_MEMORY = 0 };
 extern void *const *ort_api;
+extern void *ort_cpu_memory; /* names the CPU's allocator to a session */
 
 #define ORT_FUNCTION(slot, ...) ((Status * (*)(__VA_ARGS__)) ort_api[slot])
 #define ORT_RELEASE(slot) ((void (*)(void *))ort_api[slot])
@@ -17,9 +19,16 @@ extern void *const *ort_api;
 #define ort_rank ORT_FUNCTION(61, void *, size_t *)
 #define ort_dimensions ORT_FUNCTION(62, void *, int64_t *, size_t)
 #define ort_tensor_info ORT_FUNCTION(65, void *, void **)
+#define ort_create_cpu_memory_info ORT_FUNCTION(69, int, int, void **)
+#define ort_allocate ORT_FUNCTION(75, Allocator *, size_t, void **)
+#define ort_free ORT_FUNCTION(76, Allocator *, void *)
 #define ort_string_attribute ORT_FUNCTION(87, const void *, const char *, char *, size_t *)
 #define ort_input ORT_FUNCTION(90, void *, size_t, void **)
 #define ort_output ORT_FUNCTION(91, void *, size_t, const int64_t *, size_t, void **)
+#define ort_release_status ORT_RELEASE(93)
+#define ort_release_memory_info ORT_RELEASE(94)
 #define ort_release_info ORT_RELEASE(99)
 #define ort_release_domain ORT_RELEASE(101)
+#define ort_release_allocator ORT_RELEASE(132)
+#define ort_allocator ORT_FUNCTION(253, void *, const void *, Allocator **)
 #define ort_parallel_for ORT_FUNCTION(274, void *, void (*)(void *, size_t), size_t, size_t, void *)

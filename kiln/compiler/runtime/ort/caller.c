@@ -1,4 +1,4 @@
-/* Gives the executor ONNX Runtime's statuses, attributes, tensors and threads. */
+/* Gives the executor ONNX Runtime's statuses, attributes, tensors, threads and memory. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,4 +50,20 @@ Status *call_output(Call *call, int output, int rank, const int64_t *shape, void
 
 Status *call_in_parallel(Call *call, void (*body)(void *, size_t), size_t count, void *data) {
   return ort_parallel_for(call, body, count, 0, data);
+}
+
+Status *call_allocator(Call *call, Allocator **allocator) { return ort_allocator(call, ort_cpu_memory, allocator); }
+void allocator_release(Allocator *allocator) { ort_release_allocator(allocator); }
+
+/* Through the table, which turns an arena's exceptions into statuses. The allocator's own functions let them fly. */
+void *allocator_take(Allocator *allocator, size_t size) {
+  void *block;
+  Status *status = ort_allocate(allocator, size, &block);
+  if (status) return ort_release_status(status), NULL;
+  return block;
+}
+
+void allocator_give_back(Allocator *allocator, void *block) {
+  Status *status = ort_free(allocator, block);
+  if (status) ort_release_status(status);
 }

@@ -5,6 +5,7 @@
 #include "core/node.h"
 
 void *const *ort_api;
+void *ort_cpu_memory;
 
 /* ONNX Runtime's op description at API version 17, by slot; the plan rides behind it. */
 enum {
@@ -50,6 +51,7 @@ static Status *add_op(void *domain, Op *op, const Plan *plan, Status *(*compute)
 
 static Status *make_domain(void) {
   if (has_kernels()) TRY(device_check());
+  if (!ort_cpu_memory) TRY(ort_create_cpu_memory_info(ORT_ARENA_ALLOCATOR, ORT_DEFAULT_MEMORY, &ort_cpu_memory));
   const Target *first = kiln_library.targets;
   if (!ops && !(ops = calloc(first->plan_count + 1, sizeof *ops))) return out_of_memory();
   void *made;
@@ -64,6 +66,7 @@ static Status *make_domain(void) {
 /* Sessions keep pointers into the domain, and keep the library loaded for as long. */
 __attribute__((destructor)) static void release_domain(void) {
   if (domain) ort_release_domain(domain);
+  if (ort_cpu_memory) ort_release_memory_info(ort_cpu_memory);
   free(ops);
 }
 

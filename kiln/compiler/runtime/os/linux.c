@@ -12,7 +12,7 @@
 #include "core/plan.h"
 #include "os.h"
 
-enum { HUGE_PAGE = 2 << 20, LARGEST_FILE = 1 << 20 };
+enum { LARGEST_FILE = 1 << 20 };
 _Static_assert(sizeof(pthread_mutex_t) <= sizeof(Lock), "a Lock holds a mutex");
 
 void os_lock(Lock *lock) { pthread_mutex_lock((pthread_mutex_t *)lock); }
@@ -36,11 +36,10 @@ int64_t os_now(void) {
 
 void *os_allocate(size_t size, size_t alignment) {
   void *memory;
-  if (posix_memalign(&memory, size >= HUGE_PAGE ? HUGE_PAGE : alignment, size)) return NULL;
-  if (size >= HUGE_PAGE) madvise(memory, size, MADV_HUGEPAGE);
-  return memory;
+  return posix_memalign(&memory, alignment, size) ? NULL : memory;
 }
 void os_free(void *memory) { free(memory); }
+void os_prefer_huge_pages(void *memory, size_t size) { madvise(memory, size, MADV_HUGEPAGE); }
 
 const char os_cuda_driver[] = "libcuda.so.1";
 void *os_open_library(const char *name) { return dlopen(name, RTLD_NOW); }

@@ -15,6 +15,8 @@ const char *os_setting(const char *name);
 
 void *os_allocate(size_t size, size_t alignment); /* null if there is no memory */
 void os_free(void *memory);
+enum { HUGE_PAGE = 2 << 20 };
+void os_prefer_huge_pages(void *memory, size_t size); /* both are multiples of HUGE_PAGE */
 
 extern const char os_cuda_driver[];
 void *os_open_library(const char *name);
