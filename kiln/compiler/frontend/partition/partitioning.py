@@ -109,11 +109,56 @@ def _plan(graph: Graph, refused: Mapping[Node, Reason]) -> Partitioning:
         if node.scope:  # What a body reads must be there before its owner runs.
             needs[node.scope.owner] += needs[node]
     bodies = {
-        body: _steps(body.nodes, body.outputs, needs, reasons)
+        body: _steps(body.nodes, body.outputs, needs, reasons, {})
         for body in graph.bodies
         if body.owner in reasons
     }
-    return Partitioning(_steps(graph.outer_nodes, graph.outputs, needs, reasons), reasons, bodies)
+    steps = _steps(graph.outer_nodes, graph.outputs, needs, reasons, _readers_to_await(graph, needs))
+    return Partitioning(_leaves_in_original_order(steps, graph.outer_nodes, needs), reasons, bodies)
+
+
+def _readers_to_await(graph: Graph, needs: Mapping[Node, list[Value]]) -> dict[Node, list[Node]]:
+    """For the maker of each output, the readers of the inputs that a caller might bind that output over."""
+
+    def kind(value: Value) -> tuple[str | None, int]:
+        return value.dtype, len(value.shape or ())
+
+    inputs = set(graph.inputs)
+    readers: dict[tuple[str | None, int], list[Node]] = {}
+    for node in filter(needs.__contains__, graph.outer_nodes):
+        for value in inputs.intersection(needs[node]):
+            readers.setdefault(kind(value), []).append(node)
+    awaited: dict[Node, list[Node]] = {}
+    for value in graph.outputs:
+        if value.producer:
+            awaited.setdefault(value.producer, []).extend(readers.get(kind(value), ()))
+    return awaited
+
+
+def _leaves_in_original_order(
+    steps: Sequence[Node | Group], nodes: Sequence[Node], needs: Mapping[Node, list[Value]]
+) -> tuple[Node | Group, ...]:
+    """ONNX Runtime orders its work by the positions of the nodes that feed no other. While those keep their
+    order, an input is read before an output overwrites it wherever the original does so."""
+    feeding = {value.producer for values in needs.values() for value in values}
+    positions = {node: position for position, node in enumerate(nodes)}
+
+    def members(step: Node | Group) -> tuple[Node, ...]:
+        return step.nodes if isinstance(step, Group) else (step,)
+
+    step_of = {node: number for number, step in enumerate(steps) for node in members(step)}
+    inner = {
+        step_of[value.producer]
+        for node, number in step_of.items()
+        for value in needs[node]
+        if value.producer in step_of and step_of[value.producer] != number
+    }
+
+    def place(number: int) -> int:
+        ends = (positions[node] for node in members(steps[number]) if node not in feeding)
+        return -1 if number in inner else min(ends, default=len(nodes))
+
+    return tuple(steps[number] for number in sorted(range(len(steps)), key=place))
 
 
 def _steps(
@@ -121,8 +166,9 @@ def _steps(
     outputs: Iterable[Value],
     needs: Mapping[Node, list[Value]],
     reasons: Container[Node],
+    awaited: Mapping[Node, Sequence[Node]],
 ) -> tuple[Node | Group, ...]:
-    levels = _levels({node: needs[node] for node in nodes if node in needs}, reasons)
+    levels = _levels({node: needs[node] for node in nodes if node in needs}, reasons, awaited)
     on_ort: dict[int, list[Node]] = {}
     compiled: dict[int, list[Node]] = {}
     exported = set(outputs)
@@ -137,9 +183,12 @@ def _steps(
     return tuple(steps)
 
 
-def _levels(needs: Mapping[Node, list[Value]], on_ort: Container[Node]) -> dict[Node, int]:
+def _levels(
+    needs: Mapping[Node, list[Value]], on_ort: Container[Node], awaited: Mapping[Node, Sequence[Node]]
+) -> dict[Node, int]:
     """The earliest level for each node, in topological order. But a DequantizeLinear waits for its readers,
-    whose partition then has the integers to multiply."""
+    whose partition then has the integers to multiply. And a compiled node waits for those in `awaited`,
+    as far as its own readers allow."""
     levels: dict[Node, int] = {}
     makers = {node: [v.producer for v in needs[node] if v.producer and v.producer in needs] for node in needs}
     for node in needs:
@@ -149,6 +198,9 @@ def _levels(needs: Mapping[Node, list[Value]], on_ort: Container[Node]) -> dict[
     for node in reversed(levels):
         if node not in on_ort and _dequantizes(node):
             levels[node] = latest.get(node, levels[node])
+        if node not in on_ort and node in awaited:
+            wanted = max(levels[each] for each in (node, *awaited[node]))
+            levels[node] = min(wanted, latest.get(node, wanted))
         bound = levels[node] - (node in on_ort)
         latest.update({maker: min(latest.get(maker, bound), bound) for maker in makers[node]})
     return levels
