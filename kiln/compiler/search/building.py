@@ -144,7 +144,7 @@ class ArtifactBuilder:
             from kiln.compiler import link
 
             programs = [
-                lower.lower_nodes(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
+                lower.lower_partition(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
             ]
             guard = guard_for(self.graph, whole, programs, self.options) if whole else None
             if whole and debug_dir:

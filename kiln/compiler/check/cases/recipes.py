@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kiln.base.errors import LimitExceededError
 from kiln.compiler.check.cases.inputs import HARD_STYLES, STYLES, Case, InPlace, InputGenerator, Style
+from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS, namesake_sizes
 from kiln.compiler.check.cases.sizes import PHASES, decoder_sizes, generated_sizes
 from kiln.compiler.check.cases.windows import WINDOW_LABELS, window_sizes
 from kiln.compiler.frontend.analysis.decoders import find_decoder
@@ -41,9 +42,10 @@ def recipes(graph: Graph, options: Options, samples: Sequence[Sample]) -> dict[s
     for label, choices in plans.items():
         if all(choices[0] != earlier[0] for earlier in distinct.values()):
             distinct[label] = choices
-    made = {label: Recipe(distinct[label], STYLES, seed) for seed, label in enumerate(distinct)}
     # The awkward shape is the cheapest that has several rows.
     modest = [*distinct.get("awkward", ()), *next(iter(distinct.values()))]
+    distinct |= namesake_sizes(graph, modest[0])
+    made = {label: Recipe(distinct[label], STYLES, seed) for seed, label in enumerate(distinct)}
     return made | {str(style): Recipe(modest, [style], 0) for style in HARD_STYLES}
 
 
@@ -77,7 +79,7 @@ def candidates(
 
 def _is_worth_timing(graph: Graph, label: str, sizes: Sizes, samples: Sequence[Sample]) -> bool:
     """Not at a batch that nobody asked for, nor at free sizes far from those of the samples."""
-    if label in ("awkward", "empty", *WINDOW_LABELS, *HARD_STYLES):
+    if label in ("awkward", "empty", *WINDOW_LABELS, *NAMESAKE_LABELS, *HARD_STYLES):
         return False
     if label.startswith("profile"):
         return True

@@ -47,7 +47,7 @@ def generated_sizes(graph: Graph, sampled: Sequence[Mapping[str, int]] = ()) -> 
     }
     if all(symbol.low > 0 for symbol in usual) or _aborts_onnxruntime(graph, plans["empty"][0]):
         del plans["empty"]
-    if growth := _growth(graph, usual):
+    if growth := _growth(graph.tied or graph, usual):
         past, added = growth
         plans["prefill"] = [{**awkward, **{symbol: symbol.low for symbol in past}}]
         plans["decode"] = [{**usual, **{symbol: smallest[symbol] for symbol in added}}]

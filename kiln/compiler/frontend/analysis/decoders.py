@@ -84,6 +84,7 @@ class _Cache:
 
 
 def find_decoder(graph: Graph) -> Decoder | None:
+    graph = graph.tied or graph
     fed = set(graph.required_inputs)
     given = {symbol for symbol, source in graph.symbols.items() if source.value in fed}
     outputs = set(graph.outputs)
@@ -124,7 +125,7 @@ def new_tokens(graph: Graph, inputs: Iterable[Shape], rows: Iterable[Dim]) -> Sy
     others = set(map(dims.as_atom, rows)) - {dims.as_atom(size) for shape in caches for size in shape}
     found = [size for size in others if caches and isinstance(size, Symbol) and size.low <= 1 < size.high]
     if len(found) > 1 and (decoder := find_decoder(graph)):
-        found = [size for size in found if size.dim == decoder.new]
+        found = [size for size in found if size.leader.dim == decoder.new]
     return found[0] if len(found) == 1 else None
 
 

@@ -18,13 +18,19 @@ def with_usual_sizes(graph: Graph, options: Options, samples: Sequence[Sample]) 
     profiles = [profile_sizes(graph, profile) for profile in options.profiles]
     if not profiles and not samples:
         return graph
-    usual = {**graph.usual, **(profiles[0] if profiles else profile_sizes(graph, samples[0].dimensions))}
+    usual = {**graph.usual, **(profiles[0] if profiles else _sample_sizes(graph, samples[0]))}
     free = {symbol.name: usual[symbol] for symbol in graph.input_symbols if symbol in graph.free}
     return explaining_free_sizes(
         replace(graph, usual=usual),
         "The usual sizes for checking and timing are those of "
         f"{'the first profile' if profiles else samples[0].label}: {quote(free, 400)}.",
     )
+
+
+def _sample_sizes(graph: Graph, sample: Sample) -> Sizes:
+    """Where the axes of a name differ in it, the first one counts."""
+    others = {symbol.name for symbol in graph.namesakes}
+    return profile_sizes(graph, {name: size for name, size in sample.dimensions.items() if name not in others})
 
 
 def explaining_free_sizes(graph: Graph, explanation: str) -> Graph:

@@ -19,7 +19,8 @@ Observed: TypeAlias = Mapping[str, tuple[str, int]]  # by name, the type and ran
 
 
 def by_name(sizes: Sizes) -> dict[str, int]:
-    return {symbol.name: size for symbol, size in sizes.items()}
+    """An axis that shares its name is listed only where its size differs."""
+    return {s.name: size for s, size in sizes.items() if not s.namesake or sizes.get(s.namesake) != size}
 
 
 @dataclass(eq=False)
@@ -114,7 +115,8 @@ class Graph:
     inputs: tuple[Value, ...]  # overridable initializers included
     outputs: tuple[Value, ...]
     symbols: Mapping[Symbol, SymbolSource]
-    usual: Mapping[Symbol, int]  # for every symbol, the size to tune and time for (a guess if data-dependent)
+    # The sizes to tune and time for (guesses if data-dependent). A symbol without one follows its namesake.
+    usual: Mapping[Symbol, int]
     # Sizes that broadcasting or a contraction expects to be equal; generated inputs should satisfy them.
     equalities: tuple[tuple[Dim, Dim], ...]
     source: ir.Model = field(repr=False)  # inlined and pruned, with hinted sizes; ORT runs it as it is
@@ -130,6 +132,10 @@ class Graph:
     # The shapes of the inputs and outputs before any hint.
     declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)
     warnings: tuple[ReportWarning, ...] = ()
+    # Where axes that share a name may differ: the same nodes as they are when those axes are equal.
+    tied: Graph | None = field(default=None, repr=False)
+    # As `equalities`, but without taking such axes to be equal. Each says whether a size of 1 does too.
+    demands: Mapping[tuple[Dim, Dim], bool] = field(default_factory=dict, repr=False)
 
     @cached_property
     def required_inputs(self) -> tuple[Value, ...]:
@@ -137,8 +143,14 @@ class Graph:
 
     @cached_property
     def input_symbols(self) -> tuple[Symbol, ...]:
+        """Without the `namesakes`."""
         inputs = set(self.inputs)
-        return tuple(symbol for symbol, source in self.symbols.items() if source.value in inputs)
+        return tuple(s for s, source in self.symbols.items() if source.value in inputs and not s.namesake)
+
+    @cached_property
+    def namesakes(self) -> tuple[Symbol, ...]:
+        """The input sizes that have an earlier one's name, but that no op holds equal to it."""
+        return tuple(symbol for symbol in self.symbols if symbol.namesake)
 
     def input_sizes(self, named: Mapping[str, int]) -> dict[Symbol, int]:
         """The usual ones, except for those that are named."""

@@ -29,7 +29,12 @@ _Result = TypeVar("_Result")
 class Inference:
     """Add the inputs and initializers, then the nodes in order."""
 
-    def __init__(self, model: ir.Model, *, fold_constants: bool, observed: Observed) -> None:
+    def __init__(
+        self, model: ir.Model, *, fold_constants: bool, observed: Observed, earlier: Inference | None = None
+    ) -> None:
+        """`earlier` is a pass that assumed no more than this one. Its constants are shared, not made again."""
+        known = earlier.values.items() if earlier else ()
+        self._constants = {source: value.constant for source, value in known if value.constant is not None}
         self._observed = observed
         self.values: dict[ir.Value, Value] = {}
         self.symbols: dict[Symbol, SymbolSource] = {}
@@ -73,7 +78,8 @@ class Inference:
     def add_initializer(self, source: ir.Value) -> None:
         assert source.const_value is not None
         value = self.values[source] = Value(str(source.name))
-        _set_constant(value, self._reader.array(source.const_value))
+        known = self._constants.get(source)
+        _set_constant(value, self._reader.array(source.const_value) if known is None else known)
 
     def add_node(self, source: ir.Node, origin: int) -> Node:
         self.values.update({output: Value(output.name) for output in source.outputs if output.name})
@@ -94,7 +100,10 @@ class Inference:
         outputs = [value for value in node.outputs if value is not None]
         for value in outputs:
             value.producer = node
-        if (node.domain, node.op_type) == ("", "Constant"):
+        if all(output in self._constants for output in source.outputs) and not node.bodies:
+            for output in source.outputs:
+                _set_constant(self.values[output], self._constants[output])
+        elif (node.domain, node.op_type) == ("", "Constant"):
             _set_constant(outputs[0], literal(node))
         else:
             self._infer(NodeView(node, self.facts))

@@ -32,6 +32,7 @@ class Facts:
     """What holds in every run that succeeds."""
 
     equalities: dict[tuple[Dim, Dim], None] = field(default_factory=dict)  # an ordered set
+    required: set[tuple[Dim, Dim]] = field(default_factory=set)  # those of them that no size of 1 excuses
     sizes: set[Dim] = field(default_factory=set)  # the size of some axis, and so never negative
     # For a mask and a scope, the result of the first NonZero.
     selections: dict[tuple[Value, Body | None], Value] = field(default_factory=dict)
@@ -125,6 +126,7 @@ class NodeView:
         if _differ(a, b):
             raise Contradiction(f"the sizes {a} and {b} must be equal")
         self.facts.equalities[a, b] = None
+        self.facts.required.add((a, b))
         return min(a, b, key=lambda dim: (not isinstance(dim, int), len(repr(dim))))
 
     def broadcast(self, *shapes: Sequence[Dim]) -> Shape:
@@ -135,6 +137,8 @@ class NodeView:
                 if a != b and a != 1 and b != 1:
                     if not _differ(a, b):
                         self.facts.equalities[a, b] = None
+                        if _differ(a, 1) and _differ(b, 1):
+                            self.facts.required.add((a, b))
                     elif _differ(a, 1) and _differ(b, 1):
                         raise Contradiction(f"the sizes {a} and {b} do not broadcast")
                 result[axis] = stretch(a, b)

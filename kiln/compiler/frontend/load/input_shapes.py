@@ -154,7 +154,7 @@ class _Binder:
             )
             raise self._error(
                 f"The dimension {quote(name)} is hinted as both {first} and {second}. "
-                "It has one size in all the inputs that share it, so make the hints agree."
+                "A hint holds for every input that has the name, so make the hints agree."
             )
         self.extents[name] = known if extent.opt is None else extent
 

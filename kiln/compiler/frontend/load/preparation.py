@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,10 @@ from kiln.compiler.frontend.infer.inference import Inference
 from kiln.compiler.frontend.load.flattening import decided_branches, flatten, inline_branches
 from kiln.compiler.frontend.load.input_shapes import bind_inputs, describe_inputs
 from kiln.compiler.frontend.load.interface import declare_shapes, pin_inputs, with_float16_edges
+from kiln.compiler.frontend.load.namesakes import Shapes, can_be_equal, joined, separated, unrelated
 from kiln.compiler.frontend.load.reading import read_model
 from kiln.compiler.frontend.load.usual import Equality, usual_sizes
-from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols
+from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols, with_leaders
 from kiln.spec.hints import ShapeHints
 from kiln.spec.options import Options
 from kiln.spec.report import ReportWarning
@@ -63,38 +65,56 @@ def load_graph(
     bound = bind_inputs(fed, hints, options)
 
     falls_back = options.on_shape_miss == "fallback"
-    while True:
-        inference = Inference(
-            source, fold_constants="fold_constants" not in options.disable_passes, observed=observed
-        )
-        inputs = tuple(inference.add_input(value, bound.shapes[str(value.name)]) for value in fed)
-        given = set(inference.symbols)
+    folds = "fold_constants" not in options.disable_passes
+
+    def infer(shapes: Shapes, earlier: Inference | None = None) -> tuple[Inference, tuple[Node, ...]]:
+        inference = Inference(source, fold_constants=folds, observed=observed, earlier=earlier)
+        for value in fed:
+            inference.add_input(value, shapes[str(value.name)])
         for initializer in source.graph.initializers.values():
             if initializer not in inference.values:
                 inference.add_initializer(initializer)
-        nodes = tuple(at_any_depth(inference.add_node(node, origin) for node, origin in origins.items()))
+        nodes = (inference.add_node(node, origin) for node, origin in origins.items())
+        return inference, tuple(at_any_depth(nodes))
+
+    shapes = separated(bound.shapes)
+    inference, nodes = infer(shapes)
+    while True:
+        if (fewer := joined(shapes, inference.facts.required)) != shapes:
+            shapes = fewer
+            inference, nodes = infer(shapes, inference)
         # The hints may have decided a condition, and a fallback runs outside them.
-        if falls_back or "fold_constants" in options.disable_passes or not (taken := decided_branches(nodes)):
+        elif folds and not falls_back and (taken := decided_branches(nodes)):
+            origins = inline_branches(source, taken, origins)
+            inference, nodes = infer(shapes)
+        else:
             break
-        origins = inline_branches(source, taken, origins)
+    tied, tied_nodes = (inference, nodes) if shapes == bound.shapes else infer(bound.shapes, inference)
+    if tied is not inference and (tied.contradictions or not can_be_equal(tied.facts.required)):
+        tied, tied_nodes = inference, nodes = infer(unrelated(shapes), inference)
+    inputs = tuple(inference.values[value] for value in fed)
+    given = set(symbols(size for value in inputs for size in value.shape or ()))
+    for body in (body for node in nodes for body in node.bodies):
+        body.equalities = tuple((with_leaders(a), with_leaders(b)) for a, b in body.equalities)
     if inference.contradictions and (hints or options.max_batch_size or options.max_seq_size):
         raise InvalidHintsError(
             f"The model cannot run on the hinted shapes: {inference.contradictions[0]}. "
             f"Hint sizes that the original takes. {describe_inputs(fed)}"
         )
 
-    equalities = tuple(pair for pair in inference.facts.equalities if given.issuperset(symbols(pair)))
-    preferred = _default_sizes(fed, inference.values) | dict(bound.preferred)
+    equalities = tuple(pair for pair in tied.facts.equalities if given.issuperset(symbols(pair)))
+    preferred = _default_sizes(fed, tied.values) | dict(bound.preferred)
     likely = [pair for pair in _first_body_equalities(nodes) if given.issuperset(symbols(pair))]
-    usual = usual_sizes(inference.symbols, preferred, (*equalities, *likely))
+    leaders = {s: at for s, at in (inference.symbols | tied.symbols).items() if not s.namesake}
+    usual = usual_sizes(leaders, preferred, (*equalities, *likely))
     # Only sizes that the model or the caller chose can be past the limit; a guess of Kiln's cannot.
-    _check_tensor_sizes(inference.values.values(), {s: preferred.get(s, max(s.low, 1)) for s in given})
+    _check_tensor_sizes(tied.values.values(), {s: preferred.get(s, max(s.low, 1)) for s in given})
     declare_shapes(source.graph, inference.values, bound.named, given, keep_edges=falls_back)
     overridable = frozenset(str(value.name) for value in fed if value.is_initializer())
     free = {
-        s: usual[s] for s in inference.symbols if s in given and s.high == LARGEST_SIZE and s not in preferred
+        s: usual[s] for s in leaders if s in given and s.high == LARGEST_SIZE and s not in preferred
     }
-    return Graph(
+    graph = Graph(
         nodes=nodes,
         inputs=inputs,
         outputs=tuple(inference.values[value] for value in source.graph.outputs),
@@ -112,6 +132,22 @@ def load_graph(
         falls_back=falls_back,
         declared=declared,
         warnings=tuple(_warnings(inputs, overridable, free)),
+    )
+    if tied is inference:
+        return graph
+    facts = inference.facts
+    return replace(
+        graph,
+        tied=replace(
+            graph,
+            nodes=tied_nodes,
+            inputs=tuple(tied.values[value] for value in fed),
+            outputs=tuple(tied.values[value] for value in source.graph.outputs),
+            symbols=tied.symbols,
+        ),
+        demands={
+            pair: pair not in facts.required for pair in facts.equalities if given.issuperset(symbols(pair))
+        },
     )
 
 

@@ -1,6 +1,6 @@
 """Replace each group by one custom-op node, and give the nodes that remain everything that they read."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,11 +11,13 @@ from kiln.base.errors import CompileError, quote
 from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value
 from kiln.compiler.frontend.graph.protos import outer_names_read
 from kiln.compiler.frontend.graph.scopes import defined
+from kiln.compiler.frontend.graph.tensors import ELEMENT_TYPES
 from kiln.compiler.frontend.partition.bodies import body_graph, with_bodies
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.frontend.partition.fallback import with_fallback
 from kiln.compiler.frontend.partition.model_file import Contents, Streamed
 from kiln.compiler.frontend.partition.partitioning import Group, Partitioning
+from kiln.compiler.ir.dims import Dim
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,24 @@ def _spliced(graph: Graph, plan: Partitioning, calls: Sequence[CustomNode]) -> C
     outer = {*initializers, *blobs, *(value.name for value in graph.inputs), *(c.clock or "" for c in calls)}
     _check_order(nodes, [value.name for value in graph.outputs], outer)
     inner = [_value_info(value) for value in edges(plan.steps) if value not in graph.outputs]
-    return Contents(tuple(nodes), initializers, blobs, tuple(inner))
+    return Contents(tuple(nodes), initializers, blobs, (*inner, *_true_names(graph, plan)))
+
+
+def _true_names(graph: Graph, plan: Partitioning) -> Iterator[onnx.ValueInfoProto]:
+    """Shapes for the results of ORT's own nodes, in which only equal sizes share a name.
+
+    Otherwise ORT would pass the inputs' names on to them, and reuse a buffer for a tensor of another size.
+    """
+    if all(symbol.name in graph.open_axes for symbol in (*graph.input_symbols, *graph.namesakes)):
+        return
+    prefix, names = unused_prefix(graph), dict[Dim, str]()
+    for value in (value for step in plan.steps if isinstance(step, Node) for value in writes(step)):
+        if value.shape and value.dtype and value not in graph.outputs:
+            shape = [
+                size if isinstance(size, int) else names.setdefault(size, f"{prefix}size_{len(names)}")
+                for size in value.shape
+            ]
+            yield onnx.helper.make_tensor_value_info(value.name, ELEMENT_TYPES[value.dtype], shape)
 
 
 def _named(tensor: ir.TensorProtocol, name: str) -> onnx.TensorProto:

@@ -44,7 +44,7 @@ def follow_operand(shape: Shape, flat_body: Expr, tuning: Tuning) -> Order:
         return tuple(order)
     origin: dict[Atom, Dim] = {
         # Sizes that are usually 1 still need their place in the order.
-        atom: max(tuning.usual[atom], 2) if isinstance(atom, dims.Symbol) else 0
+        atom: max(tuning.expect(atom.dim), 2) if isinstance(atom, dims.Symbol) else 0
         for atom in dims.variables(offset)
     }
     strides = {}

@@ -10,8 +10,9 @@ flattened again. Terms have no `<`: ask `at_most`, which answers true only when 
 # mypy: implicit-reexport
 from kiln.compiler.ir.dims.bounds import clamp, maximum, minimum
 from kiln.compiler.ir.dims.broadcasting import broadcast_shapes, is_capped, stretch
+from kiln.compiler.ir.dims.equality import EqualSizes
 from kiln.compiler.ir.dims.indexing import ravel, stride_of, unravel
-from kiln.compiler.ir.dims.substitution import binary, evaluate, substitute
+from kiln.compiler.ir.dims.substitution import binary, evaluate, substitute, with_leaders
 from kiln.compiler.ir.dims.terms import (
     LARGEST_SIZE,
     Atom,

@@ -19,6 +19,7 @@ from kiln.compiler.ir.dims.terms import (
     floor_div,
     parts,
     product,
+    symbols,
 )
 
 
@@ -47,8 +48,17 @@ def substitute(dim: Dim, values: Substitution) -> Dim:
     return collect(products)
 
 
+def with_leaders(dim: Dim) -> Dim:
+    """What it is where all the axes that share a name are equal."""
+    return substitute(dim, {symbol: symbol.namesake.dim for symbol in symbols([dim]) if symbol.namesake})
+
+
 def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
+    """A symbol that is given no size has that of its namesake."""
     value = substitute(dim, cast("Substitution", sizes))
+    if isinstance(value, Term):
+        leaders = {symbol: sizes[symbol.leader] for symbol in symbols([dim]) if symbol.leader in sizes}
+        value = substitute(dim, cast("Substitution", {**leaders, **sizes}))
     if isinstance(value, Term):
         raise KeyError(f"no size is given for {value}")
     return value

@@ -71,9 +71,16 @@ class Symbol(Atom):
     low: int = 0
     high: int = LARGEST_SIZE
     step: int = 1  # It is a multiple of this, as `low` is.
+    namesake: Symbol | None = None  # an earlier axis that the model gives the same name, and is usually equal
 
     def spell(self) -> str:
-        return f"{self.name!r}[{self.low},{self.high}{f',{self.step}' if self.step > 1 else ''}]"
+        sizes = f"[{self.low},{self.high}{f',{self.step}' if self.step > 1 else ''}]"
+        return f"{self.name!r}{sizes}{'~' if self.namesake else ''}"
+
+    @property
+    def leader(self) -> Symbol:
+        """The symbol that hints, profiles and reports mean by the model's name for this one."""
+        return self.namesake or self
 
     def allows(self, size: int) -> bool:
         return self.low <= size <= self.high and size % self.step == 0
