@@ -72,6 +72,7 @@ class Repetition:
     calls: tuple[Invocation, ...]
     iterations: Dim = 1
     copies: tuple[Tensor, Tensor] | None = None  # as in `Region`
+    is_general: bool = False  # It runs only where sizes that share a name differ. Such runs come last.
 
     @property
     def buffers(self) -> tuple[Tensor, ...]:

@@ -63,7 +63,7 @@ class CustomOp:
     inputs: tuple[str, ...]  # Its node takes these, and then the weights.
     attributes: Mapping[str, str]
     weights: Weights
-    kernels: tuple[KernelInfo, ...] = ()
+    kernels: tuple[KernelInfo, ...] = ()  # without those for unequal sizes under one name
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,8 @@ def build_library(
             (settings.debug_dir / f"{name}.tir").write_text(backend.prim_func(kernel, name).script())
 
     def kernels(schedule: Schedule) -> tuple[KernelInfo, ...]:
-        calls = (
-            (call, names[id(call.kernel)], run.iterations) for run in schedule.runs for call in run.calls
-        )
+        runs = (run for run in schedule.runs if not run.is_general)
+        calls = ((call, names[id(call.kernel)], run.iterations) for run in runs for call in run.calls)
         return tuple(
             KernelInfo(
                 name,

@@ -72,11 +72,15 @@ def _keys(schedule: Schedule, *, by_content: bool) -> dict[Tensor, Hashable]:
 
     def identity(buffer: Tensor) -> Hashable:
         if by_content:
-            return hashlib.sha256(_bytes_of(schedule.constants[buffer])).digest()
+            return content_digest(schedule.constants[buffer])
         return schedule.identities.get(buffer, buffer)
 
     used = dict.fromkeys(b for call in schedule.calls for b in call.buffers if b in schedule.constants)
     return {buffer: (identity(buffer), buffer.size, buffer.dtype) for buffer in used}
+
+
+def content_digest(pack: Callable[[], Array]) -> bytes:
+    return hashlib.sha256(_bytes_of(pack)).digest()
 
 
 def _bytes_of(pack: Callable[[], Array]) -> memoryview:

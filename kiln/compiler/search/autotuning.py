@@ -170,6 +170,6 @@ class _Search:
 def _by_site(built: Built, times: Mapping[int, list[float]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for number, kernels in enumerate(built.kernels):
-        for kernel, seconds in zip(kernels, times[number], strict=True):
+        for kernel, seconds in zip(kernels, times[number][: len(kernels)], strict=True):
             total[kernel.site] += round(seconds * 1e9)
     return total

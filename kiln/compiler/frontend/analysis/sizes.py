@@ -30,7 +30,9 @@ def with_usual_sizes(graph: Graph, options: Options, samples: Sequence[Sample]) 
 def _sample_sizes(graph: Graph, sample: Sample) -> Sizes:
     """Where the axes of a name differ in it, the first one counts."""
     others = {symbol.name for symbol in graph.namesakes}
-    return profile_sizes(graph, {name: size for name, size in sample.dimensions.items() if name not in others})
+    return profile_sizes(
+        graph, {name: size for name, size in sample.dimensions.items() if name not in others}
+    )
 
 
 def explaining_free_sizes(graph: Graph, explanation: str) -> Graph:

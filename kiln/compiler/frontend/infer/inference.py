@@ -32,7 +32,7 @@ class Inference:
     def __init__(
         self, model: ir.Model, *, fold_constants: bool, observed: Observed, earlier: Inference | None = None
     ) -> None:
-        """`earlier` is a pass that assumed no more than this one. Its constants are shared, not made again."""
+        """`earlier` is a pass that assumed no more than this one. The two share its constants."""
         known = earlier.values.items() if earlier else ()
         self._constants = {source: value.constant for source, value in known if value.constant is not None}
         self._observed = observed

@@ -111,9 +111,7 @@ def load_graph(
     _check_tensor_sizes(tied.values.values(), {s: preferred.get(s, max(s.low, 1)) for s in given})
     declare_shapes(source.graph, inference.values, bound.named, given, keep_edges=falls_back)
     overridable = frozenset(str(value.name) for value in fed if value.is_initializer())
-    free = {
-        s: usual[s] for s in leaders if s in given and s.high == LARGEST_SIZE and s not in preferred
-    }
+    free = {s: usual[s] for s in leaders if s in given and s.high == LARGEST_SIZE and s not in preferred}
     graph = Graph(
         nodes=nodes,
         inputs=inputs,

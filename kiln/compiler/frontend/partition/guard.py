@@ -42,7 +42,7 @@ def guard_for(
         v.name for v in graph.inputs if not graph.falls_back and v.name not in checked and _has_range(v)
     ]
     logged = _logged_axes(graph, {value.name for value in graph.inputs})
-    varying = {name for name in logged if graph.falls_back or name not in graph.fixed}
+    varying = {(name, size) for name, size in logged if graph.falls_back or name not in graph.fixed}
     if len(always_run) == 1 == len(plan.steps):
         is_needed = not varying <= _logged_axes(graph, checked).keys()
     else:
@@ -93,17 +93,18 @@ def _logging(graph: Graph, call: CustomNode, options: Options) -> CustomNode:
         return f"{call.inputs.index(name)} {axis} {key}\n"
 
     axes = _logged_axes(graph, call.inputs)
-    return _set(call, logged_axes="".join(line(dimension, *place) for dimension, place in axes.items()))
+    return _set(call, logged_axes="".join(line(dimension, *place) for (dimension, _), place in axes.items()))
 
 
-def _logged_axes(graph: Graph, inputs: Container[str]) -> dict[str, tuple[str, int]]:
-    """Where among these inputs each open dimension can be read."""
-    found: dict[str, tuple[str, int]] = {}
+def _logged_axes(graph: Graph, inputs: Container[str]) -> dict[tuple[str, Dim], tuple[str, int]]:
+    """Where among these inputs each open dimension can be read, once for each size that it may have."""
+    shapes = {value.name: value.shape or () for value in graph.inputs}
+    found: dict[tuple[str, Dim], tuple[str, int]] = {}
     for dimension, places in graph.open_axes.items():
         for name, axis in places:
             takes_any_rank = graph.falls_back and graph.declared.get(name) is None
             if name in inputs and not takes_any_rank:
-                found.setdefault(dimension, (name, axis))
+                found.setdefault((dimension, shapes[name][axis]), (name, axis))
     return found
 
 

@@ -118,7 +118,9 @@ def test_onnxruntime_plans_no_memory_by_a_false_name(tmp_path):
         c = Softsign(a)  d = Softsign(c)  r = ReduceSum<axes=[0]>(d)  e = Sub(b, r)  f = Softsign(e)
         h = Softsign(f)  y = Tanh(h)
     }"""
-    artifact = compile_artifact(model(text, opset=11), tmp_path, blocklist_ops=["Softsign", "Sub", "ReduceSum"])
+    artifact = compile_artifact(
+        model(text, opset=11), tmp_path, blocklist_ops=["Softsign", "Sub", "ReduceSum"]
+    )
     given = feeds(a=(2, 8), b=(5, 8))
 
     def twice(x):
