@@ -71,7 +71,8 @@ def profile_artifact(
     calls: dict[str, list[tuple[KernelCall, float]]] = {}
     for number, partition in enumerate(report.partitions):
         # A partition in a branch that these inputs do not take has no times.
-        for call, seconds in zip(partition.calls, times[number], strict=True) if number in times else ():
+        # The last steps of another may be for unequal sizes under one name, and are not in the report.
+        for call, seconds in zip(partition.calls, times.get(number, ()), strict=False):
             if not call.idle:
                 calls.setdefault(call.kernel, []).append((call, seconds))
 

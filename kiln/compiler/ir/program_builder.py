@@ -174,6 +174,8 @@ class ProgramBuilder:
         self.require_broadcast(left.shape[:-2], lead)
         self.require_broadcast(right.shape[:-2], lead)
         self.require(left.shape[-1] - right.shape[-2], "the contracted sizes must be equal")
+        if right.data is not None and left.shape[-1] != right.shape[-2]:  # Packing needs a fixed depth.
+            left = self.compute((*left.shape[:-1], right.shape[-2]), left.__getitem__)
         shape = (*lead, left.shape[-2], right.shape[-1])
         output = Tensor(shape, "int32" if zeros else left.dtype)
         if left.size == 0 or right.size == 0:
