@@ -44,7 +44,6 @@ def recipes(graph: Graph, options: Options, samples: Sequence[Sample]) -> dict[s
             distinct[label] = choices
     # The awkward shape is the cheapest that has several rows.
     modest = [*distinct.get("awkward", ()), *next(iter(distinct.values()))]
-    distinct |= namesake_sizes(graph, modest[0])
     made = {label: Recipe(distinct[label], STYLES, seed) for seed, label in enumerate(distinct)}
     return made | {str(style): Recipe(modest, [style], 0) for style in HARD_STYLES}
 
@@ -69,6 +68,10 @@ def candidates(
                 yield Case(label, by_name(sizes), feeds, is_timed=is_timed)
 
     made = {label: generated(label, recipe) for label, recipe in recipes.items()}
+    # These start from sizes that have been made affordable by now.
+    if modest := recipes.get("awkward") or next(iter(recipes.values()), None):
+        for label, choices in namesake_sizes(graph, modest.choices[0]).items():
+            made[label] = generated(label, Recipe(choices, STYLES, modest.seed))
     hard = {label: made.pop(label) for label in HARD_STYLES if label in made}
     given = {
         sample.label: iter([Case(sample.label, sample.dimensions, sample.feeds, is_sample=True)])

@@ -103,6 +103,10 @@ def _group_query_attention(op: NodeView) -> Shapes:
     heads, kv_heads = op.attribute("num_heads"), op.attribute("kv_num_heads")
     head_width = width // (heads if op.has(1) else heads + 2 * kv_heads)
     past = op.shape(3) if op.has(3) else None
+    for position in (1, 2, 3, 4, 5):
+        shape = op.value(position).shape if op.has(position) else None
+        if shape and not isinstance(shape[0], int):
+            op.same(shape[0], batch)
     for position in (3, 4) if past else ():
         op.same(op.shape(position)[3], head_width)
     (total,) = op.dims(6) if op.value(6).is_known else [None]
