@@ -1,5 +1,6 @@
 """A generated graph with its feeds, and ONNX Runtime's answers for it, whole or node by node."""
 
+import random
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -109,11 +110,16 @@ class Case:
 
     @cached_property
     def model(self):
+        """For Kiln. In a third of the cases, all sizes that vary have one name, as in careless exports."""
+        return self._model(shares_name=random.Random(f"names {self.seed}").random() < 1 / 3)
+
+    def _model(self, shares_name):
         symbols = {}
 
         def named(size):
             # Graphs that share a library must not share a symbol.
-            return size if isinstance(size, int) else symbols.setdefault(size, f"N{len(symbols)}_{self.seed}")
+            name = f"N{0 if shares_name else len(symbols)}_{self.seed}"
+            return size if isinstance(size, int) else symbols.setdefault(size, name)
 
         inputs, outputs = ([self.tensors[name] for name in names] for names in (self.inputs, self.outputs))
         read = {name for node in self.nodes for name in node.reads}
@@ -127,8 +133,9 @@ class Case:
         return _model(graph, self.nodes[0].opset)
 
     def session(self, optimize=True):
+        model = self._model(shares_name=False)  # ORT reuses buffers by the names of their sizes.
         try:
-            return open_session(self.model.SerializeToString(), optimize=optimize, exact=optimize)
+            return open_session(model.SerializeToString(), optimize=optimize, exact=optimize)
         except Exception as error:
             raise Rejected(str(error)) from None
 
