@@ -30,6 +30,12 @@ class Built:
     def session(self):
         return open_session(self.model, library=self.library)
 
+    @property
+    def compiled_outputs(self):
+        """Empty unless the partition is the only node, as those on ORT may overwrite what is still read."""
+        nodes = onnx.load(self.model, load_external_data=False).graph.node
+        return set(nodes[0].output) if len(nodes) == 1 else set()
+
 
 @dataclass(frozen=True)
 class LeftOnOrt:

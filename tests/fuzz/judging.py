@@ -9,6 +9,7 @@ import numpy as np
 
 from tests.fuzz.cases import Node, Rejected
 from tests.fuzz.declared import DECLARED, REFUSALS, anything, differs
+from tests.fuzz.overlap import outputs_over_inputs
 from tests.fuzz.rounding import is_exact, run_shaken, shaken
 
 # Of each value's own size. A graph of exact ops gets none.
@@ -48,6 +49,7 @@ def judge(case, built):
 class Comparison:
     def __init__(self, case, built):
         self.case, self.ours, self.theirs = case, built.session(), case.session()
+        self.compiled_outputs = built.compiled_outputs
         self.is_exact = all(map(is_exact, case.nodes))
         # A float64 that was cast from a narrower type has no more bits than that had.
         has_narrow = any(tensor.dtype in ("float16", "float32") for tensor in case.tensors.values())
@@ -73,6 +75,9 @@ class Comparison:
         for name, ours, theirs in zip(self.case.outputs, actual, expected, strict=True):
             if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
                 return Fault(f"{name} is {ours.dtype}{ours.shape}, not {theirs.dtype}{theirs.shape}", feed)
+        for name, overlapping in outputs_over_inputs(self.ours, given, actual, self.compiled_outputs).items():
+            if differs(overlapping, actual[self.case.outputs.index(name)]).any():
+                return Fault(f"{name} changes when outputs are bound over inputs", feed)
         with np.errstate(all="ignore"):
             return self._compare(feed, actual, expected, trials)
 

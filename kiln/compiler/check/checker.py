@@ -18,6 +18,7 @@ from kiln.compiler.check.comparison import Comparison, Outcome, Run
 from kiln.compiler.check.judge.agreement import Agreement
 from kiln.compiler.check.judge.compare import Difference, Tolerance
 from kiln.compiler.check.original import variants
+from kiln.compiler.check.original.overlap import first_change, overlapping_call
 from kiln.compiler.check.original.reference import Edges, Reference
 from kiln.compiler.check.original.runner import Runner, Tensors, runs_of_each_case
 from kiln.compiler.frontend.graph.model import Graph
@@ -38,6 +39,7 @@ class Checker:
     device: Device = CPU  # of the artifacts that it checks
     levels: tuple[str, ...] = ("",)  # those of their CPU levels to check; "" is the best
     artifact_name: str | None = None  # that of a finished one, whose files have their final names
+    binds_in_place: bool = True  # whether to try a whole artifact with its outputs over its inputs too
 
     def partitions(self, directory: Path, partitions: Sequence[Edges]) -> list[Outcome]:
         """Check each of the partitions that are built in `directory`, on the cases that reach it."""
@@ -121,7 +123,26 @@ class Checker:
         return _outcome(attempt(lambda: self._whole([load()]), self.reference.timeout))
 
     def _artifact(self, directory: Path) -> Outcome:
-        return self._whole(self._at_each_level(self.artifact_runner(directory)))
+        runs = self._at_each_level(self.artifact_runner(directory))
+        outcome = self._whole(runs)
+        if outcome.fault or not self.binds_in_place:
+            return outcome
+        return self._fault_in_place(directory, runs[0]) or outcome
+
+    def _fault_in_place(self, directory: Path, run: Run) -> Outcome | None:
+        """Nodes on ORT may overwrite what they still read, so they need only do as the original does."""
+        if not (call := overlapping_call(self.graph, self.reference.answers)):
+            return None
+        number, feeds = call
+        label = self.reference.answers[number].case.label
+        if label != self.reference.safe_in_place:
+            model = variants.load(directory, named(MODEL_FILE, self.artifact_name))
+            if not _is_one_partition(model):
+                return None
+        if (name := first_change(run(feeds), run(dict(feeds)))) is None:
+            return None
+        fault = f"{quote(name)} changes in the {label} check when outputs are bound over inputs"
+        return Outcome(fault=fault, case=number, excess=math.inf)
 
     def _whole(self, runs: list[Run]) -> Outcome:
         agreements: list[tuple[int, str, Agreement]] = []
@@ -187,6 +208,11 @@ def require_usable_gpu(failure: Failure) -> None:
     """No node is to blame for a GPU that cannot be used."""
     if failure.kind == "gpu":
         raise CompileError(failure.message, code="gpu_unusable")
+
+
+def _is_one_partition(model: onnx.ModelProto) -> bool:
+    nodes, outputs = model.graph.node, {value.name for value in model.graph.output}
+    return len(nodes) == 1 and nodes[0].domain.startswith("ai.kiln") and outputs <= set(nodes[0].output)
 
 
 def _outcome(result: Outcome | Failure) -> Outcome:

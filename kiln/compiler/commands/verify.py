@@ -252,6 +252,7 @@ def _compare_on_samples(
             device=Target.named(str(report.target)).device,
             levels=levels or ("",),
             artifact_name=where.name,
+            binds_in_place=False,  # Its caller may never do so.
         )
         return reference, checker.model(directory)
 

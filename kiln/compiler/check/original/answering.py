@@ -14,6 +14,7 @@ from kiln.compiler.check.original.bodies import body_templates, with_bodies_ente
 from kiln.compiler.check.original.draws import needs_new_sessions
 from kiln.compiler.check.original.generation import OwnCaches, generation
 from kiln.compiler.check.original.growth import affordable_recipes
+from kiln.compiler.check.original.overlap import first_change, overlapping_call
 from kiln.compiler.check.original.reference import Answer, Reference, first_accepted
 from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS, Runner
 from kiln.compiler.check.original.variants import Original
@@ -25,6 +26,7 @@ from kiln.spec.options import Options
 
 HARD_CASE_SECONDS = 30  # On zeros, a loop in the original may never end.
 _GENERATION = "generation"  # the label of a decoder's prompt and steps together
+_IN_PLACE = "in place"  # that of a case that is run again, with its outputs over its inputs
 
 
 def run_reference(
@@ -51,6 +53,7 @@ def run_reference(
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
     decoder = find_decoder(graph) if generates else None
     results = _results(graph, runner, candidates(graph, generated, samples), decoder)
+    in_place = results.pop(_IN_PLACE, None)
     answers = [result for result in results.values() if isinstance(result, Answer)]
     failures = {label: result for label, result in results.items() if isinstance(result, Failure)}
     if graph.bodies and generates:
@@ -70,7 +73,8 @@ def run_reference(
             )
     answered = {answer.case.label for answer in answers}
     skipped = {label: failure.message for label, failure in failures.items() if label not in answered}
-    return Reference(original, baseline, tuple(answers), skipped)
+    safe_in_place = in_place.case.label if isinstance(in_place, Answer) else None
+    return Reference(original, baseline, tuple(answers), skipped, safe_in_place=safe_in_place)
 
 
 def _results(
@@ -79,21 +83,37 @@ def _results(
     """By label, with the hard cases last."""
     caches = OwnCaches(graph, runner)
 
+    answers: list[Answer] = []  # of the disposable process
+
     def answer(label: str) -> Mapping[str, Answer | Failure]:
         if decoder and label == _GENERATION:
             return generation(graph, decoder, runner)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends the disposable process.
-        signal.alarm(HARD_CASE_SECONDS if label in HARD_STYLES else 0)
+        signal.alarm(HARD_CASE_SECONDS if label in (*HARD_STYLES, _IN_PLACE) else 0)
+        if label == _IN_PLACE:
+            return _repeated_in_place(graph, runner, answers)
         result = first_accepted(runner, map(caches.fill, checks[label]))
         signal.alarm(0)
+        if isinstance(result, Answer):
+            answers.append(result)
         return {label: result}
 
     labels = [*checks, _GENERATION] if decoder and decoder.caches else list(checks)
     labels.sort(key=lambda label: label in HARD_STYLES)
+    labels.append(_IN_PLACE)  # Last, as overwritten inputs may crash the original.
     results: dict[str, Answer | Failure] = {}
     for label, found in zip(labels, attempt_each(answer, labels, RUN_SECONDS), strict=True):
         results |= {label: found} if isinstance(found, Failure) else found
     return results
+
+
+def _repeated_in_place(graph: Graph, runner: Runner, answers: Sequence[Answer]) -> dict[str, Answer]:
+    """Empty unless the original answers the overlapping call as it does with separate buffers."""
+    if call := overlapping_call(graph, answers):
+        number, feeds = call
+        if first_change(runner.run(feeds), answers[number].outputs) is None:
+            return {_IN_PLACE: answers[number]}
+    return {}
 
 
 def _require_runnable(runner: Runner, failures: Sequence[Failure]) -> None:

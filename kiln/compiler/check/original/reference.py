@@ -47,6 +47,7 @@ class Reference:
     answers: tuple[Answer, ...]  # the usual shape first, and the hard cases last
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
     sizes: Mapping[Symbol, int] = field(default_factory=dict)  # in the usual case, where they were measured
+    safe_in_place: str | None = None  # the label of a case that it answers alike with outputs over inputs
 
     @property
     def timeout(self) -> float:
