@@ -90,7 +90,7 @@ def _lower(case, folder):
         return LeftOnOrt("every output is known at compile time")
     (group,) = plan.groups
     try:
-        return _Lowered(folder, graph, plan, lower.lower_nodes(graph, group.nodes, group.outputs))
+        return _Lowered(folder, graph, plan, lower.lower_partition(graph, group.nodes, group.outputs, {}))
     except Unsupported:
         for node in graph.nodes:
             if not is_folded(node) and (reason := lower.refusal(graph, node)):

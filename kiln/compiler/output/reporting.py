@@ -8,7 +8,6 @@ import numpy as np
 from kiln.base.errors import quote
 from kiln.base.versions import package_version
 from kiln.compiler.check import Outcome, Reference
-from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.ort.sessions import has_provider
 from kiln.compiler.frontend.partition import Partitioning
@@ -171,8 +170,7 @@ def check_records(reference: Reference, outcome: Outcome | None) -> Iterator[rep
 def _coverage_warnings(graph: Graph, reference: Reference, result: Result) -> Iterator[ReportWarning]:
     """The graph's own warnings say what would be checked. These follow what was."""
     cases = [answer.case for answer in reference.answers if not answer.case.is_hard]
-    # Few models take an empty input, or unequal sizes under one name.
-    skipped = [label for label in reference.skipped if label not in ("empty", *NAMESAKE_LABELS)]
+    skipped = [label for label in reference.skipped if label != "empty"]  # Few models take an empty input.
     for warning in graph.warnings:
         if warning.code == "free_dimension" and cases and "usual" in skipped and not cases[0].is_sample:
             message = (

@@ -9,6 +9,7 @@ from kiln.base.errors import CompileError, InvalidOptionsError, InvalidSamplesEr
 from kiln.compiler import check
 from kiln.compiler.check import Case
 from kiln.compiler.check.cases.inputs import InputGenerator
+from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS
 from kiln.compiler.check.cases.sizes import MOST_ELEMENTS, generated_sizes
 from kiln.compiler.frontend.analysis.sizes import with_usual_sizes
 from kiln.compiler.frontend.load import load_graph
@@ -77,6 +78,8 @@ def test_a_range_is_checked_at_its_ends_and_at_an_awkward_size(tmp_path):
         "smallest": {"batch": 1, "seq": 1},
         "largest": {"batch": 8, "seq": 512},
         "awkward": {"batch": 3, "seq": 37},
+        "broadcast": {"batch": 3, "seq": 37, "batch in attention_mask": 1, "seq in attention_mask": 1},
+        "first broadcast": {"batch": 1, "seq": 1, "batch in attention_mask": 3, "seq in attention_mask": 37},
     }
 
 
@@ -96,7 +99,8 @@ def test_generated_sizes_satisfy_the_graphs_equalities(tmp_path):
 
 def test_profiles_replace_generated_sizes(tmp_path):
     found = reference(tmp_path, *loaded(tmp_path, profiles=[{"seq": 9}, {"batch": 4, "seq": 1}]))
-    assert dimensions(found) == {"profile 1": {"batch": 1, "seq": 9}, "profile 2": {"batch": 4, "seq": 1}}
+    equal = {label: sizes for label, sizes in dimensions(found).items() if label not in NAMESAKE_LABELS}
+    assert equal == {"profile 1": {"batch": 1, "seq": 9}, "profile 2": {"batch": 4, "seq": 1}}
 
 
 @pytest.mark.parametrize(("profile", "message"), [({"sq": 2}, "Did you mean 'seq'"), ({"seq": 9}, "1..8")])
@@ -129,7 +133,7 @@ def test_the_median_sample_is_the_usual_shape(tmp_path):
     [
         ({"ids": [[1]]}, "lacks the input 'attention_mask'"),
         ({"id": [[1]], "attention_mask": [[1]]}, "Did you mean 'ids'"),
-        ({"ids": [[1, 2]], "attention_mask": [[1]]}, "one size for each name"),
+        ({"ids": [[1, 2]], "attention_mask": [[1, 1, 1]]}, "the original rejects"),
         ({"ids": [1], "attention_mask": [1]}, r"the shape \[1\]"),
         ({"ids": [[1.5]], "attention_mask": [[1]]}, "do not fit its type"),
         ({"ids": np.array([[None]]), "attention_mask": [[1]]}, "not an .npz of plain arrays"),

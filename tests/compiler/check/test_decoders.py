@@ -10,7 +10,6 @@ import pytest
 from kiln.cli.summary import summary_rows
 from kiln.compiler.check import Checker, Tolerance, run_reference
 from kiln.compiler.check.cases.inputs import InPlace
-from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS
 from kiln.compiler.check.original.runner import Runner
 from kiln.compiler.frontend.load import load_graph
 from kiln.spec.request import CompileRequest
@@ -54,7 +53,7 @@ def checker_of(original, folder, hints=None):
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_the_original_takes_every_call_and_each_step_gets_the_cache_before_it(tmp_path, name):
     reference = checker_of(SPELLINGS[name], tmp_path).reference
-    assert reference.skipped.keys() <= {"empty", *NAMESAKE_LABELS}
+    assert reference.skipped.keys() <= {"empty"}
     answers = {answer.case.label: answer for answer in reference.answers}
     assert "decode" in answers
     for labels in (STEPS,) if name == "with_a_past" else (STEPS, IN_PLACE):

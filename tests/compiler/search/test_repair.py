@@ -32,14 +32,14 @@ def adds_one(builder, operation):
 
 def crash_when_lowering(monkeypatch, *names):
     """Only in a build, so that the trial of each node alone passes."""
-    lower_nodes = lower.lower_nodes
+    lower_partition = lower.lower_partition
 
     def crashing(graph, nodes, outputs, narrow):
         if set(names) <= {node.name for node in nodes}:
             os.abort()
-        return lower_nodes(graph, nodes, outputs, narrow)
+        return lower_partition(graph, nodes, outputs, narrow)
 
-    monkeypatch.setattr(lower, "lower_nodes", crashing)
+    monkeypatch.setattr(lower, "lower_partition", crashing)
 
 
 def assert_repaired(tmp_path, code, text, name="faulty", shown_by=("faulty",)):

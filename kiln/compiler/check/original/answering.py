@@ -8,6 +8,7 @@ from pathlib import Path
 from kiln.artifact import MODEL_FILE
 from kiln.base.errors import CompileError, InvalidModelError, InvalidSamplesError
 from kiln.compiler.check.cases.inputs import HARD_STYLES, Case
+from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS
 from kiln.compiler.check.cases.recipes import candidates, recipes
 from kiln.compiler.check.original import variants
 from kiln.compiler.check.original.bodies import body_templates, with_bodies_entered
@@ -61,7 +62,9 @@ def run_reference(
         fatal = {label for label, each in failures.items() if each.kind in ("crash", "timeout")}
         templates = [case for case in body_templates(generated, answers) if case.label not in fatal]
         answers = with_bodies_entered(original, runner, answers, templates)
-    failures = {label: each for label, each in failures.items() if label not in HARD_STYLES}
+    # Many models reject these, and no caller of those will send them.
+    optional = (*HARD_STYLES, *NAMESAKE_LABELS)
+    failures = {label: each for label, each in failures.items() if label not in optional}
     if all(each.case.is_hard for each in answers):
         answers = []
         _require_runnable(runner, list(failures.values()) if options.verify else [])

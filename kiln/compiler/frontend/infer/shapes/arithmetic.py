@@ -197,7 +197,7 @@ def _scaled(size: Dim, scale: float) -> Dim | None:
 def _attention(op: NodeView) -> Shapes:
     query, key, value = op.shape(0), op.shape(1), op.shape(2)
     batch, length = query[0], query[-2]
-    total = key[-2] + (op.shape(4)[2] if op.has(4) else 0)
+    total = op.same(key[-2], value[-2]) + (op.shape(4)[2] if op.has(4) else 0)
     if len(query) == 4:
         heads, kv_heads, key_width, value_width = query[1], key[1], key[3], value[3]
         output: Shape = (batch, heads, length, value_width)
@@ -205,5 +205,18 @@ def _attention(op: NodeView) -> Shapes:
         heads, kv_heads = op.attribute("q_num_heads"), op.attribute("kv_num_heads")
         key_width, value_width = key[2] // kv_heads, value[2] // kv_heads
         output = (batch, length, heads * value_width)
-    cache = (batch, kv_heads, total)
-    return [output, (*cache, key_width), (*cache, value_width), (batch, heads, length, total)]
+    # From opset 25, ORT lets keys or values with a batch of one serve every sequence.
+    keys, values = (x[0] if op.node.opset >= 25 else op.same(batch, x[0]) for x in (key, value))
+    caches = (keys, kv_heads, total, key_width), (values, kv_heads, total, value_width)
+    rows = (batch, heads, length)
+    if op.has(3) and (mask := op.value(3).shape):  # It may be broadcast, but the scores never are.
+        for size, stretched in zip(rows, op.broadcast(mask[:-1], rows), strict=True):
+            op.same(size, stretched)
+    return [output, *caches, (*rows, total)]
+
+
+@shape_rule("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+def _loss(op: NodeView) -> Shapes:
+    batch, _, *others = op.shape(0)
+    rows = [op.same(size, labelled) for size, labelled in zip((batch, *others), op.shape(1), strict=True)]
+    return [rows if op.attribute("reduction", "mean") == "none" else (), op.shape(0)]
