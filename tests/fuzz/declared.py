@@ -190,6 +190,13 @@ def _value_of_a_hidden_key(node, operands, results):
     return [is_odd & np.isnan(results[0]), *[False] * (len(results) - 1)]
 
 
+@declared(known.NAN_IN_ATTENTION, "Attention", instead=lambda y, _: np.zeros_like(y))
+def _score_of_a_query_that_sees_nothing(node, operands, results):
+    finite = [np.nan_to_num(x, nan=0, posinf=0, neginf=0) for x in operands[:2]]
+    is_zeroed = node.run([*finite, *operands[2:]])[0] == 0
+    return [is_zeroed & np.isnan(results[0]), *[False] * (len(results) - 1)]
+
+
 @declared(known.NAN_IN_ATTENTION, "Attention")
 def _mask_of_a_hidden_key(node, operands, results):
     has_odd_mask = any(x is not None and not (x < np.inf).all() for x in operands[3:4])

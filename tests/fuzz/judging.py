@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.fuzz.cases import Node, Rejected
 from tests.fuzz.declared import DECLARED, REFUSALS, anything, differs
-from tests.fuzz.overlap import outputs_over_inputs
+from tests.fuzz.overlap import changed_in_place
 from tests.fuzz.rounding import is_exact, run_shaken, shaken
 
 # Of each value's own size. A graph of exact ops gets none.
@@ -75,9 +75,8 @@ class Comparison:
         for name, ours, theirs in zip(self.case.outputs, actual, expected, strict=True):
             if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
                 return Fault(f"{name} is {ours.dtype}{ours.shape}, not {theirs.dtype}{theirs.shape}", feed)
-        for name, overlapping in outputs_over_inputs(self.ours, given, actual, self.compiled_outputs).items():
-            if differs(overlapping, actual[self.case.outputs.index(name)]).any():
-                return Fault(f"{name} changes when outputs are bound over inputs", feed)
+        if name := changed_in_place(self.case, self.ours, given, actual, self.compiled_outputs):
+            return Fault(f"{name} changes when outputs are bound over inputs", feed)
         with np.errstate(all="ignore"):
             return self._compare(feed, actual, expected, trials)
 
