@@ -7,15 +7,19 @@ and before the model is opened:
 """
 
 import functools
-import json
 import os
+import re
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnxruntime
 from onnxruntime.capi import _pybind_state
 
 _MARK = "_loads_kiln_artifacts"
+_LIBRARY = "kernels.so"
+_DOMAIN = re.compile(rb"ai\.kiln\.[0-9a-f]{20}")
+_OPSET_IMPORT, _NUMBER, _SIZED = 8, 0, 2  # a field of ModelProto, and two of protobuf's wire types
 # An ONNX model of IR 7 and opset 13, in which Identity turns a float x into y.
 _SMALLEST_MODEL = bytes.fromhex(
     "08073a2b0a100a017812017922084964656e746974791201675a090a017812040a02080162090a017912040a0208014202100d"
@@ -23,7 +27,7 @@ _SMALLEST_MODEL = bytes.fromhex(
 
 
 def autoload() -> None:
-    """From now on, a session on the path of an artifact's model gets its library.
+    """From now on, a session on the path of an artifact's model gets the library that has its ops.
 
     Calling it again does nothing.
     """
@@ -37,7 +41,7 @@ def autoload() -> None:
     ) -> None:
         if isinstance(path_or_bytes, (str, os.PathLike)) and (library := _library_of(Path(path_or_bytes))):
             sess_options = _copy(sess_options) if sess_options else onnxruntime.SessionOptions()
-            sess_options.register_custom_ops_library(str(library.absolute()))
+            register_anew(sess_options, library)
         original(self, path_or_bytes, sess_options, *more, **named)
 
     setattr(with_library, _MARK, True)
@@ -46,17 +50,50 @@ def autoload() -> None:
     onnxruntime.InferenceSession.__init__ = with_library
 
 
-def _library_of(model: Path) -> "Path | None":
+def register_anew(options: Any, code: bytes) -> None:
+    """The dynamic loader answers a name or an inode that it knows with the code that it loaded then.
+
+    So this loads a copy. That is in memory, since a temporary folder may not allow execution.
+    """
+    with open(os.memfd_create(_LIBRARY), "wb") as copy, tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+        copy.write(code)
+        copy.flush()
+        link = Path(folder, _LIBRARY)
+        link.symlink_to(f"/proc/self/fd/{copy.fileno()}")
+        options.register_custom_ops_library(str(link))
+
+
+def _library_of(model: Path) -> "bytes | None":
     """A hub's cache holds a whole folder as links, and a deployment may link to a model alone."""
-    for path in (model, Path(os.path.realpath(model))):
-        prefix = "" if path.stem == "model" else f"{path.stem}."
-        try:
-            files = json.loads((path.parent / f"{prefix}manifest.json").read_bytes())["files"]
-            if path.name in files and f"{prefix}kernels.so" in files:
-                return path.parent / f"{prefix}kernels.so"
-        except (OSError, ValueError, KeyError, TypeError):
-            continue
+    folders = (model.parent, Path(os.path.realpath(model)).parent)
+    beside = [path for folder in folders for path in sorted(folder.glob(f"*{_LIBRARY}")) if path.is_file()]
+    if not (beside and model.is_file() and (domain := _kiln_domain(model))):
+        return None
+    beside.sort(key=lambda path: path.name != f"{model.stem}.{_LIBRARY}")
+    return next((code for code in map(Path.read_bytes, beside) if domain in code), None)
+
+
+def _kiln_domain(model: Path) -> "bytes | None":
+    """From the model's opset imports. It steps over the other fields, so no weight is read."""
+    with model.open("rb") as file:
+        while (key := _varint(file)) and key & 7 in (_NUMBER, _SIZED):
+            size = _varint(file)
+            if key >> 3 == _OPSET_IMPORT and (found := _DOMAIN.search(file.read(min(size, 1024)))):
+                return found[0]
+            if key >> 3 != _OPSET_IMPORT and key & 7 == _SIZED:
+                file.seek(min(size, 1 << 31), os.SEEK_CUR)
     return None
+
+
+def _varint(file: BinaryIO) -> int:
+    """0 at the end of the file."""
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = ord(file.read(1) or b"\0")
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return value
 
 
 def _copy(options: Any) -> Any:
