@@ -62,7 +62,7 @@ def test_data_that_is_a_pointer_or_lies_below_the_model(service, tmp_path):
         assert "m.onnx" in refusal(service, ("model", ("m.onnx", below)), ("data", (name, WEIGHTS.tobytes())))
 
 
-@pytest.mark.parametrize("name", [b"pixels", b"product", b"rows", b"w.bin"])
+@pytest.mark.parametrize("name", [b"pixels", b"w.bin"])
 def test_a_name_that_is_not_utf_8(service, tmp_path, name):
     model = save_model(tmp_path, "w.bin").read_bytes().replace(name, b"\xff" + name[1:])
     assert onnx.load_from_string(model).graph.node

@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from kiln.base.errors import CompileError, InvalidModelError, LimitExceededError, quote
 from kiln.base.file_contents import file_kind, is_lfs_pointer
 from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, declarations, hide_map_types
+from kiln.compiler.frontend.graph.text import SAVED_METADATA, escape_foreign_text, saved_metadata
 from kiln.compiler.frontend.ort.sessions import open_session
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
@@ -28,8 +29,6 @@ MAX_DATA_REUSE = 16  # Tied weights share a range of their file; many times over
 
 _MISSING_LOCALE = re.compile(r"Failed to construct locale with name:\s*([^:]*)")
 
-_TENSOR_TEXT = ("name", "doc_string", "external_data", "metadata_props")
-
 _FunctionId = tuple[str, str, str]
 
 
@@ -37,6 +36,8 @@ def read_model(path: Path) -> ir.Model:
     """External data stays on disk."""
     path = path.absolute()
     proto = _parse(path)
+    metadata = saved_metadata(proto)
+    escape_foreign_text(proto)
     _check_node_count(proto)
     bodies = [proto.graph.node, *(function.node for function in proto.functions)]
     nodes = [node for body in bodies for node in all_nodes(body)]
@@ -61,6 +62,7 @@ def read_model(path: Path) -> ir.Model:
     _densify(graphs, nodes)
     hide_map_types([*declarations(graphs), *(value for each in proto.functions for value in each.value_info)])
     model = ir.serde.deserialize_model(proto)
+    model.meta[SAVED_METADATA] = metadata
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         ir.external_data.set_base_dir(graph, path.parent)
     return model
@@ -90,32 +92,7 @@ def _parse(path: Path) -> onnx.ModelProto:
             "It may be cut short or in another format; send the binary .onnx file that the exporter wrote."
         )
         raise InvalidModelError(f"The file is not an ONNX model. {file_kind(path) or guess}")
-    _require_text(proto)
     return proto
-
-
-def _require_text(message: Message) -> None:
-    """protobuf hands out a string that is not UTF-8 as bytes."""
-    is_tensor = isinstance(message, onnx.TensorProto)  # Listing its fields would copy its data.
-    fields = (
-        [(message.DESCRIPTOR.fields_by_name[n], getattr(message, n)) for n in _TENSOR_TEXT]
-        if is_tensor
-        else message.ListFields()
-    )
-    for field, value in fields:
-        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
-            continue
-        for item in value if field.is_repeated else [value]:
-            if isinstance(item, Message):
-                _require_text(item)
-            elif isinstance(item, bytes) and field.name == "doc_string":
-                message.ClearField(field.name)
-            elif isinstance(item, bytes):
-                raise InvalidModelError(
-                    f"The model has text that is not UTF-8, which ONNX forbids: {quote(item)}, as "
-                    f"the {field.name} of a "
-                    f"{message.DESCRIPTOR.name}. Rename it, or export the model again."
-                )
 
 
 def _check_node_count(proto: onnx.ModelProto) -> None:

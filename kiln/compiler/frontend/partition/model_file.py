@@ -14,6 +14,7 @@ import onnx_ir as ir
 from kiln.artifact import DATA_FILE, MODEL_FILE
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, declarations, restore_map_types
+from kiln.compiler.frontend.graph.text import SAVED_METADATA
 
 LARGE_MODEL_BYTES = 1 << 20  # Above this, mapping the weights saves ORT two copies of them.
 PAGE_BYTES = 4096  # Tensors are mapped in place, so this is their alignment in memory.
@@ -128,9 +129,9 @@ def _shell(source: ir.Model) -> onnx.ModelProto:
             model_version=source.model_version,
             doc_string=source.doc_string,
             functions=list(source.functions.values()),
-            metadata_props=source.metadata_props,
         )
     )
+    model.MergeFromString(source.meta[SAVED_METADATA])
     graph = source.graph
     model.graph.name = graph.name or "graph"
     model.graph.doc_string = graph.doc_string or ""
