@@ -48,7 +48,7 @@ def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Pat
     }
     (directory / artifact.REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     shutil.copyfile(_HOOK, directory / artifact.HOOK_FILE)
-    if config := triton_config(directory / artifact.MODEL_FILE, report, shape_ranges):
+    if config := triton_config(graph, report):
         (directory / artifact.TRITON_FILE).write_text(config, encoding="utf-8")
     for path in sorted(directory.iterdir()):
         path.rename(directory / artifact.named(path.name, name))

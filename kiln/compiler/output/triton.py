@@ -3,14 +3,17 @@
 Given no inputs and outputs, Triton merges up to four requests whenever every leading size is open.
 """
 
-import re
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-import onnx
 from google.protobuf.text_encoding import CEscape
 
-from kiln.artifact import DEFAULT_NAME, LIBRARY_FILE, MODEL_FILE, ShapeRange, named
+from kiln.artifact import DEFAULT_NAME, LIBRARY_FILE, MODEL_FILE, named
+from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.lower import lower_nodes
+from kiln.compiler.ir import dims
+from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol
+from kiln.compiler.ir.independent_rows import has_independent_rows
+from kiln.compiler.support.disposable import attempt
 from kiln.spec.report import Report, Tensor
 
 _TYPES = {
@@ -18,20 +21,17 @@ _TYPES = {
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
     **{f"{sign}int{bits}": f"{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }  # fmt: skip
-# Merging requests along any other dimension, such as time, would mix their results.
-_BATCH = re.compile(r".*batch.*|n|b|bs", re.IGNORECASE)
 _LARGEST_BATCH = 2**31 - 1
+_PROOF_SECONDS = 60
 
 
-def triton_config(model: Path, report: Report, ranges: Mapping[str, ShapeRange]) -> str | None:
+def triton_config(graph: Graph, report: Report) -> str | None:
     """None if Triton cannot serve the model: it takes only tensors, of known rank."""
-    graph = onnx.load(model, format="protobuf", load_external_data=False).graph
-    with_defaults = {tensor.name for tensor in graph.initializer}
-    inputs = [tensor for tensor in report.inputs if tensor.name not in with_defaults]
+    inputs = [tensor for tensor in report.inputs if tensor.name not in graph.overridable]
     outputs = list({tensor.name: tensor for tensor in report.outputs}.values())
     if any(tensor.shape is None or tensor.dtype not in _TYPES for tensor in (*inputs, *outputs)):
         return None
-    name, batch = report.name or DEFAULT_NAME, _max_batch_size([*inputs, *outputs], ranges)
+    name, batch = report.name or DEFAULT_NAME, _max_batch_size(graph.tied or graph)
     library = f"/models/{name}/1/{named(LIBRARY_FILE, name)}"
     lines = [
         "# Put this file in the model's folder as config.pbtxt, and the artifact in a version's "
@@ -49,24 +49,31 @@ def triton_config(model: Path, report: Report, ranges: Mapping[str, ShapeRange])
     return "\n".join(lines) + "\n"
 
 
-def _max_batch_size(tensors: Collection[Tensor], ranges: Mapping[str, ShapeRange]) -> int:
-    """0, for no batching, unless every tensor starts with one batch, which takes all sizes up to a bound."""
-    shapes = [tensor.shape or () for tensor in tensors]
-    leading = {shape[0] if shape else None for shape in shapes}
-    if len(leading) != 1 or not isinstance(name := leading.pop(), str) or not _BATCH.fullmatch(name):
+def _max_batch_size(graph: Graph) -> int:
+    """0, for no batching, unless every tensor starts with one batch, which takes all sizes up to a bound.
+
+    Triton merges different clients' requests along it, so its rows must be proved not to meet.
+    """
+    shapes = [value.shape or (0,) for value in (*graph.required_inputs, *graph.outputs)]
+    batch = dims.as_atom(shapes[0][0])
+    if not isinstance(batch, Symbol) or not batch.low <= 1 == batch.step or batch.high == LARGEST_SIZE:
         return 0
-    elsewhere = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
-    if name not in ranges or any(elsewhere.search(str(size)) for shape in shapes for size in shape[1:]):
+    if any(shape[0] != batch.dim or batch in dims.symbols(shape[1:]) for shape in shapes):
         return 0
-    sizes = ranges[name]
-    return min(sizes.max or 0, _LARGEST_BATCH) if sizes.min <= 1 == sizes.multiple else 0
+
+    def prove() -> bool:
+        return has_independent_rows(lower_nodes(graph, graph.outer_nodes, graph.outputs), batch)
+
+    # An op that cannot be lowered fails the attempt: nothing is known of its rows.
+    return min(batch.high, _LARGEST_BATCH) if attempt(prove, _PROOF_SECONDS) is True else 0
 
 
 def _port(role: str, tensor: Tensor, *, is_batched: bool) -> str:
     shape: Sequence[int | str] = (tensor.shape or ())[is_batched:]
     sizes = [size if isinstance(size, int) and size > 0 else -1 for size in shape]
-    dims = f"dims: {sizes}" if sizes else "dims: [1] reshape { shape: [] }"  # Triton has no scalars.
-    return f"{role} {{ name: {_text(tensor.name)} data_type: TYPE_{_TYPES[tensor.dtype]} {dims} }}"
+    # Triton has no scalars. Without a batch it rejects an empty reshape, and takes [1] for one.
+    text = f"dims: {sizes or [1]}" + " reshape { shape: [] }" * (is_batched and not sizes)
+    return f"{role} {{ name: {_text(tensor.name)} data_type: TYPE_{_TYPES[tensor.dtype]} {text} }}"
 
 
 def _text(value: str) -> str:

@@ -3,6 +3,7 @@
 # What is imported here is the package's interface.
 # ruff: noqa: F401
 # mypy: implicit-reexport
+from kiln.compiler.ir.expr.folding import fold
 from kiln.compiler.ir.expr.nodes import (
     Call,
     Const,
