@@ -148,6 +148,14 @@ def _weight_of_zero(node, operands, results):
     return not is_exact(node) and _is_not_finite(operands[0]).any() and _is_not_finite(results[0])
 
 
+@declared(known.NAN_IN_IMAGES, "Resize", instead=_not_finite)
+def _rim_of_an_antialiasing_filter(node, operands, results):
+    near = _is_not_finite(results[0]) & bool(node.attributes.get("antialias"))
+    for axis in range(near.ndim):
+        near = near | np.roll(near, 1, axis) | np.roll(near, -1, axis)
+    return near
+
+
 @declared(known.NAN_IN_IMAGES, "RoiAlign")
 def _largest_of_non_numbers(node, operands, results):
     x, _, images = operands
@@ -192,9 +200,10 @@ def _value_of_a_hidden_key(node, operands, results):
 
 @declared(known.NAN_IN_ATTENTION, "Attention", instead=lambda y, _: np.zeros_like(y))
 def _score_of_a_query_that_sees_nothing(node, operands, results):
-    finite = [np.nan_to_num(x, nan=0, posinf=0, neginf=0) for x in operands[:2]]
-    is_zeroed = node.run([*finite, *operands[2:]])[0] == 0
-    return [is_zeroed & np.isnan(results[0]), *[False] * (len(results) - 1)]
+    factors = [x for x in (*operands[:2], *operands[4:5]) if x is not None]
+    is_infinite = any(np.isinf(x).any() for x in factors)
+    is_zeroed = node.run([*map(np.nan_to_num, operands[:2]), *operands[2:]])[0] == 0
+    return [(is_zeroed | is_infinite) & np.isnan(results[0]), *[False] * (len(results) - 1)]
 
 
 @declared(known.NAN_IN_ATTENTION, "Attention")

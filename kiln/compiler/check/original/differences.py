@@ -123,14 +123,16 @@ NAN_IN_RANGES = KnownDifference(
 NAN_IN_IMAGES = KnownDifference(
     "Interpolating beside NaN or infinity",
     "In Resize, GridSample, RoiAlign and DeformConv, ORT gets NaN from pixels of weight 0, which Kiln "
-    "skips. ORT's `max` RoiAlign may drop a NaN.",
+    "skips. With `antialias`, rounding decides whether the outermost weight is 0. ORT's `max` RoiAlign may "
+    "drop a NaN.",
     _ops("DeformConv GridSample Resize RoiAlign Upsample"),
 )
 NAN_IN_ATTENTION = KnownDifference(
     "NaN and infinity in attention",
     "Kiln skips keys past the valid length, and may skip those that causality or a window hides, where ORT "
-    "passes on their NaN. A query whose weights the graph zeroes gets 0, even from such values. Where Kiln "
-    "gives NaN, ORT may give zeros for a query with no visible key, or in GroupQueryAttention.",
+    "passes on their NaN. A query whose weights the graph zeroes, or whose scores are all -inf, gets 0. "
+    "Where Kiln gives NaN, ORT may give zeros for a query with no visible key, or in "
+    "GroupQueryAttention.",
     _ops("Attention MatMul", microsoft="GroupQueryAttention"),
     is_met_by=_has_nan,
 )

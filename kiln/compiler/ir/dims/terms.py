@@ -174,6 +174,11 @@ class Term(Keyed):
         return frozenset().union(*(atom.variables for atoms, _ in self.parts for atom in atoms))
 
     @cached_property
+    def is_plain(self) -> bool:
+        """Whether it follows from sizes and positions alone."""
+        return all(isinstance(atom, Symbol | Axis | Binary) for atom in atoms_in(self))
+
+    @cached_property
     def interval(self) -> tuple[int, int]:
         low = high = 0
         for atoms, factor in self.parts:
@@ -346,9 +351,14 @@ def exact_div(dim: Dim, divisor: Dim) -> Dim | None:
     return quotient if rest == 0 else None
 
 
-@lru_cache(maxsize=1 << 16)
 def floor_div(dim: Dim, divisor: Dim) -> Dim:
     """Rounds down. A symbolic divisor is taken not to be zero: `a * b // b` is `a`."""
+    # Two kernels spell their lookups alike, but a remembered one would read the other's tensors.
+    is_plain = isinstance(dim, int) or dim.is_plain
+    return (_remembered_floor_div if is_plain else _floor_div)(dim, divisor)
+
+
+def _floor_div(dim: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int):
         if isinstance(dim, int) or divisor == 0:
             return dim // divisor if divisor else 0
@@ -373,6 +383,9 @@ def floor_div(dim: Dim, divisor: Dim) -> Dim:
     if isinstance(inner, Binary) and inner.op == "div" and isinstance(inner.right, int):
         return quotient + floor_div(inner.left, inner.right * divisor)
     return quotient + Binary("div", rest, divisor).dim
+
+
+_remembered_floor_div = lru_cache(maxsize=1 << 16)(_floor_div)
 
 
 def ceil_div(dim: Dim, divisor: Dim) -> Dim:

@@ -11,7 +11,7 @@ from kiln.compiler.ir.expr.nodes import Expr, Load, Lookup, lookup
 
 def looks_up(dim: Dim) -> bool:
     """Whether an index depends on data."""
-    return any(isinstance(atom, Lookup) for atom in dims.atoms_in(dim))
+    return isinstance(dim, dims.Term) and not dim.is_plain
 
 
 def rewrite(expr: Expr, on_load: Callable[[Load], Expr]) -> Expr:
