@@ -1,16 +1,10 @@
 # KILN_POSTGRES_PASSWORD=... KILN_API_KEYS=owner:key docker compose up --build
-# Further KILN_* and AWS_* settings go in kiln.env. docs/deployment.md lists them.
+# KILN_* and AWS_* settings go in kiln.env. docs/deployment.md lists them.
 name: kiln
 
-x-settings: &settings
-  KILN_BROKER_URL: redis://redis:6379/0
-  KILN_DATABASE_URL: postgresql+psycopg://kiln@postgres:5432/kiln
-  KILN_STORAGE_URL: ${KILN_STORAGE_URL:-file:///var/lib/kiln/blobs}
-  # Kept out of the URL, where it would need escaping.
-  PGPASSWORD: ${KILN_POSTGRES_PASSWORD:?Set KILN_POSTGRES_PASSWORD to a password of your choice}
-
 x-kiln: &kiln
-  env_file: [{ path: kiln.env, required: false }]
+  # The last file wins. Kiln's services have no `environment`, which would win over them all.
+  env_file: [docker/defaults.env, &own { path: kiln.env, required: false }]
   depends_on:
     postgres: { condition: service_healthy }
     redis: { condition: service_healthy }
@@ -24,7 +18,6 @@ x-kiln: &kiln
 x-worker: &worker
   <<: *kiln
   command: [kiln, worker]
-  environment: *settings
   volumes: ["blobs:/var/lib/kiln/blobs", "cache:/var/cache/kiln"]
   # A file's age, since starting Python for each check would disturb the timing of models.
   healthcheck:
@@ -37,9 +30,7 @@ services:
     <<: *kiln
     build: { context: ., dockerfile: docker/Dockerfile, target: api }
     command: [kiln, api, --host, 0.0.0.0, --port, "8000"]
-    environment:
-      <<: *settings
-      KILN_API_KEYS: ${KILN_API_KEYS:?Set KILN_API_KEYS to one or more pairs of owner and key}
+    env_file: [docker/defaults.env, docker/api.env, *own]
     # Keys cross plain HTTP in the clear. Reach it from other hosts through a proxy that adds TLS.
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["blobs:/var/lib/kiln/blobs"]
