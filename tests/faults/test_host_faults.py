@@ -23,12 +23,14 @@ REQUEST = CompileRequest.parse(HINTS, None, {"keep": "all"})
 
 def test_every_file_in_the_cache_may_be_emptied(model, tmp_path):
     command = [*KILN, "compile", model, "--shapes", HINTS, "--keep", "all", "-o", tmp_path / "out"]
+    (users := tmp_path / "cache/zig/lib").mkdir(parents=True)
     for _ in range(2):
         subprocess.run(command, env=os.environ | {"KILN_CACHE_DIR": str(tmp_path / "cache")}, check=True)
         assert_compiled_and_right(tmp_path / "out")
         for path in (tmp_path / "cache").rglob("*"):
             if path.is_file() and path.suffix in (".o", ".a", ".so"):
                 path.write_bytes(b"")
+    assert users.exists()
 
 
 def test_a_full_cache_disk_is_named_and_no_node_is_blamed(model, tmp_path, monkeypatch):

@@ -52,8 +52,8 @@ def _mending_cache(target: Target, arguments: Sequence[str | Path], cwd: Path | 
     except CompileError:
         with tempfile.TemporaryDirectory() as fresh:
             zig_cc(target, arguments, cwd, Path(fresh))
-        for folder in _zig_cache().glob("*"):
-            shutil.rmtree(folder, ignore_errors=True)
+        for name in ("b", "h", "o", "z"):  # zig's own. KILN_CACHE_DIR may hold a user's `zig` too.
+            shutil.rmtree(_zig_cache() / name, ignore_errors=True)
 
 
 def _host_objects(target: Target) -> list[Path]:
