@@ -16,6 +16,7 @@ import yaml
 from sqlalchemy import text
 
 from kiln.spec.settings import Settings
+from kiln.store.blobs import STAMP
 from kiln.store.database import open_database
 from tests.support.servers import free_port, not_installed, postgres_programs, private_postgres
 from tests.support.service import (
@@ -30,6 +31,7 @@ from tests.support.service import (
 
 ROOT = Path(__file__).parents[1]
 OPERATOR = {"KILN_POSTGRES_PASSWORD": "p@ss/w:rd #1", "KILN_API_KEYS": "team:key-of-the-team"}
+EVERY_SETTING = "PGPASSWORD=mine\n" + "".join(f"KILN_{name.upper()}=mine\n" for name in Settings.model_fields)
 
 
 def rewritten(value, rewrite):
@@ -40,14 +42,28 @@ def rewritten(value, rewrite):
     return rewrite(value) if isinstance(value, str) else value
 
 
-def compose_services():
+def compose_services(kiln_env=""):
     def interpolate(value):
-        return re.sub(r"\$\{(\w+):(?:-(.*)|\?.*)\}", lambda match: OPERATOR.get(match[1], match[2]), value)
+        return re.sub(r"\$\{(\w+)(?::-(.*)|:\?.*)?\}", lambda match: OPERATOR.get(match[1], match[2]), value)
 
-    return rewritten(yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"], interpolate)
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    own = {"path": "kiln.env", "required": False}
+    for service in services.values():
+        texts = [
+            kiln_env if file == own else (ROOT / file).read_text() for file in service.get("env_file", ())
+        ]
+        if from_files := dict(re.findall(r"^(\w+)=(.*)", "\n".join(texts), re.M)):
+            service["environment"] = from_files | service.get("environment", {})
+    return rewritten(services, interpolate)
 
 
-def test_compose_reads_the_file_as_these_tests_do(tmp_path):
+def test_every_setting_in_kiln_env_wins():
+    for name in ("api", "worker", "gpu-worker"):
+        assert set(compose_services(EVERY_SETTING)[name]["environment"].values()) == {"mine"}
+
+
+@pytest.mark.parametrize("kiln_env", ["", EVERY_SETTING], ids=["alone", "with kiln.env"])
+def test_compose_reads_the_file_as_these_tests_do(tmp_path, kiln_env):
     def is_current(command):  # Compose 1 predates the file's syntax.
         version = subprocess.run([*command, "version", "--short"], capture_output=True, text=True)
         return version.returncode == 0 and not version.stdout.startswith("1.")
@@ -59,6 +75,9 @@ def test_compose_reads_the_file_as_these_tests_do(tmp_path):
     if not compose:
         pytest.skip("Docker Compose is not installed")
     shutil.copy(ROOT / "docker-compose.yml", tmp_path)  # Away from a developer's kiln.env.
+    shutil.copytree(ROOT / "docker", tmp_path / "docker")
+    if kiln_env:
+        (tmp_path / "kiln.env").write_text(kiln_env)
 
     def config(*flags):
         command = [*compose, *flags, "config", "--format", "json"]
@@ -68,7 +87,7 @@ def test_compose_reads_the_file_as_these_tests_do(tmp_path):
 
     assert set(config()) == {"api", "worker", "redis", "postgres"}
     theirs = config("--profile", "gpu")
-    for name, ours in compose_services().items():
+    for name, ours in compose_services(kiln_env).items():
         assert theirs[name]["healthcheck"]["test"] == ours["healthcheck"]["test"]
         for field in ("command", "environment"):
             assert theirs[name].get(field) == ours.get(field)
@@ -129,7 +148,7 @@ def test_the_compose_files_commands_compile_a_model(model, tmp_path):
         assert http.get("/jobs").status_code == 401
         http.headers["Authorization"] = "Bearer key-of-the-team"
         assert_job_gives_right_artifact(http, submit(http, model), tmp_path)
-    assert list((tmp_path / "blobs").iterdir())
+    assert list((tmp_path / "blobs").glob("??/*"))
     assert not list(tmp_path.rglob("*.db"))
 
 
@@ -153,7 +172,9 @@ def test_a_job_runs_over_redis_postgresql_and_s3(redis_url, postgres, s3, bucket
         assert http.get(f"{location}/report").json()["summary"] == job["summary"]
 
         def blobs():
-            return [name for name in s3.names(bucket) if not name.startswith("kiln/kernels/")]
+            return [
+                name for name in s3.names(bucket) if not name.startswith(("kiln/kernels/", f"kiln/{STAMP}"))
+            ]
 
         assert len(blobs()) == 4
         assert http.delete(location).is_success

@@ -13,7 +13,19 @@ import kiln
 from kiln.artifact import read_manifest
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.spec.report import Summary
-from tests.support.service import HINTS, KILN, PIXELS, assert_compiled_and_right, finish, save_model, serving
+from kiln.spec.settings import Settings, SettingsError
+from kiln.store import Store
+from tests.support.service import (
+    HINTS,
+    KILN,
+    PIXELS,
+    assert_compiled_and_right,
+    eventually,
+    finish,
+    running,
+    save_model,
+    serving,
+)
 
 pytestmark = pytest.mark.install
 
@@ -40,6 +52,13 @@ def test_its_data_folder_and_its_artifacts(tmp_path, release, options):
         done = finish(http, posted.headers["location"])
         log = http.get(f"/jobs/{done['id']}/log").text
         waiting = http.post("/compile", files=files, data={"target": "cuda-sm_90"}).json()
+    data = tmp_path / "kiln-data"
+    with running([*KILN, "worker"], tmp_path / "killed.log", **old) as worker:
+        (left_behind,) = eventually(lambda: list(data.glob("scratch/worker-*/lock")), 120)
+        worker.kill()
+    backup, stored = (data / "jobs.db").read_bytes(), set(data.glob("blobs/*/**/*"))
+    with pytest.raises(SettingsError, match="is refused"):
+        Store.open(Settings(data_dir=tmp_path / "stray", storage_url=str(data / "blobs")))
 
     with (
         serving([*KILN, "serve"], tmp_path / "new.log") as (_, http),
@@ -55,6 +74,10 @@ def test_its_data_folder_and_its_artifacts(tmp_path, release, options):
         again = http.post("/compile", files={"source_job": (None, job.id), "source_samples": (None, "all")})
         client.job(again.json()["id"]).wait()
         folder = job.download(tmp_path / "out")
+    assert stored <= set(data.rglob("*")) and not left_behind.parent.exists()
+    assert [path for path in (data, *data.rglob("*")) if path.stat().st_mode & 0o007] == []
+    (data / "jobs.db").write_bytes(backup)
+    assert Store.open(Settings(data_dir=data)).blobs.writable()
     assert read_manifest(folder).format_version == 1  # So it is the release that wrote it.
     assert_compiled_and_right(folder)
     assert verify_artifact(folder, baseline=model).values == "match"

@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": ("service_commands", "serve", "Run the HTTP API, the web page and one worker."),
     "api": ("service_commands", "api", "Run the HTTP API and the web page alone."),
     "worker": ("service_commands", "worker", "Run one worker alone."),
+    "adopt": ("service_commands", "adopt", "Give the service's blob store to another database."),
 }
 
 

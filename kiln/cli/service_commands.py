@@ -1,4 +1,4 @@
-"""`kiln serve`, and its two halves."""
+"""`kiln serve`, its two halves, and `kiln adopt`."""
 
 import signal
 import sys
@@ -20,6 +20,7 @@ DataDir = Annotated[
     Path | None,
     typer.Option(file_okay=False, help="Where jobs and files are kept.", show_default="kiln-data"),
 ]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask before giving up another database's blobs.")]
 
 
 def serve(host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
@@ -50,6 +51,25 @@ def worker(data_dir: DataDir = None) -> None:
     from kiln_worker.app import run_worker
 
     run_worker(_start(data_dir=data_dir))
+
+
+def adopt(data_dir: DataDir = None, yes: Yes = False) -> None:
+    """Give the blob store of KILN_STORAGE_URL to the database of KILN_DATABASE_URL, whoever had it."""
+    from kiln.spec.settings import Settings
+    from kiln.store import Store
+
+    settings = Settings.load(data_dir=data_dir)
+    log_to_stderr(settings.log_format)
+    store = Store.connect(settings)
+    census = store.ownership.census()
+    typer.echo(
+        f"The database {store.ownership.database} names {census.named} blobs in {store.blobs.place}, "
+        f"and {census.missing} that are missing."
+    )
+    if census.unnamed and not yes:
+        hours = store.ownership.sparing_seconds / 3600
+        typer.confirm(f"The other {census.unnamed} would be removed in {hours:g} hours. Go on?", abort=True)
+    store.ownership.adopt(census)
 
 
 def _start(**flags: object) -> "Settings":

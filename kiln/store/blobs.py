@@ -6,11 +6,14 @@ Every failure is an OSError, whatever the place.
 
 import errno
 import hashlib
+import logging
+import math
 import re
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,9 +21,15 @@ from typing import Protocol
 CHUNK_BYTES = 2**20
 # Each release of the compiler starts a new set of packs, and nothing else would remove the old ones.
 KERNEL_PACK_SECONDS = 30 * 24 * 3600
+# An upload's first file is named by no row until its last has arrived.
+ORPHAN_GRACE_SECONDS = 24 * 3600
+STAMP = "kiln-stamp"
 
-_BLOB_NAME = re.compile(r"[0-9a-f]{2}/([0-9a-f]{32})")
-_PACK_NAME = re.compile(r"kernels/[^/]+/([^/]+\.zip)")
+# Files with other names are not ours.
+_BLOB_NAME = re.compile(r"([0-9a-f]{2})/(?P<key>\1[0-9a-f]{30})")
+_PACK_NAME = re.compile(r"kernels/[0-9a-f]{16}/([0-9a-f]{32}\.zip)")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,13 @@ def name_of(key: str) -> str:
 
 
 class Blobs(ABC):
+    def __init__(self, place: str) -> None:
+        self.place = place
+        # Raises unless the store is this database's. It runs before every change, and before any trust.
+        self.guard: Callable[[], object] = _go_on
+
     def writer(self) -> BlobWriter:
+        self.guard()
         key = uuid.uuid4().hex
         return BlobWriter(key, self._create(name_of(key)))
 
@@ -106,6 +121,7 @@ class Blobs(ABC):
         except (FileNotFoundError, NotADirectoryError) as error:
             if not self.is_there():  # The whole bucket or mount is gone, and may come back.
                 raise
+            self.guard()
             raise LostBlobError(errno.ENOENT, "it is missing") from error
         if start or end not in (None, blob.size):
             yield from chunks
@@ -130,32 +146,69 @@ class Blobs(ABC):
                 check()
 
     def delete(self, key: str) -> None:
-        self._delete(name_of(key))
+        self._remove(name_of(key), "no job names it")
+
+    def keys(self) -> Iterator[str]:
+        return self.newer_than(math.inf)
 
     def older_than(self, seconds: float) -> Iterator[str]:
-        """The keys of blobs last written that long ago. Files with other names are not ours."""
-        return (match[1] for match in self._find("", _BLOB_NAME, seconds))
+        """The keys of blobs last written that long ago."""
+        return (match["key"] for match, age in self._find("", _BLOB_NAME) if age > seconds)
+
+    def newer_than(self, seconds: float) -> Iterator[str]:
+        return (match["key"] for match, age in self._find("", _BLOB_NAME) if age <= seconds)
+
+    def stamp(self) -> str | None:
+        try:
+            return b"".join(self._read(STAMP, 0, None)).decode(errors="replace").strip()
+        except FileNotFoundError:
+            return None
+
+    def write_stamp(self, identity: str, *, replaces: bool) -> None:
+        """Unless it `replaces`, one of several writers wins, and the others get FileExistsError."""
+        content = f"{identity}\n".encode()
+        try:
+            self._put_stamp(content, replaces=replaces)
+        except OSError:
+            if replaces:
+                raise
+            if self.stamp() is not None:
+                raise FileExistsError from None
+            # Some mounts have no hard links, and some servers no conditional writes. There the last writer
+            # wins, and the others' guards stop them.
+            self._put_stamp(content, replaces=True)
+
+    def has_kernel_packs(self) -> bool:
+        return any(self._find("kernels", _PACK_NAME))
 
     def kernel_packs(self, compiler: str) -> list[str]:
         """The archives of cached kernels that workers with this version of the compiler have shared."""
-        names = (name for name, _ in self._list(f"kernels/{compiler}"))
-        return sorted(match[1] for name in names if (match := _PACK_NAME.fullmatch(name)))
+        self.guard()
+        return sorted(match[1] for match, _ in self._find(f"kernels/{compiler}", _PACK_NAME))
 
     def fetch_kernel_pack(self, compiler: str, name: str, destination: Path) -> None:
         self._download(f"kernels/{compiler}/{name}", destination)
 
     def put_kernel_pack(self, compiler: str, source: Path) -> None:
+        self.guard()
         self._publish(f"kernels/{compiler}/{source.name}", source)
 
     def expire_kernel_packs(self, seconds: float = KERNEL_PACK_SECONDS) -> None:
-        for match in self._find("kernels", _PACK_NAME, seconds):
-            self._delete(match[0])
+        for match, age in self._find("kernels", _PACK_NAME):
+            if age > seconds:
+                self._remove(match[0], "it has expired")
 
-    def _find(self, prefix: str, pattern: re.Pattern[str], seconds: float) -> Iterator[re.Match[str]]:
-        cutoff = time.time() - seconds
+    def _remove(self, name: str, why: str) -> None:
+        self.guard()
+        self._delete(name)
+        logger.info("Removed %s from the blob store: %s", name, why)
+
+    def _find(self, prefix: str, pattern: re.Pattern[str]) -> Iterator[tuple[re.Match[str], float]]:
+        """Each with its age in seconds."""
+        now = time.time()
         for name, written_at in self._list(prefix):
-            if written_at < cutoff and (match := pattern.fullmatch(name)):
-                yield match
+            if match := pattern.fullmatch(name):
+                yield match, now - written_at
 
     def _download(self, name: str, destination: Path) -> None:
         chunks = self._read(name, 0, None)
@@ -163,20 +216,31 @@ class Blobs(ABC):
         with destination.open("wb") as file:
             file.writelines(chunks)
 
-    @abstractmethod
     def writable(self) -> bool:
         """A quick check for readiness."""
-
-    def is_there(self) -> bool:
-        """Whether the place exists and answers, even if it is full."""
-        return self.writable()
+        with suppress(OSError):
+            if self.is_there():
+                self.guard()
+                return self._has_room()
+        return False
 
     def takes_writes(self) -> bool:
         """As `writable`, and as quick, but it may write to be sure."""
         return self.writable()
 
     @abstractmethod
+    def is_there(self) -> bool:
+        """Whether the place exists and answers, even if it is full."""
+
+    def _has_room(self) -> bool:
+        return True
+
+    @abstractmethod
     def _create(self, name: str) -> Sink: ...
+
+    @abstractmethod
+    def _put_stamp(self, content: bytes, *, replaces: bool) -> None:
+        """Whole or not at all. Unless it `replaces`, it fails where there is one."""
 
     @abstractmethod
     def _publish(self, name: str, source: Path) -> None:

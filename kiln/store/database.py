@@ -1,7 +1,9 @@
 """Opening the database, and the few things that SQLite and PostgreSQL spell differently."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from alembic import command
 from alembic.config import Config
@@ -13,6 +15,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from kiln.spec.settings import SettingsError
 from kiln.store import postgres
+from kiln.store.permissions import reserve_file, restrict_file
 
 _MIGRATION_LOCK = 0x6B696C6E  # "kiln"
 
@@ -37,6 +40,7 @@ def _now_in_postgresql(*_: Any, **__: Any) -> str:
 def open_database(url: str) -> Engine:
     """Connect, and bring the schema up to date. Any number of processes may do so at once."""
     try:
+        protect_sqlite(url)
         migrating = _create_engine(url, limits_waits=False)  # A migration takes as long as it takes.
         _migrate(migrating)
         migrating.dispose()
@@ -46,6 +50,20 @@ def open_database(url: str) -> Engine:
     except CommandError as error:
         raise SettingsError(f"A newer Kiln has upgraded this database. Upgrade Kiln. {error}") from error
     return _create_engine(url, limits_waits=True)
+
+
+def protect_sqlite(url: str) -> None:
+    """SQLite would let everyone read a new file. It gives a new journal the mode of its database."""
+    parts = make_url(url)
+    if parts.get_backend_name() != "sqlite" or not parts.database:
+        return
+    name = unquote(urlsplit(parts.database).path) if "uri" in parts.query else parts.database
+    if name != ":memory:":
+        path = Path(name).resolve()
+        with suppress(OSError):  # SQLite meets the same error, and its caller explains it.
+            reserve_file(path)
+            for suffix in ("", "-journal", "-wal", "-shm"):
+                restrict_file(Path(f"{path}{suffix}"))
 
 
 def is_away(error: DBAPIError) -> bool:

@@ -3,6 +3,8 @@
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -12,6 +14,8 @@ from kombu.transport import sqlalchemy as sql_transport
 from sqlalchemy import delete, make_url
 
 from kiln.spec.request import CompileRequest
+from kiln.store.database import protect_sqlite
+from kiln.store.permissions import reserve_file, restrict_file
 from kiln.store.workers import Announcement
 from kiln.target import CUDA
 
@@ -77,6 +81,13 @@ class SqliteTransport(sql_transport.Transport):  # type: ignore[misc]
 class Doorbell:
     def __init__(self, url: str) -> None:
         self._sqlite_file = make_url(url).database if url.startswith("sqlite:") else None
+        self._lock_file = Path(f"{self._sqlite_file}.lock")
+        if self._sqlite_file:
+            with suppress(OSError):  # Jobs are accepted without a broker.
+                self._lock_file.parent.mkdir(parents=True, exist_ok=True)
+                protect_sqlite(url)
+                reserve_file(self._lock_file)
+                restrict_file(self._lock_file)
         for name in _CELERY_VARIABLES:
             os.environ.pop(name, None)
         self.app = Celery("kiln", set_as_current=False)
@@ -97,7 +108,7 @@ class Doorbell:
     def declare(self, queues: Iterable[str]) -> None:
         """Create the queues. On SQLite, kombu's own first use of a table or a queue races with others'."""
         if self._sqlite_file:
-            with FileLock(f"{self._sqlite_file}.lock"), self.app.connection_for_write() as connection:
+            with FileLock(self._lock_file), self.app.connection_for_write() as connection:
                 for queue in queues:
                     self.app.amqp.queues[queue](connection.default_channel).declare()
 

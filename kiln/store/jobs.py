@@ -1,5 +1,6 @@
 """Creating, reading and removing job rows. `leases` has the changes of state that workers make."""
 
+import logging
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from sqlalchemy import (
     update,
 )
 
+from kiln.base.logs import about_job
 from kiln.spec.job import State
 from kiln.spec.request import CompileRequest
 from kiln.store.admission import Admission, admit, check_room
@@ -31,6 +33,8 @@ from kiln.store.files import JobFile, Role, attach_files
 from kiln.store.schema import job_files, job_logs, jobs
 
 ANONYMOUS = ""
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ _ROWS = (
     .outerjoin_from(jobs, _ARTIFACT, and_(_ARTIFACT.c.job_id == jobs.c.id, _ARTIFACT.c.role == Role.ARTIFACT))
 )
 _ROW = _ROWS.where(jobs.c.id == bindparam("id"))
+_EXPIRED = select(jobs.c.id).where(jobs.c.expires_at < Now())
 
 
 class Jobs:
@@ -234,16 +239,18 @@ class Jobs:
             rows = connection.execute(query.order_by(jobs.c.created_at).limit(limit))
             return [(row.id, row.queue) for row in rows]
 
+    def has_expired(self) -> bool:
+        return bool(self._rows(_EXPIRED.limit(1)))
+
     def remove_expired(self, limit: int) -> set[str]:
         """Remove jobs that are past their retention. Returns the blobs that they named."""
-        expired = select(jobs.c.id).where(jobs.c.expires_at < Now()).limit(limit)
         with self._engine.begin() as connection:
-            ids = connection.scalars(expired).all()
-            return _delete(connection, ids) if ids else set()
-
-    def names_blob(self, key: str) -> bool:
-        with self._engine.connect() as connection:
-            return connection.scalar(select(job_files.c.blob).where(job_files.c.blob == key)) is not None
+            ids = connection.scalars(_EXPIRED.limit(limit)).all()
+            keys = _delete(connection, ids) if ids else set()
+        for job_id in ids:
+            with about_job(job_id):
+                logger.info("Job %s has expired, and was removed", job_id)
+        return keys
 
 
 def _delete(connection: Connection, job_ids: Collection[str]) -> set[str]:

@@ -4,17 +4,18 @@ import errno
 import logging
 import queue
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
 from kiln.spec.settings import SettingsError
-from kiln.store.blobs import CHUNK_BYTES, Blobs, Sink
+from kiln.store.blobs import CHUNK_BYTES, STAMP, Blobs, Sink, name_of
 
 # S3 takes 10,000 parts, so a file may have 78 GiB. An upload holds about five parts in memory.
 PART_BYTES = 8 * 2**20
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 class S3Blobs(Blobs):
     def __init__(self, url: str) -> None:
+        super().__init__(url)
         try:
             # `timeout` covers a whole body, which a slow client may take hours to download.
             self._writing = _open(url, retries=6, timeout="24h", read_timeout="60s")
@@ -35,7 +37,7 @@ class S3Blobs(Blobs):
                 f"S3 cannot be set up. Check KILN_STORAGE_URL and the AWS_* variables. {_first_line(error)}"
             ) from error
 
-    def writable(self) -> bool:
+    def is_there(self) -> bool:
         # It only lists: a write for each probe would pile up in a bucket that keeps versions.
         with suppress(OSError), _as_os_errors():
             self._impatient.list_with_delimiter("ready")
@@ -43,10 +45,12 @@ class S3Blobs(Blobs):
         return False
 
     def takes_writes(self) -> bool:
-        with suppress(OSError), _as_os_errors():
-            self._impatient.put("probe", b"")
-            self._impatient.delete("probe")
-            return True
+        probe = name_of(uuid.uuid4().hex)  # It replaces nothing, and if it stays, it is swept as an orphan.
+        if self.writable():
+            with suppress(OSError), _as_os_errors():
+                self._impatient.put(probe, b"")
+                self._impatient.delete(probe)
+                return True
         return False
 
     def _create(self, name: str) -> Sink:
@@ -55,6 +59,10 @@ class S3Blobs(Blobs):
     def _publish(self, name: str, source: Path) -> None:
         with _as_os_errors():
             self._writing.put(name, source, chunk_size=PART_BYTES, max_concurrency=_PARTS_IN_FLIGHT)
+
+    def _put_stamp(self, content: bytes, *, replaces: bool) -> None:
+        with _as_os_errors():
+            self._bucket.put(STAMP, content, mode="overwrite" if replaces else "create")
 
     def _read(self, name: str, start: int, end: int | None) -> Iterator[bytes]:
         with _as_os_errors():
@@ -99,7 +107,9 @@ def _as_os_errors() -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise FileNotFoundError(errno.ENOENT, "No such object or bucket in S3") from error
-    except (BaseError, TimeoutError) as error:
+    except AlreadyExistsError as error:
+        raise FileExistsError(errno.EEXIST, "The object exists in S3") from error
+    except (BaseError, TimeoutError, NotImplementedError) as error:
         logger.warning("A request to S3 failed: %s", _first_line(error))
         raise OSError(errno.EIO, "S3 refused the request or did not answer") from error
 

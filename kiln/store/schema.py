@@ -105,3 +105,13 @@ workers = Table(
 turns = Table(
     "turns", metadata, Column("owner", Text, primary_key=True), Column("taken_at", Double, nullable=False)
 )
+
+# One row. `id` is the database's identity, and the stamp of its blob store.
+ownership = Table(
+    "ownership",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("has_store", Boolean, nullable=False),  # whether it has ever seen a store with that stamp
+    Column("tidied_at", Double, nullable=False),
+    Column("spares_until", Double, nullable=False),  # Until then, no search for orphans removes any.
+)

@@ -10,14 +10,13 @@ from sqlalchemy.exc import DBAPIError
 
 from kiln.spec.settings import Settings
 from kiln.store import Store
+from kiln.store.blobs import ORPHAN_GRACE_SECONDS
 
 _BATCH = 100
 _PARTING_SECONDS = 0.5
 _TIDY_SECONDS = 3600
 # Ringing often for a long backlog would only flood the broker with duplicates.
 _BACKLOG_RING_SECONDS = 600
-# An upload's first file is named by no row until its last has arrived.
-_ORPHAN_GRACE_SECONDS = 24 * 3600
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +30,9 @@ def sweep(store: Store, *, reap: bool = True) -> None:
 
 def expire(store: Store) -> None:
     """Remove expired jobs. Apart from the sweep, so that a frozen blob store holds up no lease."""
-    delete_unnamed(store, store.jobs.remove_expired(_BATCH))
+    if store.jobs.has_expired():
+        store.ownership.confirm()  # The rows may yet have to prove whose the store is.
+        delete_unnamed(store, store.jobs.remove_expired(_BATCH))
 
 
 def ring_again(store: Store, seconds: float, queues: Collection[str] | None = None) -> None:
@@ -44,13 +45,15 @@ def tidy(store: Store) -> None:
     """Remove what crashed processes left behind. This lists every blob, so it runs seldom."""
     store.workers.forget_dead()
     store.doorbell.drop_delivered()
+    store.ownership.reconfirm()
     store.blobs.expire_kernel_packs()
-    delete_unnamed(store, store.blobs.older_than(_ORPHAN_GRACE_SECONDS))
+    if store.ownership.begin_tidying(longest_pause=2 * _TIDY_SECONDS):
+        delete_unnamed(store, store.blobs.older_than(ORPHAN_GRACE_SECONDS))
 
 
 def delete_unnamed(store: Store, keys: Iterable[str]) -> None:
     for key in keys:
-        if not store.jobs.names_blob(key):
+        if store.ownership.disowns(key):
             store.blobs.delete(key)
 
 

@@ -77,6 +77,8 @@ async def get_readiness(service: CurrentService) -> Health:
     await run_in_threadpool(service.store.jobs.require_writable)
     with fail_after(_PROBING_SECONDS):  # Not among the threads of downloads, which may all be stuck.
         is_writable = await asyncio.wrap_future(detached(service.store.blobs.writable))
+    if not is_writable and (refusal := service.store.ownership.refusal):
+        raise KilnError(f"No job is accepted: {refusal.strerror}. The log says more.", code="unavailable")
     if not is_writable:
         raise KilnError(
             "The blob store cannot be written. Check KILN_STORAGE_URL, and its free space.",

@@ -41,6 +41,11 @@ def job_id(location):
     return location.rpartition("/")[2]
 
 
+def move_waiting_jobs(kiln, queue):
+    with kiln.engine.begin() as connection:
+        connection.execute(text("UPDATE jobs SET queue = :queue WHERE state = 'queued'"), {"queue": queue})
+
+
 def test_jobs_and_uploads_wait_for_s3_and_then_succeed(kiln, model):
     with without_workers(kiln):
         locations = [submit(kiln, model) for _ in range(12)]
@@ -145,8 +150,12 @@ def test_with_s3_frozen_the_rest_answers_and_deadlines_and_shutdown_hold(kiln, m
     done = assert_succeeded_once(kiln, submit(kiln, model))
     with without_workers(kiln):
         hasty, patient = submit(kiln, model, timeout_seconds=2), submit(kiln, model)
-        kiln.gate.process.send_signal(signal.SIGSTOP)
+        # A worker takes no job before it has seen the stamp, so these are out of its sight until then.
+        move_waiting_jobs(kiln, "nowhere")
         kiln.workers[0].start()
+        eventually(lambda: kiln.http.get("/targets").json()["targets"], PATIENCE)
+        kiln.gate.process.send_signal(signal.SIGSTOP)
+        move_waiting_jobs(kiln, "kiln.cpu")
         with ExitStack() as stack:
             for number in range(90):
                 caller = stack.enter_context(socket.create_connection(("127.0.0.1", kiln.http.base_url.port)))

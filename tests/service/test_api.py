@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from pathlib import Path
 
 import httpx2
@@ -10,6 +11,7 @@ import pytest
 from kiln.spec.options import Options
 from kiln.spec.report import Report, Summary
 from kiln.spec.request import CompileRequest
+from kiln.store.blobs import STAMP
 from kiln.store.files import JobFile, Role
 from kiln.store.workers import Announcement
 from kiln_service.problems import CODES
@@ -22,7 +24,7 @@ def text(name, value):
 
 
 def stored_files(settings):
-    return [path for path in settings.storage.rglob("*") if path.is_file()]
+    return [path for path in settings.storage.rglob("*") if path.is_file() and path.name != STAMP]
 
 
 def test_parts_in_any_order_and_any_chunks_are_stored(api, store):
@@ -144,7 +146,7 @@ def test_an_artifact_has_ranges_a_head_and_its_hash_as_etag(api, store, model):
 
 def test_without_its_blob_folder_the_service_is_alive_but_not_ready(api, settings):
     assert api.get("/readyz").status_code == 200
-    settings.storage.rmdir()
+    shutil.rmtree(settings.storage)
     assert api.get("/healthz").status_code == 200
     assert_problem(api.get("/readyz"), 503, "unavailable")
     assert_problem(api.post("/compile", files=[MODEL]), 507, "storage_failed")

@@ -169,7 +169,7 @@ def test_tidying_removes_only_old_blobs_that_no_job_names(store, settings, job, 
     for path in (named, orphan, foreign):
         os.utime(path, (0, 0))
     tidy(store)
-    assert {path for path in settings.storage.rglob("*") if path.is_file()} == {named, arriving, foreign}
+    assert set(settings.storage.glob("*/*")) == {named, arriving, foreign}
 
 
 def test_a_blob_is_hashed_on_the_way(store, model):

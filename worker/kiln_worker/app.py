@@ -23,6 +23,7 @@ from kiln.runner.supervisor import Supervisor
 from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.doorbell import TASK, queues_of
+from kiln.store.permissions import reserve_file
 from kiln.store.sweeper import repeating, ring_again, sweeping
 from kiln.store.workers import Announcement
 from kiln.target import (
@@ -131,7 +132,7 @@ class _Worker:
         self._settings = settings
         self._announcement = announcement
         self._supervisor = supervisor
-        self._health = Health(scratch, store.blobs)
+        self._health = Health(scratch, store)
         self._queues = queues_of(announcement)
         self._stopping = threading.Event()
         self._attempts = Attempts(store, settings, supervisor, self._health, scratch, self._stopping)
@@ -187,7 +188,7 @@ class _Worker:
         self._busy = True
         try:
             while not self._stopping.is_set():
-                if self._health.problem or self._health.examine(with_blobs=False):
+                if self._health.examine_before_a_job():
                     self._wait_until_well()
                 elif (first := leases.first_in_line(job_id, self._queues)) is None:
                     return
@@ -210,7 +211,8 @@ class _Worker:
     def _announce(self) -> None:
         self._store.workers.announce(replace(self._announcement, problem=self._health.problem))
         with suppress(OSError):  # A container's health check reads its age.
-            (self._settings.data_dir / "worker-alive").touch()
+            reserve_file(alive := self._settings.data_dir / "worker-alive")
+            alive.touch()
 
     def _ring_if_idle(self) -> None:
         """If a job waits while a worker that could take it is idle, its message was lost."""
