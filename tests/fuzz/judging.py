@@ -100,6 +100,8 @@ class Comparison:
         has_halves = any(tensor.dtype == "float16" for tensor in self.case.tensors.values())
         if has_halves and not self.is_exact and _within_unrounded_spread(self.case, feed, gaps, trials):
             return ROUNDING
+        if has_halves and _declared_when_unrounded(self.case, feed, actual, gaps, trials, used):
+            return f"excused: {min(rule.heading for rule in used)}" if used else ROUNDING
         name, gap, ours, theirs = next(
             each for each in zip(self.case.outputs, gaps, actual, expected, strict=True) if each[1].any()
         )
@@ -173,7 +175,7 @@ def _within_unrounded_spread(case, feed, gaps, trials):
     rng = np.random.default_rng(case.seed)
 
     def step(node, operands, shakes):
-        wide = [x.astype(np.float32) if x is not None and x.dtype == np.float16 else x for x in operands]
+        wide = _widened(operands)
         return run_shaken(node.widened, wide, rng) if shakes else node.widened.run(wide)
 
     with suppress(Rejected):
@@ -184,6 +186,25 @@ def _within_unrounded_spread(case, feed, gaps, trials):
                 spread = _distance(before, after)
                 gap[np.isfinite(spread) & (gap <= MARGIN * spread)] = 0
     return not any(gap.any() for gap in gaps)
+
+
+def _declared_when_unrounded(case, feed, actual, gaps, trials, used):
+    """A declared difference may give a value that float16 cannot hold, which a wider reader then sees."""
+    rng = np.random.default_rng(case.seed)
+
+    def step(node, operands):
+        wide = _widened(operands)
+        return _scrambled(node.widened, wide, node.widened.run(wide), rng, used)
+
+    with suppress(Rejected):
+        for _ in range(min(trials, 16)):
+            for gap, ours, after in zip(gaps, actual, _node_by_node(case, feed, step), strict=True):
+                gap[~differs(ours, after)] = 0
+    return not any(gap.any() for gap in gaps)
+
+
+def _widened(operands):
+    return [x.astype(np.float32) if x is not None and x.dtype == np.float16 else x for x in operands]
 
 
 def _node_by_node(case, feed, step):

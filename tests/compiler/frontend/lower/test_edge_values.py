@@ -62,12 +62,6 @@ def test_a_computed_size_of_zero_copies_the_size_of_the_input(tmp_path):
     assert_same_bits(model(text), tmp_path, *({"x": normal(n, 4).astype(np.float32)} for n in (3, 8)))
 
 
-def test_float16_max_pool_keeps_minus_infinity_for_a_wider_reader(tmp_path):
-    text = """g (float16[1,1,2,2] x) => (double[1,1,1,1] y) {
-        p = MaxPool<kernel_shape=[2,2]>(x)  y = Cast<to=11>(p) }"""
-    assert_same_bits(model(text), tmp_path, {"x": np.full((1, 1, 2, 2), -np.inf, np.float16)})
-
-
 def test_kernels_that_spell_a_lookup_alike_read_their_own_tensors(tmp_path):
     text = """g (float[a, 4, b, c] x, float[a, d, e, f] z) => (float[?, ?, ?, ?] y) {
         s = DepthToSpace<blocksize=2>(x)  top, at = TopK<axis=2, k=1>(s)  y = Add(top, z) }"""

@@ -80,7 +80,7 @@ def max_pool(b: ProgramBuilder, op: Operation, *, storage_order: int = 0) -> lis
         return [b.compute(op.shape, lambda i: if_less(0, pool.count(i), largest[i], lowest.astype(x.dtype)))]
     if not op.wants(1):
         is_scanned = storage_order or len(op.node.outputs) > 1
-        return [largest if is_scanned else _at_least_lowest(b, op, largest)]
+        return [largest if is_scanned else _at_least_lowest(b, largest)]
     spatial = x.shape[2:]
     area = dims.product(spatial)
 
@@ -105,9 +105,9 @@ def max_pool(b: ProgramBuilder, op: Operation, *, storage_order: int = 0) -> lis
     return [values, b.compute(op.shape, position)]
 
 
-def _at_least_lowest(b: ProgramBuilder, op: Operation, largest: Tensor) -> Tensor:
+def _at_least_lowest(b: ProgramBuilder, largest: Tensor) -> Tensor:
     """ORT's float32 kernels start from the lowest finite value, which a window masked with -inf keeps."""
-    if op.dtype != "float32":
+    if largest.dtype != "float32":
         return largest
     lowest, _ = finite_range(largest.dtype)
     return b.map(lambda x: select(x < lowest, lowest, x), largest)
@@ -156,7 +156,7 @@ def global_average_pool(b: ProgramBuilder, op: Operation) -> Tensor:
 @rule("GlobalMaxPool", dtypes=FLOATS)
 def global_max_pool(b: ProgramBuilder, op: Operation) -> Tensor:
     x = op.tensor(0)
-    return _at_least_lowest(b, op, b.reduce_axes("max", x.shape, _spatial_axes(b, x), x.__getitem__))
+    return _at_least_lowest(b, b.reduce_axes("max", x.shape, _spatial_axes(b, x), x.__getitem__))
 
 
 @rule("GlobalLpPool", since=2, dtypes=FLOATS)
