@@ -34,14 +34,40 @@ RELEASES = {"fb37557": {"keep": "all"}, "a428a8f": {"keep": "all", "run_timeout_
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(("release", "options"), RELEASES.items(), ids=RELEASES)
-def test_its_data_folder_and_its_artifacts(tmp_path, release, options):
+def environment_of(release, folder):
     archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
         pytest.skip("this checkout lacks the history")
-    (source := tmp_path / "release").mkdir()
+    (source := folder / "release").mkdir()
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
-    old = {"PYTHONPATH": os.pathsep.join(str(source / part) for part in ("", "service", "worker"))}
+    return {"PYTHONPATH": os.pathsep.join(str(source / part) for part in ("", "service", "worker"))}
+
+
+def test_its_compiled_folder(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    save_model(source, "weights.bin")
+    np.savez(source / "real.npz", pixels=PIXELS)
+    (source / "tokenizer.json").write_text("{}")
+    (source / "genai_config.json").write_text('{"model": {"decoder": {"filename": "dense.onnx"}}}')
+    command, out = [*KILN, "compile", "source", "--shapes", HINTS, "--keep", "all"], tmp_path / "out"
+    subprocess.run(command, cwd=tmp_path, env=os.environ | environment_of("a428a8f", tmp_path), check=True)
+    assert (out / "real.npz").exists()  # So it is the release that wrote it.
+    verified = subprocess.check_output([*KILN, "verify", out, "--baseline", source, "--json"])
+    assert json.loads(verified)["models"]["dense.onnx"]["values"] == "match"
+    subprocess.run([sys.executable, "-c", "import kiln; kiln.load('out')"], cwd=tmp_path, check=True)
+
+    (out / "tokenizer.json").write_text("[]")
+    with pytest.raises(kiln.KilnError, match=r"tokenizer\.json differs from the original's"):
+        kiln.compile(source, output=out)
+    (out / "tokenizer.json").write_text("{}")
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert not (out / "real.npz").exists()
+    subprocess.run([*KILN, "verify", out], check=True)
+
+
+@pytest.mark.parametrize(("release", "options"), RELEASES.items(), ids=RELEASES)
+def test_its_data_folder_and_its_artifacts(tmp_path, release, options):
+    old = environment_of(release, tmp_path)
     model = save_model(tmp_path, "weights.bin")
     np.savez(tmp_path / "real.npz", pixels=PIXELS)
     parts = {"model": model, "data": tmp_path / "weights.bin", "samples": tmp_path / "real.npz"}

@@ -1,7 +1,9 @@
-"""The artifact on disk: its file names, its manifest, and the zip that it travels in."""
+"""The artifact on disk: its file names, its manifest, the zip that it travels in, and installing it."""
 
-from kiln.artifact.archive import pack, unpack
-from kiln.artifact.installing import install, installed_files, move_in, require_free, require_room, staging
+from kiln.artifact.archive import pack, unpack, unpack_into
+from kiln.artifact.checksums import Checksum, FileName, Listing, folders_of, holds, require_unedited
+from kiln.artifact.installing import install, install_from, require_room
+from kiln.artifact.journal import is_half_replaced, require_whole
 from kiln.artifact.layout import (
     DATA_FILE,
     DEFAULT_NAME,
@@ -12,6 +14,7 @@ from kiln.artifact.layout import (
     REPORT_FILE,
     TRITON_FILE,
     TVM_MODULE_FILE,
+    USUAL_FILES,
     Artifact,
     artifacts_in,
     locate,
@@ -19,16 +22,19 @@ from kiln.artifact.layout import (
 )
 from kiln.artifact.manifest import (
     FORMAT_VERSION,
-    Checksum,
-    FileName,
     HostRequirements,
     Manifest,
     ShapeRange,
+    all_files,
     files_in,
+    manifests_in,
     read_manifest,
     verify_checksums,
     write_manifest,
 )
+from kiln.artifact.output_folder import OutputFolder, taking_turn
+from kiln.artifact.ownership import Earlier, files_of, identity, make_way
+from kiln.artifact.renaming import free_names, move_beside
 
 __all__ = [
     "DATA_FILE",
@@ -41,25 +47,40 @@ __all__ = [
     "REPORT_FILE",
     "TRITON_FILE",
     "TVM_MODULE_FILE",
+    "USUAL_FILES",
     "Artifact",
     "Checksum",
+    "Earlier",
     "FileName",
     "HostRequirements",
+    "Listing",
     "Manifest",
+    "OutputFolder",
     "ShapeRange",
+    "all_files",
     "artifacts_in",
     "files_in",
+    "files_of",
+    "folders_of",
+    "free_names",
+    "holds",
+    "identity",
     "install",
-    "installed_files",
+    "install_from",
+    "is_half_replaced",
     "locate",
-    "move_in",
+    "make_way",
+    "manifests_in",
+    "move_beside",
     "named",
     "pack",
     "read_manifest",
-    "require_free",
     "require_room",
-    "staging",
+    "require_unedited",
+    "require_whole",
+    "taking_turn",
     "unpack",
+    "unpack_into",
     "verify_checksums",
     "write_manifest",
 ]

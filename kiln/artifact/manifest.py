@@ -1,14 +1,23 @@
 """The manifest: an artifact's files with their checksums, and what a host needs to run it."""
 
-import hashlib
 from collections.abc import Container, Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from kiln.artifact.layout import DEFAULT_NAME, HOOK_FILE, MANIFEST_FILE, Artifact, artifacts_in, named
+from kiln.artifact.checksums import Checksum, FileName, Listing
+from kiln.artifact.journal import require_whole
+from kiln.artifact.layout import (
+    DEFAULT_NAME,
+    HOOK_FILE,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    Artifact,
+    artifacts_in,
+    named,
+)
 from kiln.base.errors import ArtifactError, quote
 from kiln.base.file_names import is_artifact_name
 from kiln.spec.report import Record
@@ -25,25 +34,7 @@ def _artifact_name(name: str) -> str:
     return name
 
 
-def _inside(name: str) -> str:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
-        raise ValueError("a file's name must lie inside the artifact")
-    return name
-
-
-FileName = Annotated[str, AfterValidator(_inside)]
 _CudaVersion = Annotated[str, Field(pattern=r"^[0-9]{1,4}\.[0-9]{1,4}$")]
-
-
-class Checksum(Record):
-    size: int
-    sha256: str
-
-    @classmethod
-    def of(cls, path: Path) -> "Checksum":
-        with path.open("rb") as file:
-            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
 
 
 class HostRequirements(Record):
@@ -77,7 +68,7 @@ class ShapeRange(Record):
     multiple: int = 1
 
 
-class Manifest(Record):
+class Manifest(Listing):
     format_version: int = FORMAT_VERSION
     name: Annotated[str, AfterValidator(_artifact_name)] = DEFAULT_NAME
     files: dict[FileName, Checksum]
@@ -109,24 +100,29 @@ def write_manifest(
         requires=requires,
         shape_ranges=dict(shape_ranges or {}),
     )
-    (directory / own).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    manifest.write(directory / own)
     return manifest
 
 
 def read_manifest(directory: Path, name: str = DEFAULT_NAME) -> Manifest:
-    try:
-        return parse_manifest((Artifact(directory, name) / MANIFEST_FILE).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    if not (path := Artifact(directory, name) / MANIFEST_FILE).is_file():
         raise ArtifactError(
-            f"{directory} has no {named(MANIFEST_FILE, name)}. Give the folder that an artifact was "
-            "unpacked into."
-        ) from None
+            f"{directory} has no {path.name}. Give the folder that an artifact was unpacked into."
+        )
+    return parse_manifest(path.read_bytes())
+
+
+def all_files(where: Artifact) -> dict[str, Checksum]:
+    """Those that the manifest lists, and then the manifest."""
+    own = where / MANIFEST_FILE
+    return {**read_manifest(where.directory, where.name).files, own.name: Checksum.of(own)}
 
 
 def verify_checksums(
     directory: Path, name: str = DEFAULT_NAME, only: Container[str] | None = None
 ) -> Manifest:
     """Return the manifest if every file that it lists, or `only` those, are there and unchanged."""
+    require_whole(directory / named(MODEL_FILE, name))
     manifest = read_manifest(directory, name)
     for file, expected in manifest.files.items():
         if only is not None and file not in only:
@@ -144,7 +140,7 @@ def manifests_in(directory: Path) -> list[Manifest]:
     """Those that can be read."""
     manifests = []
     for each in artifacts_in(directory):
-        with suppress(ArtifactError):
+        with suppress(ArtifactError, PermissionError):
             manifests.append(read_manifest(directory, each.name))
     return manifests
 

@@ -9,6 +9,7 @@ from kiln import artifact
 from kiln.base.errors import InvalidRequestError, KilnError
 from kiln.cli import flags
 from kiln.cli.folder_command import compile_folder
+from kiln.cli.interruption import saying_what_is_left
 from kiln.cli.progress import showing_progress
 from kiln.cli.summary import conclude
 from kiln.cli.terminal import as_data, say, say_json
@@ -56,7 +57,8 @@ def compile_(
         raise InvalidRequestError(
             "--detach needs --server, and leaves --min-speedup to `kiln jobs download`."
         )
-    work = read_source(model, hints, target, samples or (), chosen, variant, only or (), output)
+    settings = flags.files_named(shapes, options)
+    work = read_source(model, hints, target, samples or (), chosen, variant, only or (), output, settings)
     if isinstance(work, ModelFolder):
         if detach:
             raise InvalidRequestError(
@@ -66,18 +68,16 @@ def compile_(
     if not server:
         from kiln.runner.local import compile_into
 
-        try:
-            with showing_progress(chosen.tune_seconds) as progress:
-                report = compile_into(work, output, progress).report()
-        except KeyboardInterrupt:
-            raise KilnError(f"Stopped. {output} is as it was.", code="interrupted") from None
+        with saying_what_is_left(output), showing_progress(chosen.tune_seconds) as progress:
+            report = compile_into(work, output, progress).report()
         return conclude(report, output, None, min_speedup, as_json)
 
     from kiln.cli.job_commands import collect
     from kiln.client import Client, submit
 
     if not detach:
-        artifact.require_room(output, chosen.name)  # Better now than after the compile.
+        with showing_progress() as progress, artifact.taking_turn(output, progress) as folder:
+            artifact.require_room(folder, chosen.name, work.origin)  # Better now than after the compile.
     with Client(server) as client:
         try:
             with showing_progress() as progress:

@@ -89,6 +89,11 @@ def read_shapes(source: str | None) -> str | None:
     return _text_or_file(source, "--shapes", InvalidHintsError)
 
 
+def files_named(*sources: str | None) -> list[Path]:
+    """Those that `--shapes` and `--options` read."""
+    return [Path(source[1:]).expanduser() for source in sources if source and source.startswith("@")]
+
+
 def _profiles(text: str) -> list[object]:
     """A JSON list of profiles, or one profile in any spelling of shape hints."""
     try:

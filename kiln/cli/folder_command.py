@@ -1,43 +1,59 @@
 """`kiln compile` on a folder of models."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from kiln.artifact import HOOK_FILE
-from kiln.base.errors import KilnError
+from kiln import artifact
+from kiln.cli.interruption import saying_what_is_left
 from kiln.cli.progress import showing_progress
-from kiln.cli.summary import first_few, require_speedup, summary_rows
-from kiln.cli.terminal import as_data, say, say_json, say_rows
+from kiln.cli.summary import require_speedup, summary_rows
+from kiln.cli.terminal import Row, as_data, say, say_json, say_rows
 from kiln.folder import FolderJob, ModelFolder
+from kiln.folder.index import INDEX_FILE, artifact_at
+
+_MOST_COPIES = 30
 
 
 def compile_folder(
     folder: ModelFolder, output: Path, server: str | None, least: float | None, as_json: bool
 ) -> None:
-    folder.require_room(output)
-    try:
+    kept = " The server keeps its jobs, so the same command will find their results." * bool(server)
+    with saying_what_is_left(output, kept):
         job = _on_server(folder, output, server) if server else _here(folder, output)
-    except KeyboardInterrupt:
-        kept = " The server keeps its jobs, so the same command will find their results." * bool(server)
-        raise KilnError(f"Stopped. {output} is as it was.{kept}", code="interrupted") from None
     reports = job.reports()
     models = {
         file: {"job_id": getattr(job.jobs[file], "id", None), **as_data(each)}
         for file, each in reports.items()
     }
-    document = {"directory": str(output), "models": models, "left_out": list(folder.left_out)}
+    document = {
+        "directory": str(output),
+        "models": models,
+        "copied": list(job.copied),
+        "not_copied": job.not_copied,
+        "left_out": list(folder.left_out),
+    }
     if not as_json:
         for file, report in reports.items():
             say_rows([("Model", file), *summary_rows(report), ("", "")])
-        if folder.left_out:
-            say_rows([("Left out", f"{first_few(folder.left_out)}; --variant and --only choose")])
-        say_rows([("Folder", str(output))])
-        hook = (output / folder.members[0].file).with_name(HOOK_FILE)
+        say_rows([*_file_rows(job), ("Folder", str(output))])
+        hook = artifact_at(output, folder.models[0]) / artifact.HOOK_FILE
         advice = f"Call kiln.autoload(), or import a copy of {hook}, and open it as you did the original."
-        say("\nONNX Runtime GenAI opens it as it is." if folder.rewritten else f"\n{advice}")
+        say("\nONNX Runtime GenAI opens it as it is." if folder.opens_in_genai else f"\n{advice}")
     for report in reports.values():
         require_speedup(report.summary.speedup, least, document)
     if as_json:
         say_json(document)
+
+
+def _file_rows(job: FolderJob) -> Iterator[Row]:
+    """Every file that is left out is named, since nothing else will say so."""
+    if job.copied:
+        more = len(job.copied) - _MOST_COPIES
+        rest = f" and {more:,} more, which {INDEX_FILE} lists" * (more > 0)
+        yield "Copied", ", ".join(job.copied[:_MOST_COPIES]) + rest
+    for reason in dict.fromkeys(job.not_copied.values()):
+        files = (file for file, each in job.not_copied.items() if each == reason)
+        yield "Left out", f"{', '.join(files)} ({reason})"
 
 
 def _here(folder: ModelFolder, output: Path) -> FolderJob:
@@ -51,6 +67,8 @@ def _on_server(folder: ModelFolder, output: Path, server: str) -> FolderJob:
     from kiln.client import Client, Job, submit_folder
 
     with Client(server) as client, showing_progress() as progress:
+        with artifact.taking_turn(output, progress) as turn:
+            folder.require_room(turn)  # Better now than after the upload.
         job = submit_folder(client, folder, None, progress)
         jobs = {file: each for file, each in job.jobs.items() if isinstance(each, Job)}
         for file, each in jobs.items():
@@ -60,5 +78,6 @@ def _on_server(folder: ModelFolder, output: Path, server: str) -> FolderJob:
             lambda member, parent: jobs[member.file].download(
                 parent, progress=folder.progress_of(member, progress)
             ),
+            progress,
         )
     return job

@@ -15,7 +15,6 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from kiln import artifact
 from kiln.base.errors import KilnError
 from kiln.cli import flags
 from kiln.cli.failures import Command, ResultError
@@ -129,9 +128,7 @@ def download(
     """Wait for a job, and unpack its artifact. A download that was cut off goes on where it stopped."""
     output = output.expanduser()
     with Client(server) as client:
-        job = client.job(job_id)
-        artifact.require_room(output, job.options.get("name"))
-        collect(client, job, output, min_speedup, as_json)
+        collect(client, client.job(job_id), output, min_speedup, as_json)
 
 
 def collect(

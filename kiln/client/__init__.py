@@ -10,6 +10,7 @@ from urllib.parse import quote as url_quote
 
 from pydantic import PrivateAttr
 
+from kiln import artifact
 from kiln.base.errors import KilnError
 from kiln.client.connection import Connection
 from kiln.client.download import download
@@ -17,6 +18,7 @@ from kiln.client.upload import multipart
 from kiln.folder import FolderJob, ModelFolder, read_source
 from kiln.spec import job as records
 from kiln.spec.options import Options
+from kiln.spec.origin import UNKNOWN, Origin
 from kiln.spec.report import Report
 from kiln.spec.submission import (
     QUEUED,
@@ -37,6 +39,7 @@ class Job(records.Job, frozen=True):
     """A job on a server. Its fields are as they were last seen, and its methods bring them up to date."""
 
     _connection: Connection = PrivateAttr()
+    _origin: Origin = PrivateAttr(UNKNOWN)  # known only to the client that sent it
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -80,9 +83,16 @@ class Job(records.Job, frozen=True):
 
     def download(self, directory: StrPath, *, progress: Progress = no_progress) -> Path:
         """Wait for the job, and unpack its artifact into `directory`, in place of an earlier one."""
-        link, folder = self.wait(progress=progress).artifact, Path(directory).expanduser()
+        folder, name = Path(directory).expanduser(), self.options.get("name")
+        if not self.state.ended:  # Better now than after the compile.
+            with artifact.taking_turn(folder, progress) as output:
+                artifact.require_room(output, name, self._origin)
+        link = self.wait(progress=progress).artifact
         assert link is not None
-        download(self._connection, f"{_route(self.id)}/artifact", link, folder, progress)
+        with artifact.taking_turn(folder, progress) as output:
+            artifact.require_room(output, name, self._origin)
+            archive = download(self._connection, f"{_route(self.id)}/artifact", link, output, progress)
+            artifact.unpack_into(output, archive, self._origin)
         return folder
 
     def _update(self, method: str, action: str, **query: float) -> Self:
@@ -150,9 +160,9 @@ class Client:
                 return
             query["cursor"] = page.next_cursor
 
-    def _own(self, record: records.Job) -> Job:
+    def _own(self, record: records.Job, origin: Origin = UNKNOWN) -> Job:
         job = Job(**dict(record))
-        job._connection = self._connection
+        job._connection, job._origin = self._connection, origin
         return job
 
 
@@ -170,11 +180,11 @@ def submit(client: Client, submission: Submission, idempotency_key: str | None, 
     key = idempotency_key or uuid.uuid4().hex
     if not (key.isascii() and key.isprintable()):
         raise KilnError("idempotency_key must be one line of ASCII.", code="invalid_request")
+    origin = submission.origin
     with multipart(submission, progress) as body:
         headers = {"Idempotency-Key": key.strip()}
-        return client._own(
-            client._connection.record(records.Job, "POST", "/compile", headers=headers, **body)
-        )
+        record = client._connection.record(records.Job, "POST", "/compile", headers=headers, **body)
+    return client._own(record, origin)
 
 
 def _route(job_id: str) -> str:

@@ -1,7 +1,6 @@
 """Fetch an artifact so that a broken transfer goes on where it stopped, even in a later process."""
 
-import fcntl
-import hashlib
+import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,34 +12,41 @@ from kiln.spec.submission import DOWNLOAD, Progress
 
 
 def download(
-    connection: Connection, route: str, link: ArtifactLink, folder: Path, progress: Progress
+    connection: Connection, route: str, link: ArtifactLink, output: artifact.OutputFolder, progress: Progress
+) -> Path:
+    """The whole zip, in the output's scratch."""
+    partial = output.partial_download(link.sha256)
+    if os.path.lexists(partial) and not _is_plain(partial):
+        raise ArtifactError(f"{partial} is a link or a folder, and not Kiln's unfinished download. Move it.")
+    try:
+        # Bytes from an earlier try may be damaged, so a mismatch earns one fresh start.
+        for _ in range(2):
+            _complete(connection, route, link, partial, progress)
+            if artifact.Checksum.of(partial).sha256 == link.sha256:
+                return partial.rename(output.scratch() / "artifact.zip")
+            partial.unlink()
+    finally:
+        if partial.exists() and not partial.stat().st_size:
+            partial.unlink()
+    raise ArtifactError(
+        "The download does not match its SHA-256, twice. The server's copy is damaged, or "
+        "something on the way alters it. Compile the model again."
+    )
+
+
+def _is_plain(path: Path) -> bool:
+    return not path.is_symlink() and path.is_file() and path.stat().st_nlink <= 1
+
+
+def _complete(
+    connection: Connection, route: str, link: ArtifactLink, partial: Path, progress: Progress
 ) -> None:
-    # Hashed again, since a server's text must not choose a path.
-    partial = folder / f".kiln-{hashlib.sha256(link.sha256.encode()).hexdigest()[:16]}.part"
-    with artifact.staging(folder), partial.open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # Two downloads into one folder take turns.
-
-        def size() -> int:
-            return file.seek(0, 2)
-
-        try:
-            # Bytes from an earlier try may be damaged, so a mismatch earns one fresh start.
-            for _ in range(2):
-                if size() < link.size:
-                    connection.with_retries(lambda: _append(connection, route, link, file, progress), size)
-                file.seek(0)
-                if hashlib.file_digest(file, "sha256").hexdigest() == link.sha256:
-                    artifact.unpack(Path(f"/proc/self/fd/{file.fileno()}"), folder)
-                    file.truncate(0)
-                    return
-                file.truncate(0)
-            raise ArtifactError(
-                "The download does not match its SHA-256, twice. The server's copy is damaged, or "
-                "something on the way alters it. Compile the model again."
+    partial.touch(0o600)
+    with partial.open("ab") as file:
+        if file.seek(0, 2) < link.size:
+            connection.with_retries(
+                lambda: _append(connection, route, link, file, progress), lambda: file.seek(0, 2)
             )
-        finally:
-            if not size():
-                partial.unlink(missing_ok=True)
 
 
 def _append(

@@ -6,10 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kiln.base.errors import InvalidModelError
-from kiln.spec import external_data
 from kiln.spec.hints import format_hints
-from kiln.spec.submission import UPLOAD, Progress, Submission, existing_file
+from kiln.spec.submission import UPLOAD, Progress, Submission
 
 
 class _File:
@@ -29,7 +27,8 @@ class _File:
 
     def read(self, size: int) -> bytes:
         self._file = self._file or self._path.open("rb")
-        chunk = os.pread(self._file.fileno(), min(size, self._size - self._position), self._position)
+        self._file.seek(self._position)
+        chunk = self._file.read(min(size, self._size - self._position))
         self._position += len(chunk)
         self._on_read(self._position)
         if not chunk:
@@ -47,9 +46,7 @@ def multipart(submission: Submission, progress: Progress) -> Iterator[dict[str, 
     """The arguments of the request. It may be sent more than once."""
     model, request = submission.model, submission.request
     parts = [("model", model.name, model), *(("samples", path.name, path) for path in submission.samples)]
-    for location in external_data.locations(model):
-        path = existing_file(model.parent / location, InvalidModelError, "The model's data file")
-        parts.append(("data", location, path))
+    parts += (("data", location, model.parent / location) for location in submission.data)
     total, sent, files = max(sum(path.stat().st_size for *_, path in parts), 1), 0, []
     with ExitStack() as stack:
         for part, name, path in parts:

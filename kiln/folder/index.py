@@ -3,47 +3,54 @@
 import os
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from kiln import artifact
 from kiln.base.errors import ArtifactError, quote
-from kiln.spec.report import Record
 
 INDEX_FILE = "kiln_folder.json"
+FORMAT_VERSION = 2  # Format 1 states no version, and has no checksums.
 
 
-class Index(Record):
+class Index(artifact.Listing):
+    format_version: int = 1
     models: tuple[artifact.FileName, ...]
     copies: tuple[artifact.FileName, ...]
+    checksums: dict[artifact.FileName, artifact.Checksum] = Field(default_factory=dict)  # of the copies
 
     def artifacts(self, directory: Path) -> list[artifact.Artifact]:
-        return [artifact.Artifact((directory / file).parent, Path(file).stem) for file in self.models]
+        return [artifact_at(directory, file) for file in self.models]
+
+
+def artifact_at(directory: Path, model: str) -> artifact.Artifact:
+    return artifact.Artifact((directory / model).parent, Path(model).stem)
 
 
 def read_index(directory: Path) -> Index | None:
-    try:
-        return Index.model_validate_json((directory / INDEX_FILE).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    if not os.path.isfile(path := directory / INDEX_FILE):
         return None
+    try:
+        index = Index.model_validate_json(path.read_bytes())
     except ValidationError:
-        raise ArtifactError(f"{directory / INDEX_FILE} is damaged. Compile into another folder.") from None
-
-
-def installed_files(directory: Path) -> set[str]:
-    """All that an earlier compile put there."""
-    if (index := read_index(directory)) is None:
-        return set()
-    files = {INDEX_FILE, *index.copies}
-    for each in index.artifacts(directory):
-        parent = each.directory.relative_to(directory)
-        files |= {os.fspath(parent / file) for file in artifact.installed_files(each.directory, each.name)}
-    return files
+        raise ArtifactError(f"{path} is damaged. Compile into another folder.") from None
+    if index.format_version > FORMAT_VERSION:
+        raise ArtifactError(
+            f"{path} has format {index.format_version}; this Kiln reads up to {FORMAT_VERSION}. Upgrade Kiln."
+        )
+    return index
 
 
 def artifacts_under(path: Path) -> list[artifact.Artifact]:
     """Those of a compiled folder, which must be whole; or else those directly in a folder, or one model's."""
-    if path.is_dir() and (index := read_index(path)):
+    artifact.require_whole(path)
+    if index := read_index(path):
         if missing := [file for file in index.copies if not (path / file).is_file()]:
             raise ArtifactError(f"The folder lacks {quote(missing, 300)}. Copy or compile it again.")
+        expected = {file: index.checksums[file] for file in index.copies if file in index.checksums}
+        if changed := [file for file in expected if artifact.Checksum.of(path / file) != expected[file]]:
+            raise ArtifactError(
+                f"The folder's {quote(changed, 300)} changed after the compile. Make such changes in the "
+                "original folder too, and compile again."
+            )
         return index.artifacts(path)
     return (artifact.artifacts_in(path) if path.is_dir() else []) or [artifact.locate(path)]

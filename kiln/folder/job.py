@@ -19,7 +19,8 @@ class ModelJob(Protocol):
 
 
 class FolderJob:
-    """`jobs` has each model's own, by its path in the folder.
+    """`jobs` has each model's own, by its path in the folder. `copied` lists the other files that come
+    along, and `not_copied` has the reason for each that does not.
 
     Once there is a compiled folder, this is its path.
     """
@@ -29,6 +30,7 @@ class FolderJob:
     ) -> None:
         self.jobs = dict(jobs)
         self.directory = directory
+        self.copied, self.not_copied = folder.copies, dict(folder.not_copied)
         self._folder = folder
 
     def __fspath__(self) -> str:

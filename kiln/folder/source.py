@@ -1,7 +1,9 @@
 """From what a caller names, be it a file, a folder or an address on a hub, to what is compiled."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from kiln import artifact
@@ -10,15 +12,15 @@ from kiln.base.errors import (
     InvalidModelError,
     InvalidOptionsError,
     InvalidRequestError,
-    LimitExceededError,
+    InvalidSamplesError,
     quote,
 )
 from kiln.base.file_names import safe_name
 from kiln.folder import genai, hub
-from kiln.folder.index import INDEX_FILE
+from kiln.folder.contents import COMPILED, Contents, read_contents
 from kiln.folder.interface import Interface, require_takers
 from kiln.folder.model_folder import Member, ModelFolder
-from kiln.folder.variants import choose_models
+from kiln.folder.variants import choose_models, stand_in
 from kiln.spec import external_data
 from kiln.spec.hints import ShapeHints, parse_hints
 from kiln.spec.options import Options
@@ -30,12 +32,11 @@ from kiln.spec.submission import (
     Submission,
     Target,
     TextOrMapping,
-    existing_file,
     read_hints,
     sample_files,
 )
 
-MAX_FILES = 10_000
+_SETTINGS_FILE = "kiln.env"
 
 
 def read_source(
@@ -47,76 +48,117 @@ def read_source(
     variant: str | None = None,
     only: str | Iterable[str] = (),
     output: StrPath | None = None,
+    settings: Iterable[Path] = (),
 ) -> Submission | ModelFolder:
-    """`output` is where the result will go, if that is known."""
+    """`output` is where the result will go, if that is known. The hints or options came from `settings`."""
+    settings = (*settings, *([Path(shapes).expanduser()] if isinstance(shapes, os.PathLike) else []))
     root, patterns = Path(source).expanduser(), [only] if isinstance(only, str) else list(only)
     if not (hub.is_hub_address(source) or root.is_dir()):
         if variant or patterns:
             raise InvalidRequestError(
                 "variant and only choose among the models of a folder, but this is one file."
             )
-        return Submission.parse(source, shapes, target, samples, options)
+        return Submission.parse(source, shapes, target, samples, options, settings)
     if options.name:
         raise InvalidOptionsError("A folder's models keep their own names. Remove the option name.")
     request, given = CompileRequest.parse(None, target, options), sample_files(samples)
     if hub.is_hub_address(source):
-        root, files = hub.fetch(os.fspath(source), variant, patterns)
-        models = [file for file in files if file.endswith(".onnx")]
+        contents, models = hub.fetch(os.fspath(source), variant, patterns)
     else:
-        files = _files(root, None if output is None else Path(output).expanduser().resolve())
-        models = choose_models(files, variant, patterns)
-    members = tuple(_members(root, models, read_hints(shapes), given, request))
-    left_out = [file for file in files if file.endswith(".onnx") and file not in models]
-    replaced = {*models, *left_out, *(name for file in left_out for name in _data_of(file, files))}
-    replaced |= {str(PurePosixPath(each.file).parent / name) for each in members for name in each.data_files}
-    copies = tuple(file for file in files if file not in replaced)
-    configs = [PurePosixPath(file) for file in copies if PurePosixPath(file).name == genai.CONFIG_FILE]
-    rewritten = {
-        str(config): genai.with_libraries(
-            root / config, {os.path.relpath(file, config.parent) for file in models}
-        )
-        for config in configs
-    }
-    return ModelFolder(root, members, copies, rewritten, tuple(left_out))
-
-
-def _files(root: Path, output: Path | None) -> list[str]:
-    """Hidden files and earlier compiles are left out."""
-    if (root / INDEX_FILE).exists() or artifact.artifacts_in(root):
-        raise InvalidModelError(f"{root} is compiled already. Give the original folder.")
-    if root.resolve() == output:
-        raise InvalidRequestError(
-            "The compiled folder cannot replace the original. Name another for the output."
-        )
-
-    def is_original(folder: Path) -> bool:
-        is_compiled = (folder / INDEX_FILE).exists() or artifact.artifacts_in(folder)
-        return not (folder.name.startswith(".") or is_compiled or folder.resolve() == output)
-
-    files = []
-    for parent, folders, names in os.walk(root, followlinks=True):
-        # A link back up would never end.
-        real = Path(parent).resolve()
-        inner = (Path(parent, name) for name in folders)
-        folders[:] = [
-            each.name for each in inner if is_original(each) and not real.is_relative_to(each.resolve())
-        ]
-        paths = (Path(parent, name) for name in names if not name.startswith("."))
-        files += [path.relative_to(root).as_posix() for path in paths if path.is_file()]
-        if len(files) > MAX_FILES:
-            raise LimitExceededError(f"{root} has over {MAX_FILES:,} files. Give the model's own folder.")
+        contents = read_contents(root, None if output is None else Path(output).expanduser())
+        _require_models(contents)
+        models = choose_models(contents.files, variant, patterns, genai.named_models(root, contents.files))
+    root, files = contents.root.absolute(), contents.files
     if odd := [file for file in files if not safe_name(file)]:
         raise InvalidModelError(f"The file {quote(odd[0])} has a name that cannot be copied. Rename it.")
-    return sorted(files)
+    members = tuple(_members(root, models, read_hints(shapes), given, request, settings))
+    left_out = [file for file in files if file.endswith(".onnx") and file not in models]
+    reasons = {
+        **contents.not_copied,
+        **_callers_own(contents, models, given, settings, options),
+        **_of_models(contents, members, left_out),
+    }
+    named = genai.named_models(root, files)
+    stand_ins = {
+        file: other for file in named.intersection(left_out) if (other := stand_in(file, models, variant))
+    }
+    return ModelFolder(
+        root=root,
+        members=members,
+        copies=tuple(file for file in files if file not in reasons and file not in models),
+        not_copied={file: reasons[file] for file in sorted(reasons) if file not in models},
+        left_out=tuple(left_out),
+        named=frozenset(named),
+        stand_ins=stand_ins,
+        inputs=tuple(map(Path.absolute, (*given, *settings))),
+    )
 
 
-def _data_of(model: str, files: Sequence[str]) -> list[str]:
-    """Of a model that is left out. Most are named after it, which saves reading every variant."""
-    return [file for file in files if file.startswith((f"{model}_data", f"{model}.data"))]
+def _require_models(contents: Contents) -> None:
+    """Raises if the only models are ones that may not be taken."""
+    if any(file.endswith(".onnx") for file in contents.files):
+        return
+    for file, reason in contents.not_copied.items():
+        if reason == COMPILED:
+            raise InvalidModelError(f"{contents.root} is compiled already. Give the original folder.")
+        if reason.startswith("a link") and (file.endswith(".onnx") or (contents.root / file).is_dir()):
+            raise InvalidModelError(
+                f"The folder has no .onnx file of its own: {quote(file)} is {reason}. Put a copy or a hard "
+                "link there, or give the folder that holds the model."
+            )
+
+
+def _callers_own(
+    contents: Contents,
+    models: Sequence[str],
+    samples: Sequence[Path],
+    settings: Sequence[Path],
+    options: Options,
+) -> dict[str, str]:
+    """The samples and Kiln's settings, under any name. Any .npz that a model takes is a sample."""
+    root, files = contents.root, contents.files
+    secrets = [root / file for file in files if posixpath.basename(file).startswith(_SETTINGS_FILE)]
+    known = dict.fromkeys([*settings, *secrets, Path(_SETTINGS_FILE)], "Kiln's settings")
+    known |= dict.fromkeys(samples, "a sample")
+    archives = [root / file for file in files if file.endswith(".npz") and root / file not in known]
+    for interface in (Interface.of(root / model) for model in (models if archives else ())):
+        for archive in archives:
+            with suppress(InvalidSamplesError):
+                if interface.required and interface.takes(archive, options):
+                    known[archive] = "a sample"
+    reasons: dict[object, str] = {artifact.identity(path) or path: reason for path, reason in known.items()}
+    keys = {file: artifact.identity(root / file) or root / file for file in files}
+    return {file: reasons[key] for file, key in keys.items() if key in reasons}
+
+
+def _of_models(contents: Contents, members: Sequence[Member], left_out: Sequence[str]) -> Mapping[str, str]:
+    """The models that were not chosen, and every model's data."""
+    reasons = dict.fromkeys(left_out, "not chosen; --variant and --only choose")
+    for model in left_out:
+        # Most data is named after its model, which saves reading every variant.
+        data = [file for file in contents.files if file.startswith((f"{model}_data", f"{model}.data"))]
+        data = data or _beside(model, external_data.locations(contents.root / model))
+        reasons |= {file: "belongs to a model that was not chosen" for file in data if file in contents.files}
+    for member in members:
+        if (stale := f"{member.file}.data") in contents.files:
+            reasons[stale] = "unused, and named like the compiled model's weights"
+        reasons |= dict.fromkeys(
+            _beside(member.file, member.submission.data), "weights, now in the compiled model"
+        )
+    return reasons
+
+
+def _beside(model: str, locations: Iterable[str]) -> list[str]:
+    return [posixpath.join(posixpath.dirname(model), location) for location in locations]
 
 
 def _members(
-    root: Path, models: Sequence[str], shapes: TextOrMapping, samples: Sequence[Path], request: CompileRequest
+    root: Path,
+    models: Sequence[str],
+    shapes: TextOrMapping,
+    samples: Sequence[Path],
+    request: CompileRequest,
+    settings: tuple[Path, ...],
 ) -> Iterator[Member]:
     options = request.options
     log = shapes if isinstance(shapes, str) and is_shape_log(shapes) else None
@@ -136,7 +178,5 @@ def _members(
         )
         chosen = Options.parse(dict(interface.own_options(options)), {"name": name})
         taken = tuple(sample for sample in samples if interface.takes(sample, options))
-        data = tuple(external_data.locations(model))
-        for location in data:
-            existing_file(model.parent / location, InvalidModelError, "The model's data file")
-        yield Member(file, Submission(model, taken, CompileRequest.parse(own, request.target, chosen)), data)
+        asked = CompileRequest.parse(own, request.target, chosen)
+        yield Member(file, Submission(model, taken, asked, external_data.data_files(model), settings))

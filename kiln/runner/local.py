@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +16,10 @@ from kiln.base.errors import KilnError
 from kiln.folder import FolderJob, Member, ModelFolder, read_source
 from kiln.runner.supervisor import Supervisor, deadline_check
 from kiln.runner.workspace import Event, LogEntry, ProgressEvent, Task, Workspace
+from kiln.spec.external_data import without_links
 from kiln.spec.job import State
 from kiln.spec.options import Options
+from kiln.spec.origin import UNKNOWN, Origin
 from kiln.spec.report import Report
 from kiln.spec.submission import Progress, Shapes, StrPath, Submission, Target, TextOrMapping, no_progress
 
@@ -28,10 +31,10 @@ class LocalJob:
 
     state = State.SUCCEEDED
 
-    def __init__(self, directory: Path, report: Report) -> None:
+    def __init__(self, directory: Path, report: Report, origin: Origin = UNKNOWN) -> None:
         self.directory = directory
         self.summary, self.warnings = report.summary, report.warnings
-        self._report = report
+        self._report, self._origin = report, origin
         self._artifact = artifact.Artifact(directory, report.name or artifact.DEFAULT_NAME)
 
     def __fspath__(self) -> str:
@@ -50,13 +53,14 @@ class LocalJob:
     def download(self, directory: StrPath) -> Path:
         """Copy the artifact into `directory`, in place of an earlier one."""
         folder, own = Path(directory).expanduser(), self._artifact.name
-        artifact.require_room(folder, own)
-        with artifact.staging(folder) as scratch:
-            for name in artifact.installed_files(self.directory, own):
+        with artifact.taking_turn(folder) as output:
+            scratch = output.scratch()
+            artifact.require_whole(self._artifact / artifact.MODEL_FILE)
+            for name in artifact.all_files(self._artifact):
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.directory / name, scratch / name)
+                shutil.copy(self.directory / name, scratch / name)
             artifact.verify_checksums(scratch, own)
-            artifact.install(scratch, folder, own)
+            artifact.install_from(output, scratch, own, self._origin)
         return folder
 
 
@@ -101,13 +105,14 @@ def compile(
 
 def compile_into(submission: Submission, directory: Path, progress: Progress) -> LocalJob:
     """The artifact is built aside, so that a failure leaves an earlier one as it was."""
-    name = submission.request.options.name or artifact.DEFAULT_NAME
-    artifact.require_room(directory, name)
-    with artifact.staging(directory) as scratch:
-        workspace = Workspace(scratch)
-        report = _compile_in_child(submission, workspace, progress)
-        artifact.install(workspace.unpacked, directory, name)
-    return LocalJob(directory.absolute(), report)
+    name, origin = submission.request.options.name or artifact.DEFAULT_NAME, submission.origin
+    with artifact.taking_turn(directory, progress) as output:
+        artifact.require_room(output, name, origin)
+        workspace = Workspace(output.scratch())
+        with without_links(submission.model, submission.data, workspace.root) as model:
+            report = _compile_in_child(replace(submission, model=model), workspace, progress)
+        artifact.install_from(output, workspace.unpacked, name, origin)
+    return LocalJob(directory.absolute(), report, origin)
 
 
 def _compile_in_child(submission: Submission, workspace: Workspace, progress: Progress) -> Report:
@@ -132,10 +137,11 @@ def _compile_in_child(submission: Submission, workspace: Workspace, progress: Pr
 def compile_folder_into(folder: ModelFolder, directory: Path, progress: Progress) -> FolderJob:
     jobs: dict[str, LocalJob] = {}
 
-    def place(member: Member, parent: Path) -> None:
-        with member.readable(parent) as submission:
-            report = compile_into(submission, parent, folder.progress_of(member, progress)).report()
-        jobs[member.file] = LocalJob((directory / member.file).absolute().parent, report)
+    def place(member: Member, scratch: Path) -> None:
+        report = compile_into(member.submission, scratch, folder.progress_of(member, progress)).report()
+        jobs[member.file] = LocalJob(
+            (directory / member.file).absolute().parent, report, member.submission.origin
+        )
 
-    folder.assemble(directory, place)
+    folder.assemble(directory, place, progress)
     return FolderJob(folder, jobs, directory.absolute())

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Self, TypeAlias
 
 from kiln.base.errors import InvalidHintsError, InvalidModelError, InvalidSamplesError, KilnError, quote
+from kiln.spec.external_data import data_files
 from kiln.spec.options import MAX_OPTIONS_LENGTH, Options
+from kiln.spec.origin import Origin, withheld_by
 from kiln.spec.request import CompileRequest
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -28,6 +30,17 @@ class Submission:
     model: Path
     samples: tuple[Path, ...]
     request: CompileRequest
+    data: tuple[str, ...] = ()  # the locations of a caller's data files
+    settings: tuple[Path, ...] = ()  # the files that the hints and the options came from
+
+    @property
+    def weights(self) -> list[Path]:
+        return [self.model, *(self.model.parent / location for location in self.data)]
+
+    @property
+    def origin(self) -> Origin:
+        inputs = (*self.weights, *self.samples, *self.settings)
+        return Origin(tuple(map(Path.absolute, inputs)), withheld_by(self.weights))
 
     @classmethod
     def parse(
@@ -37,11 +50,14 @@ class Submission:
         target: Target,
         samples: StrPath | Iterable[StrPath],
         options: Options,
+        settings: Iterable[Path] = (),
     ) -> Self:
         path = existing_file(model, InvalidModelError, "The model")
-        return cls(
-            path, sample_files(samples), CompileRequest.parse(read_hints(shapes), target, options, path.stem)
+        given, request = (
+            sample_files(samples),
+            CompileRequest.parse(read_hints(shapes), target, options, path.stem),
         )
+        return cls(path, given, request, data_files(path), tuple(settings))
 
 
 def sample_files(samples: StrPath | Iterable[StrPath]) -> tuple[Path, ...]:

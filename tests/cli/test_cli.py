@@ -218,6 +218,16 @@ def test_stopping_a_local_compile_leaves_no_process_and_no_file(model, tmp_path,
     assert list(tmp_path.iterdir()) == [model]
 
 
+def test_the_next_compile_clears_what_a_killed_one_left(kiln, model, tmp_path):
+    with started(tmp_path, *COMPILE, until="load") as process:
+        process.kill()
+    (tmp_path / "out/.kiln-notes").mkdir()
+    assert len(list((tmp_path / "out").glob(".kiln-*"))) > 1
+    kiln(*COMPILE)
+    assert_compiled_and_right(tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").glob(".*")] == [".kiln-notes"]
+
+
 @pytest.mark.parametrize("victim", ["fork server", "child"])
 def test_a_killed_compiler_is_a_message(model, tmp_path, victim):
     with started(tmp_path, *COMPILE, until="load") as process:

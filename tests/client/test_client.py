@@ -73,6 +73,15 @@ def test_a_job_goes_from_upload_to_session(client, tmp_path):
     assert not list((tmp_path / "a/b").glob(".*"))
 
 
+def test_a_download_is_as_private_as_the_model_and_spares_an_edited_file(client, model, tmp_path):
+    model.chmod(0o640)
+    job, out = client.compile(model, HINTS, keep="all"), tmp_path / "out"
+    assert job.download(out) and not any(path.stat().st_mode & 0o007 for path in out.rglob("*.*"))
+    (out / "config.pbtxt").write_text("mine")
+    assert "config.pbtxt has changed" in refusal(lambda: client.job(job.id).download(out))[1]
+    assert (out / "config.pbtxt").read_text() == "mine" and not list(out.glob(".*"))
+
+
 def test_more_data_files_than_may_be_open(client, tmp_path):
     names = [f"w{n}" for n in range(120)]
     text = f"g (float[4] x) => (float[4] y) {{ y = Sum(x, {', '.join(names)}) }}"

@@ -32,14 +32,15 @@ def save(path, name, dimension, seed):
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("original")
+    repository = tmp_path_factory.mktemp("repository")
+    (folder := repository / "snapshots/abc").mkdir(parents=True)
     for name in ("onnx", ".git", "1_Pooling"):
         (folder / name).mkdir()
     save(folder / "onnx/encoder.onnx", "sound", "frames", 1)
     save(folder / "onnx/decoder.onnx", "state", "tokens", 2)
     save(folder / "onnx/decoder_q4.onnx", "state", "tokens", 3)
     # As in a hub's cache.
-    blob = tmp_path_factory.mktemp("blobs") / "1234"
+    (blob := repository / "blobs/1234").parent.mkdir()
     (folder / "onnx/encoder.onnx_data").rename(blob)
     (folder / "onnx/encoder.onnx_data").symlink_to(blob)
     for name in ("tokenizer.json", "1_Pooling/config.json", ".git/HEAD"):
@@ -82,13 +83,14 @@ def test_a_server_gives_the_same_and_a_later_compile_replaces_it(service, origin
         return done.stdout + done.stderr
 
     compile_ = ("compile", original, "--server", str(service.base_url), "--keep", "all")
-    assert "onnx/decoder_q4.onnx; --variant" in run(*compile_)
+    assert "onnx/decoder_q4.onnx (not chosen; --variant" in run(*compile_)
     assert_is_the_original_compiled(tmp_path / "out", original)
     (tmp_path / "out/notes.txt").write_text("mine")
     with kiln.Client(str(service.base_url)) as client:
         client.compile(original, variant="Q4", only="dec*", keep="all").wait().download(tmp_path / "out")
     assert [path.name for path in (tmp_path / "out").rglob("*.onnx")] == ["decoder_q4.onnx"]
     assert not list((tmp_path / "out").rglob("encoder*.*so")) and (tmp_path / "out/notes.txt").exists()
+    assert "decoder_q4.kernels.so" in (tmp_path / "out/genai_config.json").read_text()
     verified = json.loads(run("verify", "out", "--baseline", original, "--json"))["models"]
     assert verified["onnx/decoder_q4.onnx"]["values"] == "match"
     (tmp_path / "out/tokenizer.json").unlink()
@@ -179,6 +181,37 @@ def test_no_original_is_overwritten(compiled, original, tmp_path):
             kiln.compile(source, output=output)
 
 
+@pytest.mark.slow
+def test_a_private_model_beside_files_that_are_named_like_its_artifacts(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    save(source / "model.onnx", "sound", "frames", 1)
+    os.link(source / "model.onnx_data", tmp_path / "hard link")
+    (source / "model.onnx_data").chmod(0o600)
+    own = ("manifest.json", "report.json", "config.pbtxt", "kernels.so")
+    for name in own:
+        (source / name).write_text("{}")
+    np.savez(source / "real.npz", **FEEDS["encoder"])
+    (source / "hints.txt").write_text("frames=1..4")
+
+    def run(*arguments):
+        return json.loads(subprocess.check_output([*KILN, *arguments, "--json"], cwd=tmp_path))
+
+    samples = ("--samples", "source/real.npz")
+    listed = run("compile", "source", *samples, "--shapes", "@source/hints.txt", "--keep", "all")
+    out = tmp_path / "out"
+    assert listed["copied"] == sorted(own) and all((out / name).read_text() == "{}" for name in own)
+    assert listed["not_copied"].keys() == {"hints.txt", "model.onnx_data", "real.npz"}
+    assert len(listed["models"]["model.onnx"]["partitions"]) == 1
+    assert not any(path.stat().st_mode & 0o077 for path in out.glob("model.*") if path.is_file())
+    assert "/model.kernels.so" in (out / "model.config.pbtxt").read_text()
+    verified = run("verify", "out", "--baseline", "source", *samples)["models"]["model.onnx"]
+    assert verified["values"] == "match" and verified["vectors"] and verified["checks"]
+    assert run("explain", "source/model.onnx")["partitions"]
+    weights = np.fromfile(source / "model.onnx_data", np.float32).reshape(600, 600)
+    (found,) = kiln.load(out).run(None, FEEDS["encoder"])
+    np.testing.assert_allclose(found, FEEDS["encoder"]["sound"] @ weights, atol=1e-3)
+
+
 HUB = [f"onnx/{name}.onnx" for name in ("model", "model_q4", "model_q4f16", "model_qint8_avx512", "model_O2")]
 
 
@@ -190,6 +223,20 @@ HUB = [f"onnx/{name}.onnx" for name in ("model", "model_q4", "model_q4f16", "mod
         (HUB, "qint8_avx512", ["model_qint8_avx512"]),
         (["model_optimized.onnx"], None, ["model_optimized"]),
         (["a.onnx", "a.int8.onnx", "a_with_past.onnx"], "int8", ["a.int8", "a_with_past"]),
+        *(
+            (names, None, sorted(name.removesuffix(".onnx") for name in names))
+            for names in (
+                ["whisper_fp32_encoder.onnx", "whisper_fp32_decoder.onnx"],
+                ["vae.onnx", "vae_quant_conv.onnx", "vae_conv.onnx"],
+                ["facebook.onnx", "facebook_opt_125m.onnx"],
+                ["stage_fp16_0.onnx", "stage_fp16_1.onnx"],
+                ["a.fp16.onnx", "a_fp16.onnx"],
+            )
+        ),
+        (["w_fp32_enc.onnx", "w_int8_enc.onnx", "w_fp32_dec.onnx"], None, ["w_fp32_dec", "w_fp32_enc"]),
+        (["w_fp32_enc.onnx", "w_int8_enc.onnx", "w_fp32_dec.onnx"], "int8", ["w_fp32_dec", "w_int8_enc"]),
+        (["m.onnx", "m_uint8f16.onnx", "m_q8f16.onnx", "m_qint8_avx512_vnni.onnx"], None, ["m"]),
+        (["m.onnx", "m_int8_mine.onnx"], "int8_mine", ["m_int8_mine"]),
         (["en_US-amy-low.onnx", "en_US-amy-medium.onnx"], None, ["en_US-amy-low", "en_US-amy-medium"]),
     ],
 )

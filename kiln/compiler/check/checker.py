@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import onnx
 
-from kiln.artifact import LIBRARY_FILE, MODEL_FILE, named
+from kiln.artifact import DEFAULT_NAME, LIBRARY_FILE, MODEL_FILE, Artifact, named
 from kiln.base.errors import CompileError, quote
 from kiln.compiler.check.cases.inputs import Feeds
 from kiln.compiler.check.comparison import Comparison, Outcome, Run
@@ -181,7 +181,8 @@ class Checker:
     def artifact_runner(self, directory: Path) -> Runner:
         """For the whole artifact in `directory`, with the same random draws as the original."""
         original = self.reference.original
-        model, library = (directory / named(each, self.artifact_name) for each in (MODEL_FILE, LIBRARY_FILE))
+        where = Artifact(directory, self.artifact_name or DEFAULT_NAME)
+        model, library = where / MODEL_FILE, where / LIBRARY_FILE
         if original.is_random:
             model = variants.save_in(directory, variants.load(directory, model.name))
         return Runner(model, original.threads, library, reopens=original.reopens)

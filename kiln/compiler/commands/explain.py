@@ -16,6 +16,7 @@ from kiln.compiler.output.reporting import fallback_records, node_record, tensor
 from kiln.compiler.output.shares import Shares
 from kiln.compiler.search import precision
 from kiln.spec import report
+from kiln.spec.external_data import data_files, without_links
 from kiln.spec.options import Options
 from kiln.spec.report import Report, ReportWarning
 from kiln.spec.request import CompileRequest
@@ -27,6 +28,11 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
 
     With `samples` it runs the original on them. This forks, so call it from a process without threads.
     """
+    with without_links(model, data_files(model)) as readable:
+        return _explain(readable, request, samples)
+
+
+def _explain(model: Path, request: CompileRequest, samples: Sequence[Path]) -> Report:
     options = request.options
     graph, given = load_model(model, request, samples, check.observe_types)
     blocked = partition.blocklisted(graph, options)

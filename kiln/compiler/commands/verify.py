@@ -4,6 +4,7 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,7 @@ from kiln.compiler.output.portable_check import Vector, replay
 from kiln.compiler.output.reporting import check_records, environment_record
 from kiln.compiler.output.vectors import read_usual_inputs, read_vectors
 from kiln.compiler.support.disposable import Failure, attempt
+from kiln.spec.external_data import data_files, without_links
 from kiln.spec.options import QUANTISED
 from kiln.spec.report import Check, Environment, Record, Report, ReportWarning
 from kiln.spec.request import CompileRequest
@@ -80,7 +82,18 @@ def verify_artifact(
     """Raises KilnError unless the artifact is whole, loads, and repeats its test vectors. This forks."""
     if samples and not baseline:
         raise InvalidRequestError("--samples needs --baseline: the original model, to compare with.")
-    where, threads = artifact.locate(directory), threads or core_count()
+    where = artifact.locate(directory)
+    with without_links(baseline, data_files(baseline)) if baseline else nullcontext() as readable:
+        return _verify(where, readable, samples, threads or core_count(), stopwatch)
+
+
+def _verify(
+    where: artifact.Artifact,
+    baseline: Path | None,
+    samples: Sequence[Path],
+    threads: int,
+    stopwatch: Stopwatch,
+) -> Verification:
     manifest, report = runnable_manifest(where), read_report(where)
     levels = [level for level in manifest.requires.targets if can_run(level)]
     target, vectors = levels[-1], read_vectors(where, manifest.files, report)
