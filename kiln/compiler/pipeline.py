@@ -30,7 +30,16 @@ from kiln.compiler.support.progress import Progress, StageClock
 from kiln.spec.options import Options
 from kiln.spec.report import Report, ReportWarning
 from kiln.spec.request import CompileRequest, require_precision
-from kiln.target import CPU, Target, can_run, core_count, joined_name, outdated_driver, resolve_target
+from kiln.target import (
+    CPU,
+    Target,
+    can_run,
+    core_count,
+    joined_name,
+    levels_here,
+    outdated_driver,
+    resolve_target,
+)
 
 
 def compile_model(
@@ -86,7 +95,8 @@ def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[Sample]) -
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:
         precision.require_float16_outputs(reference)
-    levels = tuple(level.name for level in (builder.target, *filter(can_run, builder.other_levels)))
+    runnable = (*reversed(levels_here(builder.target)), *filter(can_run, builder.other_levels))
+    levels = tuple(level.name for level in runnable)
     reference = check.measure_sizes(graph, reference)
     graph = check.with_measured_sizes(graph, reference)
     tolerance = Tolerance(options.rtol, options.atol)

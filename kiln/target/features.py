@@ -20,6 +20,7 @@ NEON = Feature("neon")
 DOTPROD = Feature("dotprod", "asimddp", "int8")
 I8MM = Feature("i8mm", "i8mm", "int8")
 BF16 = Feature("bf16", "bf16", "bf16")
+WGMMA = Feature("wgmma")  # Hopper's matrix instruction, which later GPUs lack
 
 # Of those that a host runs, the later one is the better.
 LEVELS = {

@@ -52,6 +52,12 @@ def can_run(target: Target, toolkit: CudaVersion | None = None) -> bool:
     return target in runnable_levels()
 
 
+def levels_here(target: Target) -> tuple[Target, ...]:
+    """Those of its levels that this host's GPU runs, or without one all."""
+    gpu = gpu_for(target)
+    return target.levels[:1] if gpu and gpu.architecture != target.architecture else target.levels
+
+
 def outdated_driver(target: Target, toolkit: CudaVersion | None) -> str | None:
     """What is wrong, if only its driver keeps this host's GPU from running the target."""
     gpu = gpu_for(target)

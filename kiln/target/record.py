@@ -2,12 +2,13 @@
 
 import platform
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from kiln.target.features import LEVELS, NEON, SSE4, Feature
+from kiln.target.features import LEVELS, NEON, SSE4, WGMMA, Feature
 
 _CUDA_PREFIX = "cuda-sm_"
+_HOPPER = 90
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,31 @@ class Target:
         return self.name != self.device.name
 
     @property
+    def levels(self) -> tuple[Self, ...]:
+        """What a library holds for it, the best last. Code for `sm_90a` runs on Hopper alone."""
+        if self.architecture != _HOPPER or self.has_wgmma:
+            return (self,)
+        return self, replace(self, name=f"{self.name}a", features=(WGMMA,))
+
+    @property
+    def has_wgmma(self) -> bool:
+        return WGMMA in self.features
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel may start before the last has ended, by programmatic dependent launch."""
+        return self.architecture >= _HOPPER
+
+    @property
+    def nvcc_architecture(self) -> str:
+        return f"sm_{self.architecture}{'a' * self.has_wgmma}"
+
+    @property
     def processor(self) -> str:
         """What runs the library's own code. For a GPU, that is the kind of processor which builds it."""
-        return "aarch64" if NEON in self.features else "x86_64" if self.features else platform.machine()
+        return (
+            "aarch64" if NEON in self.features else "x86_64" if SSE4 in self.features else platform.machine()
+        )
 
     @property
     def triple(self) -> str:
@@ -95,4 +118,4 @@ def joined_name(targets: Iterable[Target]) -> str:
 
 def best_last(targets: Iterable[Target]) -> list[Target]:
     ranks = {level: rank for rank, level in enumerate(LEVELS)}
-    return sorted(set(targets), key=lambda target: ranks.get(target.name, 0))
+    return sorted(set(targets), key=lambda target: ranks.get(target.name, len(target.features)))

@@ -19,6 +19,7 @@ template <class... Ours, class... Theirs> constexpr bool agree(int (*)(Ours...),
 }
 #define CHECK(name, ...) static_assert(agree((int (*)(__VA_ARGS__)) nullptr, (decltype(&name)) nullptr), #name);
 DRIVER_FUNCTIONS(CHECK)
+NEWER_DRIVER_FUNCTIONS(CHECK)
 
 #define SAME_PLACE(ours, theirs) static_assert(offsetof(KernelNode, ours) == offsetof(CUDA_KERNEL_NODE_PARAMS_v2, theirs));
 SAME_PLACE(function, func)
@@ -31,6 +32,10 @@ SAME_PLACE(library_kernel, kern)
 SAME_PLACE(context, ctx)
 static_assert(sizeof(KernelNode) == sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
 
+static_assert(sizeof(Edge) == sizeof(CUgraphEdgeData) && offsetof(Edge, type) == offsetof(CUgraphEdgeData, type));
+static_assert(offsetof(Edge, from_port) == offsetof(CUgraphEdgeData, from_port));
+static_assert(+PROGRAMMATIC == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC && +PROGRAMMATIC == +CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+static_assert(+COMPUTE_CAPABILITY_MAJOR == +CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(+STREAM_NON_BLOCKING == +CU_STREAM_NON_BLOCKING);
 static_assert(+MAX_DYNAMIC_SHARED_BYTES == +CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
 static_assert(+OUT_OF_DEVICE_MEMORY == +CUDA_ERROR_OUT_OF_MEMORY);

@@ -21,7 +21,7 @@ def ptx_of(build, folder):
     """Of the kernels that `build` hands to nvcc. With flags of their own, they cannot come from the cache."""
     with patch.dict(os.environ, NVCC_APPEND_FLAGS=f"--keep --keep-dir {folder} -DRUN={uuid.uuid4().int}"):
         build()
-    return (folder / "kernels.ptx").read_text()
+    return "\n".join(path.read_text() for path in sorted(folder.glob("*.ptx")))
 
 
 def kernels_in(ptx):

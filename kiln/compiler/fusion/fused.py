@@ -40,6 +40,11 @@ class Fused:
         return 0
 
     @property
+    def needs_its_level(self) -> bool:
+        """Whether it has an instruction that only the best of its target's `levels` has."""
+        return False
+
+    @property
     def work(self) -> Dim:
         return work(self.stages)
 

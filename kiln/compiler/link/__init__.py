@@ -24,7 +24,7 @@ from kiln.compiler.link.phases import schedule_phases
 from kiln.compiler.link.plan import Plan, guard_ports, make_plan
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
-from kiln.target import Target, best_last
+from kiln.target import Target, best_last, levels_here
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,30 @@ def build_library(
     programs: Sequence[Program], settings: BuildSettings, path: Path, guard: Guard | None = None
 ) -> Library:
     tuning, backend = settings.tuning, backend_for(settings.target)
-    targets = best_last([settings.target, *settings.other_levels])
-    own = targets.index(settings.target)
+    timed = levels_here(settings.target)[-1]
 
     def scheduled(position: int, target: Target) -> Schedule:
         disabled = tuning.disabled_passes.union(settings.also_disabled.get(position, ()))
-        variants = tuning.variants if target == settings.target else {}
+        variants = tuning.variants if target == timed else {}
         chosen = replace(tuning, target=target, disabled_passes=disabled, variants=variants)
         return schedule_phases(programs[position], chosen, backend.schedule)
 
-    # By program, and then by target.
-    schedules = [[scheduled(position, target) for target in targets] for position in range(len(programs))]
+    by_target = {
+        target: [scheduled(position, target) for position in range(len(programs))]
+        for target in best_last([*settings.target.levels, *settings.other_levels])
+    }
+    kernels_of = {
+        target: [(_name(call.kernel), call.kernel) for schedule in each for call in schedule.calls]
+        for target, each in by_target.items()
+    }
+    for level in settings.target.levels[1:]:
+        if not any(kernel.needs_its_level for _, kernel in kernels_of[level]):
+            if timed == level:  # Its kernels took the variants, and serve every GPU.
+                timed = settings.target
+                by_target[timed], kernels_of[timed] = by_target[level], kernels_of[level]
+            del by_target[level], kernels_of[level]
+    targets = list(by_target)
+    schedules = list(zip(*by_target.values(), strict=True))  # by program, and then by target
     # Where the device has its own memory, each node uploads its whole initializer.
     layouts = lay_out_weights(schedules, may_share=not settings.target.device.has_own_memory)
     plans = {
@@ -99,14 +112,15 @@ def build_library(
         ]
         for nth, target in enumerate(targets)
     }
-    named = [(_name(call.kernel), call.kernel) for each in chain(*schedules) for call in each.calls]
+    named = list(chain(*kernels_of.values()))
     names = {id(kernel): name for name, kernel in named}
-    objects = backend.objects(dict(named), settings.target)
+    built = {target: backend.objects(dict(each), target) for target, each in kernels_of.items()}
+    files = dict.fromkeys(path for each in built.values() for path in each.values())
     ports = guard_ports(guard) if guard else None
     source = plans_source(plans, ports, names, settings.threads)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
     domain = "ai.kiln." + _digest(compiler_fingerprint(), source)
-    toolchain.link(source, domain, list(dict.fromkeys(objects.values())), settings.target, path)
+    toolchain.link(source, domain, list(files), settings.target, path)
     if settings.debug_dir:
         settings.debug_dir.mkdir(parents=True, exist_ok=True)
         (settings.debug_dir / "plans.c").write_text(source)
@@ -124,7 +138,7 @@ def build_library(
                 call.site,
                 evaluate(call.kernel.flops * iterations, settings.usual),
                 call.kernel.traffic(tuning),
-                objects[name].stat().st_mtime < settings.started,
+                built[timed][name].stat().st_mtime < settings.started,
                 tuning.at(call.site).variant != Variant(),
                 evaluate(iterations, settings.usual) == 0,
             )
@@ -132,8 +146,8 @@ def build_library(
         )
 
     ops = (
-        _custom_op(op_type(position), program.inputs, plan, kernels(schedules[position][own]))
-        for position, (program, plan) in enumerate(zip(programs, plans[settings.target], strict=True))
+        _custom_op(op_type(position), program.inputs, plan, kernels(by_target[timed][position]))
+        for position, (program, plan) in enumerate(zip(programs, plans[timed], strict=True))
     )
     library = Library(domain, tuple(ops))
     if not (guard and ports):

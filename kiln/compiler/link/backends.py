@@ -37,10 +37,10 @@ def _cpu_objects(kernels: Mapping[str, Any], target: Target) -> dict[str, Path]:
 
 def _cuda_objects(kernels: Mapping[str, Any], target: Target) -> dict[str, Path]:
     """One object for all kernels, because nvcc takes a second to start."""
-    architecture = f"sm_{target.architecture}"
+    architecture = target.nvcc_architecture
 
     def write(path: Path) -> None:
-        source, fatbin = path.with_name("kernels.cu"), path.with_name("kernels.fatbin")
+        source, fatbin = path.with_name(f"{architecture}.cu"), path.with_name("kernels.fatbin")
         source.write_text(cuda_codegen.cuda_source(kernels, architecture))
         nvcc.build_fatbin(source, architecture, fatbin)
         toolchain.embed_fatbin(fatbin, target, path)

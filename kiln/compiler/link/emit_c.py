@@ -13,6 +13,7 @@ from kiln.compiler.ir.dims import Atom, Dim
 from kiln.compiler.ir.expr import DTYPES
 from kiln.compiler.ir.program import ITERATION
 from kiln.compiler.link.plan import Plan, Port
+from kiln.compiler.link.toolchain import image_symbol
 from kiln.target import Target
 
 GUARD_OP_TYPE = "Guard"
@@ -109,18 +110,21 @@ def plans_source(
     plans: Mapping[Target, Sequence[Plan]], guard: Plan | None, names: Mapping[int, str], threads: int
 ) -> str:
     """`plans` are by target, the best last. `names` gives each kernel's symbol, by the kernel's id."""
-    by_name = any(target.device.needs_nvcc for target in plans)  # The driver looks those up.
-    declarations = [] if by_name else [f"Kernel {name};" for name in sorted(set(names.values()))]
-    names = {key: f'"{name}"' for key, name in names.items()} if by_name else names
+    images = {target: image_symbol(target) for target in plans if target.device.needs_nvcc}
+    if images:  # The driver looks kernels up by name.
+        declarations = [f"extern const unsigned char {image}[];" for image in images.values()]
+        names = {key: f'"{name}"' for key, name in names.items()}
+    else:
+        declarations = [f"Kernel {name};" for name in sorted(set(names.values()))]
 
     def target_row(target: Target) -> str:
         features = [feature.name.upper() for feature in target.features]
         tables = (
             _plan(plan, op_type(position), names, threads) for position, plan in enumerate(plans[target])
         )
-        return (
-            f'{{"{target}", "{", ".join(features)}", {" | ".join(features) or 0}, {_table("Plan", tables)}}}'
-        )
+        needs = f'"{", ".join(features)}", {" | ".join(features) or 0}'
+        device_code = f"{images.get(target, 0)}, {int(target.overlaps_launches)}"
+        return f'{{"{target}", {needs}, {_table("Plan", tables)}, {device_code}}}'
 
     guard_row = f"(const Plan[]){{{_plan(guard, GUARD_OP_TYPE, {}, 0)}}}" if guard else "0"
     targets = _table("Target", map(target_row, plans))

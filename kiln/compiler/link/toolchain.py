@@ -66,9 +66,14 @@ def _host_objects(target: Target) -> list[Path]:
     return list(cached_files(writers).values())
 
 
+def image_symbol(target: Target) -> str:
+    return f"kiln_image_{target.nvcc_architecture}"
+
+
 def embed_fatbin(fatbin: Path, target: Target, path: Path) -> None:
     source = fatbin.with_name("fatbin.c")
-    source.write_text(f'_Alignas(64) const unsigned char kiln_fatbin[] = {{\n#embed "{fatbin.name}"\n}};\n')
+    array = f"_Alignas(64) const unsigned char {image_symbol(target)}[]"
+    source.write_text(f'{array} = {{\n#embed "{fatbin.name}"\n}};\n')
     zig_cc(target, ["-w", "-c", source, "-o", path])
 
 

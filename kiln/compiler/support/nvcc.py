@@ -59,9 +59,11 @@ def _ask(flag: str) -> str:
 
 
 def build_fatbin(source: Path, architecture: str, path: Path) -> None:
-    """Machine code for this architecture, and PTX that the driver compiles for later ones."""
+    """Machine code for this architecture, and PTX that the driver compiles for later ones, if any can."""
+    virtual = architecture.replace("sm_", "compute_")
+    code = architecture if architecture.endswith("a") else f"{architecture},{virtual}"
     # Without --fmad=false, a product and a sum would round once where the original rounds twice.
-    flags = ["--fatbin", f"--gpu-architecture={architecture}", "--fmad=false", "-w"]
+    flags = ["--fatbin", f"--gpu-architecture={virtual}", f"--gpu-code={code}", "--fmad=false", "-w"]
     command = [str(find_nvcc()), *flags, str(source), "-o", str(path)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -20,6 +20,7 @@ typedef struct {
   enum { KERNEL, COPY, FILL, RECORD } kind;
   Function *function;
   unsigned blocks, threads, shared_bytes;
+  enum { ORDERED, OVERLAPPED, UNORDERED } order; /* after the command before it */
   int64_t arguments[MOST_ARGUMENTS];
 } Command;
 typedef struct { size_t count; Command *commands; } Queue; /* a stream's work, or a graph's */
@@ -35,11 +36,12 @@ static int architecture(void) {
 int init_error, context_error, module_error, instantiate_error;
 int graphs_do_nothing;
 /* Tests read these. Allocations are of device memory, pinned memory, events and graphs. */
+int overlapped_launches, early_reads;
 int kernel_launches, graph_launches, graphs_built, live_graphs, largest_graph;
 int uploads, downloads, bytes_uploaded, pageable_copies, pinned_bytes, device_bytes, live_allocations, overruns;
 
 static int contexts, retains;
-static struct { char *start; size_t size; } pinned[MOST_PINNED];
+static struct { char *start; size_t size; } pinned[MOST_PINNED], weights[MOST_PINNED] /* the latest uploads from pageable memory */;
 
 static int append(Queue *queue, Command command) {
   if (!contexts) return NO_CONTEXT;
@@ -47,11 +49,28 @@ static int append(Queue *queue, Command command) {
   return queue->commands[queue->count++] = command, 0;
 }
 
+static int is_uploaded(const char *lowest, const char *highest) {
+  for (int i = 0; i < MOST_PINNED; i++)
+    if (weights[i].start <= lowest && highest < weights[i].start + weights[i].size) return 1;
+  return 0;
+}
+
+/* Every thread must wait, and before that may read only weights. */
+static int run_kernel(const Command *command) {
+  overlap = (Overlap){0};
+  int error = run_grid(command->function->launcher, command->blocks, command->threads, command->shared_bytes, command->arguments);
+  if (error || command->order != OVERLAPPED) return error;
+  overlapped_launches++, early_reads += overlap.early_reads > 0;
+  if (overlap.waited != (long)command->blocks * command->threads) return strcpy(grid_fault, "a thread did not wait"), INVALID;
+  if (overlap.early_reads && !is_uploaded(overlap.lowest, overlap.highest)) return strcpy(grid_fault, "a read came before the wait"), INVALID;
+  return 0;
+}
+
 static int execute(const Command *command) {
   const int64_t *arguments = command->arguments;
   struct timespec now;
   switch (command->kind) {
-    case KERNEL: return run_grid(command->function->launcher, command->blocks, command->threads, command->shared_bytes, arguments);
+    case KERNEL: return run_kernel(command);
     case COPY: return memcpy((void *)arguments[0], (void *)arguments[1], arguments[2]), 0;
     case FILL: return memset((void *)arguments[0], arguments[1], arguments[2]), 0;
     case RECORD:
@@ -88,13 +107,23 @@ static int chained(size_t *node, const Queue *graph, const size_t *dependencies,
 int cuGraphCreate(Queue **graph, unsigned flags) { return live_allocations++, !(*graph = calloc(1, sizeof(Queue))); }
 int cuGraphDestroy(Queue *graph) { return live_allocations--, free(graph->commands), free(graph), 0; }
 int cuGraphAddKernelNode_v2(size_t *node, Queue *graph, const size_t *dependencies, size_t count, const KernelNode *kernel) {
-  return chained(node, graph, dependencies, count) ? append_kernel(graph, kernel) : INVALID;
+  int is_chained = chained(node, graph, dependencies, count), error = is_chained || !count ? append_kernel(graph, kernel) : INVALID;
+  if (!error && !is_chained) graph->commands[graph->count - 1].order = UNORDERED;
+  return error;
+}
+int cuGraphAddDependencies_v2(Queue *graph, const size_t *from, const size_t *to, const unsigned char *edge, size_t count) {
+  if (count != 1 || *to != *from + 1 || *to > graph->count || architecture() < 90) return INVALID;
+  Command *after = &graph->commands[*to - 1];
+  if (memcmp(edge, (char[8]){1, 0, 1}, 8) || after->order != UNORDERED || after[-1].kind != KERNEL) return INVALID;
+  return after->order = OVERLAPPED, 0;
 }
 int cuGraphAddEventRecordNode(size_t *node, Queue *graph, const size_t *dependencies, size_t count, Event *event) {
   return chained(node, graph, dependencies, count) ? append(graph, (Command){RECORD, .arguments = {(int64_t)event}}) : INVALID;
 }
 int cuGraphInstantiateWithFlags(Queue **ready, Queue *graph, unsigned long long flags) {
   if (instantiate_error) return instantiate_error;
+  for (size_t i = 0; i < graph->count; i++)
+    if (graph->commands[i].order == UNORDERED) return INVALID;
   cuGraphCreate(ready, 0);
   for (size_t i = 0; i < graph->count; i++) append(*ready, graph->commands[i]);
   if (graph->count > largest_graph) largest_graph = graph->count;
@@ -148,6 +177,7 @@ static int copy(void *to, void *from, size_t size, Queue *stream, const char *ho
   int error = append(stream, (Command){COPY, .arguments = {(int64_t)to, (int64_t)from, size}});
   for (int i = 0; i < MOST_PINNED; i++)
     if (pinned[i].start && pinned[i].start <= host && host + size <= pinned[i].start + pinned[i].size) return error;
+  if (host == from) weights[pageable_copies % MOST_PINNED].start = to, weights[pageable_copies % MOST_PINNED].size = size;
   return pageable_copies++, error ? error : cuStreamSynchronize(stream);
 }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size, Queue *s) { return uploads++, bytes_uploaded += size, copy(to, from, size, s, from); }
@@ -173,7 +203,7 @@ int cuModuleUnload(Module *module) {
   return free(module), 0;
 }
 int cuFuncSetAttribute(Function *function, int attribute, int value) {
-  if (attribute != 8 || value > (architecture() == 75 ? 64 : 99) << 10) return INVALID;
+  if (attribute != 8 || value > (architecture() == 75 ? 64 : architecture() == 90 ? 227 : 99) << 10) return INVALID;
   return function->shared_limit = value, 0;
 }
 

@@ -12,3 +12,7 @@ extern char grid_fault[];
 /* Asynchronous copies may read only memory that is announced here. */
 void add_device_memory(const void *start, size_t size);
 void remove_device_memory(const void *start);
+
+/* Since it was last cleared: the threads that let the next kernel start and that waited, and what they read before. */
+typedef struct { long started, waited, early_reads; const char *lowest, *highest; } Overlap;
+extern Overlap overlap;

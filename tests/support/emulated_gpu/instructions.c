@@ -146,6 +146,7 @@ void copy_async(const Operands *operands, int line) {
   Copy copy = {shared_pointer(in[0], in[2], line), (const void *)in[1], in[2], in[3], queues[threadIdx.x].groups};
   if (in[1] % copy.size) kernel_fault(MISALIGNED_ADDRESS, line, "misaligned source of cp.async");
   if (copy.read > copy.size) kernel_fault(LAUNCH_FAILED, line, "cp.async reads more than it writes");
+  if (copy.read) note_global_read(copy.from);
   if (copy.read && !is_device_memory(copy.from, copy.read))
     kernel_fault(ILLEGAL_ADDRESS, line, "cp.async reads outside device memory");
   if (queues[threadIdx.x].issued - queues[threadIdx.x].landed == MOST_COPIES)

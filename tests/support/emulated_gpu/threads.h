@@ -19,6 +19,10 @@ typedef void WarpInstruction(Operands *const lanes[LANES], int variant, int line
 void meet_warp(WarpInstruction *instruction, Operands *operands, int variant, int line);
 void meet_block(int line);
 
+/* overlap.c */
+void let_next_kernel_start(void), await_previous_kernel(void);
+void note_global_read(const void *source);
+
 /* memory.c */
 extern unsigned char *dynamic_shared;
 uint32_t shared_address(const void *pointer, int line);

@@ -54,6 +54,8 @@ INSTRUCTIONS = dict(_instructions()) | {
     "cvt.f32.f16": Instruction(75, "R,h", "o.out[0] = widen_half(o.in[0])"),
     "ex2.approx.ftz.f32": Instruction(75, "R,r", "o.out[0] = approximate_exp2(o.in[0])"),
     "cp.async.cg.shared.global": Instruction(80, "[r],[l],16,r", "copy_async(&o, __LINE__)"),
+    "griddepcontrol.launch_dependents": Instruction(90, "", "let_next_kernel_start()"),
+    "griddepcontrol.wait": Instruction(90, "", "await_previous_kernel()"),
     "cp.async.commit_group": Instruction(80, "", "commit_copies()"),
     "cp.async.wait_group": Instruction(80, "n", "wait_for_copies(o.in[0])"),
     "cp.async.wait_all": Instruction(80, "", "commit_copies(), wait_for_copies(0)"),

@@ -5,6 +5,7 @@ What a warp does with its fragments does not depend on the model, and is C++ in 
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import replace
 
 from kiln.compiler.backends.cuda.attention.tiling import suits_attention, with_flash_attention
@@ -18,6 +19,7 @@ from kiln.compiler.fusion.passes.row_groups import StageGroup, group_stages, pri
 from kiln.compiler.fusion.runs import schedule_groups
 from kiln.compiler.fusion.staging import StagingRules, stage_program
 from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import Program
 
 
@@ -30,12 +32,18 @@ def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     private = private_results([group for members in groups for group in members]) - set(staged.outputs)
     histories = {window: history for block in staged.blocks for window, history in block.windows.items()}
 
+    def is_unchanging(buffer: Tensor, written: Set[Tensor]) -> bool:
+        """Where launches overlap, the kernel before may still be writing anything but weights."""
+        return (
+            buffer in staged.buffers.constants if tuning.target.overlaps_launches else buffer not in written
+        )
+
     def call_of(group: StageGroup) -> Invocation:
         call = fuse_group(group, on_chip(group, private))
         outputs = [stage.output for stage in group.stages]
         written = {*outputs, *(histories[each] for each in outputs if each in histories)}
         buffers = zip(call.kernel.parameters, call.buffers, strict=True)
-        read_only = [parameter for parameter, buffer in buffers if buffer not in written]
+        read_only = [parameter for parameter, buffer in buffers if is_unchanging(buffer, written)]
         return replace(call, kernel=device_kernel(call.kernel, group.rows, read_only, tuning))
 
     return schedule_groups(staged, groups, call_of)

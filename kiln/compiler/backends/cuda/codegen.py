@@ -40,6 +40,10 @@ def prim_func(kernel: DeviceKernel, name: str) -> Tir:
     indices = {tag: tirx.Var(axis.name, "int32") for tag, (axis, _) in launch.items()}
     code.known.update({axis: tirx.Cast("int64", indices[tag]) for tag, (axis, _) in launch.items()})
 
+    code.unchanging.update(kernel.read_only)
+    code.call("kiln::let_next_kernel_start")
+    if not isinstance(kernel.stages[0].core, Gemm):  # A product first fetches its weights.
+        code.call("kiln::await_previous_kernel")
     if kernel.grids:
         _write_tiled(code, list(zip(kernel.stages, kernel.grids, strict=True)), block.dim)
     elif kernel.rows is None:
@@ -59,7 +63,7 @@ def prim_func(kernel: DeviceKernel, name: str) -> Tir:
 
 
 def _with_restrict(source: str, kernels: Mapping[str, DeviceKernel]) -> str:
-    """Marks only what a kernel does not write, where TVM would mark all its pointers or none.
+    """Marks only what nothing writes meanwhile, where TVM would mark all its pointers or none.
 
     `__restrict__` lets nvcc move a load above a barrier, and so above another thread's store.
     """

@@ -27,6 +27,7 @@ class DeviceEmitter(IndexBuilder, Emitter):
         super().__init__()
         self.threads, self.converts_bfloat16 = threads, converts_bfloat16
         self.thread_axis = Axis("thread", threads)
+        self.unchanging: set[Tensor] = set()  # may be read before the previous kernel has ended
 
     @property
     def thread(self) -> Dim:

@@ -38,7 +38,7 @@ class DeviceKernel(Fused):
 
     rows: Shape | None  # a warp takes each index of these
     architecture: Architecture
-    read_only: tuple[Tensor, ...]  # the parameters whose memory the kernel does not write, by any name
+    read_only: tuple[Tensor, ...]  # the parameters whose memory nothing writes while the kernel runs
 
     @property
     def threads(self) -> int:

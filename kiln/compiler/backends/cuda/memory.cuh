@@ -24,6 +24,19 @@ template <int BYTES> KILN_INLINE void store(void *memory, const void *registers)
   *static_cast<typename Vector<BYTES>::Type *>(memory) = vector;
 }
 
+// Programmatic dependent launch. Until it has waited, a kernel reads only weights, and writes no global memory.
+KILN_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+KILN_INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
 KILN_INLINE void *shared_at(int offset) { return shared_memory + offset; }
 KILN_INLINE Word shared_address(int offset) { return Word(__cvta_generic_to_shared(shared_memory)) + offset; }
 

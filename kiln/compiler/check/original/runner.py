@@ -73,7 +73,8 @@ class Runner:
     def _open(self, *, exact: bool = True, device: Device = CPU) -> Session:
         # The host reads these when a session opens. Checks are no production calls, to be logged or cut
         # short.
-        with _environment(KILN_CPU_LEVEL=self.level, KILN_SHAPE_LOG="", KILN_RUN_TIMEOUT_MS="0"):
+        levels = dict.fromkeys(("KILN_CPU_LEVEL", "KILN_CUDA_LEVEL"), self.level)
+        with _environment(**levels, KILN_SHAPE_LOG="", KILN_RUN_TIMEOUT_MS="0"):
             return call_ort(
                 open_session,
                 self.model,

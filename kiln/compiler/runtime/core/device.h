@@ -2,6 +2,9 @@
 #pragma once
 #include "frame.h"
 
+/* The library's best target for a device with these features, or the one that the setting names. Null if none. */
+const Target *best_target(unsigned features, const char *setting);
+
 Status *device_check(void);
 const Target *device_target(void); /* once the check has passed */
 Status *device_open(const Plan *plan, Device **result);

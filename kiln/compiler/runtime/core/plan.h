@@ -35,10 +35,17 @@ typedef struct {
 /* What a processor may have, as kiln/target/features.py names it. */
 enum {
   SSE4 = 1 << 0, AVX2 = 1 << 1, AVX_VNNI = 1 << 2, AVX512 = 1 << 3, AVX512_VNNI = 1 << 4, AVX512_BF16 = 1 << 5,
-  NEON = 1 << 8, DOTPROD = 1 << 9, I8MM = 1 << 10, BF16 = 1 << 11
+  NEON = 1 << 8, DOTPROD = 1 << 9, I8MM = 1 << 10, BF16 = 1 << 11,
+  WGMMA = 1 << 16
 };
 /* Every partition's plan for one target. The plans of all targets have the same ports, ranges and requirements. */
-typedef struct { const char *name, *feature_names; unsigned features; int plan_count; const Plan *plans; } Target;
+typedef struct {
+  const char *name, *feature_names;
+  unsigned features;
+  int plan_count; const Plan *plans;
+  const unsigned char *image; /* a GPU's kernels */
+  int overlaps_launches;      /* each of those waits for the kernel before it, and so may be started early */
+} Target;
 typedef struct {
   const char *domain;
   const Plan *guard; /* only its ports and ranges; null if the model has no guard */

@@ -1,12 +1,10 @@
 /* Picks the best of the library's targets that this processor runs. Under zig, __builtin_cpu_supports always says no. */
-#include <string.h>
-
 #include "core/device.h"
-
-static bool has(unsigned long bits, unsigned long wanted) { return (bits & wanted) == wanted; }
 
 #ifdef __x86_64__
 #include <cpuid.h>
+
+static bool has(unsigned long bits, unsigned long wanted) { return (bits & wanted) == wanted; }
 
 static unsigned features(void) {
   unsigned a, b, c, d, basic = 0, extended = 0, structured = 0, newer = 0, newest = 0, saved_state = 0, found = 0;
@@ -34,16 +32,7 @@ static unsigned features(void) { return os_arm_features(); }
 /* In a virtual machine, each question to the processor takes tens of microseconds. */
 static unsigned host_features;
 
-const Target *device_target(void) {
-  const char *wanted = os_setting("KILN_CPU_LEVEL");
-  const Target *best = NULL;
-  for (const Target *target = kiln_library.targets; target < kiln_library.targets + kiln_library.target_count; target++) {
-    if (!has(host_features, target->features)) continue;
-    if (wanted && !strcmp(wanted, target->name)) return target;
-    best = target;
-  }
-  return best;
-}
+const Target *device_target(void) { return best_target(host_features, "KILN_CPU_LEVEL"); }
 
 Status *device_check(void) {
   host_features = features();

@@ -4,7 +4,9 @@
 #include "workspace.h"
 
 enum { ALIGNMENT = 256 };
-extern const unsigned char kiln_fatbin[];
+static unsigned gpu_features;
+
+const Target *device_target(void) { return best_target(gpu_features, "KILN_CUDA_LEVEL"); }
 
 static Status *leave(Status *status) {
   void *context;
@@ -13,7 +15,7 @@ static Status *leave(Status *status) {
 }
 
 static Status *load_kernels(Device *device, const Plan *plan) {
-  TRY(CUDA_SETUP(cuModuleLoadData, &device->module, kiln_fatbin));
+  TRY(CUDA_SETUP(cuModuleLoadData, &device->module, device->target->image));
   for (int s = 0; s < plan->step_count; s++) {
     TRY(CUDA_SETUP(cuModuleGetFunction, &device->functions[s], device->module, plan->steps[s].kernel));
     /* Unless asked for more, the driver allows 48 KiB, less the kernel's static shared memory. */
@@ -31,6 +33,8 @@ Status *device_open(const Plan *plan, Device **result) {
   device->poisons = os_setting("KILN_CUDA_POISON");
   int number;
   TRY(driver_choose_device(&number));
+  TRY(driver_features(number, &gpu_features));
+  device->target = device_target();
   /* Never released. Making a context again is slow, and stalls the other processes that use the GPU. */
   TRY(CUDA_SETUP(cuDevicePrimaryCtxRetain, &device->context, number));
   TRY(CUDA_SETUP(cuCtxPushCurrent_v2, device->context));

@@ -4,6 +4,8 @@
 
 #define UNUSABLE "the GPU cannot be used: "
 
+enum { HOPPER = 9 };
+
 Driver driver;
 
 static const char *cause_of(int result) {
@@ -37,6 +39,7 @@ Status *driver_load(void) {
   if (!(driver.name = os_symbol(library, #name))) \
     return fail(UNUSABLE_DEVICE, UNUSABLE "the NVIDIA driver is too old, as it has no " #name ". Upgrade it.");
   DRIVER_FUNCTIONS(LOAD)
+  driver.cuGraphAddDependencies_v2 = os_symbol(library, "cuGraphAddDependencies_v2");
   int result = driver.cuInit(0);
   if (result == NOT_INITIALIZED)
     return fail(UNUSABLE_DEVICE, UNUSABLE "CUDA does not start (cuInit gave error 3). That happens in a fork of a process that "
@@ -44,7 +47,12 @@ Status *driver_load(void) {
   return driver_setup_status(result, "cuInit");
 }
 
-const Target *device_target(void) { return kiln_library.targets; }
+Status *driver_features(int device, unsigned *features) {
+  int major;
+  TRY(CUDA_SETUP(cuDeviceGetAttribute, &major, COMPUTE_CAPABILITY_MAJOR, device));
+  *features = major == HOPPER ? WGMMA : 0;
+  return NULL;
+}
 
 Status *driver_choose_device(int *device) {
   const char *setting = os_setting("KILN_CUDA_DEVICE");

@@ -5,13 +5,14 @@
 #include "driver_api.h"
 
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
-typedef struct { DRIVER_FUNCTIONS(DECLARE) } Driver;
+typedef struct { DRIVER_FUNCTIONS(DECLARE) NEWER_DRIVER_FUNCTIONS(DECLARE) } Driver;
 extern Driver driver;
 
 Status *driver_status(int result, const char *function);
 Status *driver_setup_status(int result, const char *function);
 Status *driver_load(void);
 Status *driver_choose_device(int *device);
+Status *driver_features(int device, unsigned *features);
 
 #define CUDA(function, ...) driver_status(driver.function(__VA_ARGS__), #function)
 /* For calls whose failure is the fault of the driver or the GPU, whichever kernels the artifact has. Never in a

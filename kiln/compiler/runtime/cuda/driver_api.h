@@ -5,6 +5,7 @@
 
 typedef uint64_t DeviceAddress;
 enum { STREAM_NON_BLOCKING = 1, MAX_DYNAMIC_SHARED_BYTES = 8, OUT_OF_DEVICE_MEMORY = 2, NOT_INITIALIZED = 3 };
+enum { COMPUTE_CAPABILITY_MAJOR = 75, PROGRAMMATIC = 1 /* as a port, and as a type of edge */ };
 
 typedef struct {
   void *function;
@@ -12,12 +13,18 @@ typedef struct {
   void **arguments, **extra, *library_kernel, *context; /* the last three stay null */
 } KernelNode;
 
+typedef struct { unsigned char from_port, to_port, type, reserved[5]; } Edge;
+
+/* Null before CUDA 12.3, and launches then do not overlap. */
+#define NEWER_DRIVER_FUNCTIONS(F) F(cuGraphAddDependencies_v2, void *, void *const *, void *const *, const Edge *, size_t)
+
 #define DRIVER_FUNCTIONS(F)                                                                               \
   F(cuInit, unsigned)                                                                                     \
   F(cuDriverGetVersion, int *)                                                                            \
   F(cuGetErrorString, int, const char **)                                                                 \
   F(cuDeviceGetCount, int *)                                                                              \
   F(cuDeviceGet, int *, int)                                                                              \
+  F(cuDeviceGetAttribute, int *, int, int)                                                                \
   F(cuDevicePrimaryCtxRetain, void **, int)                                                               \
   F(cuCtxPushCurrent_v2, void *)                                                                          \
   F(cuCtxPopCurrent_v2, void **)                                                                          \

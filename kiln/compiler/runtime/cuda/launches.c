@@ -59,14 +59,20 @@ void chain_add_launch(Chain *chain, const Launch *launch) {
   int64_t values[argument_count(launch)];
   void *arguments[argument_count(launch)], *before = chain->last;
   KernelNode node = describe(launch, values, arguments);
+  bool overlaps = chain->ends_in_kernel && launch->frame->device->target->overlaps_launches && driver.cuGraphAddDependencies_v2;
+  bool follows = before && !overlaps;
   begin(chain);
-  EXTEND(chain, cuGraphAddKernelNode_v2, &chain->last, chain->graph, before ? &before : NULL, before != NULL, &node);
+  EXTEND(chain, cuGraphAddKernelNode_v2, &chain->last, chain->graph, follows ? &before : NULL, follows, &node);
+  Edge edge = {.from_port = PROGRAMMATIC, .type = PROGRAMMATIC};
+  if (overlaps) { EXTEND(chain, cuGraphAddDependencies_v2, chain->graph, &before, &chain->last, &edge, 1); }
+  chain->ends_in_kernel = true;
 }
 
 void chain_add_event(Chain *chain, void *event) {
   void *before = chain->last;
   begin(chain);
   EXTEND(chain, cuGraphAddEventRecordNode, &chain->last, chain->graph, before ? &before : NULL, before != NULL, event);
+  chain->ends_in_kernel = false;
 }
 
 void *chain_finish(Chain *chain) {

@@ -25,6 +25,7 @@ void free_staging(Lane *lane);
 typedef struct GraphCache GraphCache;
 
 struct Device {
+  const Target *target;
   bool poisons; /* whether a call first overwrites what earlier ones left, so that checks cannot pass on that */
   void *context, *module, **functions;
   Lock lock;
@@ -59,6 +60,7 @@ Status *launch_all(const Frame *frame);
 /* A graph whose nodes run one after another. Start from {0}. After a failure, additions do nothing. */
 typedef struct {
   void *graph, *last;
+  bool ends_in_kernel;
   int result;
   const char *function; /* the one that gave `result` */
 } Chain;

@@ -6,7 +6,14 @@ from kiln.compiler.backends.cuda.architecture import WARP
 from kiln.compiler.backends.cuda.emitter import DeviceEmitter
 from kiln.compiler.backends.cuda.instructions import FRAGMENT_COLUMNS, FRAGMENT_ROWS, ROW_BYTES, ROW_CHUNKS
 from kiln.compiler.backends.cuda.matmul.epilogue import write_epilogue
-from kiln.compiler.backends.cuda.matmul.slabs import copy_slab, pipeline, thread_chunk, thread_rows
+from kiln.compiler.backends.cuda.matmul.slabs import (
+    Fetch,
+    copy_slab,
+    fetch_ahead,
+    pipeline,
+    thread_chunk,
+    thread_rows,
+)
 from kiln.compiler.backends.cuda.matmul.tiling import Gemm, sums_pitch
 from kiln.compiler.backends.tir.results import Point
 from kiln.compiler.ir import dims, expr
@@ -40,16 +47,33 @@ def write_gemm(code: DeviceEmitter, stage: Stage, core: Gemm, point: Point) -> N
         code.hoist(elements, varying=along)
         return elements
 
-    lefts = operand_rows(core.left, row_axis, top, tile.rows)
-    rights = operand_rows(core.right, column_axis, leftmost, tile.columns)
     chunk = thread_chunk(code)
 
-    def fetch(step: Dim, slot: Dim) -> None:
-        k = (point[core.split_axis] * core.steps + step) * core.slab_depth + chunk * core.instruction.chunk
-        at: Point = dict(zip(along, dims.unravel(k, core.extents), strict=True))
-        for slab, rows in ((0, lefts), (tile.rows * ROW_BYTES, rights)):
+    def fetcher(operand: Expr, axis: Axis, first: Dim, count: int, slab: int) -> Fetch:
+        rows = operand_rows(operand, axis, first, count)
+
+        def fetch(step: Dim, slot: Dim) -> None:
+            k = (
+                point[core.split_axis] * core.steps + step
+            ) * core.slab_depth + chunk * core.instruction.chunk
+            at: Point = dict(zip(along, dims.unravel(k, core.extents), strict=True))
             chunks = [expr.if_less(k, depth, expr.substitute(row, at), 0) for row in rows]
             copy_slab(code, slot * tile.slot_bytes + slab, chunks)
+
+        return fetch
+
+    is_early = all(load.tensor in code.unchanging for load in expr.loads(core.right))
+    if not is_early:
+        code.call("kiln::await_previous_kernel")
+    fetch_right = fetcher(core.right, column_axis, leftmost, tile.columns, tile.rows * ROW_BYTES)
+    if is_early:
+        fetch_ahead(code, core.steps, core.pipeline_depth, fetch_right)
+        code.call("kiln::await_previous_kernel")
+    fetch_left = fetcher(core.left, row_axis, top, tile.rows, 0)
+
+    def fetch(step: Dim, slot: Dim) -> None:
+        fetch_left(step, slot)
+        fetch_right(step, slot)
 
     across = tile.columns // tile.warp_columns
     warp = code.name(code.thread // WARP, tile.threads // WARP)
@@ -63,7 +87,7 @@ def write_gemm(code: DeviceEmitter, stage: Stage, core: Gemm, point: Point) -> N
         name = f"kiln::multiply_slab<{fragments}, {ROW_CHUNKS}>"
         code.call(name, instruction, code.pointer(accumulators), code.int32(left), code.int32(right))
 
-    pipeline(code, core.steps, core.pipeline_depth, fetch, multiply)
+    pipeline(code, core.steps, core.pipeline_depth, fetch, multiply, fetch_left if is_early else None)
     pitch = sums_pitch(tile.columns)
     corner = code.int32(4 * (warp_top * pitch + warp_left))
     code.call(f"kiln::store_accumulators<{fragments}, {pitch}>", code.pointer(accumulators), corner)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import TypeAlias
 
 from tvm import tirx
 
@@ -12,6 +13,8 @@ from kiln.compiler.backends.cuda.instructions import ROW_BYTES, ROW_CHUNKS
 from kiln.compiler.backends.tir.builder import int64
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Const, Expr, Load, When
+
+Fetch: TypeAlias = Callable[[Dim, Dim], None]  # given a step and its slot
 
 
 def thread_rows(code: DeviceEmitter, rows: int) -> list[Dim]:
@@ -41,26 +44,33 @@ def copy_slab(code: DeviceEmitter, slab: Dim, chunks: Sequence[Expr]) -> None:
         code.call("kiln::copy_chunk", code.int32(rows), source, is_inside)
 
 
+def fetch_ahead(code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch) -> None:
+    """Starts part of what a pipeline's first steps fetch. It arrives with the first of them."""
+    with code.loop(depth - 1) as step:
+        code.emit(code.block(lambda: _fetch_if_any(code, steps, depth, fetch, step)))
+
+
 def pipeline(
-    code: DeviceEmitter,
-    steps: Dim,
-    depth: int,
-    fetch: Callable[[Dim, Dim], None],
-    use: Callable[[Dim, Dim], None],
+    code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch, use: Fetch, fetch_rest: Fetch | None = None
 ) -> None:
     """Calls use(step, slot) for each step, with fetch(step, slot) running depth - 1 steps ahead.
 
+    After `fetch_ahead`, `fetch_rest` completes the first steps.
     One barrier in a step is enough: it publishes this step's slot, and all warps have left the last one.
     """
 
-    def fetch_if_any(step: Dim) -> None:
-        code.branch(steps - 1 - step, lambda: fetch(code.name(step, steps), code.name(step % depth, depth)))
+    def fetch_group(fetch: Fetch, step: Dim) -> None:
+        _fetch_if_any(code, steps, depth, fetch, step)
         code.call("kiln::commit_copies")
 
     with code.loop(depth - 1) as step:
-        code.emit(code.block(lambda: fetch_if_any(step)))
+        code.emit(code.block(lambda: fetch_group(fetch_rest or fetch, step)))
     with code.loop(steps) as step:
         code.call(f"kiln::await_copies<{depth - 2}>")
-        fetch_if_any(step + depth - 1)
+        fetch_group(fetch, step + depth - 1)
         use(step, code.name(step % depth, depth))
     code.call("kiln::await_copies<0>")
+
+
+def _fetch_if_any(code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch, step: Dim) -> None:
+    code.branch(steps - 1 - step, lambda: fetch(code.name(step, steps), code.name(step % depth, depth)))
