@@ -7,7 +7,6 @@ import ctypes
 import hashlib
 import os
 import platform
-import re
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -68,7 +67,7 @@ def emulating(folder, architecture=80):
     """Yields a function that reads the driver's counters by name. The stand-in stays loaded for good."""
 
     def build_for_this_processor(source, target, fatbin):
-        library = build_kernels(folder, source.read_text(), int(re.search(r"\d+", target)[0]))
+        library = build_kernels(folder, source.read_text(), target.removeprefix("sm_"))
         fatbin.write_bytes(bytes(library) + b"\0")
 
     host_objects, shared_entries = toolchain._host_objects, cache.entries_dir

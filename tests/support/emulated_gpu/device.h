@@ -35,6 +35,10 @@ template <char constraint, class T> void write_register(T &to, uint64_t bits) {
   static_assert(fits<constraint, T>, "the operand's type does not match its constraint");
   to = reinterpret<T>(bits);
 }
+template <char constraint, class T> void *accumulator(T &sum) {
+  static_assert(fits<constraint, T>, "the operand's type does not match its constraint");
+  return &sum;
+}
 template <int64_t value> constexpr uint64_t immediate = value;
 
 inline void meet_lanes(unsigned mask, WarpInstruction *instruction, Operands *operands, int line) {

@@ -143,6 +143,7 @@ static int release_barrier(void) {
 static void run_block(void) {
   poison_shared_memory();
   forget_copies();
+  forget_multiplies();
   for (unsigned t = 0; t < blockDim.x; t++) threads[t].state = READY, threads[t].next = &threads[t].start;
   unsigned warps = blockDim.x / LANES;
   do {
@@ -150,6 +151,7 @@ static void run_block(void) {
     for (unsigned i = 0; i < warps; i++) run_warp((start + i * step) % warps * LANES);
   } while (release_barrier());
   check_shared_fences();
+  check_multiplies();
 }
 
 static void on_bad_access(int number, siginfo_t *details, void *context) {

@@ -1,15 +1,11 @@
 /* PTX instructions, with the fragment layouts of the PTX manual's "Matrix Fragments" sections. */
-#include <float.h>
-#include <math.h>
 #include <string.h>
 
 #include "threads.h"
+#include "elements.h"
 
 /* A conflict is a 16-byte access to banks that another of the same eight lanes has already used. */
 int mma_instructions, bank_conflicts;
-
-static float as_float(uint32_t bits) { return (union { uint32_t bits; float value; }){bits}.value; }
-static uint32_t as_bits(float value) { return (union { float value; uint32_t bits; }){value}.bits; }
 
 uint32_t round_to(enum Element element, uint32_t bits) {
   if (isnan(as_float(bits))) return element == TF32 ? 0x7fffe000 : 0x7fff;
@@ -32,23 +28,6 @@ uint32_t approximate_exp2(uint32_t bits) {
 /* in: the value, the lane to read */
 void shuffle(Operands *const lanes[LANES], int variant, int line) {
   for (int lane = 0; lane < LANES; lane++) lanes[lane]->out[0] = lanes[lanes[lane]->in[1]]->in[0];
-}
-
-/* Elements go from a register's low bits to its high ones. */
-static inline void unpack(enum Element element, uint32_t bits, double *to, int stride) {
-  switch (element) {
-    case TF32: to[0] = as_float(bits & ~0x1fffu); break;
-    case F16: to[0] = as_float(widen_half(bits)), to[stride] = as_float(widen_half(bits >> 16)); break;
-    case BF16: to[0] = as_float(bits << 16), to[stride] = as_float(bits & 0xffff0000); break;
-    case S8: for (int i = 0; i < 4; i++) to[i * stride] = (int8_t)(bits >> 8 * i); break;
-    case U8: for (int i = 0; i < 4; i++) to[i * stride] = (uint8_t)(bits >> 8 * i); break;
-  }
-}
-
-/* PTX leaves the rounding of the sums open. Truncation is the worse choice, as its errors do not cancel. */
-static uint32_t truncated(double sum) {
-  float nearest = sum;
-  return as_bits(nearest) - ((fabs(nearest) > fabs(sum)) & (fabs(nearest) <= FLT_MAX));
 }
 
 /* in: the registers of A, B and C */

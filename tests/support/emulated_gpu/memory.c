@@ -15,6 +15,9 @@ enum { DYNAMIC_BASE = 1 << 10, STATIC_BASE = 1 << 24 };
 unsigned char *dynamic_shared;
 static unsigned char *window_end, *static_shared;
 static size_t dynamic_size, static_size;
+/* Dynamic shared memory as the async proxy sees it. */
+static unsigned char published[MOST_DYNAMIC];
+static int is_published;
 
 static int lies_in(uintptr_t start, size_t size, uintptr_t area, size_t area_size) {
   return start >= area && size <= area_size && start - area <= area_size - size;
@@ -36,6 +39,7 @@ int place_shared_memory(unsigned dynamic_bytes, unsigned char *static_start, uns
 void poison_shared_memory(void) {
   memset(dynamic_shared - ALIGNMENT, POISON, window_end - dynamic_shared + ALIGNMENT);
   if (static_size) memset(static_shared, POISON, static_size);
+  is_published = 0;
 }
 
 void check_shared_fences(void) {
@@ -62,6 +66,15 @@ unsigned char *shared_pointer(uint32_t address, unsigned size, int line) {
   if (lies_in(address, size, STATIC_BASE, static_size)) return static_shared + (address - STATIC_BASE);
   kernel_fault(ILLEGAL_ADDRESS, line, "access outside shared memory, at byte %d of %zu", address - DYNAMIC_BASE,
                dynamic_size);
+}
+
+void publish_shared_memory(void) { memcpy(published, dynamic_shared, dynamic_size), is_published = 1; }
+
+const unsigned char *published_chunk(uint32_t address, int line) {
+  const unsigned char *chunk = shared_pointer(address, 16, line);
+  if (!is_published || memcmp(chunk, published + (address - DYNAMIC_BASE), 16))
+    kernel_fault(LAUNCH_FAILED, line, "wgmma reads what was written since the last fence.proxy.async");
+  return chunk;
 }
 
 static struct { uintptr_t start; size_t size; } *allocations;

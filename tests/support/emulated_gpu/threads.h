@@ -13,7 +13,7 @@ __attribute__((noreturn, format(printf, 3, 4))) void kernel_fault(int code, int 
 void declare_kernel(unsigned most_threads, unsigned char *static_shared, unsigned char *static_shared_end);
 
 /* One thread's operands, in the order in which PTX writes them. */
-typedef struct { uint64_t in[10], out[4]; } Operands;
+typedef struct { uint64_t in[10], out[4]; void *const *sums; /* where wgmma's accumulators lie */ } Operands;
 typedef void WarpInstruction(Operands *const lanes[LANES], int variant, int line);
 /* Waits for the warp's other lanes, and then runs the instruction, if any, once for all of them. */
 void meet_warp(WarpInstruction *instruction, Operands *operands, int variant, int line);
@@ -32,6 +32,12 @@ int is_near_dynamic_shared(const void *pointer);
 int place_shared_memory(unsigned dynamic_bytes, unsigned char *static_start, unsigned char *static_end);
 void poison_shared_memory(void);
 void check_shared_fences(void);
+void publish_shared_memory(void);
+const unsigned char *published_chunk(uint32_t address, int line);
+
+/* warpgroups.c. A wgmma's variant has its columns / 8 for the rows. */
+WarpInstruction wgmma, wgmma_from_registers, open_multiplies, commit_multiplies, wait_for_multiplies, fence_async_proxy;
+void forget_multiplies(void), check_multiplies(void);
 
 /* instructions.c */
 enum Element { F16, BF16, TF32, S8, U8 };

@@ -12,11 +12,17 @@ OWN_CODE = "// Kiln's device code"
 
 @dataclass(frozen=True)
 class Instruction:
-    oldest: int  # architecture
+    oldest: int | str  # architecture; one such as "90a" is also the only one
     # A letter for each: h, r and l have 16, 32 and 64 bits, n is a constant, and capitals are written.
+    # S is an accumulator that is written later.
     operands: str
     # C++, in which `o` holds the operands.
     code: str
+
+    def exists_on(self, architecture):
+        if isinstance(self.oldest, str):
+            return str(architecture) == self.oldest
+        return int(str(architecture).rstrip("a")) >= self.oldest
 
 
 def _instructions():
@@ -59,7 +65,33 @@ INSTRUCTIONS = dict(_instructions()) | {
     "cp.async.commit_group": Instruction(80, "", "commit_copies()"),
     "cp.async.wait_group": Instruction(80, "n", "wait_for_copies(o.in[0])"),
     "cp.async.wait_all": Instruction(80, "", "commit_copies(), wait_for_copies(0)"),
+    "fence.proxy.async.shared::cta": Instruction(90, "", "meet_warp(fence_async_proxy, &o, 0, __LINE__)"),
+    "wgmma.fence.sync.aligned": Instruction("90a", "", "meet_warp(open_multiplies, &o, 0, __LINE__)"),
+    "wgmma.commit_group.sync.aligned": Instruction(
+        "90a", "", "meet_warp(commit_multiplies, &o, 0, __LINE__)"
+    ),
+    "wgmma.wait_group.sync.aligned": Instruction(
+        "90a", "n", "meet_warp(wait_for_multiplies, &o, o.in[0], __LINE__)"
+    ),
 }
+_WGMMA = re.compile(
+    r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)"
+    r"k(16\.f32\.f16\.f16|16\.f32\.bf16\.bf16|8\.f32\.tf32\.tf32|32\.s32\.[su]8\.[su]8)"
+)
+
+
+def _wgmma(name, in_registers):
+    """Only the forms that add to their sums, negate nothing, and do not transpose the left operand."""
+    found = _WGMMA.fullmatch(name)
+    if not found or int(found[1]) not in range(8, 257, 8):
+        return None
+    columns, (depth, _, left, right) = int(found[1]), found[2].upper().split(".")
+    flags = {"32": "1", "8": "1,1,1", "16": "1,1,1,n" if in_registers else "1,1,1,0,n"}[depth]
+    operands = f"{{{'S' * (columns // 2)}}},{'{rrrr}' if in_registers else 'l'},l,{flags}"
+    variant = f"MMA_VARIANT({columns // 8}, {depth}, {left}, {right})"
+    function = "wgmma_from_registers" if in_registers else "wgmma"
+    return Instruction("90a", operands, f"meet_warp({function}, &o, {variant}, __LINE__)")
+
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _COMMENT_OR_STRING = re.compile(rf"//[^\n]*|/\*.*?\*/|({_STRING})", re.DOTALL)
@@ -83,10 +115,15 @@ def _bound_operands(text):
 def _call(statement, architecture):
     text = "".join(literal[1:-1] for literal in re.findall(_STRING, statement[1]))
     text = re.sub(r"\\[nt]", " ", text).strip()
+    if not text:  # It only holds back nvcc's optimiser.
+        return ";"
     parts = re.fullmatch(r"([\w.:]+)([^;]*);", text)
-    if not parts or parts[1] not in INSTRUCTIONS:
+    instruction = parts and (INSTRUCTIONS.get(parts[1]) or _wgmma(parts[1], text.count("{") == 2))
+    if not instruction:
         raise ValueError(f"The emulator does not know the instruction {text!r}")
-    instruction, written = INSTRUCTIONS[parts[1]], "".join(parts[2].split())
+    written = "".join(parts[2].split())
+    if parts[1].startswith("cp.async.cg") and written.endswith("],16"):
+        written += ",16"  # It reads as much as it writes.
     kinds = re.findall(r"[a-zA-Z]|\d+", instruction.operands)
     places = re.findall(r"[^][{},]+", written)
     punctuation = re.sub(
@@ -106,20 +143,25 @@ def _call(statement, architecture):
             raise ValueError(f"{text!r} cannot read {term}")
         return f"emulator::read_register<'{constraint}'>{value}"
 
-    inputs, outputs = [], []
+    inputs, outputs, sums = [], [], []
     for place, kind in zip(places, kinds, strict=True):
         if not kind.isupper():
             inputs.append(" + ".join(read(term, kind) for term in place.split("+")))
             continue
         direction, constraint, value = bound[int(place[1:])]
+        if kind == "S" and direction == "+":
+            sums.append(f"emulator::accumulator<'{constraint}'>{value}")
+            continue
         if not direction or _WIDTHS.get(constraint) != kind.lower():
             raise ValueError(f"{text!r} cannot write {place}")
         outputs.append(
             f"emulator::write_register<'{constraint}'>({value}, ptx_operands.out[{len(outputs)}]);"
         )
-    if architecture < instruction.oldest:
+    if not instruction.exists_on(architecture):
         return "emulator::missing_instruction();"  # fails the build only if a kernel uses it, as nvcc does
     filled = "".join(f"ptx_operands.in[{i}] = {value}; " for i, value in enumerate(inputs))
+    if sums:
+        filled += f"void *ptx_sums[] = {{{', '.join(sums)}}}; ptx_operands.sums = ptx_sums; "
     # Names are qualified, because the kernel's own would hide the emulator's.
     code = re.sub(r"\b(?!MMA_VARIANT|in\b|out\b|o\b)([a-zA-Z]\w*)", r"emulator::\1", instruction.code)
     code = re.sub(r"\bo\b", "ptx_operands", code)
@@ -127,7 +169,7 @@ def _call(statement, architecture):
 
 
 def translate(source, architecture):
-    """Without TVM's preamble, whose part device.h plays. `architecture` is a number such as 80."""
+    """Without TVM's preamble, whose part device.h plays. `architecture` is such as 80 or "90a"."""
     start = len(
         source.partition(OWN_CODE if OWN_CODE in source else 'extern "C"')[0]
     )  # It may have no kernel.
@@ -135,6 +177,8 @@ def translate(source, architecture):
     text = _COMMENT_OR_STRING.sub(lambda found: found[1] or " " + "\n" * found[0].count("\n"), text)
     # Unrolling would only slow the build.
     text = re.sub(r"^[ \t]*#[ \t]*(pragma unroll|include <).*", "", text, flags=re.MULTILINE)
+    if "wgmma.mma_async" in text and "__shared__ __align__(1024)" not in text:
+        raise ValueError("The slabs of wgmma need shared memory that is aligned to 1,024 bytes")
     text = _DYNAMIC_SHARED.sub(r"static \1 *const &\2 = (\1 *const &)emulator::dynamic_shared;", text)
     text = _ASM.sub(lambda found: _call(found, architecture) + "\n" * found[0].count("\n"), text)
     if left := re.search(r"\b(asm|__asm__)\b.*", text):
@@ -143,4 +187,5 @@ def translate(source, architecture):
     for bound, name in _KERNEL.findall(text):
         bounds[name] = bound or bounds.get(name, 1024)
     exports = "".join(f"EXPORT({name}, {bound})\n" for name, bound in bounds.items())
-    return f'#define __CUDA_ARCH__ {architecture}0\n#include "device.h"\n#line 1\n{text}\n{exports}'
+    number = str(architecture).rstrip("a")
+    return f'#define __CUDA_ARCH__ {number}0\n#include "device.h"\n#line 1\n{text}\n{exports}'

@@ -30,6 +30,11 @@ class Architecture:
         """The least that any later architecture gives a block, since an artifact must run on those too."""
         return (99 if self.is_ampere_or_later else 64) * KIB
 
+    @property
+    def own_block_shared_bytes(self) -> int:
+        """What a block can have in code that runs on this architecture alone."""
+        return self.shared_bytes - KIB
+
     def resident_blocks(self, shared_bytes: int, registers: int) -> int:
         """How many blocks that take so much fit on a multiprocessor. The system keeps 1 KiB for each."""
         return max(min(self.shared_bytes // (shared_bytes + KIB), REGISTERS // registers), 1)

@@ -18,6 +18,7 @@ from kiln.compiler.backends.cuda.matmul.gemm import write_gemm
 from kiln.compiler.backends.cuda.matmul.plain import write_plain
 from kiln.compiler.backends.cuda.matmul.tiling import Gemm
 from kiln.compiler.backends.cuda.rows import write_results, write_rows
+from kiln.compiler.backends.cuda.wgmma import wgmma_definitions
 from kiln.compiler.backends.tir.builder import Tir, pointer_type
 from kiln.compiler.backends.tir.results import Point
 from kiln.compiler.ir import dims
@@ -25,6 +26,7 @@ from kiln.compiler.ir.dims import Axis, Dim
 from kiln.compiler.ir.stages import Contraction, Stage
 
 _HEADERS = ("memory.cuh", "instructions.cuh", "warp_tile.cuh", "attention.cuh")
+_WGMMA_HEADERS = ("warpgroup.cuh",)
 
 
 def prim_func(kernel: DeviceKernel, name: str) -> Tir:
@@ -101,7 +103,11 @@ def cuda_source(kernels: Mapping[str, DeviceKernel], architecture: str) -> str:
     )
     printed = str(tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda"))
     preamble, *functions = _with_restrict(printed, kernels).partition('extern "C"')
-    headers = (Path(__file__).with_name(name).read_text() for name in _HEADERS)
-    return "".join(
-        [preamble, "// Kiln's device code\n#include <math.h>\n#include <string.h>\n", *headers, *functions]
-    )
+    return preamble + with_headers("".join(functions))
+
+
+def with_headers(functions: str) -> str:
+    wgmmas = wgmma_definitions(functions)
+    names = _HEADERS + _WGMMA_HEADERS if wgmmas else _HEADERS
+    headers = "".join(Path(__file__).with_name(name).read_text() for name in names)
+    return f"// Kiln's device code\n#include <math.h>\n#include <string.h>\n{headers}{wgmmas}{functions}"

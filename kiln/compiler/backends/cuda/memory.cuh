@@ -1,5 +1,6 @@
 // Vector accesses, and the slabs in shared memory that feed the multiplications.
-extern __shared__ __align__(128) unsigned char shared_memory[];
+// The swizzle repeats every 1,024 bytes, and wgmma reckons it from the address.
+extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 #define KILN_INLINE __device__ __forceinline__
 
@@ -67,11 +68,16 @@ KILN_INLINE void commit_copies() {
 #endif
 }
 
-// After this the block sees all its committed copies but the last PENDING groups.
-template <int PENDING> KILN_INLINE void await_copies() {
+// After this the thread sees all its committed copies but the last PENDING groups.
+template <int PENDING> KILN_INLINE void await_own_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 #endif
+}
+
+// And after this the block does.
+template <int PENDING> KILN_INLINE void await_copies() {
+  await_own_copies<PENDING>();
   __syncthreads();
 }
 

@@ -1,14 +1,12 @@
 """The emulated GPU itself: its layouts against CUTLASS's, and the faults that it must catch."""
 
-import ctypes
-import math
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 from kiln.base.errors import CompileError
-from tests.support.emulated_gpu import build_driver, build_kernels
+from tests.support.emulated_gpu import build_kernels
+from tests.support.emulated_gpu.bare import DTYPES, Device, Fault, places
 from tests.support.emulated_gpu.translation import OWN_CODE, translate
 
 # The emulator follows the PTX manual. These are CUTLASS's (shape, stride) for the same fragments, from
@@ -34,13 +32,6 @@ LOADED_BITS = {
     "": ((32, 32, 4), (32, 1, 1024)),
     ".trans": ((4, 8, 16, 2, 4), (256, 16, 1, 128, 1024)),
 }
-DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "tf32": np.float32, "s8": np.int8, "u8": np.uint8}
-
-
-def places(layout):
-    """As [lane, element]. In CuTe, the first coordinate varies fastest."""
-    shape, stride = layout
-    return np.dot(stride, np.unravel_index(np.arange(math.prod(shape)), shape, order="F")).reshape(-1, 32).T
 
 
 def mma_kernel(shape, left, right):
@@ -121,40 +112,9 @@ def source_of(kernels):
     )
 
 
-class Fault(Exception):
-    pass
-
-
-class Device:
-    def __init__(self, folder):
-        self.folder = folder
-        # Under another name, so that this process does not come to have a CUDA driver.
-        self.driver = ctypes.CDLL(str(build_driver(folder, soname=str(folder / "libcuda.so.1"))))
-        self.module = ctypes.CDLL(str(build_kernels(folder, source_of(KERNELS), 80)))
-
-    def counter(self, name):
-        return ctypes.c_int.in_dll(self.driver, name).value
-
-    def run(self, name, x=(), y=(), z=(), n=0, blocks=1, threads=32, shared=4096):
-        """Returns z's words. Each buffer has 16 KiB."""
-        memory = np.zeros(4 << 14, np.uint8)
-        buffers = memory[-memory.ctypes.data % 256 :][: 3 << 14].reshape(3, -1)
-        for buffer, values in zip(buffers, (x, y, z), strict=True):
-            data = np.ascontiguousarray(values).view(np.uint8).ravel()
-            buffer[: data.size] = data
-        start = ctypes.c_void_p(buffers.ctypes.data)
-        arguments = (ctypes.c_int64 * 4)(*(buffer.ctypes.data for buffer in buffers), n)
-        self.driver.add_device_memory(start, ctypes.c_size_t(1 << 14))
-        error = self.driver.run_grid(self.module[f"launch_{name}"], blocks, threads, shared, arguments)
-        self.driver.remove_device_memory(start)
-        if error:
-            raise Fault(error, (ctypes.c_char * 256).in_dll(self.driver, "grid_fault").value)
-        return buffers[2].view(np.uint32)
-
-
 @pytest.fixture(scope="module")
 def device(tmp_path_factory):
-    return Device(tmp_path_factory.mktemp("emulator"))
+    return Device(tmp_path_factory.mktemp("emulator"), source_of(KERNELS), 80)
 
 
 WORDS = np.random.default_rng(0).integers(0, 2**32 - 1, 1024, np.uint32)
