@@ -10,7 +10,12 @@ from dataclasses import replace
 
 from kiln.compiler.backends.cuda.attention.tiling import suits_attention, with_flash_attention
 from kiln.compiler.backends.cuda.kernel import device_kernel, on_chip
-from kiln.compiler.backends.cuda.launches import in_parts, suits_a_warp, with_siblings_merged
+from kiln.compiler.backends.cuda.launches import (
+    in_parts,
+    in_rows_of_readers,
+    suits_a_warp,
+    with_siblings_merged,
+)
 from kiln.compiler.backends.cuda.matmul.narrow_storage import with_narrow_storage
 from kiln.compiler.backends.cuda.matmul.tiling import with_gemms
 from kiln.compiler.backends.cuda.native_ops import conv_stages, native_ops
@@ -26,7 +31,7 @@ from kiln.compiler.ir.program import Program
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
     staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, suits_attention))
     staged = with_gemms(with_narrow_storage(staged, tuning)).rewrite(with_flash_attention).rewrite(in_parts)
-    groups = [group_stages(block.stages, tuning, suits_a_warp) for block in staged.blocks]
+    groups = [group_stages(in_rows_of_readers(block.stages), tuning, suits_a_warp) for block in staged.blocks]
     if "fuse" not in tuning.disabled_passes:
         groups = [with_siblings_merged(members) for members in groups]
     private = private_results([group for members in groups for group in members]) - set(staged.outputs)

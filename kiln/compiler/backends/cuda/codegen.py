@@ -51,7 +51,7 @@ def prim_func(kernel: DeviceKernel, name: str) -> Tir:
     elif kernel.rows is None:
         write_results(code, kernel.stages[0], block.dim)
     else:
-        write_rows(code, kernel.stages, kernel.rows, kernel.private, block.dim)
+        write_rows(code, kernel.stages, kernel.rows, kernel.rows_in_a_block, kernel.private, block.dim)
     code.save_faults(faults)
 
     body = code.finish()

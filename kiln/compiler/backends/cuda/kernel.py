@@ -11,6 +11,7 @@ from kiln.compiler.backends.cuda.architecture import KIB, WARP, Architecture, ar
 from kiln.compiler.backends.cuda.attention.flash import attention_grid
 from kiln.compiler.backends.cuda.attention.tiling import FlashAttention
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES
+from kiln.compiler.backends.cuda.launches import THREADS, WARPS, warps_in_a_row
 from kiln.compiler.backends.cuda.matmul import plain
 from kiln.compiler.backends.cuda.matmul.gemm import gemm_grid
 from kiln.compiler.backends.cuda.matmul.tiling import Gemm
@@ -23,8 +24,6 @@ from kiln.compiler.ir.dims import Axis, Dim, Shape
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.stages import Contraction, Reduction, Stage, reduces_along_memory
 
-# Of element-wise and row kernels. Small blocks spread a small call over more multiprocessors.
-THREADS = 128
 # For the results that stay within one warp's row. More would leave a multiprocessor too few warps.
 MOST_BYTES_IN_A_ROW = 10 * KIB
 
@@ -36,7 +35,8 @@ class DeviceKernel(Fused):
     It is tiled stages, whose blocks follow one another; or row stages; or one element-wise stage.
     """
 
-    rows: Shape | None  # a warp takes each index of these
+    rows: Shape | None  # a warp or a block takes each index of these
+    rows_in_a_block: int
     architecture: Architecture
     read_only: tuple[Tensor, ...]  # the parameters whose memory nothing writes while the kernel runs
 
@@ -54,7 +54,7 @@ class DeviceKernel(Fused):
             return sum(dims.product(grid.values()) for grid in grids)
         if self.rows is None:
             return dims.ceil_div(vector_count(self.stages[0]), THREADS)
-        return dims.ceil_div(dims.product(self.rows), THREADS // WARP)
+        return dims.ceil_div(dims.product(self.rows), self.rows_in_a_block)
 
     @property
     def grids(self) -> list[dict[Axis, Dim]]:
@@ -72,7 +72,7 @@ class DeviceKernel(Fused):
         cores = [stage.core for stage in self.stages]
         if isinstance(cores[0], FlashAttention):
             return cores[0].tile.shared_bytes
-        rows = sum(self.private.values()) * (THREADS // WARP)
+        rows = sum(self.private.values()) * self.rows_in_a_block
         return max((core.shared_bytes for core in cores if isinstance(core, Gemm)), default=rows)
 
     @property
@@ -119,6 +119,13 @@ def device_kernel(fused: Fused, rows: Shape, read_only: Sequence[Tensor], tuning
         too_few = results < architecture.multiprocessors * WARP
         if length >= WARP and (too_few or reduces_along_memory(first.core, first.axes[-1])):
             rows = first.shape
+    in_a_block = WARPS // warps_in_a_row(fused.stages, rows, tuning) if rows else 0
     return DeviceKernel(
-        fused.stages, fused.parameters, fused.symbols, rows or None, architecture, tuple(read_only)
+        fused.stages,
+        fused.parameters,
+        fused.symbols,
+        rows or None,
+        in_a_block,
+        architecture,
+        tuple(read_only),
     )

@@ -1,4 +1,4 @@
-"""Which stages share a launch: those of one row, which a warp takes, and products of one left operand."""
+"""Which stages share a launch: those of one row, and products of one left operand."""
 
 from __future__ import annotations
 
@@ -19,13 +19,53 @@ from kiln.compiler.ir.stages import Reduction, Stage
 # Past these, one warp for a row is slower than more launches. The first is for rows too few to fill the GPU.
 LONGEST_LONE_ROW, LONGEST_ROW = 1 << 12, 1 << 15
 PART_LENGTH = 1 << 10
+# Of element-wise and row kernels. Small blocks spread a small call over more multiprocessors.
+THREADS = 128
+WARPS = THREADS // WARP
 
 
 def suits_a_warp(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> bool:
     if not all(isinstance(member.core, Reduction | None) for member in members):
         return False
-    steps = (dims.product((*member.shape[len(rows) :], *member.extents)) for member in members)
-    return WARP // 2 <= max(map(tuning.expect, steps)) <= _longest_row(rows, tuning)
+    has_a_block = warps_in_a_row(members, rows, tuning) > 1
+
+    def steps(member: Stage) -> int:
+        return tuning.expect(dims.product((*member.shape[len(rows) :], *member.extents)))
+
+    def most_steps(member: Stage) -> int:
+        is_shared = has_a_block and _fills_a_block(member, rows, tuning)
+        return LONGEST_ROW if is_shared else _longest_row(rows, tuning)
+
+    return max(map(steps, members)) >= WARP // 2 and all(steps(each) <= most_steps(each) for each in members)
+
+
+def warps_in_a_row(members: Sequence[Stage], rows: Shape, tuning: Tuning) -> int:
+    """A whole block takes each row where rows are few and each element is a sum, as after split-K."""
+    are_few = tuning.expect(dims.product(rows)) < WARPS * architecture_of(tuning).multiprocessors
+    has_sums = any(member.extents and _fills_a_block(member, rows, tuning) for member in members)
+    return WARPS if are_few and has_sums else 1
+
+
+def _fills_a_block(stage: Stage, rows: Shape, tuning: Tuning) -> bool:
+    return tuning.expect(dims.product(stage.shape[len(rows) :])) >= THREADS
+
+
+def in_rows_of_readers(stages: Sequence[Stage]) -> list[Stage]:
+    """A matmul has its batch and its rows on one axis. The sum of its splits gets the axes of its reader."""
+    readers = {load.tensor: stage for stage in reversed(stages) for load in stage.loads}
+
+    def reshaped(stage: Stage) -> Stage:
+        if not (isinstance(stage.core, Reduction) and len(stage.shape) == 2 and stage.output in readers):
+            return stage
+        wanted = readers[stage.output].shape
+        for rows in (wanted[:length] for length in range(2, len(wanted) + 1)):
+            if dims.product(rows) == stage.shape[0]:
+                shape, (row, column) = (*rows, stage.shape[1]), stage.axes
+                *outer, last = index_of(axes_of(shape))
+                return replace(stage.substitute({row: dims.ravel(outer, rows), column: last}), shape=shape)
+        return stage
+
+    return list(map(reshaped, stages))
 
 
 def _longest_row(rows: Shape, tuning: Tuning) -> int:

@@ -1,9 +1,13 @@
-"""The schedules of element-wise stages and reductions: a thread for each vector, or a warp for each row."""
+"""The schedules of element-wise stages and reductions: a thread for each vector, or a team for each row.
+
+A team is a warp or a whole block. Each of its warps works out the row's statistics for itself, so warps
+exchange only the results that they store.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from kiln.compiler.backends.cuda.architecture import WARP
@@ -30,6 +34,15 @@ from kiln.compiler.ir.stages import InOrder, Reduction, Stage
 MOST_SHARED_REDUCTIONS = WARP // 4
 
 
+@dataclass(frozen=True)
+class _Team:
+    """The threads that take one row, and this thread's place among them and in its warp."""
+
+    threads: int
+    member: Dim
+    lane: Dim
+
+
 def vector_count(stage: Stage) -> Dim:
     return dims.product(stage.shape) // lanes_along(stage, stage.axes[-1])
 
@@ -42,12 +55,18 @@ def write_results(code: DeviceEmitter, stage: Stage, block: Dim) -> None:
 
 
 def write_rows(
-    code: DeviceEmitter, stages: Sequence[Stage], rows: Shape, private: Mapping[Tensor, int], block: Dim
+    code: DeviceEmitter,
+    stages: Sequence[Stage],
+    rows: Shape,
+    teams: int,
+    private: Mapping[Tensor, int],
+    block: Dim,
 ) -> None:
-    """`private` has the bytes of a row of each result that stays in shared memory."""
-    warps = code.threads // WARP
-    lane, warp = code.name(code.thread % WARP, WARP), code.name(code.thread // WARP, warps)
-    offset = warp * sum(private.values())
+    """A block has so many `teams`. `private` has the bytes of a row of each result in shared memory."""
+    threads = code.threads // teams
+    team = _Team(threads, code.name(code.thread % threads, threads), code.name(code.thread % WARP, WARP))
+    nth = code.name(code.thread // threads, teams)
+    offset = nth * sum(private.values())
     for tensor, size in private.items():
         code.declare_shared(tensor, offset)
         offset = offset + size
@@ -59,12 +78,12 @@ def write_rows(
             if is_statistic(stage, rows):
                 register = registers[stage.output] = flat_buffer(1, stage.output.dtype)
                 code.arrays[register] = code.local(register.dtype)
-                code.emit(code.block(partial(_statistic, code, local, register, point, lane)))
+                code.emit(code.block(partial(_statistic, code, local, register, point, team)))
             else:
-                code.emit(code.block(partial(_row_of, code, local, point, lane)))
-                code.call("__syncwarp")
+                code.emit(code.block(partial(_row_of, code, local, point, team)))
+                code.call("__syncwarp" if threads == WARP else "__syncthreads")
 
-    _if_within(code, block * warps + warp, axes_of(rows), 1, row)
+    _if_within(code, block * teams + nth, axes_of(rows), 1, row)
 
 
 def is_statistic(stage: Stage, rows: Shape) -> bool:
@@ -92,29 +111,29 @@ def _within_row(
     )
 
 
-def _statistic(code: DeviceEmitter, stage: Stage, register: Tensor, row: Point, lane: Dim) -> None:
+def _statistic(code: DeviceEmitter, stage: Stage, register: Tensor, row: Point, team: _Team) -> None:
     point = row | dict.fromkeys(stage.axes[len(row) :], 0)
     core = stage.core
-    total = _reduce_across_warp(code, core, point, lane) if isinstance(core, Reduction) else None
+    total = _reduce_across_warp(code, core, point, team.lane) if isinstance(core, Reduction) else None
     finish(code, replace(stage, output=register, offset=0), point, total, 1)
     if stage.output in code.arrays:  # Another kernel reads it too.
         copy = replace(stage, value=Load(register.dtype, register, (0,)))
-        code.branch(-lane, lambda: finish(code, copy, point, None, 1))
+        code.branch(-team.member, lambda: finish(code, copy, point, None, 1))
 
 
-def _row_of(code: DeviceEmitter, stage: Stage, row: Point, lane: Dim) -> None:
+def _row_of(code: DeviceEmitter, stage: Stage, row: Point, team: _Team) -> None:
     inner = stage.axes[len(row) :]
     results = dims.product(axis.extent for axis in inner)
     if not (stage.extents and dims.at_most(results, MOST_SHARED_REDUCTIONS)):
         lanes = lanes_along(stage, inner[-1]) if inner else 1
-        _dealt_to_lanes(code, inner, lanes, lane, lambda point: _result(code, stage, lanes, row | point))
+        _dealt_to(team, code, inner, lanes, lambda point: _result(code, stage, lanes, row | point))
         return
     core = stage.core
     assert isinstance(core, Reduction)
     with code.loop(results) as nth:
         point = row | dict(zip(inner, dims.unravel(nth, [axis.extent for axis in inner]), strict=True))
-        total = _reduce_across_warp(code, core, point, lane)
-        code.branch(-lane, lambda: finish(code, stage, point, total, 1))
+        total = _reduce_across_warp(code, core, point, team.lane)
+        code.branch(-team.member, lambda: finish(code, stage, point, total, 1))
 
 
 def _reduce_across_warp(code: DeviceEmitter, core: Reduction, point: Point, lane: Dim) -> Expr:
@@ -125,7 +144,7 @@ def _reduce_across_warp(code: DeviceEmitter, core: Reduction, point: Point, lane
     def add(step: Point) -> None:
         accumulate(code, core, totals, [expr.substitute(core.body, point | step)], lanes)
 
-    _dealt_to_lanes(code, axes, lanes, lane, add)
+    _dealt_to(_Team(WARP, lane, lane), code, axes, lanes, add)
     parts = list(code.get(totals[0])) if lanes > 1 else [code.get(totals[0])]
     while len(parts) > 1:
         parts.append(code.bind(code.operate(core.reducer, dtype, [parts.pop(0), parts.pop(0)], 1)))
@@ -141,11 +160,12 @@ def _result(code: DeviceEmitter, stage: Stage, lanes: int, point: Point) -> None
     finish(code, stage, point, total, lanes)
 
 
-def _dealt_to_lanes(
-    code: DeviceEmitter, axes: Sequence[Axis], lanes: int, lane: Dim, body: Callable[[Point], None]
+def _dealt_to(
+    team: _Team, code: DeviceEmitter, axes: Sequence[Axis], lanes: int, body: Callable[[Point], None]
 ) -> None:
-    with code.loop(dims.ceil_div(dims.product(axis.extent for axis in axes) // lanes, WARP)) as iteration:
-        _if_within(code, iteration * WARP + lane, axes, lanes, body)
+    vectors = dims.product(axis.extent for axis in axes) // lanes
+    with code.loop(dims.ceil_div(vectors, team.threads)) as iteration:
+        _if_within(code, iteration * team.threads + team.member, axes, lanes, body)
 
 
 def _if_within(

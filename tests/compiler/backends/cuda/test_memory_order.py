@@ -35,7 +35,13 @@ def rows_through_memory():
     )
 
 
+def rows_of_a_block():
+    """Warps hand each other sums through an output, and exponentials through shared memory."""
+    return cases("float[3, 4, 600] x", "total = ReduceSum <keepdims = 0> (x, [1])", "Softmax (total)")
+
+
 GRAPHS = {
+    "rows_of_a_block": rows_of_a_block,
     "pooled_norm": pooled_norm,
     "pooled_norm_fp16": lambda: pooled_norm("float16"),
     "rows_through_memory": rows_through_memory,
