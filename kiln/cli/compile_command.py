@@ -68,7 +68,7 @@ def compile_(
     if not server:
         from kiln.runner.local import compile_into
 
-        with saying_what_is_left(output), showing_progress(chosen.tune_seconds) as progress:
+        with saying_what_is_left(output), showing_progress(chosen.tune_seconds or 0) as progress:
             report = compile_into(work, output, progress).report()
         return conclude(report, output, None, min_speedup, as_json)
 
@@ -88,4 +88,4 @@ def compile_(
         say(f"Job {job.page}", err=True)
         if detach:
             return say_json(as_data(job)) if as_json else say(job.id)
-        return collect(client, job, output, min_speedup, as_json, chosen.tune_seconds)
+        return collect(client, job, output, min_speedup, as_json, chosen.tune_seconds or 0)

@@ -33,6 +33,7 @@ from kiln.spec.option_types import (
 )
 
 QUANTISED = ("int8", "int4")  # the precisions that rewrite the model before it is compiled
+GPU_TUNE_SECONDS = 30
 MAX_OPTIONS_LENGTH = 1024 * 1024
 _EXAMPLE = '{"keep": "all", "threads": 2}'
 
@@ -97,8 +98,11 @@ class Options(BaseModel):
     threads: Annotated[int, Field(ge=1, le=1024), Number] | None = Field(
         default=None, description="The thread count to tune and time for. The default is the worker's cores."
     )
-    tune_seconds: Annotated[float, Field(ge=0, le=86_400), Number] = Field(
-        default=0, description="The budget for a measured search of schedules. Its results are cached."
+    tune_seconds: Annotated[float, Field(ge=0, le=86_400), Number] | None = Field(
+        default=None,
+        description="The budget for a measured search of schedules. Its results are cached. "
+        f"For a CUDA target that is verified, the default is {GPU_TUNE_SECONDS}, or a tenth of "
+        "timeout_seconds if that is less. For any other it is 0.",
     )
     precision: Annotated[
         Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4"], BeforeValidator(canonical_precision)

@@ -126,7 +126,9 @@ class Repair(Record):
     reason: str
     """What was seen, for people."""
     outcome: Literal["onnxruntime", "plain_schedule"] = "onnxruntime"
-    """Either "onnxruntime" if they went back there, or "plain_schedule" if rebuilt without tensor cores."""
+    """Either "onnxruntime" if they went back there, or "plain_schedule" if rebuilt without a pass."""
+    disabled_pass: str | None = None
+    """That pass: "wgmma", which leaves the tensor cores' older instruction, or "tensor_cores"."""
     reproducer: str | None = None
     """With `debug`, the artifact's folder that holds a model and inputs which show the fault."""
 

@@ -30,7 +30,11 @@ def request_digest(request: CompileRequest, files: Sequence[JobFile]) -> str:
     """Any other option counts only where it is set, so a retry gives the same digest after an upgrade."""
     chosen = request.options.model_dump(exclude_defaults=True)
     unset = Options.model_fields.keys() - _ALWAYS_IN_REQUEST_DIGEST - chosen.keys()
-    return _digest([request.model_dump(mode="json", exclude={"options": unset}), _contents(files)])
+    asked = request.model_dump(mode="json", exclude={"options": unset})
+    asked["options"]["tune_seconds"] = (
+        request.options.tune_seconds or 0.0
+    )  # as stored digests have its default
+    return _digest([asked, _contents(files)])
 
 
 def _contents(files: Sequence[JobFile]) -> object:

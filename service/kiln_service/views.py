@@ -69,8 +69,10 @@ def serving(queue: str, live: Sequence[Announcement]) -> list[Announcement]:
 
 def _asked(request_json: str) -> dict[str, object]:
     request = json.loads(request_json)
+    is_tuned = Target.named(request["target"]).device.has_tensor_cores
+    defaults = _DEFAULT_OPTIONS if is_tuned else _DEFAULT_OPTIONS | {"tune_seconds": 0}
     options = {
-        name: value for name, value in request["options"].items() if value != _DEFAULT_OPTIONS.get(name)
+        name: value for name, value in request["options"].items() if value not in (None, defaults.get(name))
     }
     return {"shape_hints": request["shape_hints"], "options": options}
 

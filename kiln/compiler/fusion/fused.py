@@ -45,6 +45,12 @@ class Fused:
         return False
 
     @property
+    def multiplies_float32(self) -> bool:
+        """Whether it has a matmul, convolution or attention whose operands keep all of float32's bits."""
+        cores = (stage.core for stage in self.stages if isinstance(stage.core, Contraction | AttentionCore))
+        return any(core.precision == core.exprs[0].dtype == "float32" for core in cores)
+
+    @property
     def work(self) -> Dim:
         return work(self.stages)
 

@@ -166,7 +166,9 @@ class _Stager:
         self, op: Compute | MatMul | BlockMatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
     ) -> list[Stage]:
         buffers = self.buffers
-        buffers.tuning = self.tuning.at(_site(op, self.tuning.packing))
+        # Phases share a variant where that steers how their weights are packed, which on a GPU it does not.
+        sizes = self.tuning if self.tuning.target.device.has_tensor_cores else self.tuning.packing
+        buffers.tuning = self.tuning.at(_site(op, sizes))
         order = tuple(range(op.output.rank)) if row_major else None
         if isinstance(op, Compute):
             stage = _compute_stage(op, buffers, order, keeps_rows=in_loop)

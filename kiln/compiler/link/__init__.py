@@ -55,6 +55,8 @@ class KernelInfo:
     reused: bool  # it came from the cache of an earlier compile
     tuned: bool  # a measured search chose its schedule
     is_idle: bool = False  # it does not run at the usual sizes
+    needs_its_level: bool = False  # as in `Fused`
+    multiplies_float32: bool = False  # likewise
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,8 @@ def build_library(
                 built[timed][name].stat().st_mtime < settings.started,
                 tuning.at(call.site).variant != Variant(),
                 evaluate(iterations, settings.usual) == 0,
+                call.kernel.needs_its_level,
+                call.kernel.multiplies_float32,
             )
             for call, name, iterations in calls
         )
@@ -155,6 +159,12 @@ def build_library(
     return replace(
         library, guard=library.node(_custom_op(GUARD_OP_TYPE, guard.inputs, ports), (guard.clock,))
     )
+
+
+def schedules(programs: Sequence[Program], settings: BuildSettings) -> list[Schedule]:
+    """For the target alone, and none of its other levels."""
+    backend = backend_for(settings.target)
+    return [schedule_phases(program, settings.tuning, backend.schedule) for program in programs]
 
 
 def build_tvm_module(program: Program, settings: BuildSettings, path: Path) -> None:

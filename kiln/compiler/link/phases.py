@@ -16,6 +16,7 @@ from kiln.compiler.ir.dims import Dim, Symbol
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import Program
 from kiln.compiler.ir.specialized import Specialized
+from kiln.compiler.link.excerpts import Excerpt
 from kiln.compiler.link.weights import content_digest
 
 USUAL_PROMPT = 256  # where the usual call is a step
@@ -26,6 +27,8 @@ MOST_GROWTH = 0.05
 def schedule_phases(
     program: Program, tuning: Tuning, schedule: Callable[[Program, Tuning], Schedule]
 ) -> Schedule:
+    if isinstance(program, Excerpt):
+        return program.schedule
     if isinstance(program, Specialized):
         return _tied_or_general(program, tuning, schedule)
     tokens = program.new_tokens

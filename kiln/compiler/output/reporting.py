@@ -17,12 +17,17 @@ from kiln.compiler.measure.races import throughput
 from kiln.compiler.output.shares import Shares, root_causes
 from kiln.compiler.search.building import Built
 from kiln.compiler.search.evaluation import Result
+from kiln.compiler.search.state import LOST_PASS, Level
 from kiln.spec import report
 from kiln.spec.report import Report, ReportWarning, StageTime
 from kiln.target import CUDA, Target, gpu_for, processor_name
 
 _CLEAR_LOSS = 0.97
 _HARD_CASE_SKIPPED = "on these values, rounding or a declared difference decides the outputs"
+_REBUILT = {
+    Level.MMA_SYNC: ("mma_sync", "with mma.sync in place of Hopper's wgmma, and may be slower"),
+    Level.PLAIN: ("plain_schedule", "without tensor cores, and may be slow"),
+}
 
 
 def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
@@ -47,6 +52,7 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
                 code=finding.reason.code,
                 reason=finding.reason.message,
                 outcome="plain_schedule" if finding.is_rebuilt else "onnxruntime",
+                disabled_pass=LOST_PASS.get(finding.level),
                 reproducer=finding.reproducer,
             )
             for finding in result.state.findings
@@ -221,9 +227,11 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
             "would stop it."
         )
         yield ReportWarning(code="over_run_timeout", message=message)
-    if rebuilt := next((finding for finding in result.state.findings if finding.is_rebuilt), None):
-        message = f"Some kernels were rebuilt without tensor cores, and may be slow. {rebuilt.reason.message}"
-        yield ReportWarning(code="plain_schedule", message=message)
+    for level, (code, how) in _REBUILT.items():
+        if rebuilt := next((finding for finding in result.state.findings if finding.level is level), None):
+            yield ReportWarning(
+                code=code, message=f"Some kernels were rebuilt {how}. {rebuilt.reason.message}"
+            )
     if repaired := [
         node.name for each in result.state.findings if not each.is_rebuilt for node in each.nodes
     ]:

@@ -1,7 +1,8 @@
 """The measured search behind `tune_seconds`.
 
-Each round makes one change to every matmul and convolution at once, and times their kernels inside the
-whole model, where caches are as cold as in use. One build therefore tries a candidate for every site.
+On a CPU, each round makes one change to every matmul and convolution at once, and times their kernels inside
+the whole model, where caches are as cold as in use. One build therefore tries a candidate for every site.
+On a GPU, `gpu_trials.py` times each site's candidates apart, and only the winners are built into the model.
 """
 
 import hashlib
@@ -17,10 +18,12 @@ from pydantic import TypeAdapter
 
 from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.measure.kernel_times import step_seconds
+from kiln.compiler.search import gpu_trials
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.search.evaluation import Result
 from kiln.compiler.support import cache
 from kiln.compiler.support.disposable import Failure, attempt
+from kiln.spec.options import GPU_TUNE_SECONDS
 from kiln.target import gpu_for, processor_name
 
 log = logging.getLogger("kiln")
@@ -40,17 +43,21 @@ CHANGES: tuple[Mapping[str, Any], ...] = (
     {"algorithm": 2},
 )
 # On a GPU, `run_scale` steers split-K and `block_scale` the depth of the pipeline.
-GPU_CHANGES: tuple[Mapping[str, Any], ...] = (
-    {"tile": 1},
-    {"tile": 2},
-    {"run_scale": 0.5},
-    {"run_scale": 2.0},
-    {"block_scale": 0.5},
-    {"block_scale": 1.5},
-    {"tile": 3},
-    {"run_scale": 0.25},
-    {"run_scale": 4.0},
+GPU_CANDIDATES = (
+    Variant(),
+    Variant(tile=1),
+    Variant(run_scale=0.5),
+    Variant(run_scale=2.0),
+    Variant(tile=2),
+    Variant(block_scale=1.5),
+    Variant(tile=3),
+    Variant(block_scale=0.5),
+    Variant(run_scale=0.25),
+    Variant(run_scale=4.0),
+    Variant(tile=1, run_scale=0.5),
+    Variant(tile=1, run_scale=2.0),
 )
+FEW_GPU_CANDIDATES = 6  # are all that a budget up to the default tries
 LEAST_GAIN_AT_A_SITE, LEAST_GAIN_IN_ALL = 1.02, 1.005
 _SECONDS_FOR_A_TRIAL = 1.5
 
@@ -58,7 +65,7 @@ _SECONDS_FOR_A_TRIAL = 1.5
 @dataclass(frozen=True)
 class Tuned:
     variant: Variant
-    rounds: int  # how many of its target's changes it has been through
+    rounds: int  # how many of its target's changes or candidates it has been through
 
 
 TunedSites = dict[str, Tuned]
@@ -90,11 +97,22 @@ def variants_of(results: TunedSites) -> dict[str, Variant]:
     return {site: result.variant for site, result in results.items()}
 
 
+def budget(builder: ArtifactBuilder) -> float:
+    """In seconds. By default only a GPU's schedules are measured, and never so that a job runs late."""
+    options = builder.options
+    if options.tune_seconds is not None:
+        return options.tune_seconds
+    is_default = builder.target.device.has_tensor_cores and options.verify
+    return min(GPU_TUNE_SECONDS, options.timeout_seconds / 10) if is_default else 0
+
+
 def tune(start: Result) -> Result:
     """A faster build that passes the same checks, or else the one that was given."""
     builder = start.builder
-    search = _Search(start, deadline=time.monotonic() + builder.options.tune_seconds)
-    built, found = search.run(recall(builder))
+    if builder.target.device.has_tensor_cores:
+        built, found = _gpu_search(start, recall(builder))
+    else:
+        built, found = _Search(start, deadline=time.monotonic() + budget(builder)).run(recall(builder))
     result = replace(start, built=built)
     if built is not start.built and builder.options.verify:
         result = result.checked()
@@ -105,6 +123,51 @@ def tune(start: Result) -> Result:
         remember(builder, found)
     builder = replace(builder, variants={**builder.variants, **variants_of(found)})
     return replace(result, builder=builder)
+
+
+def _gpu_search(start: Result, known: TunedSites) -> tuple[Built, TunedSites]:
+    """As `_Search.run`."""
+    builder, seconds = start.builder, budget(start.builder)
+    candidates = GPU_CANDIDATES if seconds > GPU_TUNE_SECONDS else GPU_CANDIDATES[:FEW_GPU_CANDIDATES]
+    partitions = zip(start.plan.groups, start.built.kernels, strict=True)
+    kernels = (kernel for group, own in partitions if not builder.lost_passes(group) for kernel in own)
+    sites = {kernel.site for kernel in kernels if kernel.site and not kernel.is_idle}
+    sites -= {site for site, result in known.items() if result.rounds >= len(candidates)}
+    unchanged: TunedSites = {}
+    winners: TunedSites = {}
+    for measured in gpu_trials.measure(start, sites, candidates, seconds) if sites else ():
+        for site in measured.sites:
+            unchanged[site] = Tuned(builder.variants.get(site, Variant()), measured.tried)
+        times = list(measured.seconds.values())
+        if times and times[0] > LEAST_GAIN_AT_A_SITE * min(times):
+            best = min(measured.seconds, key=measured.seconds.__getitem__)
+            winners |= dict.fromkeys(measured.sites, Tuned(best, measured.tried))
+    if not winners:
+        return start.built, unchanged
+    built = replace(builder, variants={**builder.variants, **variants_of(winners)}).artifact(start.plan)
+    if isinstance(built, Failure) or (gain := _gain_in_all(start, built)) is None:
+        log.warning("The tuned kernels did not build or run, so the untuned ones stay")
+        return start.built, {}
+    log.info("With the schedules that measured best, the model runs at %.3fx its speed", gain)
+    return (built, unchanged | winners) if gain >= 1 else (start.built, unchanged)
+
+
+def _gain_in_all(start: Result, built: Built) -> float | None:
+    """Among the others, and overlapping them, a kernel may be slower than it was alone."""
+    stopwatch, reference = start.builder.stopwatch, start.checker.reference
+    case = reference.answers[0].case
+
+    def race() -> float:
+        before, after = (
+            start.checker.artifact_runner(b.directory).bound(case.feeds) for b in (start.built, built)
+        )
+        for run in (before, after):
+            run()  # The race leaves out one more call, which builds the graph.
+        return stopwatch.race(before, after, case, _SECONDS_FOR_A_TRIAL).speedup
+
+    with stopwatch.alone():
+        gain = attempt(race, reference.timeout)
+    return None if isinstance(gain, Failure) else gain
 
 
 @dataclass(frozen=True)
@@ -124,15 +187,14 @@ class _Search:
     def run(self, known: TunedSites) -> tuple[Built, TunedSites]:
         """The build to go on with, which is `start`'s unless another measured faster, and what is new."""
         built = self.start.built
-        changes = GPU_CHANGES if self.start.builder.target.device.has_tensor_cores else CHANGES
         sites = {kernel.site for kernels in built.kernels for kernel in kernels} - {""}
         initial = {site: known.get(site, Tuned(Variant(), 0)) for site in sorted(sites)}
         best, gains = variants_of(initial), dict.fromkeys(sites, 1.0)
-        first = rounds = min((result.rounds for result in initial.values()), default=len(changes))
+        first = rounds = min((result.rounds for result in initial.values()), default=len(CHANGES))
         longest = 0.0
         # There must be time for a round, and then for the trial of the winners together.
-        while rounds < len(changes) and (began := time.monotonic()) + 2 * longest < self.deadline:
-            candidates = {site: replace(variant, **changes[rounds]) for site, variant in best.items()}
+        while rounds < len(CHANGES) and (began := time.monotonic()) + 2 * longest < self.deadline:
+            candidates = {site: replace(variant, **CHANGES[rounds]) for site, variant in best.items()}
             if (trial := self._trial(candidates)) is None:
                 break
             shutil.rmtree(trial.built.directory)

@@ -26,6 +26,7 @@ from kiln.compiler.frontend.partition import (
     with_timeout_and_shape_log,
     write_model,
 )
+from kiln.compiler.ir.program import Program
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, in_background
@@ -41,7 +42,7 @@ BUILD_SECONDS = 180.0
 SECONDS_PER_NODE = 1.0
 SECONDS_PER_BYTE = 1e-7
 
-TENSOR_CORES = "tensor_cores"  # the pass
+TENSOR_CORES, WGMMA = "tensor_cores", "wgmma"  # the passes
 
 
 def weight_bytes(nodes: Iterable[Node]) -> int:
@@ -68,7 +69,8 @@ class ArtifactBuilder:
     stopwatch: Stopwatch
     variants: Mapping[str, "Variant"] = field(default_factory=dict)
     narrow: Mapping[Node, str] = field(default_factory=dict)  # the type of each node in a lower precision
-    plain: frozenset[Node] = frozenset()  # a partition with any of these is built without tensor cores
+    # By pass: a partition with any of these nodes is built without it.
+    without: Mapping[str, frozenset[Node]] = field(default_factory=dict)
     other_levels: tuple[Target, ...] = ()  # more targets for the same library
     deadline: float = math.inf  # on the monotonic clock
     started: float = field(default_factory=time.time)
@@ -95,9 +97,17 @@ class ArtifactBuilder:
     def targets(self) -> list[Target]:
         return best_last([self.target, *self.other_levels])
 
-    def may_use_tensor_cores(self, group: Group) -> bool:
-        is_allowed = TENSOR_CORES not in self.options.disable_passes and self.plain.isdisjoint(group.nodes)
-        return self.target.device.has_tensor_cores and is_allowed
+    def lost_passes(self, group: Group) -> set[str]:
+        return {name for name, nodes in self.without.items() if not nodes.isdisjoint(group.nodes)}
+
+    def may_use(self, name: str, group: Group) -> bool:
+        """For TENSOR_CORES, or WGMMA, which needs them."""
+        is_allowed = {name, TENSOR_CORES}.isdisjoint({*self.options.disable_passes, *self.lost_passes(group)})
+        has_it = name != WGMMA or any(level.has_wgmma for level in self.target.levels)
+        return self.target.device.has_tensor_cores and has_it and is_allowed
+
+    def programs(self, groups: Sequence[Group]) -> list[Program]:
+        return [lower.lower_partition(self.graph, each.nodes, each.outputs, self.narrow) for each in groups]
 
     def artifact(self, plan: Partitioning) -> Built | Failure:
         with self.stopwatch.sharing(), self.building(plan.groups, plan) as built:
@@ -143,15 +153,13 @@ class ArtifactBuilder:
         def build() -> Built:
             from kiln.compiler import link
 
-            programs = [
-                lower.lower_partition(self.graph, group.nodes, group.outputs, self.narrow) for group in groups
-            ]
+            programs = self.programs(groups)
             guard = guard_for(self.graph, whole, programs, self.options) if whole else None
             if whole and debug_dir:
                 debug_dir.mkdir()
                 write_listings(self.graph, whole, programs, debug_dir)
-            plain = {n: {TENSOR_CORES} for n, g in enumerate(groups) if not self.plain.isdisjoint(g.nodes)}
-            settings = replace(self.settings(debug_dir), also_disabled=plain)
+            lost = dict(enumerate(map(self.lost_passes, groups)))
+            settings = replace(self.settings(debug_dir), also_disabled=lost)
             library = link.build_library(programs, settings, directory / LIBRARY_FILE, guard)
             calls = [library.node(op, group.outputs) for op, group in zip(library.ops, groups, strict=True)]
             if whole:

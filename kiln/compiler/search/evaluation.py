@@ -13,7 +13,7 @@ from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.search.building import ArtifactBuilder, Built, weight_bytes
 from kiln.compiler.search.precision import Selection
-from kiln.compiler.search.state import Level, State
+from kiln.compiler.search.state import State
 from kiln.compiler.support.disposable import Failure
 from kiln.compiler.support.progress import StageClock
 from kiln.spec.options import QUANTISED
@@ -164,7 +164,7 @@ def _builder_at(
     builder: ArtifactBuilder, selection: Selection, state: State, plan: Partitioning
 ) -> ArtifactBuilder:
     narrow = selection.dtypes(state.narrow_in(plan))
-    return replace(builder, narrow=narrow, plain=frozenset(state.at(Level.PLAIN)))
+    return replace(builder, narrow=narrow, without=state.without())
 
 
 def _may_be_transient(built: Built | Failure) -> bool:

@@ -18,6 +18,9 @@ from kiln.target import CPU, CUDA
 
 log = logging.getLogger("kiln")
 
+_FIRST_WITH_TF32 = 80  # Ampere
+_TF32_GAIN = 4  # On an H100, whole models that are mostly products run 2.4 to 3.4 times as fast in it.
+
 
 def timed(result: Result) -> Result:
     checker, built, stopwatch = result.checker, result.built, result.builder.stopwatch
@@ -58,7 +61,28 @@ def too_slow(result: Result) -> dict[Node, Reason]:
         return slow
     measured = words or (f"ran at {_relative_speed(timings[0])}" if timings else "could not be timed")
     reason = _not_faster(f"Compiled, the model {measured}; keeping it takes {LEAST_SPEEDUP}x.")
+    if _would_win_in_tf32(result):
+        why = "That provider rounds the operands of float32 products to tf32, and Kiln does so only if asked."
+        reason = replace(reason, message=f"{reason.message} {why}", remedy='Set precision to "tf32".')
     return dict.fromkeys(result.builder.graph.nodes, reason) | dict(plan.reasons)
+
+
+def _would_win_in_tf32(result: Result) -> bool:
+    """Whether the time of its float32 products is why it loses to a provider that multiplies in tf32."""
+    builder, kernels = result.builder, result.built.kernels
+    is_unfair = any(timing.provider == CUDA.provider for timing in result.timings)
+    has_choice = builder.options.precision == "fp32" and builder.target.architecture >= _FIRST_WITH_TF32
+    if not (is_unfair and has_choice and any(k.multiplies_float32 for each in kernels for k in each)):
+        return False
+    times = races.time_kernels(result.checker.reference, result.built.directory, builder.stopwatch)
+    products = sum(
+        seconds
+        for number, steps in times.items()
+        for kernel, seconds in zip(kernels[number], steps, strict=False)
+        if kernel.multiplies_float32
+    )
+    usual = result.timings[0]
+    return usual.original_ms >= LEAST_SPEEDUP * (usual.compiled_ms - 1000 * products * (1 - 1 / _TF32_GAIN))
 
 
 def quantised_too_slow(result: Result) -> Reason | None:

@@ -3,7 +3,8 @@
 A run of its nodes is built as a partition of its own and checked on the original's tensors, so a fault
 upstream never taints a node downstream. Halving finds k faults among n nodes in about 2 k log(n / k) builds.
 
-On a GPU, a partition that fails is first rebuilt with the plain schedule, which uses no tensor cores.
+On a GPU, a partition that fails is first rebuilt with plainer schedules: without wgmma, and then without any
+tensor cores.
 """
 
 import logging
@@ -24,7 +25,7 @@ from kiln.compiler.measure.races import FailedWhileTimedError
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.compiler.search.evaluation import Evaluator, Result
 from kiln.compiler.search.precision.selection import SHARE_OF_DEADLINE, worst_fault
-from kiln.compiler.search.state import Finding, Level, State
+from kiln.compiler.search.state import LOST_PASS, Finding, Level, State
 from kiln.compiler.support.disposable import Failure
 
 log = logging.getLogger("kiln")
@@ -32,6 +33,7 @@ log = logging.getLogger("kiln")
 NOT_COMPARABLE = "not_comparable"  # It splits a partition as a fault does, but blames no kernel.
 
 _AMONG_OTHERS = "Compiled with its neighbours"
+_GIVEN_UP = {Level.MMA_SYNC: "wgmma", Level.PLAIN: "tensor cores"}
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,15 @@ class Repair:
 
         That also settles a wrong tensor-core kernel, node by node. The plain schedule costs a whole partition
         its speed, so it comes first only where rounding cannot be the cause, or where fp32 is forbidden.
+        mma.sync rounds as wgmma does and costs the least, so it comes before all else.
         """
         evaluator, selection = self.evaluator, self.evaluator.selection
+        if _may_have_wgmma(result) and (saved := self._saved_by(Level.MMA_SYNC, result)):
+            return self._repaired(saved)
         if not (narrow := self.state.narrow_in(self.plan)):
             return self._repaired(self._findings(result))
         has_failed = any(each.code in ("build_failed", "run_failed") for each in _outcomes(result))
-        if has_failed and (saved := self._saved_by_plain_schedule(result)):
+        if has_failed and (saved := self._saved_by(Level.PLAIN, result)):
             return self._repaired(saved)
         in_fp32 = evaluator.evaluate(replace(self.state, narrow=()), self.plan)
         if not (miss := worst_fault(_outcomes(result))) or worst_fault(_outcomes(in_fp32)):
@@ -81,7 +86,7 @@ class Repair:
         try:
             culprits = selection.culprits(miss, narrow, selection.loosened(evaluator.checker, narrow), trial)
         except VerificationError:  # The nodes of precision_allow are to blame.
-            if saved := self._saved_by_plain_schedule(result):
+            if saved := self._saved_by(Level.PLAIN, result):
                 return self._repaired(saved)
             raise
         return self.state.demoted(Level.FP32, culprits)
@@ -98,32 +103,40 @@ class Repair:
     @property
     def _builder(self) -> ArtifactBuilder:
         """In fp32."""
-        return replace(self.evaluator.builder, plain=frozenset(self.state.at(Level.PLAIN)))
+        return replace(self.evaluator.builder, without=self.state.without())
 
     def _repaired(self, findings: Sequence[Finding]) -> State:
         for each in findings:
-            how = "without tensor cores" if each.is_rebuilt else "on ONNX Runtime"
+            how = f"without {_GIVEN_UP[each.level]}" if each.is_rebuilt else "on ONNX Runtime"
             names = quote([node.name for node in each.nodes], 200)
             log.warning("%s will run %s. %s", names, how, each.reason.message)
         return self.state.repaired(findings)
 
-    def _without_tensor_cores(
-        self, groups: Sequence[Group], fault: Fault, shown_by: Sequence[Node] = ()
+    def _rebuilt_at(
+        self, level: Level, groups: Sequence[Group], fault: Fault, shown_by: Sequence[Node] = ()
     ) -> list[Finding]:
-        """The step down to the plain schedule. Empty if none of the groups has that step left."""
-        nodes = tuple(n for group in groups if self._builder.may_use_tensor_cores(group) for n in group.nodes)
-        reason = Reason(fault.code, f"With tensor cores allowed, {fault.message}.")
-        return [Finding(nodes, Level.PLAIN, reason, tuple(shown_by) or nodes, fault.case)] if nodes else []
+        """The step down to a plainer schedule. Empty if none of the groups has that step left."""
+        nodes = tuple(
+            n for group in groups if self._builder.may_use(LOST_PASS[level], group) for n in group.nodes
+        )
+        reason = Reason(fault.code, f"With {_GIVEN_UP[level]} allowed, {fault.message}.")
+        return [Finding(nodes, level, reason, tuple(shown_by) or nodes, fault.case)] if nodes else []
 
-    def _saved_by_plain_schedule(self, result: Result | Failure) -> list[Finding]:
-        """Empty unless the build passes once its failing partitions use no tensor cores."""
-        parts = () if isinstance(result, Failure) else result.parts
-        failing = [group for group, part in zip(self.plan.groups, parts, strict=False) if part.fault]
-        fault = next(filter(None, map(Fault.of, _outcomes(result))))
-        if not (plain := self._without_tensor_cores(failing or self.plan.groups, fault)):
+    def _saved_by(self, level: Level, result: Result | Failure) -> list[Finding]:
+        """For the failing partitions that pass at this level, or for all if only the whole model fails."""
+        failing = self._failing(result)
+        fault = next(filter(None, map(Fault.of, _outcomes(result))), None)
+        if not fault or not (step := self._rebuilt_at(level, failing or self.plan.groups, fault)):
             return []
-        rebuilt = self.evaluator.evaluate(self.state.repaired(plain), self.plan)
-        return [] if worst_fault(_outcomes(rebuilt)) else plain
+        rebuilt = self.evaluator.evaluate(self.state.repaired(step), self.plan)
+        if not worst_fault(_outcomes(rebuilt)):
+            return step
+        still = failing if isinstance(rebuilt, Failure) else self._failing(rebuilt)
+        return self._rebuilt_at(level, [group for group in failing if group not in still], fault)
+
+    def _failing(self, result: Result | Failure) -> list[Group]:
+        parts = () if isinstance(result, Failure) else result.parts
+        return [group for group, part in zip(self.plan.groups, parts, strict=False) if part.fault]
 
     def _findings(self, result: Result | Failure) -> list[Finding]:
         groups = self.plan.groups
@@ -145,13 +158,13 @@ class Repair:
         """For a fault that no partition shows alone: blame the likelier half, so few rounds settle it."""
         half, shown_by = _first_half(suspects), self._builder.graph.nodes
         nodes = [node for group in half for node in group.nodes]
-        plain = self._without_tensor_cores(half, fault, shown_by)
+        plain = self._rebuilt_at(Level.PLAIN, half, fault, shown_by)
         return plain or fault.blame(nodes, shown_by, "In the whole model")
 
     def _in_partition(self, group: Group, fault: Fault | None) -> list[Finding]:
         if fault is None:
             return []
-        plain = self._without_tensor_cores([group], fault)
+        plain = self._rebuilt_at(Level.PLAIN, [group], fault)
         if not plain or fault.code in ("unchecked", NOT_COMPARABLE):
             return self._nodes_at_fault(group, fault)
         # Searching with the plain schedule blames only nodes that it cannot save.
@@ -192,6 +205,12 @@ class Repair:
             outcome = _checked(checker, built, sought) if verifies else Outcome()
         shutil.rmtree(built.directory)
         return Fault.of(outcome)
+
+
+def _may_have_wgmma(result: Result | Failure) -> bool:
+    return isinstance(result, Failure) or any(
+        k.needs_its_level for each in result.built.kernels for k in each
+    )
 
 
 def _first_half(groups: Sequence[Group]) -> Sequence[Group]:

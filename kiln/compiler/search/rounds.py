@@ -73,7 +73,7 @@ class Search:
         if self._evaluator is None:
             if isinstance(model := self._model_for(state), State):
                 return model
-            self._evaluator, self._must_tune = model, model.runs and self._options.tune_seconds > 0
+            self._evaluator, self._must_tune = model, model.runs and autotuning.budget(model.builder) > 0
             state = state.starting_from(self._verdicts(model))
         evaluator = self._evaluator
         plan = self._plan(evaluator.builder.graph, state)

@@ -6,14 +6,20 @@ from enum import Enum, auto
 
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning, Reason
+from kiln.compiler.search.building import TENSOR_CORES, WGMMA
 
 
 class Level(Enum):
     """What a node can be demoted to. Each is apart from the others: a narrow node may be plain."""
 
     FP32 = auto()
-    PLAIN = auto()  # the GPU schedule without tensor cores, which the node's whole partition then gets
+    # Plainer schedules on a GPU, which the node's whole partition then gets.
+    MMA_SYNC = auto()  # without Hopper's own matrix instruction
+    PLAIN = auto()  # without tensor cores
     ONNXRUNTIME = auto()
+
+
+LOST_PASS = {Level.MMA_SYNC: WGMMA, Level.PLAIN: TENSOR_CORES}
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Finding:
 
     @property
     def is_rebuilt(self) -> bool:
-        return self.level is Level.PLAIN
+        return self.level in LOST_PASS
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class State:
 
     def at(self, level: Level) -> dict[Node, Reason]:
         return {node: why for (node, reached), why in self.demotions.items() if reached is level}
+
+    def without(self) -> dict[str, frozenset[Node]]:
+        """The nodes that have lost each pass."""
+        return {name: frozenset(self.at(level)) for level, name in LOST_PASS.items()}
 
     def demoted(self, level: Level, reasons: Mapping[Node, Reason]) -> "State":
         """A node that is at that level already keeps its reason."""
@@ -68,4 +78,4 @@ class State:
     def build_key(self, plan: Partitioning) -> Hashable:
         """Equal for states that give the same artifact."""
         excluded = frozenset(self.at(Level.ONNXRUNTIME).items())
-        return excluded, self.narrow_in(plan), frozenset(self.at(Level.PLAIN))
+        return excluded, self.narrow_in(plan), tuple(self.without().values())

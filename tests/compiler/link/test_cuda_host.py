@@ -8,7 +8,6 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -28,7 +27,6 @@ from kiln.compiler.commands.profile import profile_artifact
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.link.toolchain import HOST_SOURCES
 from kiln.compiler.output.portable_check import read_tensor
-from kiln.compiler.search import autotuning
 from kiln.compiler.support import nvcc
 from kiln.target import gpu
 from kiln_worker import app
@@ -214,28 +212,6 @@ def test_a_wrong_partition_is_rebuilt_without_tensor_cores(tmp_path, cuda_device
         # The other warning depends on which build of ONNX Runtime is installed.
         assert [each.code for each in report.warnings if each.code != "raced_cpu_only"] == ["plain_schedule"]
         assert report.summary.verified == "model"
-
-    cuda_device(test)
-
-
-def test_tuning_results_belong_to_one_model_of_gpu(tmp_path, cuda_device):
-    graph = cases("float[40, 64] x", "MatMul (x, w)", w=normal(64, 40))
-    by_site = autotuning._by_site
-
-    def favours_any_change(built, times):
-        is_tuned = any(kernel.tuned for kernels in built.kernels for kernel in kernels)
-        assert min(by_site(built, times).values()) > 0
-        return Counter(dict.fromkeys(by_site(built, times), 1 if is_tuned else 2))
-
-    def test(_):
-        def tuned_kernels(**options):
-            report = compile_artifact(graph, tmp_path, target="cuda", precision="fp16", **options).report
-            return report.kernel_counts.tuned
-
-        autotuning.GPU_CHANGES, autotuning._by_site = autotuning.GPU_CHANGES[:1], favours_any_change
-        assert tuned_kernels(tune_seconds=600) == tuned_kernels(verify=False) > 0
-        autotuning.gpu_for = lambda target: gpu.host_gpu()._replace(name="Another GPU")
-        assert tuned_kernels(verify=False) == 0
 
     cuda_device(test)
 

@@ -8,7 +8,7 @@ from kiln.compiler.frontend.ort import sessions
 from kiln.target import CPU, CUDA
 from tests.support import compile_artifact, fixed_timer
 from tests.support.emulated_gpu import emulated
-from tests.support.graphs import cases
+from tests.support.graphs import cases, normal
 
 SOFTMAX = cases("float[3, 40] x", "Softmax (x)")
 
@@ -53,6 +53,34 @@ def test_a_cuda_job_says_when_it_could_only_race_the_cpu(tmp_path, build, remedy
             assert remedy in rows["Warning"]
         else:
             assert rows["Speed-up"].startswith("2.00x ONNX Runtime's CUDAExecutionProvider")
+
+    emulated(tmp_path, test)
+
+
+@pytest.mark.kernels
+def test_tf32_is_advised_where_float32_products_are_why_nothing_is_kept(tmp_path):
+    product = cases("float[3, 40] x", "MatMul (x, w)", w=normal(40, 8))
+
+    def advice(graph, seconds, **options):
+        """The artifact takes so long, and the original half of that."""
+
+        def timer(side, run):
+            return seconds / 2 if side == "original" else seconds
+
+        report = compile_artifact(
+            graph, tmp_path, target="cuda", keep="faster", timer=timer, **options
+        ).report
+        [warning] = [each for each in report.warnings if each.code == "not_faster"]
+        assert not report.partitions and warning.message.endswith(report.fallback_nodes[0].remedy)
+        return report.fallback_nodes[0].remedy
+
+    def test(_):
+        install_gpu_build(has_libraries=True)
+        assert advice(product, 1e-7) == 'Set precision to "tf32".'
+        assert advice(product, 100) == 'Set keep to "all".', "its products are not what takes the time"
+        assert advice(product, 1e-7, precision="tf32") == advice(SOFTMAX, 1e-7) == 'Set keep to "all".'
+        onnxruntime.get_available_providers = lambda: [CPU.provider]
+        assert advice(product, 1e-7) == 'Set keep to "all".', "the CPU provider has no tf32"
 
     emulated(tmp_path, test)
 

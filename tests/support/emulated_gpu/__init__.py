@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from kiln.compiler.link import toolchain
+from kiln.compiler.search import autotuning
 from kiln.compiler.support import cache, nvcc
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.target import gpu
@@ -86,6 +87,7 @@ def emulating(folder, architecture=80):
     with (
         patch.object(nvcc, "build_fatbin", build_for_this_processor),
         patch.object(nvcc, "find_nvcc", Path),
+        patch.object(autotuning, "GPU_TUNE_SECONDS", 0),  # Its times would mean nothing, and take long.
         patch.object(cache, "entries_dir", lambda: folder / "entries"),
         patch.object(toolchain, "_host_objects", shared_host_objects),
     ):

@@ -37,7 +37,8 @@ def rows_through_memory():
 
 def rows_of_a_block():
     """Warps hand each other sums through an output, and exponentials through shared memory."""
-    return cases("float[3, 4, 600] x", "total = ReduceSum <keepdims = 0> (x, [1])", "Softmax (total)")
+    lines = "total = ReduceSum <keepdims = 0> (x, [1])", "_p = Softmax (total)", "Mul (_p, g)"
+    return cases("float[3, 4, 600] x", *lines, g=normal(600))
 
 
 GRAPHS = {
