@@ -94,7 +94,7 @@ benchmark-large: $(VENV)/.extra-dev
 benchmark-gpu-build: $(VENV)/.extra-benchmark $(VENV)/.extra-cuda
 	$(BIN)/python -m benchmarks.gpu.build $(ARGS)
 
-# Installs nothing: PYTHON is the GPU host's own, with onnxruntime, numpy and PyTorch.
+# Installs nothing: PYTHON is the GPU host's own, with onnxruntime-gpu, onnx, numpy and PyTorch.
 BUNDLE ?= build/gpu.tar.xz
 benchmark-gpu-race:
 	$(PYTHON) -m benchmarks.gpu.race $(BUNDLE) $(ARGS)

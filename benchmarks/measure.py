@@ -30,7 +30,12 @@ class Speed:
 
 
 def open_session(
-    model: Path, threads: int, library: Path | None = None, *, optimize: bool = True
+    model: Path,
+    threads: int,
+    library: Path | None = None,
+    *,
+    optimize: bool = True,
+    providers: Sequence[str] = ("CPUExecutionProvider",),
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = ERRORS_ONLY
@@ -41,7 +46,7 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if library is not None:
         options.register_custom_ops_library(str(library))
-    return onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(str(model), options, providers=list(providers))
 
 
 def relative_error(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> float:

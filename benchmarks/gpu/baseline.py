@@ -1,11 +1,12 @@
-"""The four architectures in plain PyTorch, on the originals' weights, and their replay as a CUDA graph."""
+"""The architectures in plain PyTorch, on the originals' weights, and their replay as a CUDA graph."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from numpy.typing import NDArray
+from torch._inductor import config as inductor_config
 from torch.nn import functional
 
 from benchmarks.gpu.bundle import Arrays
@@ -16,9 +17,12 @@ Layer = Callable[..., Tensor]
 HEADS = 12
 NORM_EPSILON = 1e-12
 TENSORS_PER_BLOCK = 16
-# Plain PyTorch has no int8 on CUDA, so int8 meets its fastest type.
-BASELINE_PRECISIONS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16", "int8": "fp16"}
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def _frozen(weight: Tensor) -> Tensor:
+    """Of the tensors that a function closes over, torch.compile takes only parameters for constants."""
+    return torch.nn.Parameter(weight, requires_grad=False)
 
 
 class Layers:
@@ -29,10 +33,10 @@ class Layers:
         self.left = deque(torch.from_numpy(each).to(device, self.dtype) for each in weights)
 
     def take(self) -> Tensor:
-        return self.left.popleft()
+        return _frozen(self.left.popleft())
 
     def linear(self, *, from_gemm: bool = False) -> Layer:
-        weight, bias = self.take() if from_gemm else self.take().T.contiguous(), self.take()
+        weight, bias = self.take() if from_gemm else _frozen(self.take().T.contiguous()), self.take()
         return lambda x: functional.linear(x, weight, bias)
 
     def norm(self) -> Layer:
@@ -41,7 +45,7 @@ class Layers:
 
     def convolution(self, stride: int = 1, *, padded: bool = True) -> Layer:
         """The exporter has folded batch normalisation into the weights."""
-        weight, bias = self.take().contiguous(memory_format=torch.channels_last), self.take()
+        weight, bias = _frozen(self.take().contiguous(memory_format=torch.channels_last)), self.take()
         padding = weight.shape[-1] // 2 if padded else 0
         return lambda x: functional.conv2d(x, weight, bias, stride, padding)
 
@@ -89,6 +93,11 @@ def minilm(layers: Layers) -> Layer:
         return encoder(x + positions[: input_ids.shape[1]], attention_mask)
 
     return run
+
+
+def bert(layers: Layers) -> Layer:
+    encoder, classifier = minilm(layers), layers.linear()
+    return lambda **inputs: classifier(encoder(**inputs))
 
 
 def distilbert(layers: Layers) -> Layer:
@@ -151,33 +160,48 @@ def network(name: str, weights: Iterable[NDArray[Any]], precision: str, device: 
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
     layers = Layers(weights, precision, device)
-    run = {"minilm": minilm, "distilbert": distilbert, "vit": vit, "resnet50": resnet50}[name](layers)
+    run = {each.__name__: each for each in (minilm, bert, distilbert, vit, resnet50)}[name](layers)
     if layers.left:
         raise ValueError(f"The original {name} has {len(layers.left)} weights that this one does not use")
     return run
 
 
+def compiled(network: Layer, backend: str | Layer = "inductor") -> Layer:
+    """With frozen weights, if it is called without gradients. This drops what was compiled before."""
+    torch.compiler.reset()
+    inductor_config.freezing = True
+    run: Layer = torch.compile(network, fullgraph=True, dynamic=False, backend=backend)
+    return run
+
+
+def _captured(work: Callable[[], object]) -> Any:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.no_grad():
+        with torch.cuda.stream(stream):
+            for _ in range(
+                3
+            ):  # Inductor and cuDNN search for their kernels, which they cannot while captured.
+                work()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, stream=stream):
+            work()
+    return graph
+
+
 class Replay:
     """From host arrays to a fresh float32 host array. One graph holds the kernels and both transfers."""
 
-    def __init__(self, network: Layer, example: Arrays) -> None:
+    def __init__(self, network: Layer, example: Arrays, shape: Sequence[int]) -> None:
+        """`shape` is the result's."""
         self.network = network  # The graph reads its weights, so they must stay allocated.
         self.pinned = {name: torch.from_numpy(array).pin_memory() for name, array in example.items()}
-        self.stream, self.graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
-        capturing = torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.no_grad():
-            with torch.cuda.stream(capturing):
-                for _ in range(3):  # cuDNN searches for its algorithms, which it cannot do while captured.
-                    shape = self._on_device().shape
-            self.result = torch.empty(shape, dtype=torch.float32, pin_memory=True)
-            torch.cuda.synchronize()
-            with torch.cuda.graph(self.graph, stream=capturing):
-                self.result.copy_(self._on_device(), non_blocking=True)
+        self.result = torch.empty(shape, dtype=torch.float32, pin_memory=True)
+        self.stream, self.graph = torch.cuda.current_stream(), _captured(self._work)
 
-    def _on_device(self) -> Tensor:
+    def _work(self) -> None:
         inputs = {name: each.to("cuda", non_blocking=True) for name, each in self.pinned.items()}
-        return self.network(**inputs).float()
+        self.result.copy_(self.network(**inputs).float(), non_blocking=True)
 
     def __call__(self, feeds: Arrays) -> list[NDArray[Any]]:
         for name, array in feeds.items():
@@ -185,3 +209,23 @@ class Replay:
         self.graph.replay()
         self.stream.synchronize()
         return [self.result.clone().numpy()]
+
+
+class ResidentReplay:
+    """As `rivals.Resident`: the graph holds only the kernels."""
+
+    def __init__(self, network: Layer, feeds: Arrays) -> None:
+        self.network = network
+        self.inputs = {name: torch.from_numpy(array).to("cuda") for name, array in feeds.items()}
+        self.stream, self.graph = torch.cuda.current_stream(), _captured(self._work)
+
+    def _work(self) -> None:
+        self.result = self.network(**self.inputs).float()
+
+    def __call__(self) -> None:
+        self.graph.replay()
+        self.stream.synchronize()
+
+    def outputs(self) -> list[NDArray[Any]]:
+        self()
+        return [self.result.cpu().numpy()]

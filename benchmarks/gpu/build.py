@@ -16,12 +16,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from benchmarks.gpu import bundle
+from benchmarks.gpu import bundle, models
 from benchmarks.gpu.bundle import Index, NodeCase, Variant
 from benchmarks.gpu.device_code import inspect_ptx, judge_kernels
 from benchmarks.gpu.originals import write_original
 from benchmarks.measure import print_table
-from benchmarks.zoo import ZOO
 from kiln.artifact import DATA_FILE, LIBRARY_FILE, MODEL_FILE, REPORT_FILE
 from kiln.compiler.pipeline import compile_model
 from kiln.compiler.support.cache import cache_dir
@@ -45,7 +44,7 @@ def compile_unverified(
     folder: Path,
     target: str,
     precision: str = "fp32",
-    hints: Mapping[str, int] | None = None,
+    hints: Mapping[str, object] | None = None,
     samples: Sequence[Path] = (),
 ) -> Report:
     request = CompileRequest.parse(hints, target, {"verify": False, "precision": precision})
@@ -111,6 +110,18 @@ class Bundler:
             faults.insert(0, f"not whole: {len(report.partitions)} partitions, {left} nodes left ({reasons})")
         return cells, faults
 
+    def add_decoder(self, **sizes: int) -> None:
+        folder = self.root / bundle.DECODER
+        with tempfile.TemporaryDirectory(prefix="kiln-gpu-") as scratch:
+            models.write_decoder(model := Path(scratch, "decoder.onnx"), **sizes)
+            build = partial(compile_unverified, model, folder, self.target, "fp16", models.DECODER_HINTS)
+            if isinstance(report := attempt(build, BUILD_SECONDS), Failure) or report.fallback_nodes:
+                reason = report.message if isinstance(report, Failure) else report.fallback_nodes[0].reason
+                self.faults.append(f"{bundle.DECODER}: {reason}")
+                shutil.rmtree(folder, ignore_errors=True)
+            else:
+                models.write_step(model, folder)
+
     def add_node_cases(self, count: int) -> None:
         """The first `count` that Kiln takes whole. Those that it declines are passed over."""
         cases = _sampled_cases()
@@ -157,13 +168,13 @@ def _sampled_cases() -> Iterator[Any]:
 
 def _rows(bundler: Bundler, settings: argparse.Namespace) -> Iterator[dict[str, str]]:
     for name in settings.models:
-        inputs = {key: list(array.shape[1:]) for key, array in ZOO[name].inputs().items()}
-        model, generated = onnx.load(ZOO[name].build()), settings.weights == "generated"
+        inputs = {key: list(array.shape[1:]) for key, array in models.SOURCES[name].inputs().items()}
+        model, generated = onnx.load(models.SOURCES[name].build()), settings.weights == "generated"
         bundler.index.originals.append(
             write_original(model, inputs, bundler.root / name, generated=generated)
         )
     for variant in bundle.selected_variants(settings):
-        yield bundler.add_variant(variant, ZOO[variant.model].sizes({"batch_size": variant.batch}))
+        yield bundler.add_variant(variant, models.SOURCES[variant.model].sizes({"batch_size": variant.batch}))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -190,6 +201,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bundler = Bundler(root, settings.target)
     try:
         print_table(_rows(bundler, settings))
+        if settings.models and "fp16" in settings.precisions:
+            bundler.add_decoder()
         if settings.cases:
             bundler.add_node_cases(settings.cases)
     finally:

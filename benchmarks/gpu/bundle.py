@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
 
-MODELS = ("minilm", "distilbert", "vit", "resnet50")
+MODELS = ("minilm", "distilbert", "bert", "vit", "resnet50")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 BATCHES = (1, 32)
+DECODER = "decoder"  # the folder of its artifact
 INDEX_FILE = "bundle.json"
 ORIGINAL_FILE = "original.onnx"
 WEIGHTS_FILE = "original.data"

@@ -1,18 +1,20 @@
-"""The second half, for a GPU host: check a bundle's artifacts, and race them against PyTorch."""
+"""The second half, for a GPU host: check a bundle's artifacts, and race them against their rivals."""
 
 import argparse
 import json
 import shutil
-import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
-from benchmarks.gpu import bundle
-from benchmarks.gpu.bundle import Index, Variant
+from numpy.typing import NDArray
+
+from benchmarks.gpu import bundle, decode_step, means, rivals
+from benchmarks.gpu.bundle import Arrays, Index, Variant
 from benchmarks.gpu.kernel_times import kernel_rows
 from benchmarks.gpu.values import Check, Outcome, run_checks, sanitize
 from benchmarks.measure import (
@@ -28,7 +30,28 @@ SEEDS = (0, 1)
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # PyTorch keeps its residual stream narrow too, so it errs more. This is to catch a different network.
 BASELINE_ERRORS = {"fp32": MAX_ERROR, "tf32": 5e-2, "fp16": 5e-2, "bf16": 0.2}
+# Plain PyTorch has no int8 on CUDA, so int8 meets its fastest type.
+BASELINE_PRECISIONS = {"fp32": "fp32", "tf32": "tf32", "fp16": "fp16", "bf16": "bf16", "int8": "fp16"}
 ALL_CORES = 0
+
+
+class Side(Protocol):
+    def __call__(self) -> object:
+        """What is timed."""
+
+    def outputs(self) -> list[NDArray[Any]]:
+        """Of a new call, on the host."""
+
+
+@dataclass(frozen=True)
+class FromHost:
+    run: Callable[[Arrays], list[NDArray[Any]]]
+    feeds: Arrays
+
+    def outputs(self) -> list[NDArray[Any]]:
+        return self.run(self.feeds)
+
+    __call__ = outputs
 
 
 @dataclass
@@ -37,6 +60,7 @@ class Trial:
     scratch: Path
     index: Index
     faults: list[str] = field(default_factory=list)
+    ratios: dict[tuple[str, Variant], float] = field(default_factory=dict)  # over each rival
 
     def vectors(self, variant: Variant, seed: int) -> Path:
         """Inputs, with the original's results on ONNX Runtime."""
@@ -71,51 +95,71 @@ class Trial:
         self.faults.append(fault)
         print(fault, file=sys.stderr, flush=True)
 
-    def race(self, variant: Variant, pairs: int) -> tuple[float, dict[str, str]]:
+    def races(self, variant: Variant, pairs: int) -> Iterator[dict[str, str]]:
+        """A row for each rival. A side that is wrong proves nothing, so it is a fault and is not timed."""
+        feeds, expected = bundle.load_vectors(self.vectors(variant, SEEDS[0]))
+        precision = BASELINE_PRECISIONS[variant.precision]
+        for rival, theirs, ours in self._sides(variant, feeds, next(iter(expected.values())).shape):
+            their_error, error = (
+                relative_error(s.outputs(), list(expected.values())) for s in (theirs, ours)
+            )
+            if their_error > BASELINE_ERRORS[precision]:
+                self.fail(f"{variant.name}: {rival} is off by {their_error:.1e}")
+            elif error > self.variant_check(variant).rtol:
+                self.fail(f"{variant.name}: beside {rival}, the artifact is off by {error:.1e}")
+            else:
+                speed = time_pairs(theirs, ours, pairs, calls=calls_for_a_sample(ours))
+                self.ratios[rival, variant] = speed.ratio
+                yield {
+                    "artifact": variant.name,
+                    "error": f"{error:.0e}",
+                    "ms": f"{speed.artifact_ms:.3f}",
+                    "rival": f"{rival} ({precision})",
+                    "its error": f"{their_error:.0e}",
+                    "its ms": f"{speed.original_ms:.3f}",
+                    "speed-up": f"{speed.ratio:.2f}x",
+                }
+
+    def _sides(
+        self, variant: Variant, feeds: Arrays, shape: Sequence[int]
+    ) -> Iterator[tuple[str, Side, Side]]:
+        """Each rival's name, its call, and the artifact's. Only fp16 meets them all."""
         from benchmarks.gpu import baseline
 
-        feeds, expected = bundle.load_vectors(self.vectors(variant, SEEDS[0]))
-        original, precision = self.index.original_of(variant), baseline.BASELINE_PRECISIONS[variant.precision]
+        original, precision = self.index.original_of(variant), BASELINE_PRECISIONS[variant.precision]
         network = baseline.network(original.name, original.read_weights(self.root), precision, "cuda")
+        model, library = self.root / variant.name / "model.onnx", self.root / variant.name / "kernels.so"
+        ours = FromHost(partial(open_session(model, ALL_CORES, library).run, None), feeds)
         # Captured on other inputs, so that a graph which ignored its own would show.
-        theirs = partial(baseline.Replay(network, original.feeds(variant.batch, SEEDS[1])), feeds)
-        error = relative_error(theirs(), list(expected.values()))
-        if error > BASELINE_ERRORS[precision]:
-            self.fail(f"{variant.name}: PyTorch is off by {error:.1e}, so the race proves nothing")
-        folder = self.root / variant.name
-        ours = partial(open_session(folder / "model.onnx", ALL_CORES, folder / "kernels.so").run, None, feeds)
-        speed = time_pairs(theirs, ours, pairs, calls=calls_for_a_sample(ours))
-        return speed.ratio, {
-            "ms": f"{speed.artifact_ms:.3f}",
-            "PyTorch in": precision,
-            "its error": f"{error:.0e}",
-            "its ms": f"{speed.original_ms:.3f}",
-            "speed-up": f"{speed.ratio:.2f}x",
-        }
+        others = original.feeds(variant.batch, SEEDS[1])
+        yield "PyTorch", FromHost(baseline.Replay(network, others, shape), feeds), ours
+        if variant.precision != "fp16":
+            return
+        network = baseline.compiled(network)
+        yield means.COMPILED, FromHost(baseline.Replay(network, others, shape), feeds), ours
+        if not rivals.has_cuda_provider():
+            return
+        resident = rivals.Resident(rivals.cuda_session(model, library), feeds)
+        yield means.RESIDENT, baseline.ResidentReplay(network, feeds), resident
+        if not (halved := self.scratch / f"{variant.model}-fp16.onnx").exists():
+            rivals.write_in_float16(self.root / variant.model / bundle.ORIGINAL_FILE, halved)
+        yield "ONNX Runtime", FromHost(partial(rivals.cuda_session(halved).run, None), feeds), ours
 
 
-def _race_all(trial: Trial, errors: dict[Variant, float], pairs: int) -> None:
-    ratios: dict[tuple[str, int], list[float]] = {}
-
-    def rows() -> Iterator[dict[str, str]]:
-        for variant, error in errors.items():
-            ratio, cells = trial.race(variant, pairs) if pairs else (None, {})
-            if ratio:
-                ratios.setdefault((variant.precision, variant.batch), []).append(ratio)
-            yield {"artifact": variant.name, "error": f"{error:.0e}", **cells}
-
+def _race_all(trial: Trial, variants: Sequence[Variant], pairs: int) -> None:
     print()
-    print_table(rows())
+    print_table(row for variant in variants for row in trial.races(variant, pairs))
     print()
-    print_table(
-        {
-            "precision": precision,
-            "batch": str(batch),
-            "models": str(len(each)),
-            "geometric mean": f"{statistics.geometric_mean(each):.2f}x",
-        }
-        for (precision, batch), each in ratios.items()
-    )
+    print_table(means.mean_rows(trial.ratios))
+    print()
+    if not rivals.has_cuda_provider():
+        print("Without onnxruntime-gpu, its CUDA provider and resident tensors were not raced.")
+    elif (folder := trial.root / bundle.DECODER).exists():
+        session = rivals.cuda_session(folder / "model.onnx", folder / "kernels.so")
+        error, row = decode_step.time_step(session, folder, pairs)
+        print_table([row])
+        if error > decode_step.MOST_ERROR:
+            trial.fail(f"The decode step is off by {error:.1e}")
 
 
 def run(trial: Trial, variants: Sequence[Variant], settings: argparse.Namespace) -> None:
@@ -126,7 +170,10 @@ def run(trial: Trial, variants: Sequence[Variant], settings: argparse.Namespace)
     case_outcomes = trial.tally("node cases", cases, run_checks(cases))
     # A wrong artifact's time means nothing.
     right = {variant: each.error for variant, each in zip(variants, outcomes, strict=True) if not each.fault}
-    _race_all(trial, right, settings.pairs)
+    if settings.pairs:
+        _race_all(trial, list(right), settings.pairs)
+    else:
+        print_table({"artifact": variant.name, "error": f"{error:.0e}"} for variant, error in right.items())
     for variant in right if settings.profile else ():
         print(f"\n{variant.name}\n")
         feeds, _ = bundle.load_vectors(trial.vectors(variant, SEEDS[0]))
