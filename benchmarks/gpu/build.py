@@ -18,7 +18,7 @@ import onnx
 
 from benchmarks.gpu import bundle, models
 from benchmarks.gpu.bundle import Index, NodeCase, Variant
-from benchmarks.gpu.device_code import inspect_ptx, judge_kernels
+from benchmarks.gpu.device_code import inspect_levels, judge_kernels, slow_code
 from benchmarks.gpu.originals import write_original
 from benchmarks.measure import print_table
 from kiln.artifact import DATA_FILE, LIBRARY_FILE, MODEL_FILE, REPORT_FILE
@@ -27,12 +27,14 @@ from kiln.compiler.support.cache import cache_dir
 from kiln.compiler.support.disposable import Failure, attempt
 from kiln.spec.report import Report
 from kiln.spec.request import CompileRequest
+from kiln.target import Target, levels_here
 
 BUILD_SECONDS = 1800
 CALIBRATION_SEEDS = range(100, 104)  # The second half's inputs have other seeds.
 _COLUMNS = (
     "launches",
     "matmul FLOPs on tensor cores",
+    "by wgmma",
     "attention kernels",
     "most registers",
     "bytes spilled",
@@ -97,13 +99,18 @@ class Bundler:
                 np.savez(samples[-1], allow_pickle=False, **feeds)
         model, folder = self.root / variant.model / bundle.ORIGINAL_FILE, self.root / variant.name
         report = compile_unverified(model, folder, self.target, variant.precision, hints, samples)
-        code = {name: each for ptx in scratch.glob("*.ptx") for name, each in inspect_ptx(ptx).items()}
+        levels = inspect_levels(scratch)
         calls = [call for partition in report.partitions for call in partition.calls]
         nodes = [node for partition in report.partitions for node in partition.nodes]
         softmaxes = sum(
             node.op_type == "Softmax" for node in nodes
         )  # In these models, each is an attention's.
-        cells, faults = judge_kernels(calls, code, variant.precision, softmaxes)
+        # The report lists the launches of one level. Of any other, the tensor cores' kernels are checked.
+        *others, code = sorted(levels, key=lambda level: all(call.kernel in level for call in calls))
+        has_wgmma = levels_here(Target.named(report.target or self.target))[-1].has_wgmma
+        cells, faults = judge_kernels(calls, code, variant.precision, softmaxes, has_wgmma=has_wgmma)
+        for level in others:
+            faults += slow_code({name: each for name, each in level.items() if each.mma_types})
         if report.fallback_nodes or len(report.partitions) != 1:
             reasons = "; ".join(f"{node.op_type}: {node.reason}" for node in report.fallback_nodes[:2])
             left = len(report.fallback_nodes)

@@ -1,4 +1,4 @@
-"""Reads an artifact's PTX for tensor-core instructions, and asks ptxas what it spills."""
+"""Reads an artifact's PTX for tensor-core instructions, and asks ptxas what it spills or serialises."""
 
 import re
 import subprocess
@@ -12,6 +12,8 @@ from kiln.spec.report import KernelCall
 OPERAND_TYPES = {"tf32": {"tf32"}, "fp16": {"f16"}, "bf16": {"bf16"}, "int8": {"s8", "u8"}}
 # What is left is for products too thin to fill a tile, such as a classifier's.
 LEAST_TENSOR_SHARE = 0.99
+# And here for those of too few rows to fill a warpgroup.
+LEAST_WGMMA_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,9 @@ class KernelCode:
     mma_types: frozenset[str]
     registers: int
     spilled_bytes: int
+    level: str  # such as sm_90a
+    uses_wgmma: bool
+    wgmma_notes: tuple[str, ...]  # ptxas's numbers for having serialised them, or added a wait or a fence
 
 
 def inspect_ptx(ptx: Path) -> dict[str, KernelCode]:
@@ -33,8 +38,31 @@ def inspect_ptx(ptx: Path) -> dict[str, KernelCode]:
         suffixes = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async)\S*?\.[fs]32\.(\w+)", body)
         registers = re.findall(r"Used (\d+) registers", logs[name])
         spills = re.findall(r"(\d+) bytes spill stores", logs[name])
-        kernels[name] = KernelCode(frozenset(suffixes), int(registers[0]), int(spills[0]))
+        notes = tuple(sorted(set(re.findall(rf"\((C75\d\d)\).*'{name}'", log))))
+        kernels[name] = KernelCode(
+            frozenset(suffixes), int(registers[0]), int(spills[0]), architecture, "wgmma.mma" in body, notes
+        )
     return kernels
+
+
+def inspect_levels(folder: Path) -> list[dict[str, KernelCode]]:
+    """The kernels of all the PTX in the folder, by level. The best is last."""
+    levels: dict[str, dict[str, KernelCode]] = {}
+    for ptx in folder.rglob("*.ptx"):
+        for name, each in inspect_ptx(ptx).items():
+            levels.setdefault(each.level, {})[name] = each
+    return [levels[level] for level in sorted(levels)]
+
+
+def slow_code(code: Mapping[str, KernelCode]) -> list[str]:
+    """What ptxas did to these kernels that it should not have had to."""
+    faults = []
+    for name, each in code.items():
+        if each.spilled_bytes:
+            faults.append(f"{name} spills {each.spilled_bytes} bytes on {each.level}")
+        if each.wgmma_notes:
+            faults.append(f"ptxas serialised the wgmmas of {name} ({', '.join(each.wgmma_notes)})")
+    return faults
 
 
 def _sections(heading: str, text: str) -> dict[str, str]:
@@ -43,14 +71,17 @@ def _sections(heading: str, text: str) -> dict[str, str]:
 
 
 def judge_kernels(
-    calls: Sequence[KernelCall], code: Mapping[str, KernelCode], precision: str, attention_count: int = 0
+    calls: Sequence[KernelCall],
+    code: Mapping[str, KernelCode],
+    precision: str,
+    attention_count: int = 0,
+    *,
+    has_wgmma: bool = False,
 ) -> tuple[dict[str, str], list[str]]:
     """Cells for the table, and what is wrong with the matmul and attention kernels."""
     matmuls, attentions = ([c for c in calls if family in c.family] for family in ("matmul", "attention"))
     heavy = {call.kernel: code[call.kernel] for call in (*matmuls, *attentions)}
-    faults = [
-        f"{name} spills {each.spilled_bytes} bytes" for name, each in heavy.items() if each.spilled_bytes
-    ]
+    faults = slow_code(heavy)
     wanted = OPERAND_TYPES.get(precision)
 
     def on_tensor_cores(call: KernelCall) -> bool:
@@ -60,6 +91,11 @@ def judge_kernels(
     share = sum(c.flops for c in matmuls if on_tensor_cores(c)) / max(sum(c.flops for c in matmuls), 1)
     if wanted and share < LEAST_TENSOR_SHARE:
         faults.append(f"only {share:.1%} of matmul FLOPs use {precision} tensor cores")
+    by_wgmma = sum(c.flops for c in matmuls if code[c.kernel].uses_wgmma) / max(
+        sum(c.flops for c in matmuls), 1
+    )
+    if wanted and has_wgmma and by_wgmma <= LEAST_WGMMA_SHARE:
+        faults.append(f"only {by_wgmma:.1%} of matmul FLOPs use wgmma")
     # Attention multiplies activations, which int8 leaves in floating point.
     if wanted and precision != "int8":
         if len(attentions) < attention_count:
@@ -69,6 +105,7 @@ def judge_kernels(
     cells = {
         "launches": str(len(calls)),
         "matmul FLOPs on tensor cores": f"{share:.1%}",
+        "by wgmma": f"{by_wgmma:.1%}",
         "attention kernels": str(len(attentions)),
         "most registers": str(max((each.registers for each in heavy.values()), default=0)),
         "bytes spilled": str(sum(each.spilled_bytes for each in heavy.values())),

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.gpu import bundle, race
 from benchmarks.gpu.build import Bundler, compile_unverified
 from benchmarks.gpu.bundle import Index, NodeCase, Variant
-from benchmarks.gpu.device_code import inspect_ptx, judge_kernels
+from benchmarks.gpu.device_code import inspect_ptx, judge_kernels, slow_code
 from benchmarks.gpu.originals import write_original
 from benchmarks.gpu.values import Check, sanitize
 from kiln.spec.report import KernelCall
@@ -63,6 +63,38 @@ def test_spills_and_missing_tensor_cores_are_faults(tmp_path):
     assert "attention does not" in faults("plain", "attention", "fp16")
     assert "0 of 1 attentions" in faults("good", "matmul", "fp16", attentions=1)
     assert "tight spills" in faults("tight", "attention", "fp16")
+
+
+@pytest.mark.usefixtures("needs_nvcc")
+def test_serialised_or_missing_wgmmas_are_faults(tmp_path):
+    first, second = (
+        f"wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{f0,f1,f2,f3}}, {left}, p, 1, 1, 1, 0, 0;"
+        for left in "pq"
+    )
+    mma = "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {f0,f1,f2,f3}, {r,r}, {r}, {f0,f1,f2,f3};"
+    group = "wgmma.fence.sync.aligned; {} wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+    bodies = {
+        "good": group.format(first + second),
+        "meddling": group.format(f"{first} add.f32 f0, f0, f1; {second}"),
+        "older": mma,
+    }
+    entries = "".join(
+        f".visible .entry {name}(.param .u64 x) {{\n.reg .f32 f<4>; .reg .b32 r; .reg .u64 p, q;\n"
+        "ld.param.u64 p, [x]; ld.global.u64 q, [p]; ld.global.b32 r, [p];\n"
+        "ld.global.v4.f32 {f0,f1,f2,f3}, [p];\n"
+        f"{body}\nst.global.v4.f32 [p], {{f0,f1,f2,f3}};\n}}\n"
+        for name, body in bodies.items()
+    )
+    (tmp_path / "k.ptx").write_text(f".version 8.0\n.target sm_90a\n.address_size 64\n{entries}")
+    code = inspect_ptx(tmp_path / "k.ptx")
+    (fault,) = slow_code(code)
+    assert "serialised the wgmmas of meddling (C75" in fault
+
+    def faults(flops):
+        calls = [KernelCall(kernel=k, family="matmul", flops=n) for k, n in [("good", 96), ("older", flops)]]
+        return judge_kernels(calls, code, "fp16", has_wgmma=True)[1]
+
+    assert (faults(4), faults(24)) == ([], ["only 80.0% of matmul FLOPs use wgmma"])
 
 
 def test_the_second_half_passes_right_values_and_fails_wrong_ones(tmp_path, capfd, cuda_device):

@@ -5,7 +5,8 @@ A GPU has no vector arithmetic, so a vector is a tuple of scalars, and only its 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from tvm import tirx
@@ -35,6 +36,16 @@ class DeviceEmitter(IndexBuilder, Emitter):
 
     def call(self, function: str, *arguments: Tir) -> None:
         self.emit(tirx.Evaluate(tirx.call_extern("void", function, *arguments)))
+
+    @contextmanager
+    def pragma_loop(self, extent: Dim, *, unrolled: bool) -> Iterator[Dim]:
+        """A loop that nvcc unrolls whole, so that it may index registers, or else not at all."""
+        with self.loop(extent) as index:
+            yield index
+        if extent != 1:
+            loop = self._blocks[-1].pop()
+            kind, notes = (tirx.ForKind.UNROLLED, {}) if unrolled else (loop.kind, {"disable_unroll": True})
+            self.emit(tirx.For(loop.loop_var, loop.min, loop.extent, kind, loop.body, annotations=notes))
 
     def instance(self, cpp_type: str) -> Tir:
         """An object of an empty type, which picks an overload."""

@@ -57,6 +57,11 @@ class DeviceKernel(Fused):
         return dims.ceil_div(dims.product(self.rows), self.rows_in_a_block)
 
     @property
+    def needs_its_level(self) -> bool:
+        cores = (stage.core for stage in self.stages)
+        return any(core.tile.uses_wgmma for core in cores if isinstance(core, Gemm | FlashAttention))
+
+    @property
     def grids(self) -> list[dict[Axis, Dim]]:
         """For each tiled stage, its blocks along each axis."""
         return [grid for stage in self.stages if (grid := _grid(stage))]

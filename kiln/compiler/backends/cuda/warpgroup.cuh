@@ -47,6 +47,46 @@ template <int CHUNKS, class Multiply, class Sum> KILN_INLINE void start_slab(Mul
     Multiply::start(sums, descriptor(left + chunk * CHUNK_BYTES), descriptor(right + chunk * CHUNK_BYTES));
 }
 
+// One step of a product's pipeline. Once all but the last group has been awaited, only this step is in flight.
+template <class Multiply, class Sum> KILN_INLINE void start_step(Multiply multiply, Sum *sums, int left, int right) {
+  open_multiplies();
+  start_slab<ROW_CHUNKS>(multiply, sums, left, right);
+  commit_multiplies();
+}
+
+// wgmma would truncate to tf32, so the left operand passes through registers to be rounded. It does so in
+// halves, of which one is loaded while the other is multiplied.
+template <bool IS_RIGHT_ROUNDED, int COLUMNS>
+KILN_INLINE void start_step(Wgmma<Tfloat32<IS_RIGHT_ROUNDED>, COLUMNS> multiply, float *sums, int left, int right) {
+  int lane = threadIdx.x % 32, rows = left + threadIdx.x / 32 % 4 * 16 * ROW_BYTES;
+#pragma unroll
+  for (int first = 0; first < ROW_CHUNKS; first += 4) {
+    if (first) await_multiplies<1>();
+    Word a[2][4];
+#pragma unroll
+    for (int k = 0; k < 2; k++) load_matrices(a[k], rows + swizzled(lane % 16, first + 2 * k + lane / 16));
+#pragma unroll
+    for (int i = 0; i < 8; i++) pin_register(a[i / 4][i % 4] = Tfloat32<IS_RIGHT_ROUNDED>::left(a[i / 4][i % 4]));
+    open_multiplies();
+#pragma unroll
+    for (int k = 0; k < 2; k++) multiply.start(sums, a[k], descriptor(right + (first + 2 * k) * CHUNK_BYTES));
+    commit_multiplies();
+  }
+}
+
+// A right operand that is no weight is rounded where it lies, by the threads that copied it.
+template <int ROWS, int THREADS> KILN_INLINE void round_own_chunks(int slab) {
+#pragma unroll
+  for (int row = 0; row < ROWS; row += THREADS / ROW_CHUNKS) {
+    void *chunk = shared_at(slab + row * ROW_BYTES + swizzled(threadIdx.x / ROW_CHUNKS, threadIdx.x % ROW_CHUNKS));
+    Word words[4];
+    load<CHUNK_BYTES>(words, chunk);
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = Tfloat32<false>::right(words[i]);
+    store<CHUNK_BYTES>(chunk, words);
+  }
+}
+
 // For 16-bit types. The right operand has a row for each of the 16 * STEPS along the depth, and a slab for
 // each 64 columns, one after another.
 template <int STEPS, class Multiply>

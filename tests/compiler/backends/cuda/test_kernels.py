@@ -66,7 +66,7 @@ def test_products_at_random_sizes_tiles_and_splits(tmp_path, on_device, architec
                     tmp_path, target, *kind(seed, small_integers), precision=precision, variant=variant
                 )
         if counter:
-            assert (counter("mma_instructions") > 0) == (precision != "fp32")
+            assert (counter("mma_instructions") + counter("wgmma_instructions") > 0) == (precision != "fp32")
 
     on_device(test, architecture)
 

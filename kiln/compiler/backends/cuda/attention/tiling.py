@@ -40,6 +40,8 @@ class AttentionTile:
     depth: int  # of a head's queries and keys, rounded up to whole instructions
     width: int  # of its values, rounded up to pairs of fragments
 
+    uses_wgmma = False
+
     @property
     def threads(self) -> int:
         return WARPS * WARP

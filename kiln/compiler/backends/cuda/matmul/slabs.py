@@ -15,6 +15,8 @@ from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Const, Expr, Load, When
 
 Fetch: TypeAlias = Callable[[Dim, Dim], None]  # given a step and its slot
+# One is being multiplied, and the one before may still be.
+WGMMA_SLOTS_IN_USE = 2
 
 
 def thread_rows(code: DeviceEmitter, rows: int) -> list[Dim]:
@@ -44,9 +46,9 @@ def copy_slab(code: DeviceEmitter, slab: Dim, chunks: Sequence[Expr]) -> None:
         code.call("kiln::copy_chunk", code.int32(rows), source, is_inside)
 
 
-def fetch_ahead(code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch) -> None:
+def fetch_ahead(code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch, in_use: int = 1) -> None:
     """Starts part of what a pipeline's first steps fetch. It arrives with the first of them."""
-    with code.loop(depth - 1) as step:
+    with code.loop(depth - in_use) as step:
         code.emit(code.block(lambda: _fetch_if_any(code, steps, depth, fetch, step)))
 
 
@@ -58,18 +60,36 @@ def pipeline(
     After `fetch_ahead`, `fetch_rest` completes the first steps.
     One barrier in a step is enough: it publishes this step's slot, and all warps have left the last one.
     """
-
-    def fetch_group(fetch: Fetch, step: Dim) -> None:
-        _fetch_if_any(code, steps, depth, fetch, step)
-        code.call("kiln::commit_copies")
-
     with code.loop(depth - 1) as step:
-        code.emit(code.block(lambda: fetch_group(fetch_rest or fetch, step)))
+        code.emit(code.block(lambda: _fetch_group(code, steps, depth, fetch_rest or fetch, step)))
     with code.loop(steps) as step:
         code.call(f"kiln::await_copies<{depth - 2}>")
-        fetch_group(fetch, step + depth - 1)
+        _fetch_group(code, steps, depth, fetch, step + depth - 1)
         use(step, code.name(step % depth, depth))
     code.call("kiln::await_copies<0>")
+
+
+def wgmma_pipeline(
+    code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch, start: Fetch, fetch_rest: Fetch | None
+) -> None:
+    """As `pipeline`, but start(step, slot) publishes the slot, and its wgmmas run on into the next step.
+
+    `steps` must be provably positive, or ptxas serialises the wgmmas.
+    """
+    ahead = depth - WGMMA_SLOTS_IN_USE
+    with code.loop(ahead) as step:
+        code.emit(code.block(lambda: _fetch_group(code, steps, depth, fetch_rest or fetch, step)))
+    with code.pragma_loop(steps, unrolled=False) as step:
+        code.call(f"kiln::await_own_copies<{ahead - 1}>")
+        start(step, code.name(step % depth, depth))
+        _fetch_group(code, steps, depth, fetch, step + ahead)
+        code.call("kiln::await_multiplies<1>")
+    code.call("kiln::await_multiplies<0>")
+
+
+def _fetch_group(code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch, step: Dim) -> None:
+    _fetch_if_any(code, steps, depth, fetch, step)
+    code.call("kiln::commit_copies")
 
 
 def _fetch_if_any(code: DeviceEmitter, steps: Dim, depth: int, fetch: Fetch, step: Dim) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
-from kiln.compiler.backends.cuda.architecture import WARP, Architecture, architecture_of
+from kiln.compiler.backends.cuda.architecture import WARP, architecture_of
 from kiln.compiler.backends.cuda.instructions import (
     FMA,
     FRAGMENT_COLUMNS,
@@ -18,22 +18,25 @@ from kiln.compiler.backends.cuda.instructions import (
     instruction_for,
 )
 from kiln.compiler.backends.cuda.matmul.packing import in_chunks, packed_weights
+from kiln.compiler.backends.cuda.matmul.problem import L2_BYTES_IN_A_CYCLE, SPLITS, GemmProblem
+from kiln.compiler.backends.cuda.matmul.warpgroup_tiles import (
+    MOST_ROWS_FOR_WARPS,
+    WarpgroupProblem,
+    WarpgroupTile,
+)
+from kiln.compiler.backends.cuda.wgmma import has_wgmma
 from kiln.compiler.fusion.buffers import Buffers, flat_buffer
 from kiln.compiler.fusion.contractions.right_operand import constant_matrices
 from kiln.compiler.fusion.staging import Staged
-from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim
 from kiln.compiler.ir.expr import Expr, Load, Total
 from kiln.compiler.ir.program import axes_of, index_of
 from kiln.compiler.ir.stages import Contraction, Reduction, Stage
 
-# Rough cycles, from published microbenchmarks of Ampere and Hopper. `tune_seconds` measures the runners-up.
-MEMORY_LATENCY = 900  # to device memory, where the weights are
-LAUNCH_CYCLES = 3000  # of one more kernel in a graph
-L2_BYTES_IN_A_CYCLE = 40  # for each multiprocessor
+MEMORY_LATENCY = 900  # in cycles, to device memory, where the weights are
 DEEPEST_PIPELINE = 6
-SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 
 
 def sums_pitch(columns: int) -> int:
@@ -49,6 +52,8 @@ class Tile:
     columns: int
     warp_rows: int
     warp_columns: int
+
+    uses_wgmma = False
 
     @property
     def threads(self) -> int:
@@ -90,7 +95,7 @@ class Gemm(Contraction):
     """
 
     instruction: Instruction
-    tile: Tile
+    tile: Tile | WarpgroupTile
     pipeline_depth: int
     splits: int
     rows_first: bool  # neighbouring blocks share the right operand, not the left
@@ -105,8 +110,9 @@ class Gemm(Contraction):
 
     @property
     def steps(self) -> Dim:
-        """The slabs in one split."""
-        return dims.ceil_div(dims.product(self.extents), self.slab_depth * self.splits)
+        """The slabs in one split. With wgmma, an empty sum takes one of zeros."""
+        steps = dims.ceil_div(dims.product(self.extents), self.slab_depth * self.splits)
+        return dims.maximum(steps, 1) if self.tile.uses_wgmma else steps
 
     @property
     def shared_bytes(self) -> int:
@@ -143,9 +149,12 @@ def _gemm_stages(readers: Counter[Expr], stage: Stage, buffers: Buffers) -> list
     rows, columns = tuning.expect(stage.shape[core.row_axis]), tuning.expect(stage.shape[-1])
     matrices = tuning.expect(dims.product(stage.shape)) // (rows * columns)
     slabs = tuning.expect(dims.ceil_div(dims.product(core.extents), instruction.chunk * ROW_CHUNKS))
-    problem = _GemmProblem(
+    suits_wgmma = has_wgmma(instruction, tuning) and rows > MOST_ROWS_FOR_WARPS and 0 not in core.extents
+    kind: type[WarpgroupProblem | _WarpProblem] = WarpgroupProblem if suits_wgmma else _WarpProblem
+    problem = kind(
         siblings, max(matrices, 1) * siblings, rows, columns, slabs, instruction, architecture_of(tuning)
     )
+    tile, slots, splits = problem.best(tuning.variant)
     gemm = Gemm(
         core.extents,
         left,
@@ -153,7 +162,9 @@ def _gemm_stages(readers: Counter[Expr], stage: Stage, buffers: Buffers) -> list
         core.row_axis,
         core.precision,
         instruction,
-        *problem.best(tuning),
+        tile,
+        slots,
+        splits,
         columns > rows,
     )
     return [*copies, *(_split_k(stage, gemm) if gemm.splits > 1 else [replace(stage, core=gemm)])]
@@ -169,26 +180,16 @@ def _split_k(stage: Stage, gemm: Gemm) -> list[Stage]:
     return [first, replace(stage, core=total)]
 
 
-@dataclass(frozen=True)
-class _GemmProblem:
-    siblings: int  # the products that will share its launch
-    matrices: int  # of them all
-    rows: int
-    columns: int
-    slabs: int
-    instruction: Instruction
-    architecture: Architecture
-
-    def best(self, tuning: Tuning) -> tuple[Tile, int, int]:
+class _WarpProblem(GemmProblem):
+    def best(self, variant: Variant) -> tuple[Tile, int, int]:
         """The tile, the pipeline's depth and the splits."""
-        variant, room = tuning.variant, self.architecture.block_shared_bytes
+        room = self.architecture.block_shared_bytes
         tiles = [tile for tile in _TILES if tile.shared_bytes(2) <= room and self._fits_registers(tile)]
         splits_of = {tile: min(SPLITS, key=lambda splits: self._cycles(tile, splits)) for tile in tiles}
         ranked = sorted(tiles, key=lambda tile: self._cycles(tile, splits_of[tile]))
         tile = ranked[variant.tile % len(ranked)]
-        steps = -(-self.slabs // min(max(round(splits_of[tile] / variant.run_scale), 1), self.slabs))
         depth = round(self._depth(tile) * variant.block_scale)
-        return tile, max(min(depth, room // tile.slot_bytes), 2), -(-self.slabs // steps)
+        return tile, max(min(depth, room // tile.slot_bytes), 2), self.varied_splits(splits_of[tile], variant)
 
     def _fits_registers(self, tile: Tile) -> bool:
         """Without tensor cores, or without cp.async, the operands pass through many more registers."""
@@ -216,18 +217,9 @@ class _GemmProblem:
 
     def _cycles(self, tile: Tile, splits: int) -> float:
         architecture, depth, steps = self.architecture, self._depth(tile), -(-self.slabs // splits)
-        blocks = self.matrices * -(-self.rows // tile.rows) * -(-self.columns // tile.columns) * splits
-        waves = -(-blocks // architecture.multiprocessors)
+        waves = -(-self.blocks(tile.rows, tile.columns, splits) // architecture.multiprocessors)
         resident = architecture.resident_blocks(tile.shared_bytes(min(depth, steps)), tile.registers)
         busy = steps * self._slab_cycles(tile) + 2 * tile.rows * tile.columns // L2_BYTES_IN_A_CYCLE
         # One block waits for its first slab and for its epilogue's loads; others fill those gaps.
         alone = max(busy, steps * MEMORY_LATENCY / (depth - 1)) + 3 * MEMORY_LATENCY
-        cycles = max(waves * busy, -(-waves // resident) * alone)
-        if splits == 1:
-            return cycles
-        partial_bytes = 2 * 4 * splits * self.matrices * self.rows * self.columns
-        return (
-            cycles
-            + self.siblings * LAUNCH_CYCLES
-            + partial_bytes / (L2_BYTES_IN_A_CYCLE * architecture.multiprocessors)
-        )
+        return max(waves * busy, -(-waves // resident) * alone) + self.adding_cycles(splits)
