@@ -13,6 +13,7 @@ from kiln.compiler.search import autotuning, gpu_trials
 from kiln.compiler.support import nvcc
 from kiln.target import gpu
 from tests.support import compile_artifact, fixed_timer
+from tests.support.decoders import grouped_attention
 from tests.support.emulated_gpu import emulated
 from tests.support.graphs import cases, normal
 
@@ -99,6 +100,23 @@ def test_a_trial_builds_only_what_its_candidate_decides(tmp_path):
         assert sorted(map(int, sources.read_text().split())) == [2] * len(measured.seconds) + [4, 4]
 
     emulated(tmp_path, test)  # whose cache of kernels is empty
+
+
+def test_attention_is_timed_on_the_lengths_that_the_model_works_out(tmp_path, cuda_device):
+    hints = "batch=1, new=1..1..4, past=0..24..24, total=1..24..24"
+    step_seconds, fed = gpu_trials.step_seconds, tmp_path / "fed"
+
+    def logged(artifacts, feeds, *arguments):
+        fed.write_text(" ".join(feeds))
+        return step_seconds(artifacts, feeds, *arguments)
+
+    def test(_):
+        with tuning_by_default(OTHER_TILE) as seen, patch.object(gpu_trials, "step_seconds", logged):
+            assert tuned_kernels(tmp_path, grouped_attention(), hints=hints) > 0
+        assert any(len(each.seconds) == 2 for each in seen if "Attention" in min(each.sites))
+        assert set(re.findall(r"\bint\d+_\d+", fed.read_text())) == {"int64_24"}, "the mask, and no length"
+
+    cuda_device(test)
 
 
 def test_a_winner_that_is_wrong_or_slower_in_the_model_is_not_kept(tmp_path, cuda_device):
