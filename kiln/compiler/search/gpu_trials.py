@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
+from kiln.compiler.fusion.fused import Schedule
 from kiln.compiler.fusion.tuning import Variant
 from kiln.compiler.measure.kernel_times import step_seconds
 from kiln.compiler.search.building import BUILD_SECONDS
@@ -72,11 +73,12 @@ def measure(
     start: Result, sites: Collection[str], candidates: Sequence[Variant], seconds: float
 ) -> list[Measured]:
     """As many of the sites as the time allows, the costliest first. What fails is left out."""
-    builder, deadline = start.builder, time.monotonic() + _SHARE_FOR_BUILDS * seconds
+    builder = start.builder
     with tempfile.TemporaryDirectory(dir=builder.scratch) as folder:
         with builder.stopwatch.sharing():
             contests = attempt(
-                lambda: _built(start, sites, candidates, Path(folder), deadline), seconds + BUILD_SECONDS
+                lambda: _built(start, sites, candidates, Path(folder), _SHARE_FOR_BUILDS * seconds),
+                seconds + BUILD_SECONDS,
             )
         if isinstance(contests, Failure):
             log.warning("No schedule could be tried: %s", contests.message)
@@ -96,11 +98,13 @@ def measure(
 
 
 def _built(
-    start: Result, sites: Collection[str], candidates: Sequence[Variant], folder: Path, deadline: float
+    start: Result, sites: Collection[str], candidates: Sequence[Variant], folder: Path, seconds: float
 ) -> list[_Contest]:
-    builder = start.builder
+    builder, began = start.builder, time.monotonic()
     settings = replace(builder.settings(), target=levels_here(builder.target)[-1], other_levels=())
     planned = _planned(start, settings, sites, candidates, folder)
+    # However long a large model takes to schedule, some sites get their turn.
+    deadline = max(began + seconds, time.monotonic() + seconds / 2)
     work = [pair for _, pairs in planned if len(pairs) > 1 for pair in pairs]
 
     def build(pair: tuple[_Entrant, "Excerpt"]) -> None:
@@ -136,10 +140,13 @@ def _planned(
     programs = builder.programs([group for group in start.plan.groups if not builder.lost_passes(group)])
     present = link.schedules(programs, settings)
     every = {stage.site for each in present for call in each.calls for stage in call.kernel.stages} - {""}
-    changed = {
-        variant: link.schedules(programs, replace(settings, variants=dict.fromkeys(every, variant)))
-        for variant in candidates
-    }
+
+    def with_everywhere(variant: Variant) -> list[Schedule]:
+        if all(settings.tuning.at(site).variant == variant for site in every):
+            return present
+        return link.schedules(programs, replace(settings, variants=dict.fromkeys(every, variant)))
+
+    changed = {variant: with_everywhere(variant) for variant in candidates}
 
     def work(program: "Excerpt") -> int:
         kernels, tuning = (call.kernel for call in program.schedule.calls), settings.tuning
