@@ -9,13 +9,17 @@ from tests.support.graphs import normal
 HEADS, KV_HEADS, WIDTH = 4, 2, 32
 
 
-def grouped_attention(attributes="", *, dtype="float", packed=True, rotated=0):
+def grouped_attention(attributes="", *, dtype="float", packed=True, rotated=0, normalised=False):
     """As GenAI's builder spells it: the mask only gives lengths."""
     floats = {"float": np.float32, "float16": np.float16}[dtype]
     angles = np.arange(512)[:, None] * 0.9 ** np.arange(rotated // 2)
     weights = {"cos": np.cos(angles).astype(floats), "sin": np.sin(angles).astype(floats)} if rotated else {}
     sizes = [HEADS * WIDTH, KV_HEADS * WIDTH, KV_HEADS * WIDTH]
     weights |= {"w": (normal(16, sum(sizes)) / 4).astype(floats), "parts": np.array(sizes)}
+    optional = ", cos, sin" * bool(rotated)
+    if normalised:
+        weights |= {f"{name}_gain": (1 + normal(WIDTH, seed=ord(name)) / 4).astype(floats) for name in "qk"}
+        optional = (optional or ", , ") + ", , , , , , q_gain, k_gain"
     cache = f"{dtype}[batch, {KV_HEADS}, past, width]"
     return model(
         f"""g ({dtype}[batch, new, 16] x, int64[batch, total] mask, {cache} past_key, {cache} past_value)
@@ -27,7 +31,7 @@ def grouped_attention(attributes="", *, dtype="float", packed=True, rotated=0):
         y, key, value = com.microsoft.GroupQueryAttention
             <num_heads = {HEADS}, kv_num_heads = {KV_HEADS}, do_rotary = {int(rotated > 0)}{attributes}>
             ({"qkv, , " if packed else "q, k, v"}, past_key, past_value,
-            last32, length32{", cos, sin" * bool(rotated)}) }}""",
+            last32, length32{optional}) }}""",
         initializers=weights,
     )
 
@@ -56,6 +60,45 @@ def run_in_place(session, feeds, pairs):
             binding.bind_output(output.name)
     session.run_with_iobinding(binding)
     return binding.copy_outputs_to_cpu()
+
+
+def cuda_decoder(hidden=64, vocabulary=88):
+    """A layer of Qwen3 in float16 and int4, as GenAI's builder writes it for CUDA, with a tied embedding."""
+    random, sizes = np.random.default_rng(0), [HEADS * WIDTH, KV_HEADS * WIDTH, KV_HEADS * WIDTH]
+    angles = np.arange(2048)[:, None] * 0.7 ** np.arange(WIDTH // 2)
+    weights = {"cos": np.cos(angles), "sin": np.sin(angles)}
+    weights |= {"gain": 1 + normal(hidden) / 8, "head_gain": 1 + normal(WIDTH) / 8}
+    integers = {"parts": np.array(sizes), "flat": np.array([vocabulary, hidden // 2])}
+
+    def product(name, x, k, n):
+        integers[f"{name}_codes"] = random.integers(0, 256, (n, k // 32, 16), np.uint8)
+        weights[f"{name}_scales"] = random.uniform(-0.3, 0.3, (n, k // 32)) / k**0.5
+        settings = f"K = {k}, N = {n}, bits = 4, block_size = 32"
+        return f"{name} = com.microsoft.MatMulNBits <{settings}> ({x}, {name}_codes, {name}_scales)"
+
+    past, present = (f"float16[batch, {KV_HEADS}, {length}, width]" for length in ("past", "total"))
+    return model(
+        f"""g (int64[batch, new] ids, int64[batch, total] mask, {past} past_key, {past} past_value)
+        => (float16[batch, new, {vocabulary}] head, {present} key, {present} value)
+        <int64[1] axis = {{1}}, int64 one = {{1}}> {{
+        lengths = ReduceSum<keepdims = 0>(mask, axis) last = Sub(lengths, axis) last32 = Cast<to = 6>(last)
+        shape = Shape(mask) length = Gather(shape, one) length32 = Cast<to = 6>(length)
+        table = Reshape(head_codes, flat)
+        x = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 32>(table, ids, head_scales)
+        n = SimplifiedLayerNormalization(x, gain) {product("qkv", "n", hidden, sum(sizes))}
+        q, k, v = Split<axis = -1>(qkv, parts)
+        a, key, value = com.microsoft.GroupQueryAttention
+            <num_heads = {HEADS}, kv_num_heads = {KV_HEADS}, do_rotary = 1>
+            (q, k, v, past_key, past_value, last32, length32, cos, sin, , , , , , head_gain, head_gain)
+        {product("o", "a", sizes[0], hidden)}
+        m, , , skip = com.microsoft.SkipSimplifiedLayerNormalization(x, o, gain)
+        {product("gate", "m", hidden, 96)} {product("up", "m", hidden, 96)}
+        s = Sigmoid(gate) swish = Mul(gate, s) gated = Mul(swish, up) {product("down", "gated", 96, hidden)}
+        y = com.microsoft.SkipSimplifiedLayerNormalization(skip, down, gain)
+        {product("head", "y", hidden, vocabulary)} }}""",
+        opset=22,
+        initializers=integers | {name: x.astype(np.float16) for name, x in weights.items()},
+    )
 
 
 def quantised_decoder(layers, hidden=64, vocabulary=96, opset=20):

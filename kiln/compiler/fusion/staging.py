@@ -94,7 +94,8 @@ class StagingRules:
     conv_stages: Callable[[Conv, Buffers], list[Stage]]  # chooses the algorithm
     # Whether to fuse an attention, which `native_ops` then sees as one op.
     accepts_attention: Callable[[Attention, Tuning], bool]
-    attends_to_halves: bool = False  # whether its attention reads float16 keys and values where they are
+    # Whether attention and weights in blocks take operands whose rows lie anywhere, and not a stride apart.
+    gathers: bool = False
 
 
 def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Staged:
@@ -178,10 +179,10 @@ class _Stager:
             made = (
                 matmul_stages(op, buffers, order)
                 if isinstance(op, MatMul)
-                else attention_stages(op, buffers, order, reads_halves=self.rules.attends_to_halves)
+                else attention_stages(op, buffers, order, gathers=self.rules.gathers)
             )
         elif isinstance(op, BlockMatMul):
-            made = block_matmul_stages(op, buffers)
+            made = block_matmul_stages(op, buffers, gathers=self.rules.gathers)
         else:
             buffers.place(op.output, layout.channels_last(op.output.rank))
             made = self.rules.conv_stages(op, buffers)

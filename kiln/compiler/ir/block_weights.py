@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Expr, Tensor, call, index_value
 
@@ -16,8 +18,8 @@ class BlockWeights:
     """A [K, N] matrix of (code - zero) * scale. Each row of the tensors is a column of the matrix."""
 
     codes: Tensor  # uint8 [N, blocks * block * bits / 8], the low bits first
-    scales: Tensor  # float32 [N, blocks]
-    zeros: Tensor | None  # like the scales; None where all are in the middle of the codes' range
+    scales: Tensor  # float32 or float16 [N, blocks]
+    zeros: Tensor | None  # float32 [N, blocks]; None where all are in the middle of the codes' range
     bits: int
     block: int
 
@@ -37,14 +39,15 @@ class BlockWeights:
     def element(self, k: Dim, column: Dim) -> Expr:
         code = unpacked(self.codes, (column,), k, self.bits).astype("float32")
         block = column, k // self.block
-        return (code - (self.middle if self.zeros is None else self.zeros[block])) * self.scales[block]
+        zero = self.middle if self.zeros is None else self.zeros[block]
+        return (code - zero) * self.scales[block].astype("float32")
 
 
 def unpacked(codes: Tensor, row: tuple[Dim, ...], position: Dim, bits: int) -> Expr:
-    """The int32 at this position of a row of bytes."""
-    in_a_byte = 8 // bits
-    byte = codes[*row, position // in_a_byte].astype("int32")
-    if in_a_byte == 1:
-        return byte
-    shift = index_value(position % in_a_byte * bits).astype("int32")
-    return call("shr", byte, shift) & ((1 << bits) - 1)
+    """The int32 at this position of a row of bytes, or of wider integers."""
+    together = 8 * np.dtype(codes.dtype).itemsize // bits
+    packed = codes[*row, position // together].astype("int32")
+    if together == 1:
+        return packed
+    shift = index_value(position % together * bits).astype("int32")
+    return call("shr", packed, shift) & ((1 << bits) - 1)

@@ -72,7 +72,7 @@ class MatMul:
 
     The operands are float32, or 8-bit integers that give int32 sums. Those come with `zeros`, int32 values
     to subtract from them first, which broadcast to each operand and do not vary along K. `precision` is
-    the type that float operands may be rounded to.
+    the type that float operands may be rounded to. `declared` is the one that the model computes in.
     """
 
     output: Tensor
@@ -80,6 +80,7 @@ class MatMul:
     right: Tensor
     zeros: tuple[Tensor, ...] = ()
     precision: str = "float32"
+    declared: str = "float32"
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -94,6 +95,7 @@ class BlockMatMul:
     output: Tensor
     left: tuple[Tensor, ...]
     weights: BlockWeights
+    halves: BlockWeights | None = None  # with float16 scales, where the operands may be rounded to that
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -131,7 +133,7 @@ class Attention:
     All are float32 and have the output's leading axes. `score` is written in the axes of `score_shape`,
     with `Total` for the dot product of a query and a key, and holds the scale, masks and biases.
     A row is zeros where there are no keys, where its largest score is at most `hidden`, and, with
-    `zeroes_nan`, where its softmax is NaN. `precision` is as in `MatMul`, for both products.
+    `zeroes_nan`, where its softmax is NaN. `precision` and `declared` are as in `MatMul`, for both products.
     """
 
     output: Tensor
@@ -143,6 +145,7 @@ class Attention:
     zeroes_nan: bool = False
     precision: str = "float32"
     absorbed: tuple[str, ...] = ()  # the nodes whose work it does, for the report
+    declared: str = "float32"
 
     @property
     def score_shape(self) -> Shape:

@@ -96,7 +96,7 @@ class AttentionCore:
     """`ops.Attention` over keys (r0) and depth (r1), in a stage of (outer..., queries, value width).
 
     `query` is in (outer, row, r1), `key` in (outer, r0, r1) and `value` in (outer, r0, column). Each has a
-    stride of 1 along the last of these, and a fixed stride along the one before. Keys and values may be
+    stride of 1 along the last of these, and on a CPU a fixed stride along the one before. They may be
     float16. `score` is in (outer, row, r0), with `Total` for the dot product.
     """
 

@@ -87,6 +87,26 @@ def test_on_a_gpu(tmp_path, cuda_device, hints):
     cuda_device(test)
 
 
+@pytest.mark.parametrize(
+    ("bits", "block", "zeros", "depth", "hints"),
+    [
+        (4, 32, None, 9000, None),
+        (4, 16, "float", 200, None),
+        (8, 64, "packed", 200, None),
+        (4, 128, "packed", 200, MANY_ROWS),
+    ],
+)
+def test_in_float16_on_a_gpus_tensor_cores(tmp_path, cuda_device, bits, block, zeros, depth, hints):
+    def test(counter):
+        graph, feeds = n_bits(bits, block, zeros, 0, depth, columns=20, dtype="float16")
+        built = build(graph, tmp_path, hints=hints, target="cuda")
+        built.assert_matches(*feeds)
+        assert stored_bytes(built) < 4096 + 1.2 * 20 * depth * bits / 8
+        assert not counter or counter("mma_instructions") > 0
+
+    cuda_device(test)
+
+
 @pytest.mark.parametrize(("dtype", "has_zeros"), [("int4", False), ("uint4", True), ("int8", True)])
 def test_blocked_dequantize_before_a_matmul(tmp_path, dtype, has_zeros):
     def integers(*shape):

@@ -140,7 +140,10 @@ static int release_barrier(void) {
   return line;
 }
 
+int blocks_run;
+
 static void run_block(void) {
+  blocks_run++;
   poison_shared_memory();
   forget_copies();
   forget_multiplies();

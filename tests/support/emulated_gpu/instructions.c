@@ -5,7 +5,7 @@
 #include "elements.h"
 
 /* A conflict is a 16-byte access to banks that another of the same eight lanes has already used. */
-int mma_instructions, bank_conflicts;
+int mma_instructions, bank_conflicts, copied_chunks;
 
 uint32_t round_to(enum Element element, uint32_t bits) {
   if (isnan(as_float(bits))) return element == TF32 ? 0x7fffe000 : 0x7fff;
@@ -18,6 +18,14 @@ uint32_t widen_half(uint32_t bits) {
   uint32_t sign = (bits & 0x8000) << 16, size = bits & 0x7fff;
   if (size < 0x400) return sign | as_bits(size * 0x1p-24f);
   return sign | ((size << 13) + (size < 0x7c00 ? 112 << 23 : 224 << 23));
+}
+
+/* Two in each word. A double holds the product exactly. */
+uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+  union { _Float16 halves[2]; uint32_t bits; } result;
+  for (int i = 0; i < 2; i++, a >>= 16, b >>= 16, c >>= 16)
+    result.halves[i] = (double)as_float(widen_half(a)) * as_float(widen_half(b)) + as_float(widen_half(c));
+  return result.bits;
 }
 
 uint32_t approximate_exp2(uint32_t bits) {
@@ -125,7 +133,7 @@ void copy_async(const Operands *operands, int line) {
   Copy copy = {shared_pointer(in[0], in[2], line), (const void *)in[1], in[2], in[3], queues[threadIdx.x].groups};
   if (in[1] % copy.size) kernel_fault(MISALIGNED_ADDRESS, line, "misaligned source of cp.async");
   if (copy.read > copy.size) kernel_fault(LAUNCH_FAILED, line, "cp.async reads more than it writes");
-  if (copy.read) note_global_read(copy.from);
+  if (copy.read) note_global_read(copy.from), copied_chunks++;
   if (copy.read && !is_device_memory(copy.from, copy.read))
     kernel_fault(ILLEGAL_ADDRESS, line, "cp.async reads outside device memory");
   if (queues[threadIdx.x].issued - queues[threadIdx.x].landed == MOST_COPIES)

@@ -48,4 +48,5 @@ void commit_copies(void);
 void wait_for_copies(unsigned groups_left);
 void forget_copies(void);
 void start_counting_banks(void);
+uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c);
 uint32_t round_to(enum Element element, uint32_t bits), widen_half(uint32_t bits), approximate_exp2(uint32_t bits);

@@ -58,6 +58,7 @@ def _instructions():
 INSTRUCTIONS = dict(_instructions()) | {
     "cvt.rna.tf32.f32": Instruction(80, "R,r", "o.out[0] = round_to(TF32, o.in[0])"),
     "cvt.f32.f16": Instruction(75, "R,h", "o.out[0] = widen_half(o.in[0])"),
+    "fma.rn.f16x2": Instruction(75, "R,r,r,r", "o.out[0] = fma_halves(o.in[0], o.in[1], o.in[2])"),
     "ex2.approx.ftz.f32": Instruction(75, "R,r", "o.out[0] = approximate_exp2(o.in[0])"),
     "cp.async.cg.shared.global": Instruction(80, "[r],[l],16,r", "copy_async(&o, __LINE__)"),
     "griddepcontrol.launch_dependents": Instruction(90, "", "let_next_kernel_start()"),

@@ -32,7 +32,7 @@ FEWEST_STREAMED_ROWS = 512
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
-    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, accepts_attention, True))
+    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, accepts_attention))
     staged = staged.rewrite(with_block_panels).rewrite(with_panels).rewrite(with_tied_weights)
     groups = [
         group_stages(block.stages, tuning, _avoids_a_barrier if block.is_loop else _stays_in_cache)

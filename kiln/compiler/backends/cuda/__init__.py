@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Set
 from dataclasses import replace
 
-from kiln.compiler.backends.cuda.attention.tiling import suits_attention, with_flash_attention
+from kiln.compiler.backends.cuda.attention.native import suits_attention
+from kiln.compiler.backends.cuda.attention.tiling import with_flash_attention
+from kiln.compiler.backends.cuda.block_weights.gemv import with_block_gemv
 from kiln.compiler.backends.cuda.kernel import device_kernel, on_chip
 from kiln.compiler.backends.cuda.launches import (
     in_parts,
@@ -29,8 +31,9 @@ from kiln.compiler.ir.program import Program
 
 
 def schedule_program(program: Program, tuning: Tuning) -> Schedule:
-    staged = stage_program(program, tuning, StagingRules(native_ops, conv_stages, suits_attention))
-    staged = with_gemms(with_narrow_storage(staged, tuning)).rewrite(with_flash_attention).rewrite(in_parts)
+    rules = StagingRules(native_ops, conv_stages, suits_attention, gathers=True)
+    staged = with_gemms(with_narrow_storage(stage_program(program, tuning, rules), tuning))
+    staged = staged.rewrite(with_block_gemv).rewrite(with_flash_attention).rewrite(in_parts)
     groups = [group_stages(in_rows_of_readers(block.stages), tuning, suits_a_warp) for block in staged.blocks]
     if "fuse" not in tuning.disabled_passes:
         groups = [with_siblings_merged(members) for members in groups]

@@ -35,13 +35,21 @@ template <int N, int W> KILN_INLINE void online_softmax(float *scores, float *re
   }
 }
 
+// Until here each of a row's four lanes has added up its own weights.
+KILN_INLINE void gather_totals(float *totals) {
+#pragma unroll
+  for (int row = 0; row < 2; row++) {
+    totals[row] += __shfl_xor_sync(ALL_LANES, totals[row], 1);
+    totals[row] += __shfl_xor_sync(ALL_LANES, totals[row], 2);
+  }
+}
+
 // A row gives zeros if its peak is at most `hidden`, or with `zeroes_nan` if its softmax is NaN.
 template <int W>
 KILN_INLINE void normalize(float *results, const float *peaks, const float *totals, float hidden, bool zeroes_nan) {
 #pragma unroll
   for (int row = 0; row < 2; row++) {
-    float total = totals[row] + __shfl_xor_sync(ALL_LANES, totals[row], 1);
-    total += __shfl_xor_sync(ALL_LANES, total, 2);
+    float total = totals[row];
     bool is_blank = (peaks[row] <= hidden && total == total) || (zeroes_nan && !(total > 0));
     float scale = 1 / total;
 #pragma unroll

@@ -12,6 +12,8 @@ from tvm import ir, tirx
 
 from kiln.compiler.backends.cuda.attention.flash import AttentionWriter
 from kiln.compiler.backends.cuda.attention.tiling import FlashAttention
+from kiln.compiler.backends.cuda.attention.warpgroups import WarpgroupAttentionWriter
+from kiln.compiler.backends.cuda.block_weights.gemv import BlockGemv, GemvWriter
 from kiln.compiler.backends.cuda.emitter import DeviceEmitter
 from kiln.compiler.backends.cuda.kernel import DeviceKernel
 from kiln.compiler.backends.cuda.matmul.gemm import write_gemm
@@ -25,8 +27,8 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim
 from kiln.compiler.ir.stages import Contraction, Stage
 
-_HEADERS = ("memory.cuh", "instructions.cuh", "warp_tile.cuh", "attention.cuh")
-_WGMMA_HEADERS = ("warpgroup.cuh",)
+_HEADERS = ("memory.cuh", "instructions.cuh", "warp_tile.cuh", "attention.cuh", "block_weights.cuh")
+_WGMMA_HEADERS = ("warpgroup.cuh", "warpgroup_attention.cuh")
 
 
 def prim_func(kernel: DeviceKernel, name: str) -> Tir:
@@ -44,7 +46,7 @@ def prim_func(kernel: DeviceKernel, name: str) -> Tir:
 
     code.unchanging.update(kernel.read_only)
     code.call("kiln::let_next_kernel_start")
-    if not isinstance(kernel.stages[0].core, Gemm):  # A product first fetches its weights.
+    if not isinstance(kernel.stages[0].core, Gemm | BlockGemv):  # A product first fetches its weights.
         code.call("kiln::await_previous_kernel")
     if kernel.grids:
         _write_tiled(code, list(zip(kernel.stages, kernel.grids, strict=True)), block.dim)
@@ -88,7 +90,10 @@ def _write_tiled(code: DeviceEmitter, stages: list[tuple[Stage, dict[Axis, Dim]]
         if isinstance(stage.core, Gemm):
             write_gemm(code, stage, stage.core, point)
         elif isinstance(stage.core, FlashAttention):
-            AttentionWriter(code, stage, stage.core, point).write()
+            writer = WarpgroupAttentionWriter if stage.core.tile.uses_wgmma else AttentionWriter
+            writer(code, stage, stage.core, point).write()
+        elif isinstance(stage.core, BlockGemv):
+            GemvWriter(code, stage, stage.core, point).write()
         else:
             assert isinstance(stage.core, Contraction)
             write_plain(code, stage, stage.core, point)

@@ -10,6 +10,7 @@ import numpy as np
 from kiln.compiler.backends.cuda.architecture import KIB, WARP, Architecture, architecture_of
 from kiln.compiler.backends.cuda.attention.flash import attention_grid
 from kiln.compiler.backends.cuda.attention.tiling import FlashAttention
+from kiln.compiler.backends.cuda.block_weights.gemv import BlockGemv, gemv_grid
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES
 from kiln.compiler.backends.cuda.launches import THREADS, WARPS, warps_in_a_row
 from kiln.compiler.backends.cuda.matmul import plain
@@ -45,6 +46,8 @@ class DeviceKernel(Fused):
         core = self.stages[0].core
         if isinstance(core, Gemm | FlashAttention):
             return core.tile.threads
+        if isinstance(core, BlockGemv):
+            return core.threads
         return plain.THREADS if isinstance(core, Contraction) else THREADS
 
     @property
@@ -78,7 +81,7 @@ class DeviceKernel(Fused):
         if isinstance(cores[0], FlashAttention):
             return cores[0].tile.shared_bytes
         rows = sum(self.private.values()) * self.rows_in_a_block
-        return max((core.shared_bytes for core in cores if isinstance(core, Gemm)), default=rows)
+        return max((core.shared_bytes for core in cores if isinstance(core, Gemm | BlockGemv)), default=rows)
 
     @property
     def resident_blocks(self) -> int | None:
@@ -92,6 +95,8 @@ class DeviceKernel(Fused):
 def _grid(stage: Stage) -> dict[Axis, Dim] | None:
     if isinstance(stage.core, Gemm):
         return gemm_grid(stage, stage.core)
+    if isinstance(stage.core, BlockGemv):
+        return gemv_grid(stage)
     if isinstance(stage.core, Contraction):
         return plain.plain_grid(stage, stage.core)
     return attention_grid(stage) if isinstance(stage.core, FlashAttention) else None

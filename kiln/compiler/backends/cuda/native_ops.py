@@ -1,36 +1,34 @@
-"""Rewrites ops for the GPU: integer operands, and channels in whole chunks."""
+"""Rewrites ops for the GPU: attention, weights in blocks, integer operands, and channels in whole chunks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from kiln.compiler.backends.cuda.attention.native import native_attention
+from kiln.compiler.backends.cuda.block_weights.products import native_block_matmul
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES, instruction_for
 from kiln.compiler.fusion.buffers import Buffers
-from kiln.compiler.fusion.contractions.block_matmul import as_gemv, as_matmul
 from kiln.compiler.fusion.contractions.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
 from kiln.compiler.fusion.contractions.windows import is_depthwise, reach, with_channel_multiple
 from kiln.compiler.fusion.passes.integer_operands import IntegerDot, with_integer_operands
 from kiln.compiler.fusion.staging import Origins
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.program import BlockMatMul, Compute, Conv, Op
+from kiln.compiler.ir.program import Attention, BlockMatMul, Compute, Conv, Op
 from kiln.compiler.ir.program_builder import ProgramBuilder
 from kiln.compiler.ir.stages import Stage
 
-# Each row reads the packed weights again, which up to here is less than unpacking them once writes and reads.
-MOST_ROWS_OF_A_GEMV = 8
 _INTEGER_DOT = IntegerDot(("uint8", "int8"), {1: CHUNK_BYTES, 2: 1})
 
 
 def native_ops(ops: Sequence[Op], origins: Origins, tuning: Tuning) -> tuple[list[Op], Origins]:
-    b = ProgramBuilder()
+    b, producers = ProgramBuilder(), {op.output: op for op in ops}
     for op in ops:
         b.start_node(origins.get(op.output, ""), "")
         if isinstance(op, BlockMatMul):
-            is_decoding = tuning.expect(dims.product(op.output.shape[:-1])) <= MOST_ROWS_OF_A_GEMV
-            (as_gemv if is_decoding else as_matmul)(b, op)
-            op = replace(b.ops.pop(), output=op.output)
+            op = native_block_matmul(b, op, producers, tuning)
+        elif isinstance(op, Attention):
+            op = native_attention(op, producers, tuning)
         b.ops.append(op)
     return with_integer_operands(b.ops, {**b.origins, **origins}, _INTEGER_DOT)
 

@@ -17,7 +17,7 @@ import numpy as np
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.ir import expr
 from kiln.compiler.ir.expr import HALVES, Expr, Load, Tensor, array_identity
-from kiln.compiler.ir.program import Attention, Compute, Conv, Loop, MatMul, Op
+from kiln.compiler.ir.program import Attention, BlockMatMul, Compute, Conv, Loop, MatMul, Op
 from kiln.compiler.ir.program_builder import ProgramBuilder, constant
 
 
@@ -30,6 +30,8 @@ class Narrowing:
     def apply(self, node: Node, first: int, results: Sequence[Tensor], dtype: str | None) -> Sequence[Tensor]:
         """Narrows the builder's ops from `first` on, which are the node's."""
         b = self._builder
+        is_float16 = any(value and value.dtype == "float16" for value in node.outputs[:1])
+        b.ops[first:] = [self._with_float16_noted(op, is_float16, dtype) for op in b.ops[first:]]
         if dtype is None:
             # Weights that the model has in float16 lose nothing by staying so.
             weights = [value for value in node.inputs if value and value.constant is not None]
@@ -41,6 +43,14 @@ class Narrowing:
         if b.ops[first:] != before or dtype not in HALVES:
             return results
         return [b.cast(b.cast(x, dtype), x.dtype) if x.dtype == "float32" else x for x in results]
+
+    def _with_float16_noted(self, op: Op, is_float16: bool, dtype: str | None) -> Op:
+        """For a device that multiplies faster in it. ORT's CPU kernels widen it, and so do Kiln's."""
+        if isinstance(op, MatMul) and is_float16:
+            return replace(op, declared="float16")
+        if isinstance(op, BlockMatMul) and (is_float16 or dtype == "float16"):
+            return replace(op, halves=replace(op.weights, scales=self._table(op.weights.scales, "float16")))
+        return op
 
     def _narrowed(self, op: Op, dtype: str) -> Op:
         if isinstance(op, MatMul | Conv):
@@ -60,9 +70,12 @@ class Narrowing:
         data = load.tensor.data
         if data is None or load.dtype != "float32" or data.size == max(data.shape, default=1):
             return load
-        key = array_identity(data), dtype
+        return self._table(load.tensor, dtype)[load.index].astype("float32")
+
+    def _table(self, source: Tensor, dtype: str) -> Tensor:
+        assert source.data is not None
+        key = array_identity(source.data), dtype
         if key not in self._tables:
             with np.errstate(over="ignore"):
-                self._tables[key] = load.tensor, constant(data.astype(dtype))
-        _, narrow = self._tables[key]
-        return narrow[load.index].astype("float32")
+                self._tables[key] = source, constant(source.data.astype(dtype))
+        return self._tables[key][1]

@@ -16,6 +16,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
 from kiln.compiler.frontend.ort import unsigned_weights
+from kiln.compiler.frontend.ort.head_norms import with_head_norms_apart
 from kiln.compiler.support.disposable import UnusableGpuError
 from kiln.target import CPU, Device, runnable_levels
 from kiln.target.gpu import device_number
@@ -107,6 +108,7 @@ def _options(library: Path | None, threads: int, optimize: bool) -> Any:
 
 def _open(model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None) -> Session:
     source = model if isinstance(model, bytes) else str(model)
+    rewritten = with_head_norms_apart(rewritten or model) or rewritten
     if rewritten is not None:
         source = rewritten.SerializeToString()
     if rewritten is not None and isinstance(model, Path):

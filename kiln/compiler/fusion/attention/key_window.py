@@ -27,6 +27,12 @@ def key_window(score: Expr, key: Axis, hidden: float | None) -> tuple[Expr, Expr
     return None if (begin, end) == (zero, count) else (begin, end)
 
 
+def within_window(score: Expr, key: Axis, hidden: float | None) -> Expr:
+    """The score of a key that the query can see."""
+    met = set(window_conditions(score, key, hidden))
+    return expr.transform(score, lambda node: expr.const(True, "bool") if node in met else node)
+
+
 def window_conditions(score: Expr, key: Axis, hidden: float | None) -> Iterator[Call]:
     """Each `key < end` and `begin <= key` that a visible key meets."""
 

@@ -181,6 +181,7 @@ class _Fusion:
             softmax.zeroes_nan,
             last.precision,
             tuple(dict.fromkeys(names)),
+            self.span.first.declared if self.span.first.declared == last.declared else "float32",
         )
         if is_final:
             return [*operands.ops, attention]

@@ -11,8 +11,12 @@ from kiln.compiler.ir.program import Attention, axes_of, index_of
 from kiln.compiler.ir.stages import AttentionCore, Stage
 
 
-def attention_stages(op: Attention, buffers: Buffers, order: Order, *, reads_halves: bool) -> list[Stage]:
-    """The last is the attention. Those before it copy the operands that cannot be read where they are."""
+def attention_stages(op: Attention, buffers: Buffers, order: Order, *, gathers: bool) -> list[Stage]:
+    """The last is the attention. Those before it copy the operands that cannot be read where they are.
+
+    A kernel that `gathers` takes rows from anywhere, in the type that it multiplies. Any other needs them a
+    stride apart, and widens float16 keys and values itself.
+    """
     *batch, queries, width = op.output.shape
     shape = (*(size for size in batch if size != 1), queries, width)
     *outer, query_axis, column_axis = axes_of(shape)
@@ -24,11 +28,12 @@ def attention_stages(op: Attention, buffers: Buffers, order: Order, *, reads_hal
     def matrix(tensor: Tensor, rows: Axis, columns: Axis) -> Load:
         index = (*batch_index, *index_of((rows, columns)))
         element = buffers.flatten(tensor[index])
+        reads_halves = op.precision == "float16" if gathers else rows is key_axis
         match element:
-            case Call(op="cast", args=(Load(dtype="float16") as half,)) if reads_halves and rows is key_axis:
+            case Call(op="cast", args=(Load(dtype="float16") as half,)) if reads_halves:
                 element = half
-        is_row = isinstance(element, Load) and runs_along(element, columns)
-        if isinstance(element, Load) and is_row and dims.stride_of(element.index[0], rows) is not None:
+        is_strided = isinstance(element, Load) and dims.stride_of(element.index[0], rows) is not None
+        if isinstance(element, Load) and runs_along(element, columns) and (is_strided or gathers):
             return element
         copies.append(fill_stage(tensor.shape, lambda i: buffers.flatten(tensor[i])))
         return Load(tensor.dtype, copies[-1].output, (dims.ravel(index, tensor.shape),))

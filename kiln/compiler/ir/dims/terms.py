@@ -42,7 +42,8 @@ class Keyed:
 
     def __getstate__(self) -> dict[str, object]:
         # These caches hold the object itself, which cannot be hashed while it is unpickled.
-        return {name: value for name, value in vars(self).items() if name not in ("variables", "dim")}
+        caches = ("variables", "dim") if isinstance(self, Atom) else ("variables",)
+        return {name: value for name, value in vars(self).items() if name not in caches}
 
 
 class Atom(Keyed):

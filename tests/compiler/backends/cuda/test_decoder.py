@@ -1,8 +1,13 @@
+import json
+
+import numpy as np
 import pytest
 
 from kiln.compiler.frontend.ort.sessions import open_session
+from kiln.folder.genai import CONFIG_FILE, with_libraries
 from tests.support import assert_equal_values, build, compile_artifact
-from tests.support.decoders import grouped_attention, quantised_decoder, run_in_place, step
+from tests.support.decoders import cuda_decoder, grouped_attention, quantised_decoder, run_in_place, step
+from tests.support.emulated_gpu import emulated
 
 pytestmark = pytest.mark.kernels
 
@@ -16,6 +21,53 @@ def test_a_decoder_compiles_whole_and_verifies(tmp_path, cuda_device):
         assert {"step 3", "step 3 in place"} <= {check.label for check in report.checks if not check.skipped}
 
     cuda_device(test)
+
+
+def test_what_genai_builds_for_cuda_compiles_whole_and_verifies(tmp_path, cuda_device):
+    def test(_):
+        hints = "batch=1..2, new=1..40, past=0..48, total=1..48"
+        report = compile_artifact(cuda_decoder(), tmp_path, target="cuda", hints=hints).report
+        assert not report.fallback_nodes and not report.repairs and len(report.partitions) == 1
+        assert report.summary.verified == "model"
+
+    cuda_device(test)
+
+
+def test_genais_config_keeps_its_provider(tmp_path):
+    options = {"provider_options": [{"cuda": {"enable_cuda_graph": "0"}}]}
+    config = {"model": {"decoder": {"filename": "model.onnx", "session_options": options}}}
+    (tmp_path / CONFIG_FILE).write_text(json.dumps(config))
+    written = json.loads(with_libraries(tmp_path, CONFIG_FILE, {"model.onnx": "kiln.so"}, {}))
+    assert written["model"]["decoder"]["session_options"] == options | {"custom_ops_library": "kiln.so"}
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", "fp32"), ("float", "fp16")])
+def test_a_steps_work_follows_the_visible_keys_and_not_the_buffer(tmp_path, dtype, precision):
+    def test(counter):
+        graph = grouped_attention(", local_window_size = 150", dtype=dtype)
+        built = build(graph, tmp_path, target="cuda", precision=precision)
+        sessions, floats = (
+            (built.session(), open_session(built.original)),
+            np.float16 if dtype == "float16" else np.float32,
+        )
+
+        def work(lengths, room):
+            counters = "blocks_run", "mma_instructions", "copied_chunks"
+            before, feeds = np.array([*map(counter, counters)]), step(1, lengths, room, floats)
+            ours, theirs = (
+                run_in_place(s, feeds, {"key": "past_key", "value": "past_value"}) for s in sessions
+            )
+            assert np.isfinite(ours[0]).all()
+            for actual, expected in zip(ours, theirs, strict=True):  # within what float16 operands allow
+                assert_equal_values(*(np.nan_to_num(x).astype(np.float16) for x in (actual, expected)))
+            return (np.array([*map(counter, counters)]) - before).tolist()
+
+        small = work([170, 33], room=170)
+        assert small == work([170, 33], room=3000) == work([900, 33], room=900)
+        blocks, products, _ = small
+        assert blocks > 128 and products > 0
+
+    emulated(tmp_path, test)
 
 
 def test_one_buffer_and_two_take_turns_at_one_shape(tmp_path, cuda_device):

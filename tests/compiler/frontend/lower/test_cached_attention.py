@@ -28,6 +28,7 @@ def assert_same_in_place(built, feeds, pairs):
     [
         (", local_window_size = 17, softcap = 2.0, scale = 0.3", {"rotated": 32}),
         (", rotary_interleaved = 1", {"rotated": 16, "dtype": "float16", "packed": False}),
+        (", qk_norm_epsilon = 0.1", {"normalised": True}),  # which ORT's CPU provider has to have spelled out
     ],
 )
 def test_group_query_attention(tmp_path, attributes, more):

@@ -26,6 +26,7 @@ from kiln.compiler.backends.cuda.matmul.warpgroup_tiles import (
 )
 from kiln.compiler.backends.cuda.wgmma import has_wgmma
 from kiln.compiler.fusion.buffers import Buffers, flat_buffer
+from kiln.compiler.fusion.contractions.block_matmul import BlockContraction
 from kiln.compiler.fusion.contractions.right_operand import constant_matrices
 from kiln.compiler.fusion.staging import Staged
 from kiln.compiler.fusion.tuning import Variant
@@ -128,7 +129,7 @@ def with_gemms(staged: Staged) -> Staged:
 def _gemm_stages(readers: Counter[Expr], stage: Stage, buffers: Buffers) -> list[Stage]:
     """`readers` counts the products of each left operand."""
     core = stage.core
-    if not isinstance(core, Contraction):
+    if not isinstance(core, Contraction) or isinstance(core, BlockContraction):
         return [stage]
     siblings = readers[core.left]
     tuning = buffers.tuning.at(stage.site)

@@ -1,0 +1,1 @@
+"""Products with weights that are quantised by block. They stay packed on the device."""
