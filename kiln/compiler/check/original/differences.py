@@ -78,9 +78,9 @@ FOURIER = KnownDifference(
 )
 FLOAT16 = KnownDifference(
     "float16",
-    "Kiln rounds where ORT does on x86, and at a partition's edges, but never the weights of fused "
-    "attention. ORT rounds more on Arm, and inside Attention and GroupQueryAttention, so it overflows "
-    "sooner.",
+    "Kiln rounds where ORT does on x86, and at a partition's edges. Only on a GPU does it round the "
+    "operands and weights of fused attention, and weights in blocks. ORT rounds more on Arm, and inside "
+    "Attention and GroupQueryAttention, so it overflows sooner.",
 )
 SUBNORMAL_WEIGHTS = KnownDifference(
     "Softmax that only matmuls read",

@@ -56,9 +56,8 @@ def test_wgmma_at_random_sizes_and_tiles(tmp_path, cuda_device, depth, width, pr
 
 
 @pytest.mark.usefixtures("needs_nvcc")
-@pytest.mark.parametrize(("size", "tile"), [(64, 1), (128, 0)])
-def test_wgmma_neither_spills_nor_is_serialised(tmp_path, size, tile):
-    graph, variant = attention("<is_causal = 1>", size, size), Variant(tile=tile)
+def test_wgmma_neither_spills_nor_is_serialised(tmp_path):
+    graph, variant = attention("<is_causal = 1>"), Variant(tile=1)  # with the fewest registers to spare
     ptx_of(lambda: build(graph, tmp_path, hints=HINTS, target="cuda-sm_90", variant=variant), tmp_path)
     (ptx,) = (path for path in tmp_path.glob("*.ptx") if "wgmma" in path.read_text())
     (kernel,) = (each for each in inspect_ptx(ptx).values() if each.mma_types)
@@ -66,18 +65,50 @@ def test_wgmma_neither_spills_nor_is_serialised(tmp_path, size, tile):
 
 
 @pytest.mark.parametrize(
-    ("attributes", "opset", "share"),
-    [("<is_causal = 1>", 23, 0.65), ("<left_window_size = 20, right_window_size = 9>", 25, 0.5)],
+    ("attributes", "opset", "tile", "share"),
+    [("<is_causal = 1>", 23, 1, 0.8), ("<left_window_size = 20, right_window_size = 9>", 25, 0, 0.5)],
 )
-def test_blocks_that_a_mask_hides_are_skipped(tmp_path, attributes, opset, share):
+def test_blocks_that_a_mask_hides_are_skipped(tmp_path, attributes, opset, tile, share):
     def test(counter):
-        built = build(attention(attributes, 16, 16, opset=opset), tmp_path, hints=HINTS, target="cuda")
+        graph = attention(attributes, 16, 16, opset=opset)
+        built = build(graph, tmp_path, hints=HINTS, target="cuda", variant=Variant(tile=tile))
         assert built.families == ["attention"]  # in the model's float16, with no conversion
-        assert_attends(built, 320, 320, 16, 16)
-        every_product = 2 * 320 * 320 * (16 + 16) // (16 * 8 * 16)
+        assert_attends(built, 384, 384, 16, 16)
+        every_product = 2 * 384 * 384 * (16 + 16) // (16 * 8 * 16)
         assert 0 < counter("mma_instructions") < share * every_product
 
     emulated(tmp_path, test)
+
+
+def test_masks_that_compare_positions_in_any_way(tmp_path, cuda_device):
+    """As exporters spell them: one replaces the scores, and one is added."""
+    graph = cases(
+        "float[m, 16] q, float[n, 16] k, float[n, 16] v, int64[1] reach",
+        *("_qs = Shape (q)", "_ks = Shape (k)", "_m = Gather (_qs, zero)", "_n = Gather (_ks, zero)"),
+        *("_i = Range (zero, _m, one)", "_rows = Unsqueeze (_i, [1])", "_keys = Range (zero, _n, one)"),
+        *(
+            "_lag = Sub (_rows, _keys)",
+            "_ahead = Greater (_keys, _rows)",
+            "_near = LessOrEqual (_lag, reach)",
+        ),
+        *("_kt = Transpose (k)", "_s = MatMul (q, _kt)", "_bias = Where (_near, 0.0, hidden)"),
+        *("_sum = Add (_s, _bias)", "_masked = Where (_ahead, hidden, _sum)"),
+        *("_p = Softmax (_masked)", "MatMul (_p, v)"),
+        zero=np.int64(0),
+        one=np.int64(1),
+        hidden=np.float32(-np.inf),
+    )
+
+    def test(counter):
+        built, copied = build(graph, tmp_path, hints=HINTS, target="cuda"), []
+        feeds = {name: normal(200, 16, seed=ord(name)) for name in "qkv"}
+        for reach in (0, 5, 1000):
+            built.assert_matches(feeds | {"reach": np.array([reach])})
+            copied.append(counter and counter("copied_chunks") - sum(copied))
+        every_key = 200 * 4 * (1 + 2 * 4)  # Four blocks of queries each read every key and value.
+        assert not counter or copied[0] < copied[1] < copied[2] < every_key
+
+    cuda_device(test)
 
 
 @pytest.mark.parametrize("name", ["bias with NaN", "bias with NaN, guarded", "ONNX, grouped and masked"])

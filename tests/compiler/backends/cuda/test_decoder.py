@@ -1,10 +1,20 @@
 import json
+from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 
+from kiln.compiler.backends import cuda
+from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.lower import lower_nodes
 from kiln.compiler.frontend.ort.sessions import open_session
+from kiln.compiler.fusion.tuning import Tuning
+from kiln.compiler.ir.dims import evaluate, product
+from kiln.compiler.link.phases import schedule_phases
 from kiln.folder.genai import CONFIG_FILE, with_libraries
+from kiln.spec.request import CompileRequest
+from kiln.target import Target
 from tests.support import assert_equal_values, build, compile_artifact
 from tests.support.decoders import cuda_decoder, grouped_attention, quantised_decoder, run_in_place, step
 from tests.support.emulated_gpu import emulated
@@ -31,6 +41,23 @@ def test_what_genai_builds_for_cuda_compiles_whole_and_verifies(tmp_path, cuda_d
         assert report.summary.verified == "model"
 
     cuda_device(test)
+
+
+@pytest.mark.parametrize("graph", [partial(cuda_decoder, 256), partial(quantised_decoder, 1, 256)])
+def test_a_prompt_and_a_step_share_the_packed_weights(tmp_path, graph):
+    """Or else there would be one phase, which unpacks them for every token."""
+    onnx.save(graph(), tmp_path / "model.onnx")
+    request = CompileRequest.parse(None)
+    loaded = load_graph(tmp_path / "model.onnx", request.shape_hints, request.options)
+    loaded = loaded.tied or loaded
+    program = lower_nodes(loaded, loaded.nodes, loaded.outputs)
+    tuning = Tuning(Target.named("cuda-sm_80"), 1, loaded.usual)
+    schedule = schedule_phases(program, tuning, cuda.schedule_program)
+    sizes = {**loaded.usual, program.new_tokens: 1}
+    runs = [run for run in schedule.runs if evaluate(run.iterations, sizes)]
+    stages = [stage for run in runs for call in run.calls for stage in call.kernel.stages]
+    written = {evaluate(product(stage.shape), sizes) for stage in stages}
+    assert len(runs) < len(schedule.runs) and max(written) < 256 * 88  # the smallest matrix
 
 
 def test_genais_config_keeps_its_provider(tmp_path):

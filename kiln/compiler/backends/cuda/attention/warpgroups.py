@@ -29,7 +29,7 @@ class WarpgroupAttentionWriter(AttentionWriter):
 
         with code.loop(tile.slots - 1) as step:
             fetch(step)
-        with code.loop(steps) as step:
+        with code.pragma_loop(steps, unrolled=False) as step:
             slot, scores = code.name(step % tile.slots, tile.slots), code.zeros("float32", count)
             slabs = self.score_slabs(top, slot)
             code.call(f"kiln::await_own_copies<{tile.slots - 2}>")
