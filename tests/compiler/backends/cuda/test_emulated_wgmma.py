@@ -8,6 +8,7 @@ import pytest
 from kiln.base.errors import CompileError
 from kiln.compiler.backends.cuda.codegen import with_headers
 from kiln.compiler.link import toolchain
+from kiln.compiler.support import nvcc
 from tests.support.emulated_gpu import build_kernels
 from tests.support.emulated_gpu.bare import DTYPES, Device, Fault, places
 from tests.support.emulated_gpu.translation import OWN_CODE, translate
@@ -193,6 +194,14 @@ def test_every_form_has_the_layouts_of_cutlass(device, left, form):
     registers = a.ravel("F")[places(LEFT_REGISTERS[size], 128)]
     sums = device.run(f"{left}_{form}", image, registers, c.ravel("F")[at], threads=128, shared=SHARED_BYTES)
     np.testing.assert_array_equal(sums.view(c.dtype)[: c.size].reshape(128, -1), expected.ravel("F")[at])
+
+
+@pytest.mark.usefixtures("needs_nvcc")
+def test_nvcc_takes_every_form(tmp_path):
+    (tmp_path / "forms.cu").write_text(f"#include <stdint.h>\n{LAYOUT_SOURCE}")
+    nvcc.build_fatbin(tmp_path / "forms.cu", "sm_90a", tmp_path / "forms.fatbin")
+    built = (tmp_path / "forms.fatbin").read_bytes()
+    assert all(f"{left}_{form}".encode() in built for left, form in CASES)
 
 
 def test_wgmma_needs_sm_90a_and_aligned_shared_memory(device):

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.gpu.device_code import inspect_levels, slow_code
 from kiln.compiler.backends.cuda.matmul import tiling
-from kiln.compiler.backends.cuda.matmul.warpgroup_tiles import SLOTS
+from kiln.compiler.backends.cuda.matmul.warpgroup_tiles import SLOTS, WarpgroupTile
 from kiln.compiler.fusion.tuning import Variant
 from kiln.target import Target
 from kiln.target.gpu import host_gpu
@@ -97,6 +97,37 @@ def test_every_tile_with_every_width_of_vector(tmp_path, on_hopper):
         for m in (261, 7):
             residuals = {f"r{nth}": small_integers(m, width) for nth, width in enumerate(widths)}
             built.assert_matches({"x": small_integers(m, 456)} | residuals)
+
+    on_hopper(test)
+
+
+def test_epilogues_that_transpose_pad_look_up_and_widen(tmp_path, on_hopper):
+    graph = cases(
+        "float[2, 70, 40] x, float[2, 70, 45] short, int64[2, 70] ids, bool[70, 1] mask",
+        *(f"_p{nth} = MatMul (x, w{nth})" for nth in range(5)),
+        "_heads = Reshape (_p0, [2, 70, 4, 12])",
+        "Transpose <perm = [0, 2, 3, 1]> (_heads)",
+        "_padded = Pad (short, [0, 0, 2, 0, 0, 1])",
+        "Add (_p1, _padded)",
+        "_rows = Gather (table, ids)",
+        "Add (_p2, _rows)",
+        "_kept = Where (mask, _p3, zero)",
+        "Cast <to = 7> (_kept)",
+        "Greater (_p4, zero)",
+        table=small_integers(9, 48),
+        zero=np.float32(0),
+        **{f"w{nth}": small_integers(40, 48, seed=nth) for nth in range(5)},
+    )
+    feeds = {
+        "x": small_integers(2, 70, 40),
+        "short": small_integers(2, 70, 45),
+        "ids": np.arange(140).reshape(2, 70) % 9,
+        "mask": normal(70, 1) > 0,
+    }
+
+    def test():
+        with in_turn([(WarpgroupTile(64, 64), 4, 1)]):
+            build(graph, tmp_path, target=HOPPER, precision="fp16").assert_matches(feeds)
 
     on_hopper(test)
 
