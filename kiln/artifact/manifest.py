@@ -21,7 +21,7 @@ from kiln.artifact.layout import (
 from kiln.base.errors import ArtifactError, quote
 from kiln.base.file_names import is_artifact_name
 from kiln.spec.report import Record
-from kiln.target import Target
+from kiln.target import CPU, Target
 
 FORMAT_VERSION = 2  # Format 1 is the same, without a name.
 
@@ -52,6 +52,8 @@ class HostRequirements(Record):
     """The CUDA version that the driver must support, on a GPU of the target's generation."""
     cuda_driver_for_ptx: _CudaVersion | None = None
     """The same on a later generation, for which the driver compiles the kernels. This is nvcc's version."""
+    providers: tuple[str, ...] = (CPU.provider,)
+    """Those of ONNX Runtime's execution providers that it runs under. A host needs one."""
 
     @property
     def targets(self) -> tuple[Target, ...]:

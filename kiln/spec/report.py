@@ -161,6 +161,10 @@ class Timing(Record):
     """How many pairs of runs were timed."""
     provider: str = "CPUExecutionProvider"
     """ONNX Runtime's execution provider that ran the original."""
+    compiled_provider: str = "CPUExecutionProvider"
+    """The one that ran the artifact."""
+    cpu_provider_ms: float | None = None
+    """Where that is the CUDA provider, the artifact's median under the CPU provider."""
 
 
 class Throughput(Record):

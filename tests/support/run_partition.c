@@ -17,6 +17,7 @@ static void *nothing(void) { return NULL; }
 static void *add_op(void *domain, void **added) { return op = op ? op : added, NULL; }
 static void *attribute(void *info, const char *name, char *text, size_t *size) { return text ? *text = 0 : (*size = 1), NULL; }
 static void *data(Tensor *tensor, void **result) { return *result = tensor->data, NULL; }
+static void *allocate(void *allocator, size_t size, void **result) { return *result = malloc(size), NULL; }
 static void *info(Tensor *tensor, Tensor **result) { return *result = tensor, NULL; }
 static void *rank(Tensor *tensor, size_t *result) { return *result = tensor->rank, NULL; }
 static void *shape(Tensor *tensor, int64_t *result, size_t count) { return memcpy(result, tensor->shape, 8 * count), NULL; }
@@ -45,7 +46,8 @@ static void check(char *failure) {
 int main(int count, char **arguments) {
   api[0] = status, api[27] = add_op, api[51] = data, api[61] = rank, api[62] = shape, api[65] = info;
   api[87] = attribute, api[90] = input, api[91] = output, api[274] = parallel_for;
-  api[26] = api[28] = api[99] = api[101] = nothing;
+  api[75] = allocate;
+  api[26] = api[28] = api[69] = api[76] = api[94] = api[99] = api[101] = api[132] = api[253] = nothing;
   for (int i = 2; i < count; i++) {
     Tensor *tensor = &inputs[i - 2];
     FILE *file = fopen(strtok(arguments[i], ":"), "rb");

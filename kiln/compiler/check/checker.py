@@ -103,7 +103,8 @@ class Checker:
                 fault = f"the original does not give the tensors at its edges: {tensors}"
                 return Outcome(fault=fault, code="unchecked")
             given = {name: tensors[0][name] for name in edges.inputs}
-            runs = self._at_each_level(self.partition_runner(directory, built().cut(edges.outputs, given)))
+            runner = self.partition_runner(directory, built().cut(edges.outputs, given))
+            runs = self._at_each_level(runner, *runner.under_provider_of(self.device))
             expected = [{name: case[name] for name in edges.outputs} for case in tensors]
             return self._comparison(tensors, expected, given).outcome(runs * runs_of_each_case(self.device))
 
@@ -123,11 +124,27 @@ class Checker:
         return _outcome(attempt(lambda: self._whole([load()]), self.reference.timeout))
 
     def _artifact(self, directory: Path) -> Outcome:
-        runs = self._at_each_level(self.artifact_runner(directory))
+        runner = self.artifact_runner(directory)
+        on_gpu = runner.under_provider_of(self.device)
+        if not on_gpu or _is_all_compiled(runner.model):
+            return self._as_run_by(directory, runner, *on_gpu)
+        outcome = self._as_run_by(directory, runner)
+        if outcome.fault:
+            return outcome
+        # Partitions are checked under both providers. What fails only here is the work of ORT's GPU kernels.
+        try:
+            fault = self._as_run_by(directory, *on_gpu).fault
+        except Exception as error:  # ORT's errors share no narrower base.
+            fault = f"running it failed: {quote(' '.join(str(error).split()), 400)}"
+        return replace(outcome, provider_fault=fault)
+
+    def _as_run_by(self, directory: Path, *runners: Runner) -> Outcome:
+        runs = self._at_each_level(*runners)
         outcome = self._whole(runs)
         if outcome.fault or not self.binds_in_place:
             return outcome
-        return self._fault_in_place(directory, runs[0]) or outcome
+        faults = (self._fault_in_place(directory, run) for run in runs[:: len(self.levels)])
+        return next(filter(None, faults), outcome)
 
     def _fault_in_place(self, directory: Path, run: Run) -> Outcome | None:
         """Nodes on ORT may overwrite what they still read, so they need only do as the original does."""
@@ -192,8 +209,8 @@ class Checker:
         path, threads = variants.save_in(directory, model), self.reference.original.threads
         return Runner(path, threads, directory / LIBRARY_FILE, optimize=False)
 
-    def _at_each_level(self, runner: Runner) -> list[Run]:
-        return [replace(runner, level=level).run for level in self.levels]
+    def _at_each_level(self, *runners: Runner) -> list[Run]:
+        return [replace(runner, level=level).run for runner in runners for level in self.levels]
 
     def _comparison(self, feeds: Sequence[Feeds], expected: Sequence[Tensors], given: Tensors) -> Comparison:
         return Comparison(
@@ -209,6 +226,11 @@ def require_usable_gpu(failure: Failure) -> None:
     """No node is to blame for a GPU that cannot be used."""
     if failure.kind == "gpu":
         raise CompileError(failure.message, code="gpu_unusable")
+
+
+def _is_all_compiled(model: Path) -> bool:
+    nodes = onnx.load(model, format="protobuf", load_external_data=False).graph.node
+    return all(node.domain.startswith("ai.kiln") for node in nodes)
 
 
 def _is_one_partition(model: onnx.ModelProto) -> bool:

@@ -49,6 +49,7 @@ class Outcome:
     excess: float = 0.0  # the largest error, as a multiple of what is allowed
     noise: Sequence[Mapping[str, Difference]] = ()  # for each case, for each output; empty unless measured
     agreement: Agreement | None = None  # of a whole model, in the outputs behind narrow nodes
+    provider_fault: str | None = None  # what goes wrong only with ORT's own nodes on the GPU
 
     @property
     def max_error(self) -> float | None:

@@ -38,7 +38,7 @@ def _explain(model: Path, request: CompileRequest, samples: Sequence[Path]) -> R
     blocked = partition.blocklisted(graph, options)
     shares = _measured_shares(graph, model, options, given) if given else Shares(graph, {}, {})
     selection = precision.choose(graph, options, blocked, has_samples=bool(given), device=request.device)
-    plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked))
+    plan = partition.plan_partitions(graph, options, partition.judge(graph, blocked), request.device)
 
     warnings = list(graph.warnings)
     if options.require_full and plan.reasons:

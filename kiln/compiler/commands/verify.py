@@ -100,7 +100,9 @@ def _verify(
     compiled = Runner(where / artifact.MODEL_FILE, threads, where / artifact.LIBRARY_FILE)
     original = None if baseline is None else Runner(baseline, threads, pinned=report.constants)
 
-    found = _replay([replace(compiled, level=level.name) for level in levels], vectors, target.device)
+    runners = [replace(compiled, level=level.name) for level in levels]
+    provider_of = target.device if target.device.provider in manifest.requires.providers else CPU
+    found = _replay(runners, vectors, target.device, provider_of)
     if isinstance(found, Failure):
         raise VerificationError(
             f"The artifact does not run on this host: {found.message}. It needs glibc "
@@ -182,7 +184,7 @@ def read_report(where: artifact.Artifact) -> Report:
 
 
 def _replay(
-    runners: Sequence[Runner], vectors: Sequence[Vector], device: Device = CPU
+    runners: Sequence[Runner], vectors: Sequence[Vector], device: Device = CPU, provider_of: Device = CPU
 ) -> list[_Replayed] | Failure:
     def run(runner: Runner, vector: Vector, feeds: Feeds) -> Tensors:
         found = runner.run(feeds)
@@ -193,7 +195,8 @@ def _replay(
         return found
 
     def replay_each() -> list[_Replayed]:
-        repeated = [*runners] * runs_of_each_case(device)
+        on_gpu = [each for runner in runners for each in runner.under_provider_of(provider_of)]
+        repeated = [*runners, *on_gpu] * runs_of_each_case(device)
         _ = runners[0].session  # Even without vectors, it has to load.
         return [replay(vector, [partial(run, each, vector) for each in repeated]) for vector in vectors]
 

@@ -106,8 +106,7 @@ def build_library(
             del by_target[level], kernels_of[level]
     targets = list(by_target)
     schedules = list(zip(*by_target.values(), strict=True))  # by program, and then by target
-    # Where the device has its own memory, each node uploads its whole initializer.
-    layouts = lay_out_weights(schedules, may_share=not settings.target.device.has_own_memory)
+    layouts = lay_out_weights(schedules)
     plans = {
         target: [
             make_plan(p, s[nth], w[nth], tuning) for p, s, w in zip(programs, schedules, layouts, strict=True)

@@ -63,7 +63,8 @@ def _table(kind: str, rows: Iterable[object]) -> str:
 
 def _port(port: Port, size: _Sizes) -> str:
     element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype)) if port.dtype in DTYPES else 0
-    return f"{{{element}, {size(port.nbytes)}, {_table('int', map(size, port.shape))}}}"
+    sizes = f"{size(port.nbytes)}, {_table('int', map(size, port.shape))}"
+    return f"{{{element}, {int(port.stays_on_host)}, {sizes}}}"
 
 
 def _run(run: Repetition, plan: Plan, size: _Sizes) -> str:
@@ -89,7 +90,7 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
             "{ITERATION, 0}" if s == ITERATION else f"{{SIZE, {size.atom(s)}}}" for s in kernel.symbols
         ]
     fields = [
-        f'"{op_type}", {threads}',
+        f'"{op_type}", {threads}, {int(plan.awaits_faults)}',
         _table("Port", (_port(port, size) for port in plan.inputs)),
         _table("Port", (_port(port, size) for port in plan.outputs)),
         _table("Range", (f"{{{b.symbol.low}, {b.symbol.high}, {b.symbol.step}}}" for b in plan.bindings)),

@@ -15,6 +15,7 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape, Symbol
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import Program, Requirement
+from kiln.compiler.link.faults import may_fault
 from kiln.compiler.link.weights import Layout, Weights
 
 
@@ -36,6 +37,12 @@ class Port:
     dtype: str
     shape: Shape
     is_read: bool = True  # else only its shape is
+    holds_weights: bool = False
+
+    @property
+    def stays_on_host(self) -> bool:
+        """Under a GPU's provider. The host checks and uploads the weights itself."""
+        return self.holds_weights or self.dtype == "string"
 
     @property
     def nbytes(self) -> Dim:
@@ -59,14 +66,17 @@ class Plan:
     slots: tuple[Shape, ...] = ()  # for each part of the arena, the byte sizes of the buffers that use it
     runs: tuple[Repetition, ...] = ()
     addresses: Mapping[Tensor, Address] = field(default_factory=dict)  # of the runs' buffers
+    awaits_faults: bool = False  # a kernel may report one after its launch has returned
 
 
 def guard_ports(guard: Guard) -> Plan:
     """What the host checks a call of the guard against. Its weights are only their stamp."""
     inputs, weights = [Port(x.dtype, x.shape, is_read=False) for x in guard.inputs.values()], Weights()
-    return Plan(
-        (*inputs, Port("uint8", (weights.nbytes,))), (Port("int64", (1,)),), _bindings(inputs), weights
-    )
+    return Plan((*inputs, _weights_port(weights)), (Port("int64", (1,)),), _bindings(inputs), weights)
+
+
+def _weights_port(weights: Weights) -> Port:
+    return Port("uint8", (weights.nbytes,), holds_weights=True)
 
 
 def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuning) -> Plan:
@@ -81,7 +91,7 @@ def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuni
         for tensor, buffer in zip(program.inputs.values(), schedule.inputs, strict=True)
     ]
     return Plan(
-        inputs=(*inputs, Port("uint8", (weights.nbytes,))),
+        inputs=(*inputs, _weights_port(weights)),
         outputs=tuple(Port(tensor.dtype, tensor.shape) for tensor in program.outputs.values()),
         bindings=_bindings(inputs),
         requirements=program.requirements,
@@ -89,6 +99,8 @@ def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuni
         runs=schedule.runs,
         addresses=addresses,
         weights=weights,
+        awaits_faults=tuning.target.device.has_own_memory
+        and any(may_fault(c.kernel) for c in schedule.calls),
     )
 
 

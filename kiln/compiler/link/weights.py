@@ -17,6 +17,8 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor
 
 _FEWEST_SHARED_BYTES = 4096
+# ORT's CUDA provider leaves a node on the CPU if it reads a shape and no initializer of over 100 elements.
+_FEWEST_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Weights:
 Layout: TypeAlias = tuple[Weights, dict[Tensor, int]]  # with the offset of each constant
 
 
-def lay_out_weights(schedules: Sequence[Sequence[Schedule]], *, may_share: bool) -> list[list[Layout]]:
+def lay_out_weights(schedules: Sequence[Sequence[Schedule]]) -> list[list[Layout]]:
     """For each partition, at each of its targets. All those have one initializer.
 
     So have partitions with weights in common, as the branches of a merged decoder are.
@@ -46,7 +48,7 @@ def lay_out_weights(schedules: Sequence[Sequence[Schedule]], *, may_share: bool)
     held = [{key: _nbytes(buffer) for each in own for buffer, key in each.items()} for own in keys]
     teams: list[list[int]] = []
     for number, own in enumerate(held):
-        joined = [team for team in teams if may_share and any(_overlap(own, held[each]) for each in team)]
+        joined = [team for team in teams if any(_overlap(own, held[each]) for each in team)]
         teams = [team for team in teams if team not in joined]
         teams.append(sorted([number, *(each for team in joined for each in team)]))
     layouts: dict[int, list[Layout]] = {}
@@ -60,7 +62,7 @@ def lay_out_weights(schedules: Sequence[Sequence[Schedule]], *, may_share: bool)
                     if key not in places:
                         places[key] = end, schedule.constants[buffer]
                         end += _nbytes(buffer) + -_nbytes(buffer) % CACHE_LINE
-        weights = Weights(end, tuple(places.values()))
+        weights = Weights(max(end, _FEWEST_BYTES), tuple(places.values()))
         for number in team:
             offsets = ({buffer: places[key][0] for buffer, key in used.items()} for used in keys[number])
             layouts[number] = [(weights, each) for each in offsets]

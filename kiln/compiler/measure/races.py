@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from kiln.compiler.check.original.reference import Edges, Reference
 from kiln.compiler.check.original.runner import Runner, Tensors
 from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph
-from kiln.compiler.frontend.ort.sessions import has_provider
+from kiln.compiler.frontend.ort.sessions import has_provider, provider_loads
 from kiln.compiler.ir import dims
 from kiln.compiler.measure.kernel_times import step_seconds
 from kiln.compiler.measure.stopwatch import Stopwatch, Timed
@@ -38,32 +39,49 @@ class FailedWhileTimedError(Exception):
 
 
 def time_model(
-    checker: Checker, directory: Path, stopwatch: Stopwatch, *, baseline_on: Device
+    checker: Checker,
+    directory: Path,
+    stopwatch: Stopwatch,
+    *,
+    baseline_on: Device,
+    takes_provider: bool = True,
 ) -> tuple[Timing, ...]:
     """The whole artifact beside the original, at the usual shape first.
 
     The original runs on that device if ONNX Runtime has a provider for it that works, and else on the CPU.
+    An artifact that `takes_provider` is timed under both, wherever the original runs.
     """
     reference, loaded = checker.reference, checker.reference.original
     cases = _timed_cases(reference)
 
     def race(device: Device) -> tuple[Timing, ...]:
-        original = Runner(reference.baseline, loaded.threads, timed_on=device, pinned=loaded.graph.constants)
-        compiled = checker.artifact_runner(directory)
-        return tuple(
-            stopwatch.race(
-                original.bound(case.feeds),
-                _warmed(checker.device, compiled.bound(case.feeds)),
-                case,
-                _USUAL_SECONDS if case is cases[0] else _OTHER_SECONDS,
-                decides=case is cases[0],
-            ).model_copy(update={"provider": original.timed_provider})
-            for case in cases
-        )
+        original = Runner(reference.baseline, loaded.threads, device=device, pinned=loaded.graph.constants)
+        from_host = checker.artifact_runner(directory)
+        compiled = replace(from_host, device=_provided(baseline_on)) if takes_provider else from_host
+
+        def timing(case: Case) -> Timing:
+            baseline, is_usual = original.bound(case.feeds), case is cases[0]
+
+            def against(runner: Runner, decides: bool) -> Timing:
+                run = _warmed(checker.device, runner.bound(case.feeds))
+                seconds = _USUAL_SECONDS if decides else _OTHER_SECONDS
+                return stopwatch.race(baseline, run, case, seconds, decides=decides)
+
+            return against(compiled, is_usual).model_copy(
+                update={
+                    "provider": device.provider,
+                    "compiled_provider": compiled.device.provider,
+                    "cpu_provider_ms": None
+                    if compiled.device == CPU
+                    else against(from_host, False).compiled_ms,
+                }
+            )
+
+        return tuple(map(timing, cases))
 
     with stopwatch.alone():
         if baseline_on != CPU and has_provider(baseline_on):
-            timings = attempt(partial(race, baseline_on), 4 * reference.timeout)
+            timings = attempt(lambda: race(_provided(baseline_on)), 4 * reference.timeout)
             if not isinstance(timings, Failure):
                 return timings
             log.warning("The race with ONNX Runtime's CUDA provider failed: %s", timings.message)
@@ -71,6 +89,10 @@ def time_model(
     if isinstance(timings, Failure):
         raise FailedWhileTimedError(timings)
     return timings
+
+
+def _provided(device: Device) -> Device:
+    return device if provider_loads(device) else CPU
 
 
 def _warmed(device: Device, run: Timed) -> Timed:
@@ -95,7 +117,7 @@ def time_partitions(
 ) -> list[Timing | None]:
     """Each partition beside the nodes that it replaces, at the usual shape, in one shape's budget.
 
-    Those run on the CPU for any target, as that is where they would run if the partition were given back.
+    Both run under the GPU's provider if there is one, as those would if the partition were given back.
     """
     reference = checker.reference
     slicers = cache(lambda: (variants.Slicer(directory), reference.original.slicer()))
@@ -107,18 +129,20 @@ def time_partitions(
         return usual, usual.edge_tensors([edges for edges in partitions if edges.body == body])[0]
 
     def race(edges: Edges) -> Timing | None:
+        device = _provided(checker.device)
         try:
             (usual, tensors), (built, original) = prepared(edges.body), slicers()
             case = usual.answers[0].case
             given = {name: tensors[name] for name in edges.inputs}
             before = usual.original.runner(original.cut(edges.outputs, given), optimize=True)
-            baseline = before.bound(tensors)
+            baseline = replace(before, device=device).resident(tensors)
             baseline()
         except Exception:  # The original's nodes do not run alone, and ORT's errors share no narrower base.
             return None
-        after = checker.partition_runner(directory, built.cut(edges.outputs, given))
+        after = replace(checker.partition_runner(directory, built.cut(edges.outputs, given)), device=device)
         budget = _USUAL_SECONDS / len(partitions)
-        return stopwatch.race(baseline, _warmed(checker.device, after.bound(tensors)), case, budget)
+        timing = stopwatch.race(baseline, _warmed(checker.device, after.resident(tensors)), case, budget)
+        return timing.model_copy(update={"provider": device.provider, "compiled_provider": device.provider})
 
     with stopwatch.alone():
         results = attempt_each(race, partitions, reference.timeout, restarts=checker.device.keeps_faults)

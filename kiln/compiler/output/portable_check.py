@@ -2,7 +2,7 @@
 
     python check.py [ORIGINAL.onnx]
 
-With the original, it also times that, on ONNX Runtime's CUDA provider if there is one.
+If ONNX Runtime has its CUDA provider, the artifact is checked under that too, and the original runs on it.
 `kiln verify` reads and replays test vectors with the same functions.
 """
 
@@ -108,13 +108,16 @@ def shipped_rule(path: Path) -> Any:
     return module
 
 
-def open_baseline(original: str) -> Any:
+def gpu_providers(**settings: str) -> list[Any]:
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        return onnxruntime.InferenceSession(original, providers=["CPUExecutionProvider"])
+        return []
     if hasattr(onnxruntime, "preload_dlls"):  # From ORT 1.21 on.
         onnxruntime.preload_dlls()  # Finds the libraries in NVIDIA's wheels.
-    settings = {"device_id": os.environ.get("KILN_CUDA_DEVICE") or "0"}
-    return onnxruntime.InferenceSession(original, providers=[("CUDAExecutionProvider", settings)])
+    return [("CUDAExecutionProvider", {"device_id": os.environ.get("KILN_CUDA_DEVICE") or "0", **settings})]
+
+
+def open_baseline(original: str) -> Any:
+    return onnxruntime.InferenceSession(original, providers=gpu_providers() or ["CPUExecutionProvider"])
 
 
 def timings(sessions: Mapping[str, Any], feeds: Mapping[str, Any]) -> list[str]:
@@ -131,19 +134,25 @@ def main(script: Path, original: str | None = None) -> int:
     model = folder / f"{prefix or 'model.'}onnx"
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     sessions, names = {"artifact": session}, [output.name for output in session.get_outputs()]
+    checked = [session]
+    requires = json.loads((folder / f"{prefix}manifest.json").read_bytes())["requires"]
+    if "CUDAExecutionProvider" in requires["providers"] and (providers := gpu_providers(use_tf32="0")):
+        checked.append(onnxruntime.InferenceSession(model, options, providers=providers))
     if original:
         baseline = open_baseline(original)
         sessions[f"original on {baseline.get_providers()[0]}"] = baseline
 
-    def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(zip(names, session.run(names, as_taken(session, feeds)), strict=True))
+    def run(each: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(names, each.run(names, as_taken(each, feeds)), strict=True))
+
+    runs = [partial(run, each) for each in checked]
 
     allowance = shipped_rule(folder / f"{prefix}compare.py").Allowance.from_json
     rows = []
     for kind in (folder / f"{prefix}{VECTORS_FOLDER}", folder / f"{prefix}{SAMPLED_FOLDER}"):
         for vector in read_vectors_in(kind, list(kind.glob("*/*")), allowance):
             # A CUDA artifact launches its kernels in the first call, and replays a graph in later ones.
-            found = {verdict for _, verdict, _ in replay(vector, [run] * 3)}
+            found = {verdict for _, verdict, _ in replay(vector, runs * 3)}
             word = "WRONG" if "fail" in found else "unproved" if "unproved" in found else "right"
             rows.append((word, [list(array.shape) for array in vector.feeds.values()]))
             print(rows[-1][1], word, *timings(sessions, vector.feeds), sep="; ")

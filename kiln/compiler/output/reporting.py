@@ -22,6 +22,7 @@ from kiln.spec import report
 from kiln.spec.report import Report, ReportWarning, StageTime
 from kiln.target import CUDA, Target, gpu_for, processor_name
 
+CPU_PROVIDER_ONLY = "cpu_provider_only"
 _CLEAR_LOSS = 0.97
 _HARD_CASE_SKIPPED = "on these values, rounding or a declared difference decides the outputs"
 _REBUILT = {
@@ -220,6 +221,12 @@ def _warnings(reference: Reference, result: Result) -> Iterator[ReportWarning]:
         yield ReportWarning(code="level_not_verified", message=message)
     if _raced_cpu_only(result):
         yield _cpu_race_warning()
+    if result.provider_fault:
+        message = (
+            f"With the nodes left to ONNX Runtime on its CUDA provider, {result.provider_fault}. "
+            "Run the artifact under the CPU provider, as `kiln.load` does; its partitions still use the GPU."
+        )
+        yield ReportWarning(code=CPU_PROVIDER_ONLY, message=message)
     limit = result.builder.options.run_timeout_ms
     if limit and plan.groups and (late := next((t for t in result.timings if t.compiled_ms > limit), None)):
         message = (

@@ -9,6 +9,7 @@ from kiln.compiler.check.judge import compare
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.ir import dims
 from kiln.compiler.output import portable_check
+from kiln.compiler.output.reporting import CPU_PROVIDER_ONLY
 from kiln.compiler.output.requirements import host_requirements
 from kiln.compiler.output.triton import triton_config
 from kiln.compiler.search.building import ArtifactBuilder, Built
@@ -37,6 +38,9 @@ def add_portable_check(directory: Path) -> None:
 def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Path) -> None:
     graph, name = builder.graph, builder.options.name or artifact.DEFAULT_NAME
     requires = host_requirements(builder.targets, directory)
+    if report.partitions and all(warning.code != CPU_PROVIDER_ONLY for warning in report.warnings):
+        providers = dict.fromkeys((builder.target.device.provider, *requires.providers))
+        requires = requires.model_copy(update={"providers": tuple(providers)})
     shape_ranges = {
         symbol.name: artifact.ShapeRange(
             min=symbol.low,

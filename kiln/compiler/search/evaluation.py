@@ -48,6 +48,10 @@ class Result:
         return "partitions" if self.whole and self.parts else "no"
 
     @property
+    def provider_fault(self) -> str | None:
+        return self.whole.provider_fault if self.whole else None
+
+    @property
     def has_fault(self) -> bool:
         is_wrong = self.whole and self.whole.comparable and self.whole.fault
         return bool(is_wrong) or not all(map(_passes, self.parts))
@@ -142,7 +146,7 @@ def evaluator_for(
         return Evaluator(replace(builder, graph=checker.graph), checker, selection, blocked)
     with stage("load"):
         verdicts = partition.judge(graph, blocked)
-        plan = partition.plan_partitions(graph, options, verdicts)
+        plan = partition.plan_partitions(graph, options, verdicts, builder.target.device)
     state = selection.start.starting_from(verdicts)
     with ExitStack() as running:
         with stage("reference"):

@@ -27,7 +27,9 @@ def timed(result: Result) -> Result:
     if not result.plan.groups and result.builder.options.precision not in QUANTISED:  # It is the original.
         return result
     device = checker.device if result.plan.groups else CPU  # With nothing compiled, it is a CPU model.
-    timings = races.time_model(checker, built.directory, stopwatch, baseline_on=device)
+    timings = races.time_model(
+        checker, built.directory, stopwatch, baseline_on=device, takes_provider=not result.provider_fault
+    )
     if not result.plan.reasons:  # One partition is the whole model.
         return replace(result, timings=timings, partition_timings=timings[:1])
     by_partition = races.time_partitions(checker, built.directory, built.edges, stopwatch)

@@ -143,7 +143,8 @@ class Search:
 
     def _plan(self, graph: Graph, state: State) -> Partitioning:
         with self.stage("partition"):
-            plan = partition.plan_partitions(graph, self._options, state.at(Level.ONNXRUNTIME))
+            device = self.original.builder.target.device
+            plan = partition.plan_partitions(graph, self._options, state.at(Level.ONNXRUNTIME), device)
             if self._options.require_full:
                 _require_full(plan)
         log.info("%d partitions; %d nodes stay on ONNX Runtime", len(plan.groups), len(plan.reasons))

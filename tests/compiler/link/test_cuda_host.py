@@ -31,7 +31,7 @@ from kiln.compiler.support import nvcc
 from kiln.target import gpu
 from kiln_worker import app
 from tests import support
-from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact, fixed_timer
+from tests.support import assert_compiles, assert_pipeline_compiles, compile_artifact
 from tests.support.emulated_gpu import build_driver, emulated
 from tests.support.graphs import cases, normal
 
@@ -81,13 +81,14 @@ def test_graphs_are_kept_for_recent_shapes(tmp_path):
         def built_and_replayed(*lengths):
             return counts_during(counter, ["graphs_built", "graph_launches"], lambda: look_up(*lengths))
 
-        assert built_and_replayed(50, 2, 3) == [0, 0]
+        assert built_and_replayed(50, 2, 3) == [1, 2], "new shapes share a graph, from the second on"
         assert built_and_replayed(50, 2, 3, 2, 50, 3) == [3, 6]
-        assert built_and_replayed(100, 2, 2) == [1, 2], "larger memory has other addresses"
-        assert built_and_replayed(*np.repeat(range(4, 44), 2), 43, 12, 2) == [40, 42]
-        assert counter("live_graphs") == 31
+        assert counts_during(counter, ["node_updates"], lambda: look_up(2, 50, 3)) == [0]
+        assert built_and_replayed(100, 2, 2) == [0, 3], "graphs follow memory that has moved"
+        assert built_and_replayed(*np.repeat(range(4, 44), 2), 43, 12, 2) == [40, 83]
+        assert counter("live_graphs") == 32
         set_in_driver("instantiate_error", 2)  # out of memory
-        assert built_and_replayed(60, 60, 60) == [0, 0]
+        assert built_and_replayed(60, 60, 60) == [0, 1]
 
         with pytest.raises(Exception, match="out of bounds"):
             session.run(None, {"ids": np.int64([1000])})
@@ -230,35 +231,6 @@ def test_precisions_of_a_gpu(tmp_path, cuda_device, precision, narrow):
         assert not report.repairs and 1e-5 < report.summary.max_error < report.precision.rtol / 4
 
     cuda_device(test, architecture=80)
-
-
-def test_the_race_is_against_the_cuda_provider_if_that_works(tmp_path):
-    class Session(onnxruntime.InferenceSession):
-        has_cudnn = True
-
-        def __init__(self, model, options, providers, **more):
-            self.names = [each if isinstance(each, str) else each[0] for each in providers]
-            assert self.has_cudnn or len(providers) == 1
-            super().__init__(model, options, providers[-1:], **more)
-
-        def get_providers(self):
-            return self.names
-
-    def test(_):
-        onnxruntime.InferenceSession = Session
-        onnxruntime.get_available_providers = lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
-
-        def race(speedup):
-            return compile_artifact(
-                SOFTMAX, tmp_path, target="cuda", keep="faster", timer=fixed_timer(speedup)
-            ).report
-
-        assert race(2).timings[0].provider == "CUDAExecutionProvider"
-        assert "0.50x ONNX Runtime's speed on its CUDA provider" in race(0.5).fallback_nodes[0].reason
-        Session.has_cudnn = False
-        assert race(2).timings[0].provider == "CPUExecutionProvider"
-
-    emulated(tmp_path, test)
 
 
 def test_an_unusable_gpu_fails_the_job(tmp_path):

@@ -13,19 +13,22 @@ from tests.support.graphs import cases, normal
 SOFTMAX = cases("float[3, 40] x", "Softmax (x)")
 
 
-def install_gpu_build(has_libraries):
+def install_gpu_build(has_libraries, starts=True):
     """As in the real one, the CUDA provider loads only after its libraries, or else the CPU's is used."""
     loaded = []
 
     class Session(onnxruntime.InferenceSession):
         def __init__(self, model, options, providers, **more):
             names = [each if isinstance(each, str) else each[0] for each in providers]
+            assert starts or len(names) == 1
             self.names = names if loaded else names[-1:]
             super().__init__(model, options, names[-1:], **more)
 
         def get_providers(self):
             return self.names
 
+    on_host = onnxruntime.OrtValue.ortvalue_from_numpy
+    onnxruntime.OrtValue.ortvalue_from_numpy = lambda array, *_: on_host(array)
     onnxruntime.InferenceSession = Session
     onnxruntime.get_available_providers = lambda: [CUDA.provider, CPU.provider]
     onnxruntime.preload_dlls = lambda: loaded.extend(["libcublas"] if has_libraries else [])
@@ -34,14 +37,19 @@ def install_gpu_build(has_libraries):
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("build", "remedy"),
-    [("cpu", "pip uninstall -y onnxruntime"), ("bare gpu", "lacks NVIDIA's libraries"), ("gpu", None)],
+    [
+        ("cpu", "pip uninstall -y onnxruntime"),
+        ("bare gpu", "lacks NVIDIA's libraries"),
+        ("broken gpu", "did not load"),
+        ("gpu", None),
+    ],
 )
 def test_a_cuda_job_says_when_it_could_only_race_the_cpu(tmp_path, build, remedy):
     def test(_):
         if build == "cpu":
             onnxruntime.get_available_providers = lambda: [CPU.provider]
         else:
-            install_gpu_build(has_libraries=build == "gpu")
+            install_gpu_build(has_libraries=build != "bare gpu", starts=build != "broken gpu")
         report = compile_artifact(
             SOFTMAX, tmp_path, target="cuda", keep="faster", timer=fixed_timer(2)
         ).report
@@ -53,6 +61,8 @@ def test_a_cuda_job_says_when_it_could_only_race_the_cpu(tmp_path, build, remedy
             assert remedy in rows["Warning"]
         else:
             assert rows["Speed-up"].startswith("2.00x ONNX Runtime's CUDAExecutionProvider")
+            slow = compile_artifact(SOFTMAX, tmp_path, target="cuda", keep="faster", timer=fixed_timer(0.5))
+            assert "0.50x ONNX Runtime's speed on its CUDA provider" in slow.report.fallback_nodes[0].reason
 
     emulated(tmp_path, test)
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,8 +13,9 @@ import onnx
 import onnxruntime
 
 from kiln.compiler.check.cases.inputs import Feeds, InPlace
-from kiln.compiler.frontend.ort.sessions import Session, call_ort, open_session
+from kiln.compiler.frontend.ort.sessions import Session, call_ort, open_session, provider_loads
 from kiln.target import CPU, Device
+from kiln.target.gpu import device_number
 
 Tensors: TypeAlias = Mapping[str, Any]
 
@@ -29,7 +30,7 @@ class Runner:
     library: Path | None = None
     optimize: bool = True
     reopens: bool = False
-    timed_on: Device = CPU  # Values always come from ONNX Runtime's CPU provider.
+    device: Device = CPU  # whose provider comes first
     pinned: Mapping[str, Any] = field(default_factory=dict)  # for the inputs that only the original has
     level: str = ""  # which of an artifact's CPU levels to run; the best by default
     profile: Path | None = None  # how the name starts of a file with each node's time in the `bound` runs
@@ -40,12 +41,11 @@ class Runner:
 
     @cached_property
     def _as_deployed(self) -> Session:
-        return self._open(exact=False, device=self.timed_on)
+        return self._open(exact=False)
 
-    @property
-    def timed_provider(self) -> str:
-        """ONNX Runtime may have put its CPU provider in place of one that does not load."""
-        return str(self._as_deployed.get_providers()[0])
+    def under_provider_of(self, device: Device) -> list["Runner"]:
+        """The same under a GPU's provider, if this process can load that."""
+        return [replace(self, device=device)] if provider_loads(device) else []
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         # A seeded op's draws move on with each run, so only a new session repeats them.
@@ -53,7 +53,9 @@ class Runner:
         names = [output.name for output in session.get_outputs()]
         taken = _taken_by(session, {**self.pinned, **feeds})
         if isinstance(feeds, InPlace):
-            call_ort(session.run_with_iobinding, binding := _bound_in_place(session, taken, feeds.caches))
+            call_ort(
+                session.run_with_iobinding, binding := _binding(session, taken, feeds.caches, self.device)
+            )
             return dict(zip(names, map(np.array, binding.copy_outputs_to_cpu()), strict=True))
         return dict(zip(names, call_ort(session.run, names, taken), strict=True))
 
@@ -62,15 +64,22 @@ class Runner:
         session = self._as_deployed
         taken = _taken_by(session, {**self.pinned, **feeds})
         if isinstance(feeds, InPlace):
-            return partial(
-                call_ort, session.run_with_iobinding, _bound_in_place(session, taken, feeds.caches)
-            )
+            binding = _binding(session, taken, feeds.caches, self.device)
+            return partial(call_ort, session.run_with_iobinding, binding)
         return partial(call_ort, session.run, None, taken)
+
+    def resident(self, feeds: Feeds) -> Callable[[], object]:
+        """As `bound`, with every tensor staying on the device, as between two nodes of a model."""
+        if self.device == CPU:
+            return self.bound(feeds)
+        session = self._as_deployed
+        binding = _binding(session, _taken_by(session, feeds), {}, self.device, results_on=self.device)
+        return partial(call_ort, session.run_with_iobinding, binding)
 
     def end_profiling(self) -> Path:
         return Path(self._as_deployed.end_profiling())
 
-    def _open(self, *, exact: bool = True, device: Device = CPU) -> Session:
+    def _open(self, *, exact: bool = True) -> Session:
         # The host reads these when a session opens. Checks are no production calls, to be logged or cut
         # short.
         levels = dict.fromkeys(("KILN_CPU_LEVEL", "KILN_CUDA_LEVEL"), self.level)
@@ -82,7 +91,7 @@ class Runner:
                 threads=self.threads,
                 optimize=self.optimize,
                 exact=exact,
-                device=device,
+                device=self.device,
                 profile=self.profile,
             )
 
@@ -108,19 +117,29 @@ def runs_of_each_case(device: Device) -> int:
     return 2 if device.replays_graphs else 1
 
 
-def _bound_in_place(session: Session, feeds: Feeds, caches: Mapping[str, str]) -> Any:
+def _binding(
+    session: Session, feeds: Feeds, caches: Mapping[str, str], device: Device, results_on: Device = CPU
+) -> Any:
+    """The buffers that an output shares lie on `device`. ORT moves the other inputs as they are bound."""
+
+    def place(where: Device) -> tuple[str, int]:
+        return where.name, 0 if where == CPU else device_number()
+
+    def buffer(name: str) -> Any:
+        where = device if name in caches.values() else CPU
+        return onnxruntime.OrtValue.ortvalue_from_numpy(np.array(feeds[name]), *place(where))
+
     binding = session.io_binding()
     # Copies, as the call overwrites them. The binding holds no reference to what it points at.
-    binding.buffers = {
-        name: onnxruntime.OrtValue.ortvalue_from_numpy(np.array(x)) for name, x in feeds.items()
-    }
-    for name, buffer in binding.buffers.items():
-        binding.bind_ortvalue_input(name, buffer)
+    binding.buffers = {name: buffer(name) for name in feeds}
+    for name, each in binding.buffers.items():
+        binding.bind_ortvalue_input(name, each)
     for output in session.get_outputs():
         if caches.get(output.name) in feeds:
             binding.bind_ortvalue_output(output.name, binding.buffers[caches[output.name]])
         else:
-            binding.bind_output(output.name)
+            binding.bind_output(output.name, *place(results_on))
+    binding.synchronize_inputs()
     return binding
 
 

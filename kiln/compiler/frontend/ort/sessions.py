@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import platform
 import tempfile
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
 import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
+from kiln.artifact.gpu_session import cuda_providers
 from kiln.compiler.frontend.ort import unsigned_weights
 from kiln.compiler.frontend.ort.head_norms import with_head_norms_apart
 from kiln.compiler.support.disposable import UnusableGpuError
 from kiln.target import CPU, Device, runnable_levels
-from kiln.target.gpu import device_number
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +28,7 @@ _FATAL_ONLY = 4  # Errors reach the caller as exceptions; printing them too woul
 _NO_KERNEL = "Failed to find kernel"
 # ORT has no status for this, only the words of its arena and of the C++ library.
 _NO_MEMORY = ("Failed to allocate memory", "bad_alloc")
+_UNUSABLE_GPU = "Kiln: the GPU cannot be used: "
 
 
 def open_session(
@@ -48,8 +47,9 @@ def open_session(
     puts its provider first, which only a disposable process may do.
     """
     if device != CPU:
-        _load_nvidias_libraries()
-        providers = [(device.provider, {"device_id": device_number()}), CPU.provider]
+        providers = cuda_providers(
+            allows_tf32=not (exact or library)
+        )  # An artifact is as `kiln.load` has it.
         options = _options(library, threads, optimize)
         return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
     if exact and saturates_bytes():
@@ -79,12 +79,19 @@ def has_provider(device: Device) -> bool:
     return device.provider in onnxruntime.get_available_providers()
 
 
-def _load_nvidias_libraries() -> None:
-    """The CUDA provider needs cuBLAS and more, which NVIDIA's wheels put where the loader does not look."""
-    with redirect_stdout(io.StringIO()) as complaints:  # They would spoil a command's JSON output.
-        onnxruntime.preload_dlls()
-    if text := complaints.getvalue().strip():
-        log.warning("ONNX Runtime's CUDA provider lacks libraries: %s", text)
+@cache
+def provider_loads(device: Device) -> bool:
+    """Whether a session gets this GPU's provider. Ask only in a disposable process."""
+    if device == CPU or not has_provider(device):
+        return False
+    empty = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 13]> g (float x) => (float y) { y = Identity (x) }'
+    )
+    try:
+        return device.provider in open_session(empty.SerializeToString(), device=device).get_providers()
+    except Exception as error:  # ORT's errors share no narrower base.
+        log.warning("ONNX Runtime's CUDA provider does not load: %s", error)
+        return False
 
 
 def _options(library: Path | None, threads: int, optimize: bool) -> Any:
@@ -98,11 +105,7 @@ def _options(library: Path | None, threads: int, optimize: bool) -> Any:
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if library is not None:
-        try:
-            options.register_custom_ops_library(str(library.absolute()))
-        except EPFail as error:  # Kiln's host gives this status for nothing else.
-            cause = str(error).rpartition("cannot be used: ")[2]
-            raise UnusableGpuError(f"The GPU cannot be used: {cause}") from error
+        options.register_custom_ops_library(str(library.absolute()))
     return options
 
 
@@ -134,10 +137,12 @@ def saturates_bytes() -> bool:
 
 
 def call_ort(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
-    """Raises MemoryError where that is the cause, and else ORT's own error."""
+    """Raises MemoryError or UnusableGpuError where that is the cause, and else ORT's own error."""
     try:
         return function(*arguments, **settings)
     except Exception as error:  # ORT's errors share no narrower base.
         if any(words in str(error) for words in _NO_MEMORY):
             raise MemoryError(str(error)) from error
+        if cause := str(error).partition(_UNUSABLE_GPU)[2]:
+            raise UnusableGpuError(f"The GPU cannot be used: {cause}") from error
         raise

@@ -12,6 +12,7 @@ from kiln.compiler.frontend.graph.model import Body, Graph, Node, Value, at_any_
 from kiln.compiler.frontend.partition.dataflow import compiled_reads, is_folded, ort_reads, reads, writes
 from kiln.compiler.frontend.partition.verdicts import CONTROL_FLOW, NOT_ENTERED, Reason
 from kiln.spec.options import Options
+from kiln.target import CPU, Device
 
 # ONNX Runtime does these without a copy, or in one pass that a kernel of ours would not beat.
 _CHEAP_OPS = frozenset(
@@ -77,7 +78,9 @@ class Partitioning:
         return bool(self.reasons) and not self.groups
 
 
-def plan_partitions(graph: Graph, options: Options, refused: Mapping[Node, Reason]) -> Partitioning:
+def plan_partitions(
+    graph: Graph, options: Options, refused: Mapping[Node, Reason], device: Device = CPU
+) -> Partitioning:
     reasons = dict(refused)
     if options.keep == "faster":
         reasons |= _cheap_producers(graph, reasons)
@@ -85,7 +88,7 @@ def plan_partitions(graph: Graph, options: Options, refused: Mapping[Node, Reaso
         for node in graph.nodes:  # A loop is compiled with all that is in it, or not at all.
             if node.scope and node in reasons:
                 reasons.setdefault(node.scope.owner, CONTROL_FLOW)
-        plan = _plan(graph, reasons)
+        plan = _plan(graph, reasons, device)
         dropped = {
             node: reason
             for group in plan.groups
@@ -103,8 +106,10 @@ def plan_partitions(graph: Graph, options: Options, refused: Mapping[Node, Reaso
     return plan
 
 
-def _plan(graph: Graph, refused: Mapping[Node, Reason]) -> Partitioning:
-    needs, reasons = _live_nodes(graph, refused)
+def _plan(graph: Graph, refused: Mapping[Node, Reason], device: Device) -> Partitioning:
+    # ORT's GPU kernels take sizes on the host, and a partition's would have to be downloaded.
+    host_sizes = _sizes_without_partitions(graph, refused) if device.has_own_memory else set()
+    needs, reasons = _live_nodes(graph, refused, host_sizes)
     for node in filter(needs.__contains__, graph.nodes):
         if node.scope:  # What a body reads must be there before its owner runs.
             needs[node.scope.owner] += needs[node]
@@ -211,8 +216,18 @@ def _dequantizes(node: Node) -> bool:
     return source is not None and source.op_type == "DequantizeLinear"
 
 
+def _sizes_without_partitions(graph: Graph, refused: Container[Node]) -> set[Value]:
+    """The results of size arithmetic that ONNX Runtime can do without any compiled node's output."""
+    found: set[Value] = set()
+    for node in filter(is_folded, graph.nodes):
+        makers = (value.producer for value in reads(node) if value.constant is None and value not in found)
+        if all(maker is None or maker in refused for maker in makers):
+            found.update(writes(node))
+    return found
+
+
 def _live_nodes(
-    graph: Graph, refused: Mapping[Node, Reason]
+    graph: Graph, refused: Mapping[Node, Reason], host_sizes: set[Value]
 ) -> tuple[dict[Node, list[Value]], dict[Node, Reason]]:
     """What each node that still has to run needs, and the reasons of those that run on ONNX Runtime."""
     needs: dict[Node, list[Value]] = {}
@@ -232,8 +247,7 @@ def _live_nodes(
         wanted.update(needs[node])
         if reason:
             reasons[node] = reason
-            if is_folded(node):
-                original_sizes.update(needs[node])
+            original_sizes.update(needs[node] if is_folded(node) else host_sizes.intersection(needs[node]))
     return needs, reasons
 
 

@@ -7,7 +7,7 @@ typedef struct Status Status;         /* a failure; null means success */
 typedef struct Call Call;             /* one call of a node, with its tensors and threads */
 typedef struct Attributes Attributes; /* a node's */
 typedef struct Allocator Allocator;   /* the one that the caller's own tensors come from */
-typedef enum { FAILED, BAD_INPUT, UNUSABLE_DEVICE } Failure;
+typedef enum { FAILED, BAD_INPUT } Failure;
 
 Status *fail(Failure kind, const char *format, ...);
 #define out_of_memory() fail(FAILED, "out of memory.")
@@ -18,6 +18,7 @@ Status *read_attribute(const Attributes *attributes, const char *name, char **te
 Status *call_input(Call *call, int input, int rank, int *given_rank, int64_t *shape, void **data);
 Status *call_input_data(Call *call, int input, void **data); /* faster, where the shape does not matter */
 Status *call_output(Call *call, int output, int rank, const int64_t *shape, void **data);
+Status *call_stream(Call *call, void **stream); /* on which its tensors are ready, if they are on a GPU */
 Status *call_in_parallel(Call *call, void (*body)(void *data, size_t nth), size_t count, void *data);
 
 Status *call_allocator(Call *call, Allocator **allocator); /* which the taker releases */

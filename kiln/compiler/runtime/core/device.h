@@ -2,12 +2,16 @@
 #pragma once
 #include "frame.h"
 
-/* The library's best target for a device with these features, or the one that the setting names. Null if none. */
-const Target *best_target(unsigned features, const char *setting);
+/* The library's best target for a device with these features, or the one that is wanted. Null if none. */
+const Target *best_target(unsigned features, const char *wanted);
+const Plan *plan_in(const Target *target, const Plan *in_first_target);
 
+extern const bool device_has_own_memory;
 Status *device_check(void);
-const Target *device_target(void); /* once the check has passed */
-Status *device_open(const Plan *plan, Device **result);
+/* For a plan of the first target. A resident node's tensors are in the device's own memory. */
+Status *device_open(const Plan *plan, bool is_resident, Device **result);
+/* The plan that suits the device. Only a call shows which device a resident node is on. */
+Status *device_plan(Device *device, Call *call, const Plan **plan);
 void device_close(Device *device);
 Status *device_prepare(Frame *frame); /* after a change of shape */
 Status *device_run(Frame *frame, Call *call, int32_t *faults);

@@ -33,6 +33,8 @@ void frame_arguments(const Frame *frame, const Step *step, int64_t iteration, in
 static inline int64_t input_bytes(const Frame *frame, int i) { return frame->sizes[frame->plan->inputs[i].bytes]; }
 static inline int64_t output_bytes(const Frame *frame, int i) { return frame->sizes[frame->plan->outputs[i].bytes]; }
 bool is_in_place(const Frame *frame, const Run *run); /* then the run has nothing to copy */
+bool lies_over_an_input(const Frame *frame, int output);
+void find_overwritten_inputs(const Frame *frame, bool *is_overwritten);
 int shape_length(const Plan *plan, int inputs); /* the ranks of the first so many inputs, summed */
 bool grow_aligned(int64_t *end, int64_t size, int64_t alignment); /* false on overflow */
 char *take_line(char **rest); /* cuts it off the text; empty once that has run out */

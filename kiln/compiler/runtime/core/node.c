@@ -41,12 +41,12 @@ static Status *read_attributes(Node *node, const Attributes *attributes) {
   return status;
 }
 
-Status *node_open(const Plan *plan, const Attributes *attributes, Node **result) {
+Status *node_open(const Plan *plan, bool is_resident, const Attributes *attributes, Node **result) {
   Node *node = malloc(sizeof *node);
   if (!node) return out_of_memory();
-  *node = (Node){.plan = plan};
+  *node = (Node){.plan = plan, .is_resident = is_resident};
   Status *status = read_attributes(node, attributes);
-  if (!status && plan->step_count) status = device_open(plan, &node->device);
+  if (!status && plan->step_count) status = device_open(plan, is_resident, &node->device);
   if (status) return node_close(node), status;
   const char *profile_path = os_setting("KILN_PROFILE_FILE");
   if (profile_path && plan->step_count) node->profile = os_open_to_append(profile_path);
@@ -68,7 +68,7 @@ void node_close(Node *node) {
 /* A line for each call: the op type, then each step's nanoseconds. */
 static void write_profile(const Node *node, const Frame *frame) {
   fputs(node->plan->op_type, node->profile);
-  for (int s = 0; s < node->plan->step_count; s++) fprintf(node->profile, " %lld", (long long)frame->step_times[s]);
+  for (int s = 0; s < frame->plan->step_count; s++) fprintf(node->profile, " %lld", (long long)frame->step_times[s]);
   fputc('\n', node->profile);
   fflush(node->profile);
 }
@@ -92,8 +92,9 @@ static Status *bind_call(const Node *node, Frame *frame, Call *call) {
   return NULL;
 }
 
+/* A GPU's runs have no time limit, so nothing reads the clock there. */
 static Status *run_guard(const Node *node, Frame *frame, Call *call) {
-  *(int64_t *)frame->outputs[0] = node->timeout ? os_now() : 0;
+  if (!node->is_resident) *(int64_t *)frame->outputs[0] = node->timeout ? os_now() : 0;
   return NULL;
 }
 
@@ -110,13 +111,18 @@ static Status *run_partition(const Node *node, Frame *frame, Call *call) {
   return NULL;
 }
 
+static Status *add_frame(const Node *node, Call *call, Frame **frame) {
+  const Plan *plan = node->plan;
+  if (node->device) TRY(device_plan(node->device, call, &plan));
+  return (*frame = frame_new(plan, node->labels, node->device, node->profile)) ? NULL : out_of_memory();
+}
+
 static Status *compute(Node *node, Call *call, Status *(*run)(const Node *, Frame *, Call *)) {
   os_lock(&node->lock);
   Frame *frame = node->idle;
   if (frame) node->idle = frame->next_idle;
   os_unlock(&node->lock);
-  if (!frame && !(frame = frame_new(node->plan, node->labels, node->device, node->profile)))
-    return out_of_memory();
+  if (!frame) TRY(add_frame(node, call, &frame));
 
   Status *status = bind_call(node, frame, call);
   if (!status) status = run(node, frame, call);

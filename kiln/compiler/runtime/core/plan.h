@@ -7,7 +7,8 @@ enum { INDEX_OUT_OF_BOUNDS = 1, DIVISION_BY_ZERO = 2 }; /* flags, in the first i
 
 /* READ takes axis `right` of input `left`. The first instructions read the symbols, one for each range. */
 typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH } op; int64_t left, right; } Instruction;
-typedef struct { int element_type, bytes, rank; const int *sizes; } Port; /* no bytes if only its shape is read */
+/* It has no bytes if only its shape is read. One that stays on the host does so even where the others are on a GPU. */
+typedef struct { int element_type, stays_on_host, bytes, rank; const int *sizes; } Port;
 typedef struct { int64_t low, high, step; } Range;
 typedef struct { int count; const int *sizes; } Slot;
 typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE, ITERATION } space; int64_t index; } Operand;
@@ -21,6 +22,7 @@ typedef struct { int step_count, iterations, input, output; } Run;
 typedef struct {
   const char *op_type;
   int threads;
+  int awaits_faults; /* a kernel may raise a flag after its launch has returned */
   int input_count; const Port *inputs; /* the last is the weights */
   int output_count; const Port *outputs;
   int range_count; const Range *ranges;

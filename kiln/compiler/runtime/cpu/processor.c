@@ -1,4 +1,6 @@
 /* Picks the best of the library's targets that this processor runs. Under zig, __builtin_cpu_supports always says no. */
+#include <stdlib.h>
+
 #include "core/device.h"
 
 #ifdef __x86_64__
@@ -32,11 +34,21 @@ static unsigned features(void) { return os_arm_features(); }
 /* In a virtual machine, each question to the processor takes tens of microseconds. */
 static unsigned host_features;
 
-const Target *device_target(void) { return best_target(host_features, "KILN_CPU_LEVEL"); }
+const bool device_has_own_memory = false;
+struct Device { const Plan *plan; };
 
 Status *device_check(void) {
   host_features = features();
-  if (device_target()) return NULL;
+  if (best_target(host_features, NULL)) return NULL;
   return fail(FAILED, "this artifact needs an %s (%s) processor, and this is an older one. Compile it for a lower target.",
               kiln_library.targets->name, kiln_library.targets->feature_names);
 }
+
+Status *device_open(const Plan *plan, bool is_resident, Device **result) {
+  if (!(*result = malloc(sizeof **result))) return out_of_memory();
+  (*result)->plan = plan_in(best_target(host_features, os_setting("KILN_CPU_LEVEL")), plan);
+  return NULL;
+}
+
+Status *device_plan(Device *device, Call *call, const Plan **plan) { return *plan = device->plan, NULL; }
+void device_close(Device *device) { free(device); }

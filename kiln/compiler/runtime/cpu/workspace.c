@@ -8,8 +8,6 @@
 
 enum { LARGEST_ON_STACK = 32 << 10 }; /* the allocator's time would show in a call that needs so little */
 
-Status *device_open(const Plan *plan, Device **result) { return NULL; }
-void device_close(Device *device) {}
 void device_release(Frame *frame) { os_free(frame->workspace); }
 
 static Workspace *workspace_new(const Plan *plan) {

@@ -20,6 +20,5 @@ struct Workspace {
   ThreadSlot thread_slots[MOST_THREADS];
 };
 
-void find_overwritten_inputs(const Frame *frame, bool *is_overwritten);
 bool step_is_parallel(const Frame *frame, const Step *step);
 Status *run_steps(Frame *frame, Call *call);

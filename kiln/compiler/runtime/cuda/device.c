@@ -1,12 +1,12 @@
-/* Runs a frame's steps on a GPU. Weights stay there; only a partition's inputs and outputs are copied. */
+/* Loads a node's kernels on a GPU, and hands each call to staged.c or resident.c. */
 #include <stdlib.h>
 
 #include "workspace.h"
 
-enum { ALIGNMENT = 256 };
-static unsigned gpu_features;
+const bool device_has_own_memory = true;
 
-const Target *device_target(void) { return best_target(gpu_features, "KILN_CUDA_LEVEL"); }
+/* It makes no context: the session has yet to say which GPU it uses. */
+Status *device_check(void) { return driver_load(); }
 
 static Status *leave(Status *status) {
   void *context;
@@ -14,52 +14,79 @@ static Status *leave(Status *status) {
   return status;
 }
 
-static Status *load_kernels(Device *device, const Plan *plan) {
-  TRY(CUDA_SETUP(cuModuleLoadData, &device->module, device->target->image));
+static Status *load_kernels(Device *device, void ***functions) {
+  int number;
+  unsigned features;
+  TRY(CUDA_SETUP(cuCtxGetDevice, &number));
+  TRY(driver_features(number, &features));
+  device->target = best_target(features, device->level);
+  const Plan *plan = plan_in(device->target, device->plan);
+  if (!(*functions = calloc(plan->step_count, sizeof(void *)))) return out_of_memory();
+  if (!device->module) TRY(CUDA_SETUP(cuModuleLoadData, &device->module, device->target->image));
   for (int s = 0; s < plan->step_count; s++) {
-    TRY(CUDA_SETUP(cuModuleGetFunction, &device->functions[s], device->module, plan->steps[s].kernel));
+    TRY(CUDA_SETUP(cuModuleGetFunction, &(*functions)[s], device->module, plan->steps[s].kernel));
     /* Unless asked for more, the driver allows 48 KiB, less the kernel's static shared memory. */
     int shared_bytes = plan->instructions[plan->steps[s].scratch].left;
-    if (shared_bytes) TRY(CUDA(cuFuncSetAttribute, device->functions[s], MAX_DYNAMIC_SHARED_BYTES, shared_bytes));
+    if (shared_bytes) TRY(CUDA(cuFuncSetAttribute, (*functions)[s], MAX_DYNAMIC_SHARED_BYTES, shared_bytes));
   }
   return NULL;
 }
 
-Status *device_open(const Plan *plan, Device **result) {
-  Device *device = *result = calloc(1, sizeof *device + plan->step_count * sizeof(void *));
-  if (!device) return out_of_memory();
-  lanes_retain();
-  device->functions = (void **)(device + 1);
-  device->poisons = os_setting("KILN_CUDA_POISON");
+static Status *load_in_context(Device *device) {
+  void **functions = NULL;
+  TRY(CUDA_SETUP(cuCtxPushCurrent_v2, device->context));
+  Status *status = leave(load_kernels(device, &functions));
+  if (status) free(functions);
+  else device->functions = functions;
+  return status;
+}
+
+static Status *load_on_chosen_gpu(Device *device) {
   int number;
   TRY(driver_choose_device(&number));
-  TRY(driver_features(number, &gpu_features));
-  device->target = device_target();
   /* Never released. Making a context again is slow, and stalls the other processes that use the GPU. */
   TRY(CUDA_SETUP(cuDevicePrimaryCtxRetain, &device->context, number));
-  TRY(CUDA_SETUP(cuCtxPushCurrent_v2, device->context));
-  return leave(load_kernels(device, plan));
+  return load_in_context(device);
+}
+
+static Status *load_on_callers_gpu(Device *device, Call *call) {
+  void *stream;
+  TRY(call_stream(call, &stream));
+  TRY(CUDA_SETUP(cuStreamGetCtx, stream, &device->context));
+  return load_in_context(device);
+}
+
+Status *device_open(const Plan *plan, bool is_resident, Device **result) {
+  Device *device = *result = malloc(sizeof *device);
+  if (!device) return out_of_memory();
+  *device = (Device){.plan = plan, .is_resident = is_resident, .poisons = os_setting("KILN_CUDA_POISON")};
+  const char *level = os_setting("KILN_CUDA_LEVEL");
+  snprintf(device->level, sizeof device->level, "%s", level ? level : "");
+  lanes_retain();
+  return is_resident ? NULL : load_on_chosen_gpu(device);
+}
+
+Status *device_plan(Device *device, Call *call, const Plan **plan) {
+  os_lock(&device->lock);
+  Status *status = device->functions ? NULL : load_on_callers_gpu(device, call);
+  if (!status) *plan = plan_in(device->target, device->plan);
+  os_unlock(&device->lock);
+  return status;
 }
 
 void device_close(Device *device) {
   if (!device) return;
   if (device->context && !driver.cuCtxPushCurrent_v2(device->context)) {
+    if (device->is_resident) driver.cuCtxSynchronize(); /* the caller need not have waited for its last call */
     free_graph_caches(device);
-    if (device->weights) driver.cuMemFree_v2(device->weights);
+    free_captured(device);
+    if (device->weights) weights_release(device->weights);
     if (device->module) driver.cuModuleUnload(device->module);
     leave(NULL);
   }
   lanes_release();
+  free(device->functions);
   free(device);
-}
-
-/* Tries the GPU while the library is registered, as only there does ONNX Runtime pass on the kind of a failure. */
-Status *device_check(void) {
-  TRY(driver_load());
-  Device *device;
-  Status *status = device_open(&(Plan){0}, &device);
-  device_close(device);
-  return status;
 }
 
 void device_release(Frame *frame) {
@@ -71,82 +98,37 @@ void device_release(Frame *frame) {
   free(space);
 }
 
-static Status *upload_weights(Frame *frame) {
-  int last = frame->plan->input_count - 1;
-  size_t size = frame->sizes[frame->plan->inputs[last].bytes];
-  DeviceAddress weights;
-  TRY(CUDA(cuMemAlloc_v2, &weights, size));
-  Status *status = CUDA(cuMemcpyHtoDAsync_v2, weights, frame->inputs[last], size, frame->workspace->lane->stream);
-  if (!status) status = CUDA(cuStreamSynchronize, frame->workspace->lane->stream);
-  if (status) driver.cuMemFree_v2(weights);
-  else frame->device->weights = weights;
-  return status;
-}
-
-/* False on overflow. */
-static bool lay_out(Frame *frame) {
-  const Plan *plan = frame->plan;
-  Workspace *space = frame->workspace;
-  int64_t end = 0;
-  bool fits = true;
-  for (int i = 0; i < plan->input_count - 1; i++) {
-    space->port_offsets[i] = end;
-    fits &= grow_aligned(&end, frame->sizes[plan->inputs[i].bytes], ALIGNMENT);
-  }
-  space->flags_offset = end;
-  fits &= grow_aligned(&end, sizeof(int32_t), ALIGNMENT);
-  for (int i = 0; i < plan->output_count; i++) {
-    space->port_offsets[plan->input_count + i] = end;
-    fits &= grow_aligned(&end, frame->sizes[plan->outputs[i].bytes], ALIGNMENT);
-  }
-  space->arena_offset = end;
-  for (int s = 0; s < plan->step_count; s++) fits &= frame->sizes[plan->steps[s].tasks] <= INT32_MAX;
-  return fits && !__builtin_add_overflow(end, frame->arena_size, &space->size);
-}
-
 Status *device_prepare(Frame *frame) {
-  int ports = frame->plan->input_count + frame->plan->output_count;
+  const Plan *plan = frame->plan;
+  int ports = plan->input_count + plan->output_count;
   if (!frame->workspace && !(frame->workspace = calloc(1, sizeof(Workspace) + ports * sizeof(int64_t))))
     return out_of_memory();
-  return lay_out(frame) ? NULL : fail(FAILED, NOT_ENOUGH_MEMORY);
-}
-
-static Status *place_in_lane(Frame *frame) {
-  const Plan *plan = frame->plan;
-  Workspace *space = frame->workspace;
-  os_lock(&frame->device->lock);
-  Status *status = frame->device->weights ? NULL : upload_weights(frame);
-  os_unlock(&frame->device->lock);
-  TRY(status);
-
-  TRY(lane_reserve(space->lane, space->size));
-  TRY(reserve_staging(space));
-  DeviceAddress memory = space->lane->memory;
-  void *ports[plan->input_count + plan->output_count];
-  for (int i = 0; i < plan->input_count + plan->output_count; i++) ports[i] = (void *)(memory + space->port_offsets[i]);
-  ports[plan->input_count - 1] = (void *)frame->device->weights;
-  frame_resolve(frame, ports, ports + plan->input_count, memory + space->arena_offset);
+  for (int s = 0; s < plan->step_count; s++)
+    if (frame->sizes[plan->steps[s].tasks] > INT32_MAX) return fail(FAILED, NOT_ENOUGH_MEMORY);
   return NULL;
 }
 
-/* Every input is read before any output is written, so the caller's tensors may overlap in any way. */
-static Status *run(Frame *frame, Call *call, int32_t *faults) {
-  const Lane *lane = frame->workspace->lane;
-  TRY(place_in_lane(frame));
-  if (frame->device->poisons) TRY(CUDA(cuMemsetD8Async, lane->memory, 0xff, lane->memory_size, lane->stream));
-  TRY(upload_inputs(frame, call));
-  TRY(copy_caches_in_place(frame));
-  TRY(frame->step_times ? launch_timed(frame) : launch_or_replay(frame));
-  return download_outputs(frame, call, faults);
+Status *device_run(Frame *frame, Call *call, int32_t *faults) {
+  TRY(CUDA(cuCtxPushCurrent_v2, frame->device->context));
+  return leave((frame->device->is_resident ? run_resident : run_staged)(frame, call, faults));
 }
 
-Status *device_run(Frame *frame, Call *call, int32_t *faults) {
-  Workspace *space = frame->workspace;
-  TRY(CUDA(cuCtxPushCurrent_v2, frame->device->context));
-  Status *status = lane_take(frame->device->context, &space->lane);
-  if (status) return leave(status);
-  status = run(frame, call, faults);
-  if (status) driver.cuStreamSynchronize(space->lane->stream); /* copies may still be using pinned memory */
-  lane_give_back(space->lane);
-  return leave(status);
+Status *poison(const Frame *frame, DeviceAddress start, int64_t size) {
+  return frame->device->poisons && size ? CUDA(cuMemsetD8Async, start, 0xff, size, frame->workspace->stream) : NULL;
+}
+
+Status *copy_on_device(const Frame *frame, DeviceAddress to, DeviceAddress from, int64_t size) {
+  return size ? CUDA(cuMemcpyDtoDAsync_v2, to, from, size, frame->workspace->stream) : NULL;
+}
+
+/* Where the two have separate places in the working memory, the output must start as the whole of the input. */
+Status *copy_caches_in_place(const Frame *frame) {
+  const Plan *plan = frame->plan;
+  const Workspace *space = frame->workspace;
+  for (const Run *run = plan->runs; run < plan->runs + plan->run_count; run++) {
+    if (frame->sizes[run->iterations] <= 0 || !is_in_place(frame, run)) continue;
+    int64_t past = space->port_offsets[run->input], present = space->port_offsets[plan->input_count + run->output];
+    if (present) TRY(copy_on_device(frame, space->memory + present, space->memory + past, input_bytes(frame, run->input)));
+  }
+  return NULL;
 }

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#define UNUSABLE "the GPU cannot be used: "
+#define UNUSABLE "the GPU cannot be used: " /* by these words, a compile knows to blame no kernel */
 
 enum { HOPPER = 9 };
 
@@ -24,7 +24,7 @@ Status *driver_setup_status(int result, const char *function) {
   if (!result) return NULL;
   int version = 0;
   driver.cuDriverGetVersion(&version);
-  return fail(UNUSABLE_DEVICE,
+  return fail(FAILED,
               UNUSABLE "CUDA's %s failed: %s (%d). The driver is for CUDA %d.%d, and the kernels are for %s. "
                        "Check that the GPU is free, and that the driver is as new as the nvcc that built them.",
               function, cause_of(result), result, version / 1000, version % 1000 / 10, kiln_library.targets->name);
@@ -37,13 +37,14 @@ Status *driver_load(void) {
                         "Install the driver, or compile the model for a CPU target.", os_cuda_driver);
 #define LOAD(name, ...)                           \
   if (!(driver.name = os_symbol(library, #name))) \
-    return fail(UNUSABLE_DEVICE, UNUSABLE "the NVIDIA driver is too old, as it has no " #name ". Upgrade it.");
+    return fail(FAILED, UNUSABLE "the NVIDIA driver is too old, as it has no " #name ". Upgrade it.");
   DRIVER_FUNCTIONS(LOAD)
-  driver.cuGraphAddDependencies_v2 = os_symbol(library, "cuGraphAddDependencies_v2");
+#define LOAD_IF_THERE(name, ...) driver.name = os_symbol(library, #name);
+  NEWER_DRIVER_FUNCTIONS(LOAD_IF_THERE)
   int result = driver.cuInit(0);
   if (result == NOT_INITIALIZED)
-    return fail(UNUSABLE_DEVICE, UNUSABLE "CUDA does not start (cuInit gave error 3). That happens in a fork of a process that "
-                                          "has started CUDA, as importing TVM beside PyTorch does. Fork earlier, or spawn.");
+    return fail(FAILED, UNUSABLE "CUDA does not start (cuInit gave error 3). That happens in a fork of a process that "
+                                 "has started CUDA, as importing TVM beside PyTorch does. Fork earlier, or spawn.");
   return driver_setup_status(result, "cuInit");
 }
 
@@ -61,6 +62,6 @@ Status *driver_choose_device(int *device) {
   int count;
   TRY(CUDA_SETUP(cuDeviceGetCount, &count));
   if (*rest || number < 0 || number >= count)
-    return fail(UNUSABLE_DEVICE, UNUSABLE "KILN_CUDA_DEVICE must be a number below %d, the count of this host's GPUs.", count);
+    return fail(FAILED, UNUSABLE "KILN_CUDA_DEVICE must be a number below %d, the count of this host's GPUs.", count);
   return CUDA_SETUP(cuDeviceGet, device, number);
 }

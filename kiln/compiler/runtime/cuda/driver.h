@@ -15,6 +15,5 @@ Status *driver_choose_device(int *device);
 Status *driver_features(int device, unsigned *features);
 
 #define CUDA(function, ...) driver_status(driver.function(__VA_ARGS__), #function)
-/* For calls whose failure is the fault of the driver or the GPU, whichever kernels the artifact has. Never in a
- * run: ONNX Runtime's Python package answers an unusable device there by dropping the session's providers. */
+/* For calls whose failure is the fault of the driver or the GPU, whichever kernels the artifact has. */
 #define CUDA_SETUP(function, ...) driver_setup_status(driver.function(__VA_ARGS__), #function)

@@ -1,54 +1,43 @@
-/* Keeps a CUDA graph for each of the most recently used shapes.
+/* Chooses the graph that a call replays, if any. Building one costs more than launching, so it waits for a second call.
  *
- * Building a graph costs more than launching its kernels, so a shape gets one only at its second call. */
+ * Each recent shape has a graph, which then needs few updates. A new shape, as every step of a decoder is, takes
+ * the one that is kept for its sequence of steps. Keys are hashes; a graph itself checks that it fits. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "workspace.h"
 
-/* A recent kind of call. Its key is the inputs' shapes, and for each output whether it is bound in place. */
+enum { MOST_SHAPES = 32, MOST_SEQUENCES = 4 };
+
 typedef struct {
-  int64_t *key, last_call; /* 0 if the entry is free */
-  void *graph;
+  uint64_t key;
+  int64_t last_call; /* 0 if the entry is free */
+  Replay *replay;
 } Recent;
 
-/* A graph holds addresses, so it serves one generation of one lane's memory. Who has the lane has the cache. */
+/* A graph does not run beside itself, so each lane has its own. Who has the lane has the cache. */
 struct GraphCache {
   GraphCache *next;
   const Lane *lane;
-  int64_t generation, calls;
-  Recent recent[MOST_SHAPES];
-  int64_t keys[];
+  int64_t calls;
+  Recent shapes[MOST_SHAPES], sequences[MOST_SEQUENCES];
 };
-
-static void drop_graph(Recent *entry) {
-  if (entry->graph) driver.cuGraphExecDestroy(entry->graph);
-  entry->graph = NULL;
-}
-
-static void drop_graphs(GraphCache *cache) {
-  for (int i = 0; i < MOST_SHAPES; i++) drop_graph(&cache->recent[i]);
-}
 
 void free_graph_caches(Device *device) {
   for (GraphCache *cache; (cache = device->graph_caches); free(cache)) {
-    drop_graphs(cache);
+    for (int i = 0; i < MOST_SHAPES; i++) replay_free(cache->shapes[i].replay);
+    for (int i = 0; i < MOST_SEQUENCES; i++) replay_free(cache->sequences[i].replay);
     device->graph_caches = cache->next;
   }
 }
-
-static int graph_key_length(const Plan *plan) { return shape_length(plan, plan->input_count) + plan->output_count; }
 
 /* Null if there is no memory for one. */
 static GraphCache *cache_of_lane(const Frame *frame) {
   Device *device = frame->device;
   const Lane *lane = frame->workspace->lane;
-  int length = graph_key_length(frame->plan);
   os_lock(&device->lock);
   GraphCache *cache = device->graph_caches;
   while (cache && cache->lane != lane) cache = cache->next;
-  if (!cache && (cache = calloc(1, sizeof *cache + MOST_SHAPES * length * sizeof(int64_t)))) {
-    for (int i = 0; i < MOST_SHAPES; i++) cache->recent[i].key = cache->keys + i * length;
+  if (!cache && (cache = calloc(1, sizeof *cache))) {
     cache->lane = lane;
     cache->next = device->graph_caches;
     device->graph_caches = cache;
@@ -57,43 +46,47 @@ static GraphCache *cache_of_lane(const Frame *frame) {
   return cache;
 }
 
-/* The entry of this kind of call, or null if it is new. It then replaces the least recently used. */
-static Recent *recall(GraphCache *cache, const Frame *frame) {
+static uint64_t mix(uint64_t hash, uint64_t value) { return (hash + value + 1) * 0x9e3779b97f4a7c15; }
+
+static uint64_t shape_key(const Frame *frame) {
   const Plan *plan = frame->plan;
-  int64_t key[graph_key_length(plan)], shapes = shape_length(plan, plan->input_count);
-  memset(key, 0, sizeof key);
-  memcpy(key, frame->shapes, shapes * sizeof *key);
+  uint64_t key = 0;
+  for (int i = shape_length(plan, plan->input_count); i--;) key = mix(key, frame->shapes[i]);
   for (const Run *run = plan->runs; run < plan->runs + plan->run_count; run++)
-    if (is_in_place(frame, run)) key[shapes + run->output] = 1;
-  Recent *oldest = cache->recent;
-  for (Recent *entry = cache->recent; entry < cache->recent + MOST_SHAPES; entry++) {
-    if (entry->last_call && !memcmp(entry->key, key, sizeof key)) return entry->last_call = ++cache->calls, entry;
-    if (entry->last_call < oldest->last_call) oldest = entry;
-  }
-  drop_graph(oldest);
-  memcpy(oldest->key, key, sizeof key);
-  oldest->last_call = ++cache->calls;
-  return NULL;
+    if (is_in_place(frame, run)) key = mix(key, run->output);
+  return key;
 }
 
-/* A graph takes memory for each node, and a loop's iterations have no bound. */
-static bool suits_a_graph(const Frame *frame) {
+/* False if the call does not suit a graph. That takes memory for each node, and a loop's iterations have no bound. */
+static bool sequence_key(const Frame *frame, uint64_t *key) {
   int count = 0;
-  for (Launch launch = {frame}; count <= MOST_GRAPH_NODES && next_launch(&launch);) count++;
+  *key = 0;
+  for (Launch launch = {frame}; count <= MOST_GRAPH_NODES && next_launch(&launch); count++) *key = mix(*key, launch.step);
   return 0 < count && count <= MOST_GRAPH_NODES;
+}
+
+/* The entry with this key, or null if it is new. It then replaces the least recently used. */
+static Recent *recall(Recent *entries, int count, uint64_t key, int64_t call) {
+  Recent *oldest = entries;
+  for (Recent *entry = entries; entry < entries + count; entry++) {
+    if (entry->last_call && entry->key == key) return entry->last_call = call, entry;
+    if (entry->last_call < oldest->last_call) oldest = entry;
+  }
+  replay_free(oldest->replay);
+  *oldest = (Recent){key, call};
+  return NULL;
 }
 
 Status *launch_or_replay(Frame *frame) {
   GraphCache *cache = cache_of_lane(frame);
   if (!cache) return out_of_memory();
-  if (cache->generation != cache->lane->generation) drop_graphs(cache);
-  cache->generation = cache->lane->generation;
-  Recent *entry = recall(cache, frame);
-  if (entry && !entry->graph && suits_a_graph(frame)) {
-    Chain chain = {0};
-    for (Launch launch = {frame}; next_launch(&launch);) chain_add_launch(&chain, &launch);
-    entry->graph = chain_finish(&chain);
-    if (chain.result != OUT_OF_DEVICE_MEMORY) TRY(driver_status(chain.result, chain.function));
+  Recent *entry = recall(cache->shapes, MOST_SHAPES, shape_key(frame), ++cache->calls);
+  if (!entry || !entry->replay) {
+    uint64_t key;
+    if (!sequence_key(frame, &key)) return launch_all(frame, false);
+    if (!entry) entry = recall(cache->sequences, MOST_SEQUENCES, key, cache->calls);
+    if (entry && !entry->replay) TRY(replay_new(frame, &entry->replay));
   }
-  return entry && entry->graph ? CUDA(cuGraphLaunch, entry->graph, cache->lane->stream) : launch_all(frame);
+  bool replays = entry && entry->replay && replay_fits(entry->replay, frame);
+  return replays ? replay_launch(entry->replay, frame) : launch_all(frame, false);
 }

@@ -21,13 +21,12 @@ bool next_launch(Launch *at) {
   return false;
 }
 
-static int argument_count(const Launch *launch) { return 1 + launch->frame->plan->steps[launch->step].operand_count; }
+int argument_count(const Launch *launch) { return 1 + launch->frame->plan->steps[launch->step].operand_count; }
 
-/* `values` and `arguments` each take argument_count items. The driver copies them. */
-static KernelNode describe(const Launch *launch, int64_t *values, void **arguments) {
+KernelNode describe_launch(const Launch *launch, int64_t *values, void **arguments) {
   const Frame *frame = launch->frame;
   const Step *step = &frame->plan->steps[launch->step];
-  values[0] = frame->workspace->lane->memory + frame->workspace->flags_offset;
+  values[0] = frame->workspace->flags;
   frame_arguments(frame, step, launch->iteration, values + 1);
   for (int i = 0; i < argument_count(launch); i++) arguments[i] = &values[i];
   return (KernelNode){.function = frame->device->functions[launch->step],
@@ -37,14 +36,25 @@ static KernelNode describe(const Launch *launch, int64_t *values, void **argumen
                       .arguments = arguments};
 }
 
-Status *launch_all(const Frame *frame) {
-  for (Launch launch = {frame}; next_launch(&launch);) {
-    int64_t values[argument_count(&launch)];
-    void *arguments[argument_count(&launch)];
-    KernelNode node = describe(&launch, values, arguments);
-    TRY(CUDA(cuLaunchKernel, node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes,
-             frame->workspace->lane->stream, arguments, NULL));
-  }
+static bool can_overlap(const Frame *frame) {
+  return frame->device->target->overlaps_launches && driver.cuGraphAddDependencies_v2;
+}
+
+static Status *launch_one(const Launch *launch, bool overlaps) {
+  int64_t values[argument_count(launch)];
+  void *arguments[argument_count(launch)], *stream = launch->frame->workspace->stream;
+  KernelNode node = describe_launch(launch, values, arguments);
+  if (!overlaps)
+    return CUDA(cuLaunchKernel, node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes, stream, arguments, NULL);
+  LaunchAttribute early = {.name = PROGRAMMATIC_LAUNCH, .value = 1};
+  LaunchConfig config = {{node.grid[0], 1, 1}, {node.block[0], 1, 1}, node.shared_bytes, stream, &early, 1};
+  return CUDA(cuLaunchKernelEx, &config, node.function, arguments, NULL);
+}
+
+Status *launch_all(const Frame *frame, bool is_captured) {
+  bool overlaps = false;
+  for (Launch launch = {frame}; next_launch(&launch); overlaps = is_captured && can_overlap(frame))
+    TRY(launch_one(&launch, overlaps));
   return NULL;
 }
 
@@ -58,8 +68,8 @@ static void begin(Chain *chain) {
 void chain_add_launch(Chain *chain, const Launch *launch) {
   int64_t values[argument_count(launch)];
   void *arguments[argument_count(launch)], *before = chain->last;
-  KernelNode node = describe(launch, values, arguments);
-  bool overlaps = chain->ends_in_kernel && launch->frame->device->target->overlaps_launches && driver.cuGraphAddDependencies_v2;
+  KernelNode node = describe_launch(launch, values, arguments);
+  bool overlaps = chain->ends_in_kernel && can_overlap(launch->frame);
   bool follows = before && !overlaps;
   begin(chain);
   EXTEND(chain, cuGraphAddKernelNode_v2, &chain->last, chain->graph, follows ? &before : NULL, follows, &node);
@@ -75,10 +85,14 @@ void chain_add_event(Chain *chain, void *event) {
   chain->ends_in_kernel = false;
 }
 
-void *chain_finish(Chain *chain) {
+void chain_finish(Chain *chain) {
   void *executable = NULL;
   begin(chain);
   EXTEND(chain, cuGraphInstantiateWithFlags, &executable, chain->graph, 0);
+  if (!chain->result) chain->executable = executable;
+}
+
+void chain_free(Chain *chain) {
+  if (chain->executable) driver.cuGraphExecDestroy(chain->executable);
   if (chain->graph) driver.cuGraphDestroy(chain->graph);
-  return chain->result ? NULL : executable;
 }

@@ -20,11 +20,11 @@ static Status *run_between_events(Workspace *space, const Launch *launches, int 
   Chain chain = {0};
   chain_add_event(&chain, space->events[0]);
   for (int i = 0; i < count; i++) chain_add_launch(&chain, &launches[i]), chain_add_event(&chain, space->events[i + 1]);
-  void *graph = chain_finish(&chain);
-  TRY(driver_status(chain.result, chain.function));
-  Status *status = CUDA(cuGraphLaunch, graph, space->lane->stream);
-  if (!status) status = CUDA(cuStreamSynchronize, space->lane->stream);
-  driver.cuGraphExecDestroy(graph);
+  chain_finish(&chain);
+  Status *status = driver_status(chain.result, chain.function);
+  if (!status) status = CUDA(cuGraphLaunch, chain.executable, space->stream);
+  if (!status) status = CUDA(cuStreamSynchronize, space->stream);
+  chain_free(&chain);
   return status;
 }
 

@@ -74,31 +74,16 @@ Status *upload_inputs(Frame *frame, Call *call) {
   Workspace *space = frame->workspace;
   for (int64_t start = 0; start < upload_end(space); start += CHUNK) {
     Chunk chunk = chunk_at(frame, true, start);
-    if (start && chunk.staged == space->lane->staging) TRY(CUDA(cuStreamSynchronize, space->lane->stream)); /* the ring is full */
+    if (start && chunk.staged == space->lane->staging) TRY(CUDA(cuStreamSynchronize, space->stream)); /* the ring is full */
     TRY(copy_chunk(&chunk, call));
     if (chunk.end == upload_end(space)) memset(chunk.staged + (space->flags_offset - start), 0, sizeof(int32_t));
-    TRY(CUDA(cuMemcpyHtoDAsync_v2, space->lane->memory + start, chunk.staged, chunk.end - start, space->lane->stream));
-  }
-  return NULL;
-}
-
-/* On the device the two have separate memory, so the output must start as the whole of the input. */
-Status *copy_caches_in_place(const Frame *frame) {
-  const Plan *plan = frame->plan;
-  const Workspace *space = frame->workspace;
-  for (const Run *run = plan->runs; run < plan->runs + plan->run_count; run++) {
-    if (frame->sizes[run->iterations] <= 0 || !is_in_place(frame, run)) continue;
-    int64_t size = input_bytes(frame, run->input);
-    DeviceAddress past = space->lane->memory + space->port_offsets[run->input];
-    DeviceAddress present = space->lane->memory + space->port_offsets[plan->input_count + run->output];
-    if (size) TRY(CUDA(cuMemcpyDtoDAsync_v2, present, past, size, space->lane->stream));
+    TRY(CUDA(cuMemcpyHtoDAsync_v2, space->memory + start, chunk.staged, chunk.end - start, space->stream));
   }
   return NULL;
 }
 
 static Status *fetch(const Workspace *space, Chunk chunk) {
-  const Lane *lane = space->lane;
-  return CUDA(cuMemcpyDtoHAsync_v2, chunk.staged, lane->memory + chunk.start, chunk.end - chunk.start, lane->stream);
+  return CUDA(cuMemcpyDtoHAsync_v2, chunk.staged, space->memory + chunk.start, chunk.end - chunk.start, space->stream);
 }
 
 Status *download_outputs(Frame *frame, Call *call, int32_t *faults) {
@@ -106,7 +91,7 @@ Status *download_outputs(Frame *frame, Call *call, int32_t *faults) {
   TRY(fetch(space, chunk_at(frame, false, space->flags_offset)));
   for (int64_t start = space->flags_offset; start < space->arena_offset; start += CHUNK) {
     Chunk chunk = chunk_at(frame, false, start);
-    TRY(CUDA(cuStreamSynchronize, space->lane->stream));
+    TRY(CUDA(cuStreamSynchronize, space->stream));
     if (chunk.end < space->arena_offset) TRY(fetch(space, chunk_at(frame, false, chunk.end)));
     if (start == space->flags_offset) memcpy(faults, chunk.staged, sizeof *faults);
     TRY(copy_chunk(&chunk, call));

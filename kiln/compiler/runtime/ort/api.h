@@ -3,8 +3,8 @@
 #pragma once
 #include "core/caller.h"
 
-enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2, ORT_EP_FAIL = 11, ORT_INT64 = 7, ORT_OPTIONAL = 1 };
-enum { ORT_ARENA_ALLOCATOR = 1, ORT_DEFAULT_MEMORY = 0 };
+enum { ORT_API_VERSION = 17, ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2, ORT_INT64 = 7, ORT_OPTIONAL = 1 };
+enum { ORT_ARENA_ALLOCATOR = 1, ORT_DEFAULT_MEMORY = 0, ORT_HOST_INPUT_MEMORY = -2 };
 extern void *const *ort_api;
 extern void *ort_cpu_memory; /* names the CPU's allocator to a session */
 
@@ -30,5 +30,6 @@ extern void *ort_cpu_memory; /* names the CPU's allocator to a session */
 #define ort_release_info ORT_RELEASE(99)
 #define ort_release_domain ORT_RELEASE(101)
 #define ort_release_allocator ORT_RELEASE(132)
+#define ort_stream ORT_FUNCTION(193, void *, void **)
 #define ort_allocator ORT_FUNCTION(253, void *, const void *, Allocator **)
 #define ort_parallel_for ORT_FUNCTION(274, void *, void (*)(void *, size_t), size_t, size_t, void *)

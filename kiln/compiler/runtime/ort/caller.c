@@ -7,7 +7,7 @@
 #include "api.h"
 
 Status *fail(Failure kind, const char *format, ...) {
-  static const int codes[] = {[FAILED] = ORT_FAIL, [BAD_INPUT] = ORT_INVALID_ARGUMENT, [UNUSABLE_DEVICE] = ORT_EP_FAIL};
+  static const int codes[] = {[FAILED] = ORT_FAIL, [BAD_INPUT] = ORT_INVALID_ARGUMENT};
   char message[2048] = "Kiln: ";
   va_list values;
   va_start(values, format);
@@ -47,6 +47,8 @@ Status *call_output(Call *call, int output, int rank, const int64_t *shape, void
   TRY(ort_output(call, output, shape, rank, &value));
   return ort_tensor_data(value, data);
 }
+
+Status *call_stream(Call *call, void **stream) { return ort_stream(call, stream); }
 
 Status *call_in_parallel(Call *call, void (*body)(void *, size_t), size_t count, void *data) {
   return ort_parallel_for(call, body, count, 0, data);

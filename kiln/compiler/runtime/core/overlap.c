@@ -2,17 +2,22 @@
  *
  * A caller may bind an output over any part of an input, as streaming code does with a state and its successor.
  * Kernels then read a copy of that input. A cache in place needs none, unless more than its own update reads it. */
-#include "workspace.h"
+#include "frame.h"
 
 static bool overlap(const Frame *frame, int input, int output) {
   uintptr_t read = (uintptr_t)frame->inputs[input], written = (uintptr_t)frame->outputs[output];
   return read < written + output_bytes(frame, output) && written < read + input_bytes(frame, input);
 }
 
-static bool has_overlap(const Frame *frame) {
+bool lies_over_an_input(const Frame *frame, int output) {
   for (int input = 0; input < frame->plan->input_count - 1; input++)
-    for (int output = 0; output < frame->plan->output_count; output++)
-      if (overlap(frame, input, output)) return true;
+    if (overlap(frame, input, output)) return true;
+  return false;
+}
+
+static bool has_overlap(const Frame *frame) {
+  for (int output = 0; output < frame->plan->output_count; output++)
+    if (lies_over_an_input(frame, output)) return true;
   return false;
 }
 
