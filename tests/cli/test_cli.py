@@ -261,7 +261,7 @@ def test_a_failed_compile_names_the_cause_and_leaves_nothing(kiln, service, tmp_
 
 def test_the_original_is_never_overwritten(kiln, model, tmp_path):
     content = model.rename(tmp_path / "model.onnx").read_bytes()
-    assert "use another folder" in kiln("compile", "model.onnx", "-o", ".", status=1).stderr
+    assert "is an input of this compile" in kiln("compile", "model.onnx", "-o", ".", status=1).stderr
     assert (tmp_path / "model.onnx").read_bytes() == content
 
 
