@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from benchmarks import baselines, generated
+from benchmarks import baselines, generated, padding
 from benchmarks.chart import speedup_chart
 from benchmarks.footprint import measure_footprint
 from benchmarks.measure import (
@@ -45,11 +45,11 @@ class Benchmark:
     ratios: defaultdict[str, dict[str, dict[str, float]]] = field(default_factory=lambda: defaultdict(dict))
 
     def compile(
-        self, path: Path, hints: Mapping[str, object], name: str, samples: Sequence[Path] = ()
+        self, path: Path, hints: Mapping[str, object], name: str, samples: Sequence[Path] = (), **more: object
     ) -> Compiled:
         options = {"keep": "all", "threads": self.threads, "cache": False, "tune_seconds": self.settings.tune}
         return compile_over_http(
-            self.client, path, hints, options, self.folder / name, self.settings.target, samples
+            self.client, path, hints, {**options, **more}, self.folder / name, self.settings.target, samples
         )
 
     def session(self, name: str) -> onnxruntime.InferenceSession:
@@ -63,6 +63,7 @@ class Benchmark:
         expected = theirs.run(None, feeds)
         error = relative_error(ours.run(None, feeds), expected)
         cells = self.result(name, compiled, error, allowed_error(model, feeds, expected))
+        feeds = model.timed_inputs(**sizes)
         cells |= self.race(name, path, feeds, ours, theirs, "real fp32" * model.counts_in_mean)
         if self.settings.ranged:
             self.compile(path, model.ranged_hints, f"{name}-ranged")
@@ -78,6 +79,17 @@ class Benchmark:
             cells["with new weights"] = (
                 f"{again.seconds:.1f} ({counts.reused} kernels reused, {counts.built} built)"
             )
+        return cells
+
+    def padded_row(self, model: ZooModel) -> dict[str, str]:
+        def compiled(
+            path: Path, hints: Mapping[str, object], name: str, options: Mapping[str, object]
+        ) -> onnxruntime.InferenceSession:
+            self.compile(path, hints, name, (), **options)
+            return self.session(name)
+
+        cells, is_right = padding.padded_row(model, compiled, self.threads, self.settings.pairs)
+        self.passed &= is_right
         return cells
 
     def published_row(self, model: PublishedModel) -> dict[str, str]:
@@ -151,6 +163,8 @@ class Benchmark:
         print_table(
             self.published_row(each) for each in self.settings.models if isinstance(each, PublishedModel)
         )
+        print()
+        print_table(self.padded_row(each) for each in self.settings.models if each.name in padding.ENCODERS)
         for group, models in self.ratios.items():
             by_baseline: defaultdict[str, list[float]] = defaultdict(list)
             for title, ratio in (pair for ratios in models.values() for pair in ratios.items()):

@@ -33,7 +33,7 @@ def rows(
         core_count(),
         isinstance(model.signature, Images),
     )
-    path, feeds = model.build(), model.inputs(**sizes)
+    path, feeds = model.build(), model.timed_inputs(**sizes)
     samples = [
         model.inputs(seed=seed, **sizes) for seed in range(1, SAMPLES + 1)
     ]  # Seed 0 is what is measured.

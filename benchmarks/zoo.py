@@ -134,6 +134,11 @@ class ZooModel:
         """Seeded inputs at the usual shape, or with `batch_size` or `sequence_length` changed."""
         return self.signature.generate(np.random.default_rng(seed), **{**self.signature.usual, **sizes})
 
+    def timed_inputs(self, **sizes: int) -> Feeds:
+        """Without padding, which Kiln would skip and its rivals would not."""
+        feeds = self.inputs(**sizes)
+        return {name: np.ones_like(x) if name == "attention_mask" else x for name, x in feeds.items()}
+
     def build(self, cache_dir: Path = CACHE_DIR) -> Path:
         """Return the ONNX file, fetching or exporting it on first use."""
         path = cache_dir / f"{self.name}.onnx"

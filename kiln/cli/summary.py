@@ -53,6 +53,10 @@ def summary_rows(report: Report) -> Iterator[Row]:
             yield "Speed-up", f"{usual.speedup:.2f}x ONNX Runtime ({times}, on {threads})"
     else:
         yield "Speed-up", "not timed" if summary.speedup is None else "none, as nothing was compiled"
+    if summary.speedup_padded is not None:
+        gain = report.padding and report.padding.gain_if_zeroed
+        advice = f"; --padded-outputs zero would be about {gain:.1f} times faster again" if gain else ""
+        yield "Padded", f"{summary.speedup_padded:.2f}x with 60% padding{advice}"
     for each in report.throughput:
         rates = f"{each.original_tokens_per_second:,.0f} before, {each.compiled_tokens_per_second:,.0f} after"
         yield (

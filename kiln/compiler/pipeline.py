@@ -10,7 +10,7 @@ from kiln.base.errors import InvalidTargetError
 from kiln.compiler import check
 from kiln.compiler.check import Checker, Tolerance
 from kiln.compiler.frontend import partition
-from kiln.compiler.frontend.analysis.loading import load_model
+from kiln.compiler.frontend.analysis.loading import load_model, reload_zeroed
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition.work import has_byte_products
@@ -23,6 +23,7 @@ from kiln.compiler.output.vectors import write_vectors
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
 from kiln.compiler.search.evaluation import Result, evaluator_for
+from kiln.compiler.search.padding import with_padding_mask
 from kiln.compiler.search.repair import with_reproducers
 from kiln.compiler.search.rounds import Search
 from kiln.compiler.support import nvcc
@@ -61,6 +62,7 @@ def compile_model(
         scratch = Path(folder)
         with stage("load"):
             graph, given = load_model(model, request, samples, check.observe_types)
+            graph = with_padding_mask(graph, options, partial(reload_zeroed, graph, model, request, given))
             blocked = partition.blocklisted(graph, options)
             selection = precision.choose(
                 graph, options, blocked, has_samples=bool(given), device=request.device

@@ -130,6 +130,11 @@ class Options(BaseModel):
     low_precision_io: bool = Field(
         default=False, description='With precision "fp16", float32 inputs and outputs become float16.'
     )
+    padded_outputs: Literal["exact", "zero"] = Field(
+        default="exact",
+        description='With "zero", an output that has a value for each token is 0 where the mask says '
+        "padding, and no work is done for those tokens.",
+    )
     outputs: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = Field(
         default=(), description="The tensors to output, inner ones included. The rest of the graph is pruned."
     )

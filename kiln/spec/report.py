@@ -27,6 +27,8 @@ class Summary(Record):
     """ONNX Runtime's time over the artifact's at the usual shape; null where the target could not run."""
     speedup_min: float | None = None
     """The same ratio at the worst shape timed."""
+    speedup_padded: float | None = None
+    """The same ratio at the usual shape with 60% padding, for a model with a padding mask."""
     raced_cpu_only: bool = False
     """True if a CUDA artifact's speed-ups are over ONNX Runtime on the CPU, for want of its CUDA provider."""
     compiled_share: float = 0.0
@@ -142,6 +144,19 @@ class Tensor(Record):
     """NumPy's name for its type, or string or unknown."""
     shape: tuple[int | str, ...] | None = None
     """Sizes, or expressions in the input dimensions; null where the rank is unknown."""
+
+
+class Padding(Record):
+    """The input that hides a batch's padding from attention."""
+
+    mask: str
+    """Its name."""
+    value: float
+    """What it holds at a padded position."""
+    zeroed_outputs: tuple[str, ...] = ()
+    """Those that the option `padded_outputs` has made 0 there."""
+    gain_if_zeroed: float | None = None
+    """How many times faster a batch with 60% padding would be with that option, estimated from arithmetic."""
 
 
 class Timing(Record):
@@ -330,6 +345,8 @@ class Report(Record):
     """What was not, and why."""
     repairs: tuple[Repair, ...] = ()
     """What was compiled, failed, and was given back or rebuilt."""
+    padding: Padding | None = None
+    """Null unless attention obeys a padding mask."""
     precision: Precision | None = None
     """Null for fp32."""
     fusions: tuple[Fusion, ...] = ()

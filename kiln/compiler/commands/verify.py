@@ -27,6 +27,7 @@ from kiln.compiler.check import Case, Checker, Outcome, Reference, Tolerance, ru
 from kiln.compiler.check.cases.inputs import Feeds
 from kiln.compiler.check.judge.compare import Difference, arrays_in
 from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS, Runner, Tensors, runs_of_each_case
+from kiln.compiler.frontend.graph.model import PaddingMask
 from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.load.samples import read_samples
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
@@ -247,10 +248,14 @@ def _compare_on_samples(
     if report.precision and report.precision.low_precision_io:
         options |= {"precision": report.precision.name, "low_precision_io": True}
     request = CompileRequest.parse(None, None, options)
-    graph = load_graph(baseline, request.shape_hints, request.options)
+    zeroed = None
+    if (padding := report.padding) and padding.zeroed_outputs:
+        ranks = {x.name: len(x.shape or ()) for x in report.outputs if x.name in padding.zeroed_outputs}
+        zeroed = PaddingMask(padding.mask, padding.value, None, ranks)
+    graph = load_graph(baseline, request.shape_hints, request.options, zeroed=zeroed)
     if [value.name for value in graph.outputs] != names:  # The compile chose its own.
         request = CompileRequest.parse(None, None, options | {"outputs": names})
-        graph = load_graph(baseline, request.shape_hints, request.options)
+        graph = load_graph(baseline, request.shape_hints, request.options, zeroed=zeroed)
     samples = read_samples(graph, paths)
     with tempfile.TemporaryDirectory(prefix="kiln-") as scratch:
         folder = Path(scratch, "original")
@@ -274,6 +279,8 @@ def _compare_on_samples(
 
 
 def _check_baseline(original: Runner, vectors: Sequence[Vector], report: Report) -> list[ReportWarning]:
+    if (padding := report.padding) and padding.zeroed_outputs:  # The baseline has no such zeros.
+        vectors = [each for each in vectors if padding.value not in each.feeds[padding.mask]]
     found = _replay([original], vectors)
     if isinstance(found, Failure):
         raise InvalidModelError(

@@ -13,6 +13,7 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Atom, Dim, Shape, Symbol
 from kiln.compiler.ir.expr import Expr, Load, Tensor
+from kiln.compiler.ir.padding import Padding
 from kiln.compiler.ir.program import axes_of, index_of
 from kiln.compiler.ir.stages import AttentionCore, Contraction, InOrder, Reduction, Stage, work
 
@@ -83,7 +84,8 @@ class Repetition:
     calls: tuple[Invocation, ...]
     iterations: Dim = 1
     copies: tuple[Tensor, Tensor] | None = None  # as in `Region`
-    is_general: bool = False  # It runs only where sizes that share a name differ. Such runs come last.
+    # It runs only on a padded batch, or where sizes that share a name differ. Such runs come last.
+    is_unusual: bool = False
 
     @property
     def buffers(self) -> tuple[Tensor, ...]:
@@ -99,6 +101,7 @@ class Schedule:
     outputs: tuple[Tensor, ...]
     constants: Mapping[Tensor, Callable[[], Array]]
     identities: Mapping[Tensor, Hashable]  # equal for equal constants, in any schedule
+    padding: Padding | None = None  # what its counted sizes count
 
     @property
     def calls(self) -> list[Invocation]:

@@ -19,6 +19,7 @@ from kiln.compiler.fusion.passes.inlining import choose_inlined
 from kiln.compiler.fusion.passes.low_rank import with_low_rank_terms
 from kiln.compiler.fusion.passes.strips import in_strips
 from kiln.compiler.fusion.passes.subnormals import without_subnormal_weights
+from kiln.compiler.fusion.passes.unread_rows import without_unread_rows
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape
@@ -99,6 +100,7 @@ class StagingRules:
 
 
 def stage_program(program: Program, tuning: Tuning, rules: StagingRules) -> Staged:
+    program = without_unread_rows(program, tuning)
     ops, outputs = _with_own_outputs(program)
     stager = _Stager(replace(tuning, usual={**tuning.usual, ITERATION: 0}), program.origins, rules)
     buffers = stager.buffers

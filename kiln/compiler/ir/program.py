@@ -56,6 +56,7 @@ class Compute:
     body: Expr
     reducer: Reducer | None = None
     extents: Shape = ()
+    is_view: bool = False  # It is never worth storing, although its index has a lookup.
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

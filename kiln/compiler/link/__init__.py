@@ -129,7 +129,7 @@ def build_library(
             (settings.debug_dir / f"{name}.tir").write_text(backend.prim_func(kernel, name).script())
 
     def kernels(schedule: Schedule) -> tuple[KernelInfo, ...]:
-        runs = (run for run in schedule.runs if not run.is_general)
+        runs = (run for run in schedule.runs if not run.is_unusual)
         calls = ((call, names[id(call.kernel)], run.iterations) for run in runs for call in run.calls)
         return tuple(
             KernelInfo(

@@ -12,6 +12,7 @@ from typing import Any
 from kiln.compiler.backends import cpu, cuda
 from kiln.compiler.backends.cpu import codegen as cpu_codegen
 from kiln.compiler.backends.cuda import codegen as cuda_codegen
+from kiln.compiler.backends.cuda.attention.native import suits_attention
 from kiln.compiler.backends.tir.builder import Tir
 from kiln.compiler.fusion.fused import Schedule
 from kiln.compiler.fusion.tuning import Tuning
@@ -28,6 +29,7 @@ class Backend:
     prim_func: Callable[[Any, str], Tir]
     # From kernels by name and a target, to the object file of each; "" names one that is always needed.
     objects: Callable[[Mapping[str, Any], Target], dict[str, Path]]
+    can_attend: Callable[..., bool] = lambda op, tuning: True  # in one kernel, whether or not that is faster
 
 
 def _cpu_objects(kernels: Mapping[str, Any], target: Target) -> dict[str, Path]:
@@ -53,5 +55,5 @@ def _cuda_objects(kernels: Mapping[str, Any], target: Target) -> dict[str, Path]
 def backend_for(target: Target) -> Backend:
     return {
         CPU: Backend(cpu.schedule_program, cpu_codegen.prim_func, _cpu_objects),
-        CUDA: Backend(cuda.schedule_program, cuda_codegen.prim_func, _cuda_objects),
+        CUDA: Backend(cuda.schedule_program, cuda_codegen.prim_func, _cuda_objects, suits_attention),
     }[target.device]

@@ -27,6 +27,11 @@ class _Sizes:
         self._numbers: dict[object, int] = {}
         for binding in plan.bindings:
             self._numbers[binding.symbol] = self._add("READ", binding.input, binding.axis)
+        if plan.padding:
+            _, padding = plan.padding
+            anchor = self(-1 if padding.anchor is None else padding.anchor)
+            self._numbers[padding.kept] = self._add("COUNT", 0, anchor)
+            self._numbers[padding.longest] = self._add("COUNT", 1, anchor)
 
     def _add(self, op: str, left: int, right: int) -> int:
         instruction = f"{{{op}, {left}, {right}}}"
@@ -67,6 +72,15 @@ def _port(port: Port, size: _Sizes) -> str:
     return f"{{{element}, {int(port.stays_on_host)}, {sizes}}}"
 
 
+def _padding(plan: Plan) -> str:
+    if plan.padding is None:
+        return "0"
+    mask, padding = plan.padding
+    return (
+        f"&(const Padding){{{mask}, {int(padding.live is not None)}, {padding.pad!r}, {padding.live or 0!r}}}"
+    )
+
+
 def _run(run: Repetition, plan: Plan, size: _Sizes) -> str:
     source, target = (plan.addresses[buffer].index for buffer in run.copies) if run.copies else (-1, -1)
     return f"{{{len(run.calls)}, {size(run.iterations)}, {source}, {target}}}"
@@ -90,7 +104,7 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
             "{ITERATION, 0}" if s == ITERATION else f"{{SIZE, {size.atom(s)}}}" for s in kernel.symbols
         ]
     fields = [
-        f'"{op_type}", {threads}, {int(plan.awaits_faults)}',
+        f'"{op_type}", {threads}, {int(plan.awaits_faults)}, {_padding(plan)}',
         _table("Port", (_port(port, size) for port in plan.inputs)),
         _table("Port", (_port(port, size) for port in plan.outputs)),
         _table("Range", (f"{{{b.symbol.low}, {b.symbol.high}, {b.symbol.step}}}" for b in plan.bindings)),

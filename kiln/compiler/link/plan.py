@@ -14,6 +14,7 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape, Symbol
 from kiln.compiler.ir.expr import Tensor
+from kiln.compiler.ir.padding import Padding
 from kiln.compiler.ir.program import Program, Requirement
 from kiln.compiler.link.faults import may_fault
 from kiln.compiler.link.weights import Layout, Weights
@@ -67,6 +68,7 @@ class Plan:
     runs: tuple[Repetition, ...] = ()
     addresses: Mapping[Tensor, Address] = field(default_factory=dict)  # of the runs' buffers
     awaits_faults: bool = False  # a kernel may report one after its launch has returned
+    padding: tuple[int, Padding] | None = None  # with the position of its mask among the inputs
 
 
 def guard_ports(guard: Guard) -> Plan:
@@ -81,7 +83,7 @@ def _weights_port(weights: Weights) -> Port:
 
 def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuning) -> Plan:
     used = dict.fromkeys(buffer for call in schedule.calls for buffer in call.buffers)
-    weights, offsets = layout
+    (weights, offsets), padding = layout, schedule.padding
     addresses = {buffer: Address(Space.WEIGHTS, offset) for buffer, offset in offsets.items()}
     addresses |= {buffer: Address(Space.INPUT, i) for i, buffer in enumerate(schedule.inputs)}
     addresses |= {buffer: Address(Space.OUTPUT, i) for i, buffer in enumerate(schedule.outputs)}
@@ -99,6 +101,7 @@ def make_plan(program: Program, schedule: Schedule, layout: Layout, tuning: Tuni
         runs=schedule.runs,
         addresses=addresses,
         weights=weights,
+        padding=(list(program.inputs).index(padding.mask), padding) if padding else None,
         awaits_faults=tuning.target.device.has_own_memory
         and any(may_fault(c.kernel) for c in schedule.calls),
     )

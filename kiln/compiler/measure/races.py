@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from kiln.compiler.check.cases.inputs import Case
+from kiln.compiler.check.cases.padding import PADDED
 from kiln.compiler.check.cases.sizes import PHASES
 from kiln.compiler.check.checker import Checker
 from kiln.compiler.check.original import variants
@@ -103,12 +104,13 @@ def _warmed(device: Device, run: Timed) -> Timed:
 
 
 def _timed_cases(reference: Reference) -> list[Case]:
-    """The first case of each shape and each choice of branches."""
+    """The first case of each shape and each choice of branches, and the padded one."""
     usual, *others = reference.answers
     by_shape: dict[object, Case] = {}
-    others.sort(key=lambda each: each.case.label not in PHASES)
+    others.sort(key=lambda each: each.case.label not in (*PHASES, PADDED))
     for answer in (usual, *(each for each in others if each.case.is_timed)):
-        by_shape.setdefault((*answer.case.dimensions.items(), *answer.entries), answer.case)
+        case = answer.case
+        by_shape.setdefault((*case.dimensions.items(), *answer.entries, case.label == PADDED), case)
     return list(by_shape.values())[:_MOST_TIMED_SHAPES]
 
 
@@ -158,7 +160,7 @@ def time_kernels(
     reference: Reference, directory: Path, stopwatch: Stopwatch
 ) -> Mapping[int, Sequence[float]]:
     """For each partition, the seconds of its kernel calls in the usual case."""
-    feeds, threads = reference.answers[0].case.feeds, reference.original.threads
+    feeds, threads = reference.unpadded_feeds, reference.original.threads
     with stopwatch.alone():
         times = attempt(
             lambda: step_seconds([directory], feeds, threads, _KERNEL_SECONDS, fewest_runs=2)[0],

@@ -8,7 +8,8 @@ import numpy as np
 from kiln.base.errors import quote
 from kiln.base.versions import package_version
 from kiln.compiler.check import Outcome, Reference
-from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.check.cases.padding import PADDED, REALISTIC_PADDING
+from kiln.compiler.frontend.graph.model import Graph, Node, PaddingMask, Value
 from kiln.compiler.frontend.ort.sessions import has_provider
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
@@ -70,6 +71,17 @@ def assemble_report(result: Result, stages: tuple[StageTime, ...]) -> Report:
         throughput=throughput(graph, result.timings),
         environment=environment_record(result.builder.threads, result.builder.target),
         stages=stages,
+        padding=_padding(graph.padding) if graph.padding else None,
+    )
+
+
+def _padding(mask: PaddingMask) -> report.Padding:
+    gain = 1 / (1 - REALISTIC_PADDING * mask.share_for_padding)
+    return report.Padding(
+        mask=mask.name,
+        value=mask.pad,
+        zeroed_outputs=tuple(mask.token_outputs) if mask.zeroes_outputs else (),
+        gain_if_zeroed=round(gain, 2) if mask.token_outputs and not mask.zeroes_outputs else None,
     )
 
 
@@ -83,6 +95,7 @@ def _summary(result: Result, shares: Shares) -> report.Summary:
         "max_error": max((outcome.max_error or 0.0 for outcome in compared), default=None),
         "speedup": next(iter(speedups), None),
         "speedup_min": min(speedups, default=None),
+        "speedup_padded": next((each.speedup for each in result.timings if each.label == PADDED), None),
         "raced_cpu_only": _raced_cpu_only(result),
     }
     return shares.summary(result.plan).model_copy(update=figures)

@@ -219,7 +219,7 @@ class _Search:
         if isinstance(built := builder.artifact(start.plan), Failure):
             return None
         folders = start.built.directory, built.directory
-        feeds = start.checker.reference.answers[0].case.feeds
+        feeds = start.checker.reference.unpadded_feeds
         with builder.stopwatch.alone():
             left = self.deadline - time.monotonic()
             budget = min(_SECONDS_FOR_A_TRIAL, left / 4)

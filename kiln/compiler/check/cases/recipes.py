@@ -4,9 +4,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kiln.base.errors import LimitExceededError
 from kiln.compiler.check.cases.inputs import HARD_STYLES, STYLES, Case, InPlace, InputGenerator, Style
 from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS, namesake_sizes
+from kiln.compiler.check.cases.padding import (
+    HOLES,
+    LEFT_PADDING,
+    PADDED,
+    PADDING_LABELS,
+    live_tokens,
+    with_padding,
+)
 from kiln.compiler.check.cases.sizes import PHASES, decoder_sizes, generated_sizes
 from kiln.compiler.check.cases.windows import WINDOW_LABELS, window_sizes
 from kiln.compiler.frontend.analysis.decoders import find_decoder
@@ -45,6 +55,9 @@ def recipes(graph: Graph, options: Options, samples: Sequence[Sample]) -> dict[s
     # The awkward shape is the cheapest that has several rows.
     modest = [*distinct.get("awkward", ()), *next(iter(distinct.values()))]
     made = {label: Recipe(distinct[label], STYLES, seed) for seed, label in enumerate(distinct)}
+    if graph.padding and not find_decoder(graph):
+        made[PADDED] = Recipe(next(iter(distinct.values())), STYLES, 0)
+        made |= {label: Recipe(modest, STYLES, 1) for label in (LEFT_PADDING, HOLES)}
     return made | {str(style): Recipe(modest, [style], 0) for style in HARD_STYLES}
 
 
@@ -62,6 +75,9 @@ def candidates(
                 is_timed = label in PHASES or (is_timed and decoder.layout == "growing")
             for style in recipe.styles:
                 feeds = generator.feeds(sizes, style, recipe.seed)
+                if (mask := graph.padding) and not decoder and (is_timed or label in PADDING_LABELS):
+                    live = live_tokens(feeds[mask.name].shape, label, np.random.default_rng(recipe.seed))
+                    feeds = {**feeds, mask.name: with_padding(feeds[mask.name], mask, live)}
                 if decoder and decoder.layout != "growing" and label == "decode":
                     fits = decoder.longest(sizes) <= dims.evaluate(decoder.rooms[0], sizes)
                     feeds = InPlace(feeds, decoder.caches) if fits else feeds
@@ -82,9 +98,9 @@ def candidates(
 
 def _is_worth_timing(graph: Graph, label: str, sizes: Sizes, samples: Sequence[Sample]) -> bool:
     """Not at a batch that nobody asked for, nor at free sizes far from those of the samples."""
-    if label in ("awkward", "empty", *WINDOW_LABELS, *NAMESAKE_LABELS, *HARD_STYLES):
+    if label in ("awkward", "empty", LEFT_PADDING, HOLES, *WINDOW_LABELS, *NAMESAKE_LABELS, *HARD_STYLES):
         return False
-    if label.startswith("profile"):
+    if label.startswith("profile") or label == PADDED:
         return True
     for symbol in graph.free.intersection(sizes):
         seen = [sample.dimensions.get(symbol.name, graph.usual[symbol]) for sample in samples]

@@ -48,7 +48,8 @@ def run_reference(
         model = variants.save_in(directory, repeatable)
         original = replace(original, reopens=needs_new_sessions(repeatable))
     baseline = model
-    if options.low_precision_io:  # Only the loaded graph has the artifact's types at its edges.
+    # Only the loaded graph has the artifact's types at its edges, and its zeros.
+    if options.low_precision_io or (graph.padding and graph.padding.zeroes_outputs):
         model = variants.save_in(original.directory, variants.load(original.directory))
     runner = Runner(model, threads, reopens=original.reopens, pinned=graph.constants)
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}

@@ -86,6 +86,11 @@ SUBNORMAL_WEIGHTS = KnownDifference(
     "Softmax that only matmuls read",
     "A weight below 1.2e-38 of its row's largest counts as 0, because subnormals are slow.",
 )
+SKIPPED_PADDING = KnownDifference(
+    "Padding and rows that nothing reads",
+    "They are not computed, so a NaN or a bad index there has no effect. A mask of -10000 is taken to hide "
+    "its key, which holds while the dot products of queries and keys stay within 4,000.",
+)
 SIGNED_ZERO = KnownDifference(
     "The sign of a zero",
     "From Relu, Clip, Where, a minimum, a maximum or a sum it may be either. ORT's changes with the shapes.",

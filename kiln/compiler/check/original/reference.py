@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kiln.compiler.check.cases.inputs import Case
+from kiln.compiler.check.cases.inputs import Case, Feeds, InPlace
 from kiln.compiler.check.judge.compare import arrays_in
 from kiln.compiler.check.original.runner import Runner, Tensors
 from kiln.compiler.check.original.variants import Original
@@ -48,6 +48,16 @@ class Reference:
     skipped: Mapping[str, str]  # for the label of each case that proved nothing, why
     sizes: Mapping[Symbol, int] = field(default_factory=dict)  # in the usual case, where they were measured
     safe_in_place: str | None = None  # the label of a case that it answers alike with outputs over inputs
+
+    @property
+    def unpadded_feeds(self) -> Feeds:
+        """The usual case's. The kernels that are reported and tuned are those for a batch without padding."""
+        feeds, mask = self.answers[0].case.feeds, self.original.graph.padding
+        if mask is None or isinstance(feeds, InPlace):
+            return feeds
+        values = feeds[mask.name]
+        live = mask.pad + 1 if mask.live is None else mask.live
+        return {**feeds, mask.name: np.where(values == mask.pad, live, values).astype(values.dtype)}
 
     @property
     def timeout(self) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from kiln.compiler.frontend.analysis.sizes import with_usual_sizes
-from kiln.compiler.frontend.graph.model import Graph, Observed
+from kiln.compiler.frontend.graph.model import Graph, Observed, PaddingMask
 from kiln.compiler.frontend.infer.inference import may_be_observed
 from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.load.samples import Sample, read_samples
@@ -38,6 +38,13 @@ def load_model(
         tried.update(names)
         graph = load_graph(model, hints, options, observed={**graph.observed, **found})
     return with_usual_sizes(graph, options, samples), samples
+
+
+def reload_zeroed(
+    graph: Graph, model: Path, request: CompileRequest, samples: Sequence[Sample], mask: PaddingMask
+) -> Graph:
+    zeroed = load_graph(model, request.shape_hints, request.options, observed=graph.observed, zeroed=mask)
+    return with_usual_sizes(zeroed, request.options, samples)
 
 
 def _stranding(graph: Graph) -> list[str]:

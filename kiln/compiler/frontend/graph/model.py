@@ -109,6 +109,18 @@ class Lineage:
     origins: tuple[int, ...]  # for each of its nodes, a position in the uploaded graph
 
 
+@dataclass(frozen=True)
+class PaddingMask:
+    """An input that hides the padding of a batch from attention."""
+
+    name: str
+    pad: float
+    live: float | None  # None where any other value is, as among ids
+    token_outputs: Mapping[str, int]  # the rank of each that has a value for every token
+    share_for_padding: float = 0.0  # of the products, what runs on padding only for those outputs' sake
+    zeroes_outputs: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     nodes: tuple[Node, ...]  # in the order of `at_any_depth`, nodes with known outputs included
@@ -132,6 +144,7 @@ class Graph:
     # The shapes of the inputs and outputs before any hint.
     declared: Mapping[str, ir.Shape | None] = field(default_factory=dict, repr=False)
     warnings: tuple[ReportWarning, ...] = ()
+    padding: PaddingMask | None = None
     # Where axes that share a name may differ: the same nodes as they are when those axes are equal.
     tied: Graph | None = field(default=None, repr=False)
     # As `equalities`, but without taking such axes to be equal. Each says whether a size of 1 does too.

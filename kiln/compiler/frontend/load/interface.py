@@ -106,16 +106,20 @@ def _as_declared(value: ir.Value, given: object) -> Array:
     return array
 
 
+def names_in(model: ir.Model) -> set[str]:
+    taken = {str(node.name) for node in model.graph.all_nodes()}
+    taken.update(str(value.name) for node in model.graph.all_nodes() for value in node.outputs)
+    taken.update(name for scope in model.graphs() for name in scope.initializers)
+    taken.update(str(value.name) for scope in model.graphs() for value in scope.inputs)
+    return taken
+
+
 def with_float16_edges(model: ir.Model, origins: Mapping[ir.Node, int]) -> dict[ir.Node, int]:
     """Put a Cast just inside each float32 input and output, as part of the uploaded node next to it."""
     graph = model.graph
     if not origins:
         return {}
-    found, first = dict(origins), next(iter(origins))
-    taken = {str(node.name) for node in graph.all_nodes()}
-    taken.update(str(value.name) for node in graph.all_nodes() for value in node.outputs)
-    taken.update(name for scope in model.graphs() for name in scope.initializers)
-    taken.update(str(value.name) for scope in model.graphs() for value in scope.inputs)
+    found, first, taken = dict(origins), next(iter(origins)), names_in(model)
 
     def cast(value: ir.Value, to: ir.TensorType, neighbour: ir.Node | None) -> ir.Node:
         name = unique_name(f"{value.name}/Cast", taken)

@@ -15,6 +15,7 @@ from kiln.compiler.frontend.graph.model import (
     Lineage,
     Node,
     Observed,
+    PaddingMask,
     UploadedNode,
     Value,
     at_any_depth,
@@ -24,6 +25,7 @@ from kiln.compiler.frontend.load.flattening import decided_branches, flatten, in
 from kiln.compiler.frontend.load.input_shapes import bind_inputs, describe_inputs
 from kiln.compiler.frontend.load.interface import declare_shapes, pin_inputs, with_float16_edges
 from kiln.compiler.frontend.load.namesakes import Shapes, can_be_equal, joined, separated, unrelated
+from kiln.compiler.frontend.load.padded_outputs import with_zeros_at_padding
 from kiln.compiler.frontend.load.reading import read_model
 from kiln.compiler.frontend.load.usual import Equality, usual_sizes
 from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols, with_leaders
@@ -44,12 +46,15 @@ def load_graph(
     options: Options,
     lineage: Lineage | None = None,
     observed: Observed | None = None,
+    zeroed: PaddingMask | None = None,
 ) -> Graph:
     observed = lineage.parent.observed if lineage else observed or {}
-    source = read_model(model)
+    source, inherited = read_model(model), lineage.parent.padding if lineage else None
     uploaded = tuple(UploadedNode(node.name or "", node.op_type) for node in source.graph)
     constants = lineage.parent.constants if lineage else pin_inputs(source.graph, options.constants)
     origins = flatten(source, options.outputs)
+    if zeroed:
+        origins = with_zeros_at_padding(source, origins, zeroed)
     if options.low_precision_io:
         _type_outputs(source, model, hints, options)
         origins = with_float16_edges(source, origins)
@@ -130,6 +135,7 @@ def load_graph(
         falls_back=falls_back,
         declared=declared,
         warnings=tuple(_warnings(inputs, overridable, free)),
+        padding=replace(zeroed, zeroes_outputs=True) if zeroed else inherited,
     )
     if tied is inference:
         return graph

@@ -64,7 +64,7 @@ def choose_inlined(
 def _pays(op: Compute, readers: Sequence[_Read], bags: Collection[Tensor], tuning: Tuning) -> bool:
     if op.reducer is not None:
         return False
-    if _is_view(op.body):
+    if op.is_view or _is_view(op.body):
         return True
     counts = [read.count for read in readers if read.count is not None]
     if len(counts) < len(readers) or "fuse" in tuning.disabled_passes:

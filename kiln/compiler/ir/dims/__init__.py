@@ -18,6 +18,7 @@ from kiln.compiler.ir.dims.terms import (
     Atom,
     Axis,
     Binary,
+    Counted,
     Dim,
     Keyed,
     Shape,

@@ -10,6 +10,7 @@ from kiln.compiler.ir.dims.broadcasting import stretch
 from kiln.compiler.ir.dims.terms import (
     Atom,
     Binary,
+    Counted,
     Dim,
     Monomial,
     Substitution,
@@ -54,9 +55,10 @@ def with_leaders(dim: Dim) -> Dim:
 
 
 def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
-    """A symbol that is given no size has that of its namesake."""
+    """A symbol that is given no size has that of its namesake, or if it is counted its most."""
     value = substitute(dim, cast("Substitution", sizes))
     if isinstance(value, Term):
+        dim = substitute(dim, {s: s.most for s in symbols([value]) if isinstance(s, Counted)})
         leaders = {symbol: sizes[symbol.leader] for symbol in symbols([dim]) if symbol.leader in sizes}
         value = substitute(dim, cast("Substitution", {**leaders, **sizes}))
     if isinstance(value, Term):

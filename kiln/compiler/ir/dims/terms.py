@@ -104,6 +104,16 @@ class Symbol(Atom):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Counted(Symbol):
+    """A size that the host counts in an input's data. Unless a call says less, it is `most`."""
+
+    most: Dim = 1
+
+    def spell(self) -> str:
+        return f"{self.name}[{self.high}]"  # unlike any size of a model, whose name is quoted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Axis(Atom):
     """A loop variable, from 0 up to `extent`."""
 
@@ -369,6 +379,8 @@ def _floor_div(dim: Dim, divisor: Dim) -> Dim:
     if rest == 0 or (at_most(0, rest) and at_most(rest, divisor - 1)):
         return quotient
     if isinstance(divisor, Term):
+        if rest == -1 and at_most(0, divisor):  # the last element of a row
+            return quotient - 1
         return quotient + Binary("div", rest, divisor).dim
     low, high = interval(rest)
     if low // divisor == high // divisor:

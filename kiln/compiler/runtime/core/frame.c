@@ -1,4 +1,4 @@
-/* Binds a call's tensors to a frame. Sizes are worked out and checked only when a shape has changed. */
+/* Binds a call's tensors to a frame. Sizes are worked out and checked only when a shape may have changed. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,6 +46,7 @@ static bool evaluate(const Frame *frame, Instruction instruction, int64_t *resul
   if (instruction.op == CONSTANT) return *result = instruction.left, true;
   if (instruction.op == READ)
     return *result = frame->shapes[shape_length(frame->plan, instruction.left) + instruction.right], true;
+  if (instruction.op == COUNT) return *result = count_tokens(frame, instruction.left, frame->sizes[instruction.right]), true;
   int64_t a = frame->sizes[instruction.left], b = frame->sizes[instruction.right];
   switch (instruction.op) {
     case ADD: return !__builtin_add_overflow(a, b, result);
@@ -148,7 +149,7 @@ Status *frame_read_inputs(Frame *frame, Call *call) {
 Status *frame_bind(Frame *frame, Call *call) {
   const Plan *plan = frame->plan;
   int length = shape_length(plan, plan->input_count);
-  if (!frame->is_prepared || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
+  if (!frame->is_prepared || (plan->padding && !frame->is_resident) || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
     frame->is_prepared = false;
     TRY(check_sizes(frame));
     TRY(lay_out_arena(frame));

@@ -16,6 +16,7 @@ typedef struct Frame {
   Device *device;
   Workspace *workspace;
   struct Frame *next_idle;
+  bool is_resident; /* its tensors are in the device's own memory */
   bool is_prepared;
   int64_t *shapes, *prepared_shapes; /* of all inputs, end to end */
   int64_t *sizes, *slot_offsets, *arguments, arena_size;
@@ -35,6 +36,7 @@ static inline int64_t output_bytes(const Frame *frame, int i) { return frame->si
 bool is_in_place(const Frame *frame, const Run *run); /* then the run has nothing to copy */
 bool lies_over_an_input(const Frame *frame, int output);
 void find_overwritten_inputs(const Frame *frame, bool *is_overwritten);
+int64_t count_tokens(const Frame *frame, bool of_longest_row, int64_t anchor); /* 1 at least */
 int shape_length(const Plan *plan, int inputs); /* the ranks of the first so many inputs, summed */
 bool grow_aligned(int64_t *end, int64_t size, int64_t alignment); /* false on overflow */
 char *take_line(char **rest); /* cuts it off the text; empty once that has run out */

@@ -114,7 +114,9 @@ static Status *run_partition(const Node *node, Frame *frame, Call *call) {
 static Status *add_frame(const Node *node, Call *call, Frame **frame) {
   const Plan *plan = node->plan;
   if (node->device) TRY(device_plan(node->device, call, &plan));
-  return (*frame = frame_new(plan, node->labels, node->device, node->profile)) ? NULL : out_of_memory();
+  if (!(*frame = frame_new(plan, node->labels, node->device, node->profile))) return out_of_memory();
+  (*frame)->is_resident = node->is_resident;
+  return NULL;
 }
 
 static Status *compute(Node *node, Call *call, Status *(*run)(const Node *, Frame *, Call *)) {

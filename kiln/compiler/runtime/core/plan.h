@@ -5,11 +5,13 @@
 typedef int32_t Kernel(const int64_t *arguments, int64_t task, char *scratch);
 enum { INDEX_OUT_OF_BOUNDS = 1, DIVISION_BY_ZERO = 2 }; /* flags, in the first int32 of a kernel's scratch */
 
-/* READ takes axis `right` of input `left`. The first instructions read the symbols, one for each range. */
-typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH } op; int64_t left, right; } Instruction;
+/* READ takes axis `right` of input `left`. The first instructions read the symbols, one for each range.
+ * COUNT counts the kept tokens, or with `left` those of the longest row. `right` is the size that is the anchor. */
+typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH, COUNT } op; int64_t left, right; } Instruction;
 /* It has no bytes if only its shape is read. One that stays on the host does so even where the others are on a GPU. */
 typedef struct { int element_type, stays_on_host, bytes, rank; const int *sizes; } Port;
 typedef struct { int64_t low, high, step; } Range;
+typedef struct { int input, has_live; double pad, live; } Padding; /* as in ir/padding.py */
 typedef struct { int count; const int *sizes; } Slot;
 typedef struct { enum { INPUT, OUTPUT, SLOT, WEIGHTS, SIZE, ITERATION } space; int64_t index; } Operand;
 /* `kernel` is a Kernel on the CPU, and the name of one on a GPU, where `tasks` counts blocks of `threads` threads,
@@ -23,6 +25,7 @@ typedef struct {
   const char *op_type;
   int threads;
   int awaits_faults; /* a kernel may raise a flag after its launch has returned */
+  const Padding *padding; /* null if no size is counted */
   int input_count; const Port *inputs; /* the last is the weights */
   int output_count; const Port *outputs;
   int range_count; const Range *ranges;
