@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kiln.base.errors import InvalidOptionsError
 from kiln.compiler.frontend import lower
+from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph, PaddingMask
 from kiln.compiler.fusion.padding import find_demand, with_zeroed_outputs
 from kiln.compiler.fusion.tuning import Tuning
@@ -34,7 +35,8 @@ def with_padding_mask(graph: Graph, options: Options, reload: Callable[[PaddingM
 
 def _may_have_one(graph: Graph) -> bool:
     attends = any("Softmax" in node.op_type or "Attention" in node.op_type for node in graph.nodes)
-    return attends and any(len(value.shape or ()) == 2 for value in graph.required_inputs)
+    has_rows = any(len(value.shape or ()) == 2 for value in graph.required_inputs)
+    return attends and has_rows and not find_decoder(graph)
 
 
 def _mask_of(graph: Graph) -> PaddingMask | None:

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from kiln.compiler.check.cases.padding import HOLES, LEFT_PADDING
 from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph, Node, Sizes, Value
 from kiln.compiler.frontend.partition.dataflow import writes
@@ -27,6 +28,8 @@ Feeds: TypeAlias = Mapping[str, Any]
 Style: TypeAlias = Literal["natural", "gentle", "zeros", "ties", "constant", "silence"]
 STYLES: tuple[Style, ...] = ("natural", "gentle", "zeros")
 HARD_STYLES: tuple[Style, ...] = ("ties", "constant", "silence")
+# These two have queries that see no key, whose results rounding may decide.
+HARD_LABELS = (*HARD_STYLES, LEFT_PADDING, HOLES)
 
 _PASSES_VALUES_ON = frozenset({
     "Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split",
@@ -72,7 +75,7 @@ class Case:
     @property
     def is_hard(self) -> bool:
         """Such a case can show a fault, but the original need not accept it or be stable on it."""
-        return self.label in HARD_STYLES
+        return self.label in HARD_LABELS
 
 
 class InputGenerator:

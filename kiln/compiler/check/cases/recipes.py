@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from kiln.base.errors import LimitExceededError
-from kiln.compiler.check.cases.inputs import HARD_STYLES, STYLES, Case, InPlace, InputGenerator, Style
+from kiln.compiler.check.cases.inputs import (
+    HARD_LABELS,
+    HARD_STYLES,
+    STYLES,
+    Case,
+    InPlace,
+    InputGenerator,
+    Style,
+)
 from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS, namesake_sizes
 from kiln.compiler.check.cases.padding import (
     HOLES,
@@ -55,7 +63,7 @@ def recipes(graph: Graph, options: Options, samples: Sequence[Sample]) -> dict[s
     # The awkward shape is the cheapest that has several rows.
     modest = [*distinct.get("awkward", ()), *next(iter(distinct.values()))]
     made = {label: Recipe(distinct[label], STYLES, seed) for seed, label in enumerate(distinct)}
-    if graph.padding and not find_decoder(graph):
+    if graph.padding:
         made[PADDED] = Recipe(next(iter(distinct.values())), STYLES, 0)
         made |= {label: Recipe(modest, STYLES, 1) for label in (LEFT_PADDING, HOLES)}
     return made | {str(style): Recipe(modest, [style], 0) for style in HARD_STYLES}
@@ -75,7 +83,7 @@ def candidates(
                 is_timed = label in PHASES or (is_timed and decoder.layout == "growing")
             for style in recipe.styles:
                 feeds = generator.feeds(sizes, style, recipe.seed)
-                if (mask := graph.padding) and not decoder and (is_timed or label in PADDING_LABELS):
+                if (mask := graph.padding) and (is_timed or label in PADDING_LABELS):
                     live = live_tokens(feeds[mask.name].shape, label, np.random.default_rng(recipe.seed))
                     feeds = {**feeds, mask.name: with_padding(feeds[mask.name], mask, live)}
                 if decoder and decoder.layout != "growing" and label == "decode":
@@ -88,7 +96,7 @@ def candidates(
     if modest := recipes.get("awkward") or next(iter(recipes.values()), None):
         for label, choices in namesake_sizes(graph, modest.choices[0]).items():
             made[label] = generated(label, Recipe(choices, STYLES, modest.seed))
-    hard = {label: made.pop(label) for label in HARD_STYLES if label in made}
+    hard = {label: made.pop(label) for label in HARD_LABELS if label in made}
     given = {
         sample.label: iter([Case(sample.label, sample.dimensions, sample.feeds, is_sample=True)])
         for sample in samples
@@ -98,7 +106,7 @@ def candidates(
 
 def _is_worth_timing(graph: Graph, label: str, sizes: Sizes, samples: Sequence[Sample]) -> bool:
     """Not at a batch that nobody asked for, nor at free sizes far from those of the samples."""
-    if label in ("awkward", "empty", LEFT_PADDING, HOLES, *WINDOW_LABELS, *NAMESAKE_LABELS, *HARD_STYLES):
+    if label in ("awkward", "empty", *WINDOW_LABELS, *NAMESAKE_LABELS, *HARD_LABELS):
         return False
     if label.startswith("profile") or label == PADDED:
         return True

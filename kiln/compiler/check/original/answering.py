@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kiln.artifact import MODEL_FILE
 from kiln.base.errors import CompileError, InvalidModelError, InvalidSamplesError
-from kiln.compiler.check.cases.inputs import HARD_STYLES, Case
+from kiln.compiler.check.cases.inputs import HARD_LABELS, Case
 from kiln.compiler.check.cases.namesakes import NAMESAKE_LABELS
 from kiln.compiler.check.cases.recipes import candidates, recipes
 from kiln.compiler.check.original import variants
@@ -64,7 +64,7 @@ def run_reference(
         templates = [case for case in body_templates(generated, answers) if case.label not in fatal]
         answers = with_bodies_entered(original, runner, answers, templates)
     # Many models reject these, and no caller of those will send them.
-    optional = (*HARD_STYLES, *NAMESAKE_LABELS)
+    optional = (*HARD_LABELS, *NAMESAKE_LABELS)
     failures = {label: each for label, each in failures.items() if label not in optional}
     if all(each.case.is_hard for each in answers):
         answers = []
@@ -93,7 +93,7 @@ def _results(
         if decoder and label == _GENERATION:
             return generation(graph, decoder, runner)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends the disposable process.
-        signal.alarm(HARD_CASE_SECONDS if label in (*HARD_STYLES, _IN_PLACE) else 0)
+        signal.alarm(HARD_CASE_SECONDS if label in (*HARD_LABELS, _IN_PLACE) else 0)
         if label == _IN_PLACE:
             return _repeated_in_place(graph, runner, answers)
         result = first_accepted(runner, map(caches.fill, checks[label]))
@@ -103,7 +103,7 @@ def _results(
         return {label: result}
 
     labels = [*checks, _GENERATION] if decoder and decoder.caches else list(checks)
-    labels.sort(key=lambda label: label in HARD_STYLES)
+    labels.sort(key=lambda label: label in HARD_LABELS)
     labels.append(_IN_PLACE)  # Last, as overwritten inputs may crash the original.
     results: dict[str, Answer | Failure] = {}
     for label, found in zip(labels, attempt_each(answer, labels, RUN_SECONDS), strict=True):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
-from kiln.compiler.check.cases.inputs import HARD_STYLES, InputGenerator
+from kiln.compiler.check.cases.inputs import HARD_LABELS, InputGenerator
 from kiln.compiler.check.cases.recipes import Recipe
 from kiln.compiler.check.cases.sizes import awkward_sizes
 from kiln.compiler.check.original.runner import Runner
@@ -79,13 +79,13 @@ class _Grower:
                     fitted[label] = replace(recipe, choices=larger)
             else:
                 grown = self._grown(recipe, self._modest_ladder(label, recipe, least), SMALL_BUDGET)
-                last_resort = [usual] if label in HARD_STYLES else []
+                last_resort = [usual] if label in HARD_LABELS else []
                 fitted[label] = replace(recipe, choices=[*grown.choices, *last_resort])
         return fitted
 
     def _modest_ladder(self, label: str, recipe: Recipe, least: Sizes) -> list[Sizes]:
         wished = recipe.choices[0]
-        if label != "awkward" and label not in HARD_STYLES:
+        if label != "awkward" and label not in HARD_LABELS:
             return _ladder(least, wished)
         lower = [awkward_sizes(sizes) for sizes in _ladder(least, wished)[:-1]]
         return [*({s: min(size, wished[s]) for s, size in sizes.items()} for sizes in lower), wished]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kiln.base.errors import quote
-from kiln.compiler.check.cases.inputs import HARD_STYLES, Case
+from kiln.compiler.check.cases.inputs import HARD_LABELS, Case
 from kiln.compiler.check.cases.recipes import candidates, recipes
 from kiln.compiler.check.original import variants
 from kiln.compiler.check.original.growth import affordable_recipes
@@ -118,7 +118,7 @@ def observe_types(
         write_model(graph, unchanged(graph), Path(folder))
         probe = variants.save_in(Path(folder), variants.Slicer(Path(folder)).cut(names, {}))
         wished = recipes(graph, options, samples)
-        wished = {label: wished[label] for label in wished if label not in ("largest", *HARD_STYLES)}
+        wished = {label: wished[label] for label in wished if label not in ("largest", *HARD_LABELS)}
         checks = candidates(graph, affordable_recipes(graph, probe, wished), samples)
         runner = Runner(probe, threads=1, optimize=False)
         results = attempt_each(lambda label: _types(runner, checks[label]), list(checks), RUN_SECONDS)
