@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from kiln.compiler.check.cases.inputs import HARD_LABELS, InputGenerator
+from kiln.compiler.check.cases.padding import PADDED
 from kiln.compiler.check.cases.recipes import Recipe
 from kiln.compiler.check.cases.sizes import awkward_sizes
 from kiln.compiler.check.original.runner import Runner
@@ -73,6 +74,8 @@ class _Grower:
         for label, recipe in recipes.items():
             if label in ("usual", "smallest", "empty"):
                 fitted.setdefault(label, recipe)
+            elif label == PADDED:
+                fitted[label] = fitted["usual"]
             elif label == "largest":
                 grown = self._grown(recipe, _ladder(usual, recipe.choices[0]), FULL_BUDGET)
                 if larger := [sizes for sizes in grown.choices if sizes != usual]:
