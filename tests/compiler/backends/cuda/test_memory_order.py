@@ -49,18 +49,21 @@ GRAPHS = {
 }
 
 
-def device_code(graph, folder):
-    return kernels_in(ptx_of(lambda: build(graph, folder, target="cuda-sm_90"), folder))
+def device_code(graph, folder, target="cuda-sm_90"):
+    return kernels_in(ptx_of(lambda: build(graph, folder, target=target), folder))
 
 
 @pytest.mark.usefixtures("needs_nvcc")
 @pytest.mark.parametrize("name", GRAPHS)
-def test_no_load_passes_the_store_that_it_needs(tmp_path, name):
-    kernels = device_code(GRAPHS[name](), tmp_path)
+@pytest.mark.parametrize("target", ["cuda-sm_80", "cuda-sm_90"])
+def test_no_load_passes_the_store_that_it_needs(tmp_path, name, target):
+    kernels = device_code(GRAPHS[name](), tmp_path, target)
     assert {name: found for name, each in kernels.items() if (found := unordered_loads(each))} == {}
     accesses = [access for each in kernels.values() for access in each]
     assert all(access.buffers for access in accesses if access.opcode != "barrier"), "an untraced address"
-    assert any(".nc" in access.opcode for access in accesses), "what is only read keeps the read-only cache"
+    # What is only read keeps the read-only cache. Where launches overlap that is only weights.
+    has_unchanging = target == "cuda-sm_80" or name != "rows_through_memory"
+    assert any(".nc" in access.opcode for access in accesses) == has_unchanging
 
 
 @pytest.mark.usefixtures("needs_nvcc")
