@@ -25,7 +25,7 @@ def test_a_target_is_missed_by_the_mean_or_by_one_model():
 
 @pytest.mark.slow
 def test_onnxruntimes_rival_is_fused_and_narrow(tmp_path):
-    pytest.importorskip("sympy")  # It comes with PyTorch.
+    pytest.importorskip("torch")  # ONNX Runtime's optimiser imports it.
     lines = "_a = MatMul (x, w)", "_b = Add (_a, x)", "LayerNormalization (_b, gain, shift)"
     graph = cases("float[1, 3, 8] x", *lines, w=normal(8, 8), gain=normal(8), shift=normal(8, seed=1))
     onnx.save(graph, original := tmp_path / "original.onnx")

@@ -14,8 +14,6 @@ import pytest
 
 from tests.support.service import save_model
 
-pytest.importorskip("huggingface_hub")
-
 PROGRAM = """if True:
     import json, sys, kiln
     from tests.support.folders import read
