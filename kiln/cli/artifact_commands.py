@@ -136,16 +136,20 @@ def _verdict(result: "Verification") -> Iterator[Row]:
 
 
 def _kernel_table(result: "Profile") -> Iterator[str]:
-    yield f"Host   {result.processor}, {result.gpu or counted(result.threads, 'thread')}"
+    yield f"Host   {result.processor}, {result.gpu or counted(result.timed_threads, 'thread')}"
+    if result.threads > result.timed_threads and not result.gpu:
+        yield f"Tasks  for {result.threads} threads. Times are for the cores that this host has."
     bandwidth = result.memory_gigabytes_per_second
     yield f"Roofs  {result.peak_gflops:.0f} GFLOP/s of FMA, {bandwidth:.0f} GB/s from memory"
-    yield f"{'kernel':8} {'calls':>5} {'ms':>9} {'time':>6} {'GFLOP/s':>8} {'of roof':>12}  ops"
+    team = "" if result.gpu else f" {'tasks':>5} {'threads':>7} {'balance':>7}"
+    yield f"{'kernel':8} {'calls':>5} {'ms':>9} {'time':>6} {'GFLOP/s':>8} {'of roof':>12}{team}  ops"
     total = sum(kernel.milliseconds for kernel in result.kernels)
     for kernel in result.kernels:
+        sharing = "" if result.gpu else f" {kernel.tasks:5} {kernel.threads:7} {kernel.balance:7.0%}"
         yield (
             f"{kernel.name.removeprefix('kernel_'):8.8} {kernel.calls:5} {kernel.milliseconds:9.3f} "
             f"{kernel.milliseconds / total:6.1%} {kernel.gflops:8.1f} "
-            f"{kernel.share_of_roof:5.0%} {kernel.roof:6}  {' '.join(kernel.op_types)}"
+            f"{kernel.share_of_roof:5.0%} {kernel.roof:6}{sharing}  {' '.join(kernel.op_types)}"
         )
     yield f"{total:.3f} ms in kernels. Over 100% of the memory roof means that the data was in cache."
     if result.gpu:
@@ -154,6 +158,6 @@ def _kernel_table(result: "Profile") -> Iterator[str]:
     for node in result.onnxruntime_nodes:
         by_type.setdefault(node.op_type, []).append(node.milliseconds or 0)
     for op_type, times in sorted(by_type.items(), key=lambda pair: -sum(pair[1])):
-        yield f"{'ORT':8} {len(times):5} {sum(times):9.3f} {'':28}  {op_type}"
+        yield f"{'ORT':8} {len(times):5} {sum(times):9.3f} {'':{28 + len(team)}}  {op_type}"
     if by_type:
         yield f"{sum(map(sum, by_type.values())):.3f} ms on ONNX Runtime, as the compile timed the original."

@@ -6,7 +6,7 @@ from kiln.artifact import locate
 from kiln.base.errors import ArtifactError, InvalidTargetError, VerificationError
 from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.commands.verify import read_report, runnable_manifest
-from kiln.compiler.measure.kernel_times import step_seconds
+from kiln.compiler.measure.kernel_times import Sharing, step_seconds, step_sharing
 from kiln.compiler.measure.roofs import measure_roofs
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.vectors import read_usual_inputs
@@ -28,12 +28,17 @@ class KernelProfile(Record):
     gflops: float
     roof: str  # "fma" or "memory", whichever the kernel is nearer to
     share_of_roof: float
+    # On a CPU: a call's tasks, the threads that share them, and the average thread's over the busiest one's.
+    tasks: int | None = None
+    threads: int | None = None
+    balance: float | None = None
 
 
 class Profile(Record):
     processor: str
     gpu: str | None = None  # Its roofs follow from its clocks, and leave out tensor cores.
     threads: int
+    timed_threads: int  # no more than this host has cores
     peak_gflops: float
     memory_gigabytes_per_second: float
     kernels: tuple[KernelProfile, ...]  # the slowest first
@@ -51,25 +56,28 @@ def profile_artifact(
         raise InvalidTargetError(
             f"The report lists the kernels of {target}. Profile on a host that runs that level."
         )
-    gpu = gpu_for(target)
+    gpu, timed_threads = gpu_for(target), min(team, core_count())
     if (feeds := read_usual_inputs(where)) is None:
         raise ArtifactError(
             "The artifact holds no inputs of its usual shape: they were your samples, too large, "
             "or not tensors. Compile it with shape hints in place of samples to profile it."
         )
 
-    def measure() -> tuple[tuple[float, float], dict[int, list[float]]]:
-        roofs = (gpu.peak_flops, gpu.peak_bytes_per_second) if gpu else measure_roofs(target, team)
-        return roofs, step_seconds([where], feeds, team, _SECONDS, level=target.name)[0]
+    def measure() -> tuple[tuple[float, float], dict[int, list[float]], dict[int, list[Sharing]]]:
+        roofs = (gpu.peak_flops, gpu.peak_bytes_per_second) if gpu else measure_roofs(target, timed_threads)
+        sharing = {} if gpu else step_sharing(where, feeds, team, target.name)
+        return roofs, step_seconds([where], feeds, timed_threads, _SECONDS, level=target.name)[0], sharing
 
     with stopwatch.alone():
         measured = attempt(measure, LOAD_SECONDS + RUN_SECONDS)
     if isinstance(measured, Failure):
         raise VerificationError(f"The artifact could not be profiled: {measured.message}.")
-    (peak, bandwidth), times = measured
+    (peak, bandwidth), times, sharing = measured
     op_types = {node.name: node.op_type for partition in report.partitions for node in partition.nodes}
     calls: dict[str, list[tuple[KernelCall, float]]] = {}
+    shared: dict[str, Sharing] = {}
     for number, partition in enumerate(report.partitions):
+        shared |= zip((call.kernel for call in partition.calls), sharing.get(number, ()), strict=False)
         # A partition in a branch that these inputs do not take has no times.
         # The last steps of another may be for unequal sizes under one name, and are not in the report.
         for call, seconds in zip(partition.calls, times.get(number, ()), strict=False):
@@ -81,6 +89,7 @@ def profile_artifact(
         flops = sum(each.flops for each, _ in timed) / seconds  # loops of one kernel may differ in length
         traffic = call.bytes * len(timed) / seconds
         share, roof = max((flops / peak, "fma"), (traffic / bandwidth, "memory"))
+        division = shared.get(call.kernel)
         return KernelProfile(
             name=call.kernel,
             family=call.family,
@@ -90,6 +99,9 @@ def profile_artifact(
             gflops=flops / 1e9,
             roof=roof,
             share_of_roof=share,
+            tasks=division.tasks if division else None,
+            threads=division.threads if division else None,
+            balance=division.balance if division else None,
         )
 
     timed_nodes = (node for node in report.fallback_nodes if node.milliseconds)
@@ -97,6 +109,7 @@ def profile_artifact(
         processor=processor_name(),
         gpu=gpu.name if gpu else None,
         threads=team,
+        timed_threads=timed_threads,
         peak_gflops=peak / 1e9,
         memory_gigabytes_per_second=bandwidth / 1e9,
         kernels=tuple(sorted(map(summed, calls.values()), key=lambda kernel: -kernel.milliseconds)),

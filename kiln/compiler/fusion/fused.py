@@ -27,6 +27,11 @@ class Fused:
     symbols: tuple[Symbol, ...]
 
     @property
+    def sizes(self) -> Shape:
+        """What a call passes after the parameters."""
+        return tuple(symbol.dim for symbol in self.symbols)
+
+    @property
     def tasks(self) -> Dim:
         return 1
 

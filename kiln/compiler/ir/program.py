@@ -157,13 +157,15 @@ class Attention:
         return self.query, self.key, self.value, *dict.fromkeys(load.tensor for load in loads(self.score))
 
 
-class _Iteration(Symbol):
+class _FromHost(Symbol):
     def spell(self) -> str:
-        return "iteration"  # unlike any size of a model, whose name is quoted
+        return self.name  # unlike any size of a model, whose name is quoted
 
 
 # Counts a loop's iterations from 0. It may be part of an index, but not of a shape.
-ITERATION: Symbol = _Iteration("iteration")
+ITERATION: Symbol = _FromHost("iteration")
+# The threads that take part in a call on a CPU. Only the sizes of tasks depend on it.
+THREADS: Symbol = _FromHost("threads", low=1, high=1024)
 
 
 @dataclass(frozen=True)

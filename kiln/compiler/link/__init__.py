@@ -118,7 +118,7 @@ def build_library(
     built = {target: backend.objects(dict(each), target) for target, each in kernels_of.items()}
     files = dict.fromkeys(path for each in built.values() for path in each.values())
     ports = guard_ports(guard) if guard else None
-    source = plans_source(plans, ports, names, settings.threads)
+    source = plans_source(plans, ports, names)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
     domain = "ai.kiln." + _digest(compiler_fingerprint(), source)
     toolchain.link(source, domain, list(files), settings.target, path)
@@ -170,7 +170,7 @@ def build_tvm_module(program: Program, settings: BuildSettings, path: Path) -> N
     backend = backend_for(settings.target)
     schedule = backend.schedule(program, settings.tuning)
     objects = backend.objects({_name(call.kernel): call.kernel for call in schedule.calls}, settings.target)
-    module = relax_module.relax_module(program, schedule, _name)
+    module = relax_module.relax_module(program, schedule, _name, settings.threads)
     relax_module.export(module, list(objects.values()), settings.target, path)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
+from itertools import starmap
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ from kiln.compiler.fusion.fused import Repetition
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Atom, Dim
 from kiln.compiler.ir.expr import DTYPES
-from kiln.compiler.ir.program import ITERATION
+from kiln.compiler.ir.program import ITERATION, THREADS
 from kiln.compiler.link.plan import Plan, Port
 from kiln.compiler.link.toolchain import image_symbol
 from kiln.target import Target
@@ -27,6 +29,7 @@ class _Sizes:
         self._numbers: dict[object, int] = {}
         for binding in plan.bindings:
             self._numbers[binding.symbol] = self._add("READ", binding.input, binding.axis)
+        self._numbers[THREADS] = self._add("THREADS", 0, 0)
         if plan.padding:
             _, padding = plan.padding
             anchor = self(-1 if padding.anchor is None else padding.anchor)
@@ -44,16 +47,16 @@ class _Sizes:
         if isinstance(dim, int):
             return self._add("CONSTANT", max(min(dim, 2**63 - 1), 1 - 2**63), 0)
         if dim not in self._numbers:
-            total = self(0)
-            for atoms, factor in dim.parts:
-                term = self(factor)
-                for atom in atoms:
-                    term = self._add("MUL", term, self.atom(atom))
-                total = self._add("ADD", total, term)
-            self._numbers[dim] = total
+            self._numbers[dim] = reduce(partial(self._add, "ADD"), starmap(self._product, dim.parts))
         return self._numbers[dim]
 
-    def atom(self, atom: Atom) -> int:
+    def _product(self, atoms: Sequence[Atom], factor: int) -> int:
+        constant = [] if factor == 1 and atoms else [self(factor)]
+        return reduce(partial(self._add, "MUL"), [*constant, *map(self._atom, atoms)])
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, dims.Named):
+            return self(atom.value)
         if isinstance(atom, dims.Binary):
             return self._add(atom.op.upper(), self(atom.left), self(atom.right))
         return self._numbers[atom]
@@ -86,7 +89,7 @@ def _run(run: Repetition, plan: Plan, size: _Sizes) -> str:
     return f"{{{len(run.calls)}, {size(run.iterations)}, {source}, {target}}}"
 
 
-def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> str:
+def _plan(plan: Plan, op_type: str, names: Mapping[int, str]) -> str:
     size = _Sizes(plan)
     operands: list[str] = []
     steps = []
@@ -97,14 +100,12 @@ def _plan(plan: Plan, op_type: str, names: Mapping[int, str], threads: int) -> s
         if name not in described:
             sizes = map(size, (kernel.tasks, kernel.work, kernel.scratch_bytes))
             described[name] = ", ".join(map(str, (*sizes, kernel.threads)))
-        count = len(addresses) + len(kernel.symbols)
+        count = len(addresses) + len(kernel.sizes)
         steps.append(f"\n    {{{name}, {len(operands)}, {count}, {described[name]}}}")
         operands += [f"{{{address.space.name}, {address.index}}}" for address in addresses]
-        operands += [
-            "{ITERATION, 0}" if s == ITERATION else f"{{SIZE, {size.atom(s)}}}" for s in kernel.symbols
-        ]
+        operands += ["{ITERATION, 0}" if s == ITERATION.dim else f"{{SIZE, {size(s)}}}" for s in kernel.sizes]
     fields = [
-        f'"{op_type}", {threads}, {int(plan.awaits_faults)}, {_padding(plan)}',
+        f'"{op_type}", {int(plan.awaits_faults)}, {_padding(plan)}',
         _table("Port", (_port(port, size) for port in plan.inputs)),
         _table("Port", (_port(port, size) for port in plan.outputs)),
         _table("Range", (f"{{{b.symbol.low}, {b.symbol.high}, {b.symbol.step}}}" for b in plan.bindings)),
@@ -121,9 +122,7 @@ def op_type(position: int) -> str:
     return f"Partition{position}"
 
 
-def plans_source(
-    plans: Mapping[Target, Sequence[Plan]], guard: Plan | None, names: Mapping[int, str], threads: int
-) -> str:
+def plans_source(plans: Mapping[Target, Sequence[Plan]], guard: Plan | None, names: Mapping[int, str]) -> str:
     """`plans` are by target, the best last. `names` gives each kernel's symbol, by the kernel's id."""
     images = {target: image_symbol(target) for target in plans if target.device.needs_nvcc}
     if images:  # The driver looks kernels up by name.
@@ -134,14 +133,12 @@ def plans_source(
 
     def target_row(target: Target) -> str:
         features = [feature.name.upper() for feature in target.features]
-        tables = (
-            _plan(plan, op_type(position), names, threads) for position, plan in enumerate(plans[target])
-        )
+        tables = (_plan(plan, op_type(position), names) for position, plan in enumerate(plans[target]))
         needs = f'"{", ".join(features)}", {" | ".join(features) or 0}'
         device_code = f"{images.get(target, 0)}, {int(target.overlaps_launches)}"
         return f'{{"{target}", {needs}, {_table("Plan", tables)}, {device_code}}}'
 
-    guard_row = f"(const Plan[]){{{_plan(guard, GUARD_OP_TYPE, {}, 0)}}}" if guard else "0"
+    guard_row = f"(const Plan[]){{{_plan(guard, GUARD_OP_TYPE, {})}}}" if guard else "0"
     targets = _table("Target", map(target_row, plans))
     library = f"const Library kiln_library = {{KILN_DOMAIN, {guard_row}, {targets}}};\n"
     return "\n".join(['#include "core/plan.h"', *declarations, library])

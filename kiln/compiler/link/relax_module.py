@@ -17,7 +17,7 @@ from kiln.compiler.fusion.fused import Fused, Repetition, Schedule
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Symbol
 from kiln.compiler.ir.expr import Tensor
-from kiln.compiler.ir.program import ITERATION, Program, Requirement
+from kiln.compiler.ir.program import ITERATION, THREADS, Program, Requirement
 from kiln.compiler.link import toolchain
 from kiln.target import Target
 
@@ -55,6 +55,8 @@ def _size(dim: Dim, symbols: Mapping[Symbol, Tir]) -> Tir:
 
 
 def _compound(atom: dims.Atom, symbols: Mapping[Symbol, Tir]) -> Tir:
+    if isinstance(atom, dims.Named):
+        return _size(atom.value, symbols)
     assert isinstance(atom, dims.Binary)
     left, right = _size(atom.left, symbols), _size(atom.right, symbols)
     if atom.op == "div":
@@ -76,7 +78,7 @@ def _address(buffer: Tir) -> Tir:
 
 def _launch(kernel: Fused, name: str, buffers: Sequence[Tir], sizes: Mapping[Symbol, Tir]) -> list[Tir]:
     """Runs all of a kernel's tasks."""
-    values = [*map(_address, buffers), *(sizes[symbol] for symbol in kernel.symbols)]
+    values = [*map(_address, buffers), *(_size(size, sizes) for size in kernel.sizes)]
     table = tirx.decl_buffer((int64(len(values)),), "int64", scope="local", layout=None)
     faults = tirx.decl_buffer((int64(1),), "int32", scope="local", layout=None)
     scratch, flags = tirx.Var("scratch", "int64"), tirx.Var("flags", "int32")
@@ -116,6 +118,7 @@ def _launcher(
     given: Collection[Tensor],
     symbols: Sequence[Symbol],
     requirements: Sequence[Requirement],
+    threads: int,
 ) -> Tir:
     """Makes a run's calls. It takes the `given` tensors, the symbols, then the run's other tensors."""
     sizes = {symbol: tirx.Var(f"size{number}", "int64") for number, symbol in enumerate(symbols)}
@@ -125,9 +128,8 @@ def _launcher(
     }
     iteration, steps = tirx.Var("iteration", "int64"), []
     for call, name in zip(run.calls, names, strict=True):
-        steps += _launch(
-            call.kernel, name, [buffers[b] for b in call.buffers], sizes | {ITERATION: iteration}
-        )
+        known = sizes | {ITERATION: iteration, THREADS: int64(threads)}
+        steps += _launch(call.kernel, name, [buffers[b] for b in call.buffers], known)
     loop = tirx.For(
         iteration, int64(0), _size(run.iterations, sizes), tirx.ForKind.SERIAL, tirx.SeqStmt(steps)
     )
@@ -156,8 +158,8 @@ def _range_requirement(symbol: Symbol) -> Requirement:
     return Requirement(outside + remainder, f"a size is outside the range {sizes} of the shape hints")
 
 
-def relax_module(program: Program, schedule: Schedule, name_of: Callable[[Fused], str]) -> Tir:
-    main = _Main(program, name_of)
+def relax_module(program: Program, schedule: Schedule, name_of: Callable[[Fused], str], threads: int) -> Tir:
+    main = _Main(program, name_of, threads)
     builder, held = main.builder, main.held
     inputs = [relax.Var(name, main.type_of(tensor)) for name, tensor in program.inputs.items()]
     with builder.function("main", inputs):
@@ -178,10 +180,10 @@ def relax_module(program: Program, schedule: Schedule, name_of: Callable[[Fused]
 class _Main:
     """The function that is being written. Its first launch also checks the sizes."""
 
-    def __init__(self, program: Program, name_of: Callable[[Fused], str]) -> None:
+    def __init__(self, program: Program, name_of: Callable[[Fused], str], threads: int) -> None:
         self.builder = relax.BlockBuilder()
         self.held: dict[Tensor, Tir] = {}  # the Relax value of each buffer so far
-        self._name_of = name_of
+        self._name_of, self._threads = name_of, threads
         self._launchers: dict[int | str, Tir] = {}
         symbols = dims.symbols(size for tensor in program.inputs.values() for size in tensor.shape)
         self._checks = (*map(_range_requirement, symbols), *program.requirements)
@@ -203,7 +205,8 @@ class _Main:
         # Plain calls of one kernel share a launcher.
         key = number if continued or number == 0 or run.iterations != 1 else names[0]
         if key not in self._launchers:
-            function = _launcher(run, names, given, list(self._sizes), self._checks if number == 0 else ())
+            checks = self._checks if number == 0 else ()
+            function = _launcher(run, names, given, list(self._sizes), checks, self._threads)
             self._launchers[key] = builder.add_func(function, f"launch{number}")
         results = [*continued, *(buffer for buffer in run.buffers if buffer not in held)]
         arguments = [*(held[buffer] for buffer in given), *self._sizes.values()]

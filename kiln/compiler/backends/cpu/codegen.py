@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -30,13 +31,11 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     code, split = CpuEmitter(kernel.machine), kernel.split
     arguments, task, scratch = (tirx.Var(label, "int64") for label in ("arguments", "task", "scratch"))
     table = code.array_at(arguments, "int64")
-    values = (
-        tirx.BufferLoad(table, [int64(slot)]) for slot in range(len(kernel.parameters) + len(kernel.symbols))
-    )
+    values = (tirx.BufferLoad(table, [int64(slot)]) for slot in itertools.count())
     for parameter in kernel.parameters:
         code.declare(parameter, next(values))
-    for symbol in kernel.symbols:
-        code.known[symbol] = code.bind(next(values))
+    for size in kernel.sizes:
+        code.known[dims.as_atom(size)] = code.bind(next(values))
 
     task_axis = Axis("task", kernel.tasks)
     code.known[task_axis] = task

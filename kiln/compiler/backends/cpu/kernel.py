@@ -26,7 +26,7 @@ FEWEST_TILES_TO_SHARE_WIDENING = 4
 class Kernel(Fused):
     """Called as `kernel(int64 *arguments, int64 task, char *scratch)`, once for each task.
 
-    The arguments are the addresses of `parameters`, then the values of `symbols`. The scratch memory
+    The arguments are the addresses of `parameters`, then the values of `sizes`. The scratch memory
     starts with the flags of `emitter.Fault`.
     """
 
@@ -37,6 +37,10 @@ class Kernel(Fused):
     def private(self) -> list[Tensor]:
         """The results that are held in scratch, a block of rows at a time."""
         return [stage.output for stage in self.stages if stage.output not in self.parameters]
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(atom.dim for atom in (*self.symbols, *self.split.chosen_by_host))
 
     @property
     def tasks(self) -> Dim:
@@ -54,7 +58,7 @@ class Kernel(Fused):
     def widened_bytes(self, core: PanelContraction) -> int:
         """The room for a narrow panel that is widened once for all row tiles, or 0 if none is."""
         split, size = self.split, 4 * dims.product(core.extents) * core.tile.columns
-        is_shared = min(split.block_tiles, split.usual_tiles) >= FEWEST_TILES_TO_SHARE_WIDENING
+        is_shared = split.usual_tiles >= FEWEST_TILES_TO_SHARE_WIDENING
         if not (core.is_narrow and is_shared and isinstance(size, int)):
             return 0
         return size if split.depth_block or size <= self.machine.l2_bytes // 4 else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,8 +24,12 @@ class Span:
     count: Dim
 
 
-def nth_block(nth: Dim, size: int, whole: Dim) -> Span:
-    return Span(nth * size, dims.minimum(size, whole - nth * size))
+def nth_block(nth: Dim, size: Dim, whole: Dim) -> Span:
+    # A factor that both have stays in sight, so that a loop over vectors is known to leave no remainder.
+    common = math.gcd(*(factor for dim in (size, whole) for _, factor in dims.parts(dim)))
+    if isinstance(size, int):
+        common = 1
+    return Span(nth * size, common * dims.minimum(size // common, (whole - nth * size) // common))
 
 
 def int64(value: int) -> Tir:

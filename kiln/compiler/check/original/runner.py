@@ -33,6 +33,7 @@ class Runner:
     device: Device = CPU  # whose provider comes first
     pinned: Mapping[str, Any] = field(default_factory=dict)  # for the inputs that only the original has
     level: str = ""  # which of an artifact's CPU levels to run; the best by default
+    counts_on_threads: bool = False  # kernels are divided for all of `threads`, even with fewer cores
     profile: Path | None = None  # how the name starts of a file with each node's time in the `bound` runs
 
     @cached_property
@@ -83,7 +84,8 @@ class Runner:
         # The host reads these when a session opens. Checks are no production calls, to be logged or cut
         # short.
         levels = dict.fromkeys(("KILN_CPU_LEVEL", "KILN_CUDA_LEVEL"), self.level)
-        with _environment(**levels, KILN_SHAPE_LOG="", KILN_RUN_TIMEOUT_MS="0"):
+        team = str(self.threads) if self.counts_on_threads else ""
+        with _environment(**levels, KILN_THREADS=team, KILN_SHAPE_LOG="", KILN_RUN_TIMEOUT_MS="0"):
             return call_ort(
                 open_session,
                 self.model,

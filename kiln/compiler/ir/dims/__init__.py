@@ -8,7 +8,7 @@ flattened again. Terms have no `<`: ask `at_most`, which answers true only when 
 # What is imported here is the package's interface.
 # ruff: noqa: F401
 # mypy: implicit-reexport
-from kiln.compiler.ir.dims.bounds import clamp, maximum, minimum
+from kiln.compiler.ir.dims.bounds import clamp, maximum, minimum, named
 from kiln.compiler.ir.dims.broadcasting import broadcast_shapes, is_capped, stretch
 from kiln.compiler.ir.dims.equality import EqualSizes
 from kiln.compiler.ir.dims.indexing import ravel, stride_of, unravel
@@ -21,6 +21,7 @@ from kiln.compiler.ir.dims.terms import (
     Counted,
     Dim,
     Keyed,
+    Named,
     Shape,
     Substitution,
     Symbol,

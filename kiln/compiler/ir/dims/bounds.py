@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kiln.compiler.ir.dims.terms import Binary, Dim, at_most
+from kiln.compiler.ir.dims.terms import Binary, Dim, Named, at_most, interval
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -15,3 +15,9 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
     return minimum(maximum(dim, low), high)
+
+
+def named(dim: Dim) -> Dim:
+    """`dim`, or 1 if that is less, as a single atom."""
+    high = interval(dim)[1]
+    return max(high, 1) if isinstance(dim, int) or high <= 1 else Named(maximum(dim, 1), high).dim

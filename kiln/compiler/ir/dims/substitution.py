@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import cast
 
-from kiln.compiler.ir.dims.bounds import maximum, minimum
+from kiln.compiler.ir.dims.bounds import maximum, minimum, named
 from kiln.compiler.ir.dims.broadcasting import stretch
 from kiln.compiler.ir.dims.terms import (
     Atom,
@@ -13,6 +13,7 @@ from kiln.compiler.ir.dims.terms import (
     Counted,
     Dim,
     Monomial,
+    Named,
     Substitution,
     Symbol,
     Term,
@@ -36,6 +37,8 @@ def _replaced(atom: Atom, values: Substitution) -> Dim:
         return atom.dim
     if isinstance(atom, Binary):
         return binary(atom.op, substitute(atom.left, values), substitute(atom.right, values))
+    if isinstance(atom, Named):
+        return named(substitute(atom.value, values))
     return atom.substitute(values)
 
 

@@ -5,6 +5,7 @@ A term's `//` simplifies by proving inequalities between terms, so division and 
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -163,6 +164,24 @@ class Binary(Atom):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Named(Atom):
+    """A size from 1 to `high` whose formula is hidden from the algebra, which it would only slow down."""
+
+    value: Dim
+    high: int
+
+    def spell(self) -> str:
+        return f"#{hashlib.sha256(repr(self.value).encode()).hexdigest()[:20]}[{self.high}]"
+
+    @cached_property
+    def variables(self) -> frozenset[Atom]:
+        return variables(self.value)
+
+    def interval(self) -> tuple[int, int]:
+        return 1, self.high
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Term(Keyed):
     """A sum of products of atoms that is not a constant."""
 
@@ -187,7 +206,7 @@ class Term(Keyed):
     @cached_property
     def is_plain(self) -> bool:
         """Whether it follows from sizes and positions alone."""
-        return all(isinstance(atom, Symbol | Axis | Binary) for atom in atoms_in(self))
+        return all(isinstance(atom, Symbol | Axis | Binary | Named) for atom in atoms_in(self))
 
     @cached_property
     def interval(self) -> tuple[int, int]:

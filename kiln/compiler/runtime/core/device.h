@@ -13,6 +13,8 @@ Status *device_open(const Plan *plan, bool is_resident, Device **result);
 /* The plan that suits the device. Only a call shows which device a resident node is on. */
 Status *device_plan(Device *device, Call *call, const Plan **plan);
 void device_close(Device *device);
-Status *device_prepare(Frame *frame); /* after a change of shape */
+int device_threads(const Frame *frame); /* of the caller's, that the next call can count on; 0 if it uses none */
+int device_threads_in_step(const Frame *frame, const Step *step);
+Status *device_prepare(Frame *frame); /* after a change of shape or threads */
 Status *device_run(Frame *frame, Call *call, int32_t *faults);
 void device_release(Frame *frame);

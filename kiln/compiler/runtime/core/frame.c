@@ -47,6 +47,7 @@ static bool evaluate(const Frame *frame, Instruction instruction, int64_t *resul
   if (instruction.op == READ)
     return *result = frame->shapes[shape_length(frame->plan, instruction.left) + instruction.right], true;
   if (instruction.op == COUNT) return *result = count_tokens(frame, instruction.left, frame->sizes[instruction.right]), true;
+  if (instruction.op == THREADS) return *result = frame->threads, true;
   int64_t a = frame->sizes[instruction.left], b = frame->sizes[instruction.right];
   switch (instruction.op) {
     case ADD: return !__builtin_add_overflow(a, b, result);
@@ -149,8 +150,11 @@ Status *frame_read_inputs(Frame *frame, Call *call) {
 Status *frame_bind(Frame *frame, Call *call) {
   const Plan *plan = frame->plan;
   int length = shape_length(plan, plan->input_count);
-  if (!frame->is_prepared || (plan->padding && !frame->is_resident) || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
+  int threads = plan->step_count ? device_threads(frame) : 0;
+  bool is_stale = !frame->is_prepared || threads != frame->threads || (plan->padding && !frame->is_resident);
+  if (is_stale || memcmp(frame->shapes, frame->prepared_shapes, 8 * length)) {
     frame->is_prepared = false;
+    frame->threads = threads;
     TRY(check_sizes(frame));
     TRY(lay_out_arena(frame));
     if (plan->step_count) TRY(device_prepare(frame));

@@ -18,6 +18,7 @@ typedef struct Frame {
   struct Frame *next_idle;
   bool is_resident; /* its tensors are in the device's own memory */
   bool is_prepared;
+  int threads; /* that its tasks are sized for; 0 on a GPU */
   int64_t *shapes, *prepared_shapes; /* of all inputs, end to end */
   int64_t *sizes, *slot_offsets, *arguments, arena_size;
   void **inputs, **outputs;

@@ -65,10 +65,15 @@ void node_close(Node *node) {
   free(node);
 }
 
-/* A line for each call: the op type, then each step's nanoseconds. */
+/* A line for each call: the op type, then each step's nanoseconds. On a CPU, a second has its tasks and threads. */
 static void write_profile(const Node *node, const Frame *frame) {
   fputs(node->plan->op_type, node->profile);
   for (int s = 0; s < frame->plan->step_count; s++) fprintf(node->profile, " %lld", (long long)frame->step_times[s]);
+  if (frame->threads) {
+    fprintf(node->profile, "\nshares:%s", node->plan->op_type);
+    for (const Step *step = frame->plan->steps; step < frame->plan->steps + frame->plan->step_count; step++)
+      fprintf(node->profile, " %lld %d", (long long)frame->sizes[step->tasks], device_threads_in_step(frame, step));
+  }
   fputc('\n', node->profile);
   fflush(node->profile);
 }

@@ -7,7 +7,7 @@ enum { INDEX_OUT_OF_BOUNDS = 1, DIVISION_BY_ZERO = 2 }; /* flags, in the first i
 
 /* READ takes axis `right` of input `left`. The first instructions read the symbols, one for each range.
  * COUNT counts the kept tokens, or with `left` those of the longest row. `right` is the size that is the anchor. */
-typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH, COUNT } op; int64_t left, right; } Instruction;
+typedef struct { enum { CONSTANT, READ, ADD, MUL, DIV, MIN, MAX, STRETCH, COUNT, THREADS } op; int64_t left, right; } Instruction;
 /* It has no bytes if only its shape is read. One that stays on the host does so even where the others are on a GPU. */
 typedef struct { int element_type, stays_on_host, bytes, rank; const int *sizes; } Port;
 typedef struct { int64_t low, high, step; } Range;
@@ -23,7 +23,6 @@ typedef struct { int step_count, iterations, input, output; } Run;
 
 typedef struct {
   const char *op_type;
-  int threads;
   int awaits_faults; /* a kernel may raise a flag after its launch has returned */
   const Padding *padding; /* null if no size is counted */
   int input_count; const Port *inputs; /* the last is the weights */

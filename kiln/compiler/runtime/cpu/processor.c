@@ -1,7 +1,7 @@
 /* Picks the best of the library's targets that this processor runs. Under zig, __builtin_cpu_supports always says no. */
 #include <stdlib.h>
 
-#include "core/device.h"
+#include "workspace.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -35,7 +35,6 @@ static unsigned features(void) { return os_arm_features(); }
 static unsigned host_features;
 
 const bool device_has_own_memory = false;
-struct Device { const Plan *plan; };
 
 Status *device_check(void) {
   host_features = features();
@@ -47,6 +46,10 @@ Status *device_check(void) {
 Status *device_open(const Plan *plan, bool is_resident, Device **result) {
   if (!(*result = malloc(sizeof **result))) return out_of_memory();
   (*result)->plan = plan_in(best_target(host_features, os_setting("KILN_CPU_LEVEL")), plan);
+  const char *setting = os_setting("KILN_THREADS");
+  long chosen = setting ? strtol(setting, NULL, 10) : 0, size = chosen > 0 ? chosen : os_processor_count();
+  (*result)->team_size = size < 1 ? 1 : size > MOST_THREADS ? MOST_THREADS : size;
+  (*result)->is_team_chosen = chosen > 0;
   return NULL;
 }
 

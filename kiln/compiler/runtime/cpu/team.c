@@ -1,17 +1,40 @@
 /* Runs a frame's steps on the caller's threads, in one launch for the whole partition.
  *
  * Each thread starts on its own share of a step's tasks, where its cache is warm, and then helps with the
- * others'. A thread waits only for tasks that are already running, so any number of threads can finish
+ * next ones. A thread waits only for tasks that are already running, so any number of threads can finish
  * the work: the caller does not say how many it has, nor promise that they all come. */
 #include <string.h>
 
 #include "workspace.h"
 
-/* Scalar operations, a few microseconds' worth: below this, sharing a step costs more than it saves. */
-enum { LEAST_PARALLEL_WORK = 1 << 17, SPINS_BEFORE_YIELDING = 1 << 11 };
+enum {
+  LEAST_WORK_FOR_A_THREAD = 1 << 16, /* scalar operations, a few microseconds' worth: less costs more to share than it saves */
+  /* A thread stops once it has found so many shares in a row taken. No share is missed, however few threads come:
+   * the first thread starts on the first share, and whoever takes a task goes on to the next share. */
+  MOST_EMPTY_SHARES = 4,
+  SPINS_BEFORE_YIELDING = 1 << 11
+};
 
-bool step_is_parallel(const Frame *frame, const Step *step) {
-  return frame->sizes[step->tasks] > 1 && frame->sizes[step->work] >= LEAST_PARALLEL_WORK;
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static int64_t useful_threads(const Frame *frame, const Step *step) {
+  return least(frame->sizes[step->tasks], frame->sizes[step->work] / LEAST_WORK_FOR_A_THREAD);
+}
+
+bool step_is_parallel(const Frame *frame, const Step *step) { return useful_threads(frame, step) > 1; }
+
+/* The most that have come, and not the last count, so that a thread that is late once does not change the sizes. */
+int device_threads(const Frame *frame) {
+  const Workspace *space = frame->workspace;
+  return space && space->last_threads && !frame->device->is_team_chosen ? space->most_threads : frame->device->team_size;
+}
+
+int device_threads_in_step(const Frame *frame, const Step *step) {
+  return step_is_parallel(frame, step) ? least(useful_threads(frame, step), frame->threads) : 1;
+}
+
+static int expected_threads(const Frame *frame) {
+  return frame->workspace->last_threads ? frame->workspace->last_threads : frame->device->team_size;
 }
 
 /* Once it is, no thread starts another task or waits for one. */
@@ -75,10 +98,11 @@ static void run_step(ThreadState *state, const Step *step, int64_t iteration, bo
   frame_arguments(frame, step, iteration, arguments);
   int64_t tasks = frame->sizes[step->work] > 0 ? frame->sizes[step->tasks] : 0, before = state->before, done = 0;
   if (!alone && step_is_parallel(frame, step)) {
-    for (int nth = 0, shares = space->expected_threads; nth < shares; nth++) {
+    int64_t useful = useful_threads(frame, step), shares = state->thread < useful ? least(useful, expected_threads(frame)) : 0;
+    for (int nth = 0, empty = 0; nth < shares && empty < MOST_EMPTY_SHARES; nth++, empty++) {
       int share = (state->thread + nth) % shares;
       int64_t first = before + tasks * share / shares, end = before + tasks * (share + 1) / shares;
-      for (int64_t task; (task = claim(&space->thread_slots[share], first, end)) < end && has_time(frame); done++)
+      for (int64_t task; (task = claim(&space->thread_slots[share], first, end)) < end && has_time(frame); done++, empty = -1)
         kernel(arguments, task_at(iteration, task, first, end) - before, state->scratch);
     }
   } else if (state->thread == 0) {
@@ -132,9 +156,9 @@ Status *run_steps(Frame *frame, Call *call) {
   if (frame->step_times) memset(frame->step_times, 0, frame->plan->step_count * sizeof(int64_t));
   if (!space->is_parallel) return work(frame, 0, space->scratch, true), NULL;
   space->finished_tasks = space->arrivals = space->working_threads = space->is_over = 0;
-  for (int i = 0; i < space->expected_threads; i++) space->thread_slots[i].next_task = 0;
-  TRY(call_in_parallel(call, enter_team, space->team_size, frame));
-  space->expected_threads = space->arrivals;
+  for (int i = 0; i < expected_threads(frame); i++) space->thread_slots[i].next_task = 0;
+  TRY(call_in_parallel(call, enter_team, frame->device->team_size, frame));
+  space->last_threads = space->arrivals;
   if (space->working_threads > space->most_threads) space->most_threads = space->working_threads;
   return NULL;
 }

@@ -10,25 +10,21 @@ enum { LARGEST_ON_STACK = 32 << 10 }; /* the allocator's time would show in a ca
 
 void device_release(Frame *frame) { os_free(frame->workspace); }
 
-static Workspace *workspace_new(const Plan *plan) {
-  Workspace *space = os_allocate(sizeof *space, CACHE_LINE);
-  if (!space) return NULL;
-  int processors = os_processor_count();
-  *space = (Workspace){.team_size = processors < 1 ? 1 : processors > MOST_THREADS ? MOST_THREADS : processors};
-  space->expected_threads = plan->threads < space->team_size ? plan->threads : space->team_size;
-  space->most_threads = 1;
+static Workspace *workspace_new(const Device *device) {
+  Workspace *space = os_allocate(sizeof *space + device->team_size * sizeof(ThreadSlot), CACHE_LINE);
+  if (space) *space = (Workspace){.most_threads = 1};
   return space;
 }
 
 Status *device_prepare(Frame *frame) {
   const Plan *plan = frame->plan;
-  if (!frame->workspace && !(frame->workspace = workspace_new(plan))) return out_of_memory();
+  if (!frame->workspace && !(frame->workspace = workspace_new(frame->device))) return out_of_memory();
   Workspace *space = frame->workspace;
   int64_t scratch = CACHE_LINE;
   space->is_parallel = false;
   for (const Step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
     if (frame->sizes[step->scratch] > scratch) scratch = frame->sizes[step->scratch];
-    space->is_parallel |= space->team_size > 1 && step_is_parallel(frame, step);
+    space->is_parallel |= frame->device->team_size > 1 && step_is_parallel(frame, step);
   }
   space->scratch_size = CACHE_LINE; /* a spare line, so that neighbours' prefetches do not meet */
   return grow_aligned(&space->scratch_size, scratch, CACHE_LINE) ? NULL : fail(FAILED, NOT_ENOUGH_MEMORY);

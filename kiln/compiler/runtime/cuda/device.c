@@ -98,6 +98,9 @@ void device_release(Frame *frame) {
   free(space);
 }
 
+int device_threads(const Frame *frame) { return 0; }
+int device_threads_in_step(const Frame *frame, const Step *step) { return 0; }
+
 Status *device_prepare(Frame *frame) {
   const Plan *plan = frame->plan;
   int ports = plan->input_count + plan->output_count;

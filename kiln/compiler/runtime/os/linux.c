@@ -1,4 +1,5 @@
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
@@ -18,8 +19,17 @@ _Static_assert(sizeof(pthread_mutex_t) <= sizeof(Lock), "a Lock holds a mutex");
 void os_lock(Lock *lock) { pthread_mutex_lock((pthread_mutex_t *)lock); }
 void os_unlock(Lock *lock) { pthread_mutex_unlock((pthread_mutex_t *)lock); }
 void os_yield(void) { sched_yield(); }
-int os_processor_count(void) { return sysconf(_SC_NPROCESSORS_ONLN); }
 const char *os_setting(const char *name) { return getenv(name); }
+
+/* Over all of its threads, since a pool's threads, and the one that calls, are often pinned to one core each. */
+int os_processor_count(void) {
+  DIR *threads = opendir("/proc/self/task");
+  cpu_set_t all = {0}, own;
+  for (struct dirent *entry; threads && (entry = readdir(threads));)
+    if (!sched_getaffinity(atoi(entry->d_name), sizeof own, &own)) CPU_OR(&all, &all, &own);
+  if (threads) closedir(threads);
+  return CPU_COUNT(&all) ? CPU_COUNT(&all) : sysconf(_SC_NPROCESSORS_ONLN);
+}
 
 unsigned os_arm_features(void) {
   /* AT_HWCAP2 and the bits of both words, which the oldest glibc does not name */

@@ -8,7 +8,7 @@ typedef struct { int64_t opaque[6]; } Lock; /* unlocked when it is all zeros */
 void os_lock(Lock *lock);
 void os_unlock(Lock *lock);
 void os_yield(void);
-int os_processor_count(void);
+int os_processor_count(void); /* those that the process may run on */
 unsigned os_arm_features(void); /* as core/plan.h numbers them; on Arm only the system may ask the processor */
 int64_t os_now(void);           /* nanoseconds, on a monotonic clock */
 const char *os_setting(const char *name);

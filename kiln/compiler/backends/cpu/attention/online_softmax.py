@@ -84,12 +84,17 @@ def write_attention(
     queries = Span(
         panels.start * width, dims.minimum(panels.count * width, stage.shape[-2] - panels.start * width)
     )
-    keys = visible_keys(code, stage, dict(zip(stage.axes, outer, strict=False)), queries)
+    head: Point = dict(zip(stage.axes, outer, strict=False))
+    keys = visible_keys(code, stage, head, queries)
+    # Blocks end at the same keys however the queries are divided, so that threads do not change the rounding.
+    origin = visible_keys(code, stage, head, Span(0, 1)).start
+    early = code.name((keys.start - origin) % kernel.key_block, kernel.key_block)
     with each_panel() as panel:
         panel.start()
-    with code.loop(dims.ceil_div(keys.count, kernel.key_block)) as nth:
-        block = _block(code, nth, kernel.key_block, keys.count)
-        block = Span(keys.start + block.start, block.count)
+    with code.loop(dims.ceil_div(early + keys.count, kernel.key_block)) as nth:
+        first = dims.maximum(nth * kernel.key_block - early, 0)
+        count = dims.minimum((nth + 1) * kernel.key_block - early, keys.count) - first
+        block = Span(keys.start + first, code.name(count, kernel.key_block + 1))
         operands = [_block_of(code, kernel, side, outer, block, scratch[side]) for side in (0, 1)]
         with each_panel() as panel:
             panel.attend(block, operands)

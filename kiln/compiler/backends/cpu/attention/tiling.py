@@ -14,7 +14,7 @@ from kiln.compiler.backends.cpu.kernel import CACHE_LINE, Kernel, offsets_in_scr
 from kiln.compiler.backends.cpu.machine import machine_of
 from kiln.compiler.backends.cpu.matmul.panels import TALLEST_TILE, step_cycles, tile_of
 from kiln.compiler.backends.cpu.matmul.products import Product
-from kiln.compiler.backends.cpu.tasks import TASKS_FOR_A_THREAD, Split, even_block
+from kiln.compiler.backends.cpu.tasks import Split, even_block, tasks_for_all_threads
 from kiln.compiler.fusion.attention.key_window import key_window
 from kiln.compiler.fusion.fused import Fused
 from kiln.compiler.fusion.tuning import Tuning
@@ -96,7 +96,7 @@ class AttentionKernel(Kernel):
         repay a copy. A row is an odd number of cache lines, so that the rows spread over every set.
         """
         line, core = CACHE_LINE // 4, self.core
-        is_copied = core.key.dtype != "float32", core.value.dtype != "float32" or self.split.block_tiles > 1
+        is_copied = core.key.dtype != "float32", core.value.dtype != "float32" or self.split.usual_tiles > 1
         keys, values = (
             (dims.ceil_div(width, line) // 2 * 2 + 1) * line
             for width in (core.extents[1], self.stage.shape[-1])
@@ -159,7 +159,7 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
         fused.stages,
         fused.parameters,
         fused.symbols,
-        Split(stage.shape[:-1], width, _panels_in_a_task(stage, width, tuning)),
+        Split(stage.shape[:-1], width, _panels_in_a_task(stage, width, tuning)).tuned(tuning),
         machine,
         tuple(sorted(widths, reverse=True)),
         steps * KEYS_IN_A_STEP,
@@ -167,12 +167,10 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
     )
 
 
-def _panels_in_a_task(stage: Stage, width: int, tuning: Tuning) -> int:
-    heads = tuning.expect(dims.product(stage.shape[:-2]))
-    panels = -(-tuning.expect(stage.shape[-2]) // width)
-    wanted = max(int(TASKS_FOR_A_THREAD * tuning.threads * tuning.variant.task_scale), 1)
+def _panels_in_a_task(stage: Stage, width: int, tuning: Tuning) -> Dim:
+    heads, panels = dims.product(stage.shape[:-2]), dims.named(dims.ceil_div(stage.shape[-2], width))
     most = int(QUERIES_IN_A_TASK * tuning.variant.block_scale) // width
-    return even_block(panels, min(most, heads * panels // wanted))
+    return even_block(panels, dims.minimum(most, dims.named(heads * panels // tasks_for_all_threads(tuning))))
 
 
 def _panel_vectors(stage: Stage, tuning: Tuning) -> int:

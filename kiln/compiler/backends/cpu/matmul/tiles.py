@@ -200,7 +200,7 @@ class ContractionWriter:
         code, width, panels = self.code, self.tile.columns, self.code.arrays[self.core.right.tensor]
         tap_axis, depth_axis = axes_of(self.core.extents, "r")
         # The tiles divide the prefetching of the next depth block's weights, so that none waits for memory.
-        sharers = min(self.split.block_tiles, self.split.usual_tiles)
+        sharers = self.split.usual_tiles
         pace = -(-UNROLL * width // sharers) if sharers > 1 else 0
         with code.loop(k_block.taps.count) as tap:
             at = k_block.point | {tap_axis: k_block.taps.start + tap, depth_axis: k_block.depth.start}
