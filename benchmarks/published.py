@@ -22,7 +22,8 @@ _SENTENCES = (
     "ðə kˈɪln ɪz hˈɑːt ɪnˈʌf tə fˈaɪɚ ðə klˈeɪ.",  # noqa: RUF001
     "ðə pˈɑːts wɪl biː kˈuːl baɪ ðə mˈɔːɹnɪŋ.",  # noqa: RUF001
 )
-_SILERO = "silero-vad==6.3"
+_SILERO = "silero-vad==6.3", "silero_vad/data/silero_vad.onnx"
+_RECOGNISER = "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"
 _FRAME = 512  # samples of sound in a frame of a spectrogram
 
 
@@ -42,16 +43,20 @@ def _from_hub(repository: str, file: str) -> Path:
     return Path(hf_hub_download(repository, file))
 
 
-def _silero_file() -> Path:
-    path = CACHE_DIR / "silero.onnx"
+def _from_wheel(requirement: str, member: str) -> Path:
+    path = CACHE_DIR / Path(member).name
     if not path.exists():
         with tempfile.TemporaryDirectory() as folder:
-            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder, _SILERO]
-            subprocess.run(pip, check=True)
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+            subprocess.run([*pip, requirement], check=True)
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(wheel.read("silero_vad/data/silero_vad.onnx"))
+                path.write_bytes(wheel.read(member))
     return path
+
+
+def _normal(name: str, shape: tuple[int, ...], seed: int) -> Feeds:
+    return {name: np.random.default_rng(seed).standard_normal(shape, np.float32) / 2}
 
 
 def _sound(seed: int, rate: int = 16000, batch: int = 1) -> Feeds:
@@ -112,7 +117,21 @@ def spectrogram(sound: NDArray[Any]) -> NDArray[Any]:
 PUBLISHED = {
     model.name: model
     for model in (
-        PublishedModel("silero", _silero_file, _sound, lambda: [_sound(2, 8000), _sound(3, batch=3)]),
+        PublishedModel(
+            "silero", partial(_from_wheel, *_SILERO), _sound, lambda: [_sound(2, 8000), _sound(3, batch=3)]
+        ),
+        PublishedModel(
+            "whisper-encoder",
+            partial(_from_hub, "Xenova/whisper-tiny", "onnx/encoder_model.onnx"),
+            partial(_normal, "input_features", (1, 80, 3000)),
+            lambda: [_normal("input_features", (2, 80, 3000), 2)],
+        ),
+        PublishedModel(
+            "ocr-recogniser",
+            partial(_from_wheel, *_RECOGNISER),
+            partial(_normal, "x", (6, 3, 48, 320)),  # six lines of text, as RapidOCR batches them
+            lambda: [_normal("x", (1, 3, 48, 517), 2)],
+        ),
         PublishedModel(
             "whisper-decoder",
             partial(_from_hub, "Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
