@@ -14,6 +14,7 @@ from kiln.compiler.fusion.contractions.block_matmul import block_matmul_stages
 from kiln.compiler.fusion.contractions.matmul import as_reduction, is_worth_tiling, matmul_stages
 from kiln.compiler.fusion.passes import layout
 from kiln.compiler.fusion.passes.epilogues import fuse_epilogues
+from kiln.compiler.fusion.passes.final_reshapes import without_final_reshapes
 from kiln.compiler.fusion.passes.hoisting import run_conditions, unconditional_results
 from kiln.compiler.fusion.passes.inlining import choose_inlined
 from kiln.compiler.fusion.passes.low_rank import with_low_rank_terms
@@ -267,7 +268,7 @@ def _with_own_outputs(program: Program) -> tuple[list[Op], dict[Tensor, None]]:
     ops = list(program.ops)
     writable = {op.output for op in ops if not isinstance(op, Conv | Loop)}
     outputs: dict[Tensor, None] = {}
-    for tensor in program.outputs.values():
+    for tensor in without_final_reshapes(ops, list(program.outputs.values())):
         if tensor in writable and tensor not in outputs:
             outputs[tensor] = None
         else:

@@ -172,11 +172,13 @@ class Stage:
         if not isinstance(self.core, Reduction) or len(self.shape) < 2 or not self.extents:
             return 0
         width, row, tap = self.extents[-1], self.axes[-2], axes_of(self.extents, "r")[-1]
-        if not (isinstance(width, int) and isinstance(row.extent, int) and 1 < width <= WIDEST_WINDOW):
+        # A lone row of any length has to be divided among threads.
+        has_whole_rows = isinstance(row.extent, int) or (len(self.extents) > 1 and len(self.shape) > 2)
+        if not (isinstance(width, int) and has_whole_rows and 1 < width <= WIDEST_WINDOW):
             return 0
         offsets = [load.index[0] for load in expr.loads(self.core.body)]
         slides = any({row, tap} <= dims.variables(offset) for offset in offsets)
-        return width if slides and all(dims.stride_of(at, self.axes[-1]) in (0, 1) for at in offsets) else 0
+        return width if slides and all(_suits_vectors(at, self.axes[-1]) for at in offsets) else 0
 
     def all_dims(self) -> Iterator[Dim]:
         yield from (*self.shape, *self.extents, self.offset, *self.guards)
@@ -196,6 +198,16 @@ class Stage:
             offset=dims.substitute(self.offset, values),
             guards=tuple(dims.substitute(guard, values) for guard in self.guards),
         )
+
+
+def _suits_vectors(offset: Dim, channel: Axis) -> bool:
+    """Whether neighbouring channels read neighbouring elements, or all those of a group the same one."""
+    quotients = (atom for atom in dims.atoms_in(offset) if isinstance(atom, dims.Binary) and atom.op == "div")
+    group = next((atom.right for atom in quotients if atom.left == channel.dim), None)
+    if group is None:
+        return dims.stride_of(offset, channel) in (0, 1)
+    member = Axis("member", group)
+    return member not in dims.variables(dims.substitute(offset, {channel: member.dim}))
 
 
 def operation_count(*roots: Expr) -> int:

@@ -5,16 +5,31 @@ from functools import partial
 
 from tvm import tirx
 
+from kiln.compiler.backends.cpu.instructions import fence
 from kiln.compiler.backends.cpu.machine import Machine
 from kiln.compiler.backends.tir.builder import Tir, int64
-from kiln.compiler.backends.tir.emitter import Emitter
+from kiln.compiler.backends.tir.emitter import Emitter, lane_axis
+from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.expr import Expr
 
 
 class CpuEmitter(Emitter):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.machine = machine
+
+    def gather(self, node: Expr, lanes: int) -> Tir:
+        """Lanes that repeat a few floats, as a group's filters do, are blended from their broadcasts."""
+        places = [dims.substitute(node.indices[0], {lane_axis(lanes): lane}) for lane in range(lanes)]
+        distinct = list(dict.fromkeys(places))
+        if node.dtype != "float32" or 2 * len(distinct) > lanes:
+            return super().gather(node, lanes)
+        first, *others = (fence(self.value(node.rebuild((), (place,)), lanes), lanes) for place in distinct)
+        for place, other in zip(distinct[1:], others, strict=True):
+            picks = [lane + lanes * (places[lane] == place) for lane in range(lanes)]
+            first = self.bind(tirx.Shuffle([first, other], picks))
+        return first
 
     def aligned_room(self, vectors: int) -> Tir:
         """An address on the stack. TVM aligns that to 16 bytes, where most vectors would span two lines."""

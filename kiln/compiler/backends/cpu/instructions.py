@@ -47,12 +47,23 @@ def _right_first(instruction: Instruction, lanes: int, accumulator: Tir, left: T
 
 def _then_add(instruction: Instruction, lanes: int, accumulator: Tir, left: Tir, right: Tir) -> Tir:
     products = instruction.call(lanes, f"int32x{lanes}", *instruction.parts(lanes, left, right))
-    return operations.operate("add", "int32", [accumulator, products], lanes)
+    return _fenced(lanes, operations.operate("add", "int32", [accumulator, products], lanes))
 
 
 def _then_widen(_: Instruction, lanes: int, accumulator: Tir, left: Tir, right: Tir) -> Tir:
     products = widen_shorts(lanes, _short_products(lanes, left, right))
-    return operations.operate("add", "int32", [accumulator, products], lanes)
+    return _fenced(lanes, operations.operate("add", "int32", [accumulator, products], lanes))
+
+
+def fence(floats: Tir, lanes: int) -> Tir:
+    """The same value, which LLVM cannot see into."""
+    return tirx.call_llvm_pure_intrin(vector_type("float32", lanes), "llvm.arithmetic.fence", floats)
+
+
+def _fenced(lanes: int, total: Tir) -> Tir:
+    """Keeps LLVM from regrouping a chain of sums and running out of registers."""
+    floats = tirx.reinterpret(vector_type("float32", lanes), total)
+    return tirx.reinterpret(f"int32x{lanes}", fence(floats, lanes))
 
 
 def _by_definition(_: Instruction, lanes: int, accumulator: Tir, left: Tir, right: Tir) -> Tir:
@@ -71,7 +82,7 @@ _WORD_PAIRS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.p
 _PMADDUBSW = Instruction(
     "pmaddubsw", SSE4, "uint8", "int8", 4, _BYTE_PAIRS, _then_widen, saturates=True, spare_registers=3
 )
-_PMADDWD = Instruction("pmaddwd", SSE4, "int16", "int16", 2, _WORD_PAIRS, _then_add, spare_registers=2)
+_PMADDWD = Instruction("pmaddwd", SSE4, "int16", "int16", 2, _WORD_PAIRS, _then_add, spare_registers=3)
 _BFLOAT_PAIRS = ("bfloat16", "bfloat16", 2)
 
 # Of those for the same operands, the earlier is the better.
@@ -116,11 +127,7 @@ def add_short_products(lanes: int, shorts: Tir | None, left: Tir, right: Tir) ->
     pairs = _short_products(lanes, left, right)
     if shorts is None:
         return tirx.reinterpret(f"int32x{lanes}", pairs)
-    total = tirx.Add(*_PMADDWD.parts(lanes, shorts), pairs)
-    # The fence keeps LLVM from regrouping the chain and running out of registers.
-    floats = vector_type("float32", lanes)
-    fenced = tirx.call_llvm_pure_intrin(floats, "llvm.arithmetic.fence", tirx.reinterpret(floats, total))
-    return tirx.reinterpret(f"int32x{lanes}", fenced)
+    return _fenced(lanes, tirx.Add(*_PMADDWD.parts(lanes, shorts), pairs))
 
 
 def add_nibble_products(lanes: int, shorts: Tir, codes: Tir, activations: Tir) -> Tir:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.sliding_window import slide_window
+from kiln.compiler.backends.cpu.sweeps import sweep, sweep_together
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Span, Tir
-from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import (
     Point,
     accumulate,
@@ -20,43 +21,14 @@ from kiln.compiler.backends.tir.results import (
     reduce_each_lane,
 )
 from kiln.compiler.ir import dims, expr
-from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.expr import Expr
 from kiln.compiler.ir.program import axes_of
 from kiln.compiler.ir.stages import InOrder, Reduction, Stage, operation_count, reduces_along_memory
 
 # Independent running totals, enough to hide the latency of an addition.
 TOTALS_IN_FLIGHT = 4
-# With a row of a window's weights, these fit in sixteen registers.
-PIXELS_IN_FLIGHT = 8
 # Operations: from about one exp on, see `widening`.
 LONG_CHAIN = 16
-
-
-def sweep(code: CpuEmitter, span: Span, *, widen: int = 1) -> Iterator[tuple[Dim, int]]:
-    """As `sweep_together`, a vector at a time."""
-    for (position,), lanes in sweep_together(code, span, 1, widen):
-        yield position, lanes
-
-
-def sweep_together(
-    code: CpuEmitter, span: Span, together: int, widen: int = 1
-) -> Iterator[tuple[list[Dim], int]]:
-    """Covers a span with loops, and in each yields (positions, lanes): long steps first, then what is left.
-
-    A long step is `together` vectors, or one that is `widen` times as wide.
-    """
-    start, count, lanes = span.start, span.count, code.machine.lanes
-    for vectors, width in dict.fromkeys([(together, lanes * widen), (1, lanes), (1, 1)]):
-        if isinstance(count, int) and count < together * lanes and vectors == 1 and width <= lanes:
-            # A known remainder needs no loop: LLVM splits a vector of any width.
-            vectors, width = (count // lanes, lanes) if width > 1 and count >= lanes else (1, count)
-        step = vectors * width
-        if step == 0 or (trips := count // step) == 0:
-            continue
-        with code.loop(trips) as trip:
-            yield [lanes_from(start + trip * step + v * width, width) for v in range(vectors)], width
-        start, count = start + trips * step, count - trips * step
 
 
 def widening(stage: Stage) -> int:
@@ -88,7 +60,7 @@ def write_loops(code: CpuEmitter, stage: Stage, spans: Sequence[Span]) -> None:
                         total = code.hold(code.value(body, width), body.dtype, width)
                     finish(code, stage, at, total, width)
         elif slides:
-            _slide_window(code, stage, core, point, spans[-1])
+            slide_window(code, stage, core, point, spans[-1])
         elif across:
             finish(code, stage, point, reduce_across_lanes(code, core, point), 1)
         else:
@@ -109,35 +81,6 @@ def _write_in_order(code: CpuEmitter, stage: Stage, core: InOrder, spans: Sequen
             return finish(code, stage, step, None, 1)
         for position, width in sweep(code, spans[-1]):
             finish(code, stage, step | {last: position}, None, width)
-
-
-def _slide_window(code: CpuEmitter, stage: Stage, core: Reduction, point: Point, channels: Span) -> None:
-    """Neighbouring pixels share their loads. The first and last run of a row are written out, so that
-    every test for padding along the row is settled at compile time."""
-    pixel_axis, channel_axis = stage.axes[-2:]
-    *outer_taps, last_tap = axes_of(core.extents, "r")
-    width = pixel_axis.extent
-    assert isinstance(width, int)
-    runs = -(-width // PIXELS_IN_FLIGHT)
-    length = -(-width // runs)
-
-    def pixels(first: Dim, count: int) -> None:
-        for channel, lanes in sweep(code, channels):
-            points = [point | {pixel_axis: first + i, channel_axis: channel} for i in range(count)]
-            totals = new_totals(code, core, count, lanes)
-            with code.loops(outer_taps) as step:
-                taps = list(itertools.product(range(count), range(stage.window)))
-                terms = [expr.substitute(core.body, points[i] | step | {last_tap: tap}) for i, tap in taps]
-                accumulate(code, core, [totals[i] for i, _ in taps], terms, lanes)
-            for at, total in zip(points, totals, strict=True):
-                finish(code, stage, at, code.hold(code.get(total), core.body.dtype, lanes), lanes)
-
-    pixels(0, length)
-    if runs > 2:
-        with code.loop(runs - 2) as run:
-            pixels((run + 1) * length, length)
-    if runs > 1:
-        pixels((runs - 1) * length, width - (runs - 1) * length)
 
 
 def _together(core: Reduction) -> int:

@@ -152,7 +152,10 @@ def _split_contraction(stage: Stage, core: PanelContraction, wanted: Dim, tuning
     threads, wanted = _least(THREADS.dim, wanted), _over(wanted, outer)
     if tuning.expect(tiles) * tile.rows > tuning.expect(panels) * tile.columns:
         # More rows than columns: the activations are the larger operand, so each task reads its own.
-        block_tiles = even_block(tiles, _least(fitting // 4, _over(tiles, wanted)), threads)
+        # It also widens any narrow weights for itself, which more rows repay.
+        block_tiles = even_block(
+            tiles, _least(fitting // (2 if core.is_narrow else 4), _over(tiles, wanted)), threads
+        )
     else:
         # Rows are cut only if the panels cannot give half of the tasks.
         block_tiles = even_block(tiles, _least(fitting, _over(tiles, _over(wanted, 2 * panels))))

@@ -66,13 +66,16 @@ def _exp(x: Expr) -> Expr:
 
 
 def softmax_exp(x: Expr) -> Expr:
-    """exp for x <= 0, with 0 for what would be subnormal: Intel processors are very slow on such numbers."""
-    vanishes = x < _LEAST_NORMAL_EXPONENT
-    x = select(vanishes, 0.0, x)
-    rounded = fma(x, 1 / math.log(2), _ROUNDER + 127)  # its low bits are the biased exponent
-    n = rounded - (_ROUNDER + 127)
-    mantissa = _polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP)
-    return select(vanishes, 0.0, mantissa * _bits_as("float32", call("shl", _bits_as("int32", rounded), 23)))
+    """exp for x <= 0, with 0 below 1.7e-38: Intel processors are very slow on subnormal numbers.
+
+    Its relative error grows with -x, where the weight shrinks far faster.
+    """
+    lowest = _LEAST_NORMAL_EXPONENT
+    x = select(x < lowest, lowest, x)
+    # The low bits are the biased exponent of 2^(n - 1), which at the lowest are the bits of zero.
+    rounded = fma(x, 1 / math.log(2), _ROUNDER + 126)
+    doubled = _polynomial(fma(rounded - (_ROUNDER + 126), -math.log(2), x), [2 * each for each in _EXP])
+    return doubled * _bits_as("float32", call("shl", _bits_as("int32", rounded), 23))
 
 
 def _log(x: Expr) -> Expr:

@@ -107,11 +107,15 @@ class Emitter(TirBuilder):
             return self._call(node, lanes)
         index = self.vector_index(node.indices[0], lanes)
         if index is None:
-            return self._lane_by_lane(node, lanes)
+            return self.gather(node, lanes)
         if isinstance(node, Index):
             return index[0]
         assert isinstance(node, Load)
         return tirx.BufferLoad(self.arrays[node.tensor], index)
+
+    def gather(self, node: Expr, lanes: int) -> Tir:
+        """A load or an index whose lanes are no stride apart."""
+        return self._lane_by_lane(node, lanes)
 
     def _call(self, node: Call, lanes: int) -> Tir:
         dtype = node.args[-1].dtype

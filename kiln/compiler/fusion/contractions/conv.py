@@ -80,6 +80,26 @@ def depthwise_stages(op: Conv, buffers: Buffers) -> list[Stage]:
     ]
 
 
+def narrow_group_stages(op: Conv, buffers: Buffers) -> list[Stage]:
+    """As depthwise, with a sum over a group's few channels, for constant weights."""
+    filters, channels, *rows, width = op.weights.shape
+    shape, extents = (op.output.shape[0], *op.output.shape[2:], filters), (*rows, channels, width)
+    sample, *place, column = index = index_of(axes_of(shape))
+    *tap, channel, across = step = index_of(axes_of(extents, "r"))
+    stages, pixel = pixel_reader(op, buffers)
+    weights = op.weights.data
+    assert weights is not None
+    packed = buffers.constant(
+        weights, "filters last", weights.size, lambda: np.moveaxis(weights, (0, 1), (-1, -3))
+    )
+    weight = Load("float32", packed, (dims.ravel((*step, column), (*extents, filters)),))
+    first = column // (filters // op.groups) * channels
+    value = pixel(sample, _positions(op, place, (*tap, across)), first + channel)
+    output, _ = buffers.locate(op.output, (sample, column, *place))
+    total = Reduction("add", extents, _where_inside(value, lambda x: x * weight))
+    return [*stages, Stage(output, shape, dims.ravel(index, shape), Total("float32"), total)]
+
+
 def dot_product_stages(op: Conv, buffers: Buffers) -> list[Stage]:
     """Each result is a sum of its own over the taps and channels, for constant weights."""
     filters, channels, *window = op.weights.shape

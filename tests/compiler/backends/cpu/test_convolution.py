@@ -1,10 +1,13 @@
-"""The algorithms for 1-D and transposed convolutions, and for those with few filters."""
+"""The algorithms for 1-D and transposed convolutions, and for those with few filters or narrow groups."""
 
+import numpy as np
 import pytest
 
+from kiln.compiler.backends.cpu.machine import MACHINES
 from kiln.compiler.fusion.tuning import Variant
 from tests.support import build, model
 from tests.support.graphs import normal
+from tests.support.targets import resolved
 
 pytestmark = pytest.mark.kernels
 
@@ -34,6 +37,26 @@ def test_few_filters_are_dot_products(tmp_path, filters, groups):
     assert not any("matmul" in family for family in built.families)
     for length in (2, 41):
         built.assert_matches({"x": normal(2, 37 * groups, length)})
+
+
+@pytest.mark.parametrize(
+    ("attributes", "channels", "share_of_a_vector"),
+    [
+        ("pads = [1, 1, 1, 1]", 4, 2),
+        ("pads = [0, 3, 1, 2], strides = [2, 2]", 3, 1),
+        ("dilations = [1, 3]", 2, 2),
+    ],
+)
+def test_narrow_groups_slide_a_window_and_keep_apart(tmp_path, attributes, channels, share_of_a_vector):
+    groups, members = 5, MACHINES[resolved("cpu").name].lanes // share_of_a_vector
+    filters, image = groups * members, f"2, {groups * channels}, 5, width"
+    graph = convolution("Conv", f"{attributes}, group = {groups}", image, (filters, channels, 3, 3), filters)
+    built = build(graph, tmp_path)
+    assert not any("matmul" in family for family in built.families)
+    for width in (7, 12, 19, 24, 45):
+        x = normal(2, groups * channels, 5, width)
+        x[1, channels] = np.nan
+        built.assert_matches({"x": x})
 
 
 @pytest.mark.parametrize(

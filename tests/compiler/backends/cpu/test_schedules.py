@@ -55,7 +55,7 @@ def test_winograd_halves_the_arithmetic_and_serves_any_image(tmp_path):
     assert flops(fast) < flops(direct) / 2
 
 
-@pytest.mark.parametrize("width", [3, 7, 30])
+@pytest.mark.parametrize("width", [3, 7, 30, "any"])
 def test_sliding_windows_at_every_border(tmp_path, width):
     graph = cases(
         f"float[2, 19, 5, {width}] x",
@@ -66,7 +66,8 @@ def test_sliding_windows_at_every_border(tmp_path, width):
         three=normal(19, 1, 3, 3),
         five=normal(19, 1, 5, 5),
     )
-    assert_compiles(graph, tmp_path)
+    widths = [40, *range(3, 40), 83] if width == "any" else []
+    assert_compiles(graph, tmp_path, *({"x": normal(2, 19, 5, each)} for each in widths))
 
 
 @pytest.mark.parametrize("hints", ["n=2,h=37,w=29", "n=1..3,h=1..40..50,w=1..30..50"])

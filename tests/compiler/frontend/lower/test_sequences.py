@@ -25,6 +25,10 @@ def long_rankings():
         "_k = Min (_size, [3])",
         "best, at = TopK (x, _k)",
         "least, where = TopK <largest=0> (fixed, [5])",
+        "_rounded = Round (fixed)",
+        "many, places = TopK (_rounded, [300])",
+        "_whole = Cast <to=6> (fixed)",
+        "lowest, spots = TopK <largest=0> (_whole, [3000])",
     )
     rows = [np.round(normal(2, n) * 4) for n in (2001, 1, 18)] + [np.full((2, 70), -np.inf, np.float32)]
     rows.append(np.resize(np.float32(SPECIAL), (2, 40)))

@@ -17,10 +17,11 @@ from tvm import tirx
 from kiln.compiler.backends.cpu.attention.few_queries import FewQueries
 from kiln.compiler.backends.cpu.attention.tiling import SHARED_AREAS, AttentionKernel, packed_dtype
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
-from kiln.compiler.backends.cpu.loops import sweep, write_loops
+from kiln.compiler.backends.cpu.loops import write_loops
 from kiln.compiler.backends.cpu.matmul.panels import Tile, tile_of
 from kiln.compiler.backends.cpu.matmul.products import Product
 from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream
+from kiln.compiler.backends.cpu.sweeps import sweep
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.approximations import softmax_exp
 from kiln.compiler.backends.tir.builder import Span, Tir, vector_type

@@ -15,7 +15,8 @@ from kiln.compiler.backends.cpu.attention.tiling import RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.instructions import prefetch
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
-from kiln.compiler.backends.cpu.loops import reduce_across_lanes, sweep_together, write_loops
+from kiln.compiler.backends.cpu.loops import reduce_across_lanes, write_loops
+from kiln.compiler.backends.cpu.sweeps import sweep_together
 from kiln.compiler.backends.tir.approximations import softmax_exp
 from kiln.compiler.backends.tir.builder import Span, Tir
 from kiln.compiler.backends.tir.results import Point, finish, reduce_each_lane, with_total

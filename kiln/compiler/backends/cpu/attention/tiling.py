@@ -30,8 +30,6 @@ WIDEST_PANEL = 4  # in vectors
 KEYS_IN_A_STEP = 24
 # Their scores stay in L1, and the sums that each block reloads are 2% of its work.
 KEYS_IN_A_BLOCK = 96
-# These share each reading of a block, whose rows may lie so far apart that a whole head does not fit in L2.
-QUERIES_IN_A_TASK = 128
 
 
 def accepts_attention(op: Attention, tuning: Tuning) -> bool:
@@ -169,7 +167,9 @@ def attention_kernel(fused: Fused, tuning: Tuning) -> Kernel:
 
 def _panels_in_a_task(stage: Stage, width: int, tuning: Tuning) -> Dim:
     heads, panels = dims.product(stage.shape[:-2]), dims.named(dims.ceil_div(stage.shape[-2], width))
-    most = int(QUERIES_IN_A_TASK * tuning.variant.block_scale) // width
+    # They share each reading of a block of keys, while their queries and sums wait in L2.
+    state = 4 * width * tuning.expect(stage.extents[1] + stage.shape[-1] + KEYS_IN_A_STEP)
+    most = int(machine_of(tuning).l2_bytes / 2 * tuning.variant.block_scale) // state
     return even_block(panels, dims.minimum(most, dims.named(heads * panels // tasks_for_all_threads(tuning))))
 
 

@@ -9,10 +9,11 @@ from functools import partial
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
-from kiln.compiler.backends.cpu.loops import sweep, widening
+from kiln.compiler.backends.cpu.loops import widening
 from kiln.compiler.backends.cpu.matmul.matrix_tile import MatrixTile
 from kiln.compiler.backends.cpu.matmul.panels import UNROLL, PanelContraction, panel_count
 from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream, stream_from
+from kiln.compiler.backends.cpu.sweeps import sweep
 from kiln.compiler.backends.cpu.tasks import Split
 from kiln.compiler.backends.tir import operations
 from kiln.compiler.backends.tir.builder import Span, Tir, nth_block

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, NUMBERS, rule
 from kiln.compiler.frontend.lower.scalars import finite_range
@@ -28,6 +30,7 @@ from kiln.compiler.ir.program_builder import ProgramBuilder
 # Matches are scalar code, so a long axis is first cut into blocks of whole vectors. Only the best k play.
 BLOCK_STEP = 16
 NOBODY = -1
+LOW_WORD = 2**32 - 1
 
 
 @rule("TopK", dtypes=NUMBERS, attributes={"k": ANY_VALUE, "sorted": (1,)})
@@ -42,7 +45,12 @@ def top_k(b: ProgramBuilder, op: Operation, *, axis: int = -1, largest: int = 1)
     keys = b.map(_sort_key, rows)
     usual_length, usual_k = (dims.evaluate(size, op.graph.usual) for size in (length, k))
     block = math.isqrt(usual_length // max(usual_k, 1)) // BLOCK_STEP * BLOCK_STEP
-    positions = _best_by_blocks(b, keys, k, reducer, block) if block else _best(b, keys, k, reducer)
+    if block:
+        positions = _best_by_blocks(b, keys, k, reducer, block)
+    elif np.dtype(keys.dtype).itemsize <= 4:
+        positions = _best_of_short_keys(b, keys, k, reducer)
+    else:
+        positions = _best(b, keys, k, reducer)
     back = [order.index(each) for each in range(x.rank)]
     return [b.transpose(_picked(b, rows, positions), back), b.transpose(positions, back)]
 
@@ -118,6 +126,41 @@ def _best(b: ProgramBuilder, keys: Tensor, k: Dim, reducer: Reducer, ranks: Tens
 
     b.scatter_in_order(state, b.lengthen(tree, len(lead), k), lead, (k, 2 + _height(leaves)), replay)
     return b.compute((*lead, k), lambda i: state[*i[:-1], 2 * leaves + i[-1]])
+
+
+def _best_of_short_keys(b: ProgramBuilder, keys: Tensor, k: Dim, reducer: Reducer) -> Tensor:
+    """As `_best`, where a key and its position fit in one word, so that a match is a plain maximum."""
+    *lead, length = keys.shape
+    b.require_at_most(length, LOW_WORD, "the axis of TopK is too long")
+    leaves, nobody = dims.maximum(length, 2), finite_range("int64")[0]
+    room = 2 * leaves + k
+
+    def leaf(row: Shape, position: Dim) -> Expr:
+        key = keys[*row, position].astype("int64") - 2**31 * (keys.dtype == "uint32")
+        high = key if reducer == "max" else call("not", key)
+        return if_less(position, length, call("shl", high, 32) | index_value(LOW_WORD - position), nobody)
+
+    def position_of(player: Expr) -> Expr:
+        return call("not", player) & LOW_WORD
+
+    tree, state = (Tensor((*lead, room), "int64") for _ in range(2))
+
+    def play(row: Shape, r: Shape) -> tuple[Shape, Expr]:
+        node = leaves - 1 - r[0]
+        return (*row, node), call("max", tree[*row, 2 * node], tree[*row, 2 * node + 1])
+
+    def replay(row: Shape, r: Shape) -> tuple[Shape, Expr]:
+        result, step = 2 * leaves + r[0], r[1]
+        emptied = position_of(state[*row, result]) + index_value(leaves)
+        node = call("max", call("shr", emptied, index_value(step - 1)), 1)
+        match = call("max", *(state[*row, lookup(2 * node + side, room)] for side in (0, 1)))
+        target = lookup(if_less(0, step, node, index_value(result)), room)
+        return (*row, target), if_less(1, step, match, if_less(0, step, nobody, state[*row, 1]))
+
+    start = b.compute(tree.shape, lambda i: if_less(i[-1], leaves, nobody, leaf(i[:-1], i[-1] - leaves)))
+    b.scatter_in_order(tree, start, lead, (leaves - 1,), play)
+    b.scatter_in_order(state, tree, lead, (k, 2 + _height(leaves)), replay)
+    return b.compute((*lead, k), lambda i: position_of(state[*i[:-1], 2 * leaves + i[-1]]))
 
 
 def _height(leaves: Dim) -> Dim:
