@@ -135,6 +135,7 @@ class Attention:
     with `Total` for the dot product of a query and a key, and holds the scale, masks and biases.
     A row is zeros where there are no keys, where its largest score is at most `hidden`, and, with
     `zeroes_nan`, where its softmax is NaN. `precision` and `declared` are as in `MatMul`, for both products.
+    A row's `sink` is one more score in the softmax, which has no key or value.
     """
 
     output: Tensor
@@ -147,6 +148,11 @@ class Attention:
     precision: str = "float32"
     absorbed: tuple[str, ...] = ()  # the nodes whose work it does, for the report
     declared: str = "float32"
+    sink: Expr | None = None
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return (self.score,) if self.sink is None else (self.score, self.sink)
 
     @property
     def score_shape(self) -> Shape:
@@ -154,7 +160,7 @@ class Attention:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.query, self.key, self.value, *dict.fromkeys(load.tensor for load in loads(self.score))
+        return self.query, self.key, self.value, *dict.fromkeys(load.tensor for load in loads(*self.terms))
 
 
 class _FromHost(Symbol):

@@ -150,12 +150,13 @@ class ProgramBuilder:
         steps: Sequence[Dim],
         write: Callable[[Shape, Shape], tuple[Sequence[Dim], Expr]],
         count: Callable[[Shape], Expr] | None = None,
+        cache: Tensor | None = None,
     ) -> Tensor:
         """Like `scatter`, with `write(i, r)` for each r of `steps` in turn. It may read the new `output`."""
         index, value = write(index_of(axes_of(shape)), index_of(axes_of(steps, "r")))
         taken = count(index_of(axes_of(shape))) if count else None
         steps = () if all(size == 1 for size in steps) and not count else steps
-        return self.add(Scatter(output, base, tuple(shape), tuple(steps), tuple(index), value, taken))
+        return self.add(Scatter(output, base, tuple(shape), tuple(steps), tuple(index), value, taken, cache))
 
     def map(self, function: Callable[..., Expr], *operands: Tensor, shape: Shape | None = None) -> Tensor:
         """Applies `function` element by element. Operands broadcast to `shape`, or to one another."""

@@ -97,7 +97,7 @@ class AttentionCore:
 
     `query` is in (outer, row, r1), `key` in (outer, r0, r1) and `value` in (outer, r0, column). Each has a
     stride of 1 along the last of these, and on a CPU a fixed stride along the one before. They may be
-    float16. `score` is in (outer, row, r0), with `Total` for the dot product.
+    float16. `score` is in (outer, row, r0), with `Total` for the dot product, and `sink` in (outer, row).
     """
 
     family: ClassVar[str] = "attention"
@@ -110,15 +110,22 @@ class AttentionCore:
     hidden: float | None
     zeroes_nan: bool
     precision: str
+    sink: Expr | None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.query, self.key, self.value, self.score
+        return self.query, self.key, self.value, self.score, *(() if self.sink is None else (self.sink,))
 
     def map(self, rewrite: Rewriter) -> Self:
-        query, key, value, score = map(rewrite, self.exprs)
+        query, key, value, score, *sink = map(rewrite, self.exprs)
         assert isinstance(query, Load) and isinstance(key, Load) and isinstance(value, Load)
-        return replace(self, query=query, key=key, value=value, score=score)
+        return replace(self, query=query, key=key, value=value, score=score, sink=next(iter(sink), None))
+
+    def divisor(self, total: Expr, peak: Expr, row: Substitution) -> Expr:
+        """Of a row's sums, from the `total` of its keys' weights relative to their `peak`."""
+        return (
+            total if self.sink is None else total + expr.call("exp", expr.substitute(self.sink, row) - peak)
+        )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from functools import partial
 
 from kiln.compiler.fusion.fused import Repetition, Schedule
 from kiln.compiler.fusion.padding import Demand, find_demand, packed
+from kiln.compiler.fusion.passes.settled_choices import with_size_between
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Symbol
@@ -46,10 +47,10 @@ def schedule_phases(
     if "phases" in tuning.disabled_passes:
         return schedule(program, tuning)
     prompt = _prompt_sizes(tokens, tuning)
-    prefill = schedule(program, replace(tuning, usual=prompt))
+    prefill = schedule(with_size_between(program, tokens, 2, tokens.high), replace(tuning, usual=prompt))
     step = replace(tuning, usual={**tuning.usual, tokens: 1}, packed_for=prompt, is_decoding=True)
     is_prompt = dims.clamp(tokens.dim - 1, 0, 1)
-    both = _either(is_prompt, prefill, schedule(program, step))
+    both = _either(is_prompt, prefill, schedule(with_size_between(program, tokens, 0, 1), step))
     return (
         both if _weights(both) <= (1 + MOST_GROWTH) * _weights(prefill) + 4096 else schedule(program, tuning)
     )

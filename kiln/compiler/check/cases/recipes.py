@@ -32,7 +32,6 @@ from kiln.compiler.frontend.analysis.sizes import profile_sizes
 from kiln.compiler.frontend.graph.model import Graph, Sizes, by_name
 from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition.work import shape_at
-from kiln.compiler.ir import dims
 from kiln.spec.options import Options
 
 MAX_GENERATED_ELEMENTS = 1 << 29
@@ -87,7 +86,7 @@ def candidates(
                     live = live_tokens(feeds[mask.name].shape, label, np.random.default_rng(recipe.seed))
                     feeds = {**feeds, mask.name: with_padding(feeds[mask.name], mask, live)}
                 if decoder and decoder.layout != "growing" and label == "decode":
-                    fits = decoder.longest(sizes) <= dims.evaluate(decoder.rooms[0], sizes)
+                    fits = decoder.longest(sizes) <= decoder.room(sizes)
                     feeds = InPlace(feeds, decoder.caches) if fits else feeds
                 yield Case(label, by_name(sizes), feeds, is_timed=is_timed)
 

@@ -24,7 +24,7 @@ _PRIMES = (3, 5, 7, 11, 13, 19, 23, 37, 41, 67, 71, 101, 103, 131, 197, 263, 389
 PHASES = ("prefill", "decode")
 
 _PROMPT, _SHORTEST_PROMPT = 128, 32
-_AWKWARD_NEW, _AWKWARD_PAST = 11, 67
+_AWKWARD_NEW, _AWKWARD_PAST, _AWKWARD_SLACK = 19, 67, 5
 _LONG_PAST = 1 << 10  # Rotary tables seldom end sooner, and the original says if they do.
 
 
@@ -128,8 +128,11 @@ def _cost(graph: Graph, sizes: Sizes) -> tuple[int, int]:
     return sum(arithmetic(node, sizes) for node in graph.nodes), elements
 
 
-def call_sizes(graph: Graph, decoder: Decoder, batch: int, new: int, past: int, room: int = 0) -> Sizes:
-    """As near as the hints allow. With `room`, the cache is a buffer of that length."""
+def call_sizes(
+    graph: Graph, decoder: Decoder, batch: int, new: int, past: int, room: int = 0, slack: int = 0
+) -> Sizes:
+    """As near as the hints allow. With `room`, the cache is a buffer of that length. One of a window has
+    `slack` rows beyond it."""
     sizes = graph.input_sizes({})
     pinned: list[Symbol] = []
 
@@ -143,11 +146,13 @@ def call_sizes(graph: Graph, decoder: Decoder, batch: int, new: int, past: int, 
 
     wish(decoder.batch, batch)
     new = wish(decoder.new, new)
-    held = dims.as_atom(decoder.rooms[0])
-    most = held.high if isinstance(held, Symbol) else dims.evaluate(decoder.rooms[0], sizes)
+    held = dims.as_atom(next(iter(decoder.rooms), 0))
+    most = held.high if isinstance(held, Symbol) else decoder.room(sizes)
     total = wish(decoder.total, min(past, most) + new)
     for dim in decoder.rooms:
         wish(dim, room or (total if decoder.layout == "buffer" else total - new))
+    for dim, window in decoder.windows.items():
+        wish(dim, window + slack)
     return related(graph, decoder, sizes, pinned)
 
 
@@ -156,7 +161,7 @@ def decoder_sizes(
 ) -> dict[str, list[Sizes]]:
     """The generic sizes suit only a cache that grows, since nothing else bounds its lengths."""
     usual = generic["usual"][0]
-    batch, new, room = (dims.evaluate(d, usual) for d in (decoder.batch, decoder.new, decoder.rooms[0]))
+    batch, new, room = (dims.evaluate(d, usual) for d in (decoder.batch, decoder.new, *decoder.rooms, 0)[:3])
 
     def call(batch: int, new: int, past: int, room: int = 0) -> list[Sizes]:
         return [call_sizes(graph, decoder, batch, new, past, room)]
@@ -182,7 +187,7 @@ def decoder_sizes(
         "decode": call(batch, 1, context - 1, context),
         "smallest": call(1, 1, 1),
         "largest": [*call(1, 3, min(longest, _LONG_PAST) - 3), *call(1, 3, context)],
-        "awkward": call(1, _AWKWARD_NEW, _AWKWARD_PAST),
+        "awkward": [call_sizes(graph, decoder, 1, _AWKWARD_NEW, _AWKWARD_PAST, slack=_AWKWARD_SLACK)],
     }
 
 

@@ -36,6 +36,9 @@ class OwnCaches:
             return case
         feeds = copy(case.feeds) if isinstance(case.feeds, InPlace) else dict(case.feeds)
         for name, rows in self._rows.items():
+            if self._decoder and name in self._decoder.states:
+                feeds[name] = np.repeat(rows[None], len(feeds[name]), axis=0)
+                continue
             batch, _, room, _ = feeds[name].shape
             # The first token is special to attention, so it stays first. Each sequence has another order.
             places = 1 + (np.arange(room) - 1 + np.arange(batch)[:, None]) % (rows.shape[1] - 1)
@@ -45,8 +48,8 @@ class OwnCaches:
 
     @cached_property
     def _rows(self) -> Feeds:
-        """For each past, [heads, length, width]. Empty where rounding takes no steps, or there is no
-        prompt."""
+        """For each past, a state or [heads, length, width]. Empty where rounding takes no steps, or there is
+        no prompt."""
         graph, decoder = self._graph, self._decoder
         if decoder is None or not any(node.op_type == "MatMulNBits" for node in graph.nodes):
             return {}
@@ -58,13 +61,13 @@ class OwnCaches:
             outputs = self._runner.run(feeds)
         except Exception:  # ORT's errors share no narrower base. The cases will say what it rejects.
             return {}
-        return {
-            past: rows[0, :, :new]
-            for present, past in decoder.caches.items()
-            if (rows := outputs[present]).ndim == 4
-            and rows.shape[1::2] == feeds[past].shape[1::2]
-            and rows.shape[2] >= new
-        }
+        made = {}
+        for present, past in decoder.caches.items():
+            if past in decoder.states and len(outputs[present]) == 1:
+                made[past] = outputs[present][0]
+            elif (rows := outputs[present]).ndim == 4 and rows.shape[1::2] == feeds[past].shape[1::2]:
+                made |= {past: rows[0, :, :new]} if rows.shape[2] > 1 else {}
+        return made
 
 
 def generation(graph: Graph, decoder: Decoder, runner: Runner) -> dict[str, Answer | Failure]:
@@ -85,7 +88,7 @@ def generation(graph: Graph, decoder: Decoder, runner: Runner) -> dict[str, Answ
             ]
             if any(tries[0][name].shape != past.shape for name, past in pasts.items()):
                 break  # The hints do not let the cache grow.
-            if in_place and dims.evaluate(decoder.rooms[0], sizes) < lengths.max():
+            if in_place and decoder.room(sizes) < lengths.max():
                 break
             fed = (InPlace(each | pasts, decoder.caches) if in_place else each | pasts for each in tries)
             answer = first_accepted(

@@ -1,4 +1,4 @@
-"""Recognise a model with a cache of keys and values, and how its masks and lengths follow from a call."""
+"""Recognise a model with a cache or a recurrent state, and how its masks and lengths follow from a call."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ Layout: TypeAlias = Literal["growing", "buffer", "either"]
 Role: TypeAlias = Literal["mask", "positions", "start", "last", "length", "total"]
 
 _PASTS = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 6}  # the position of the keys
+_STATES = {"CausalConvWithState": -1, "LinearAttention": 1}  # the axis of the new tokens
+_STATE = 3  # its position among their inputs
 _ROLES: dict[tuple[str, int], Role] = {
     ("Attention", 6): "length",
     ("GroupQueryAttention", 5): "last",
@@ -29,13 +31,19 @@ _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 @dataclass(frozen=True)
 class Decoder:
     layout: Layout
-    caches: Mapping[str, str]  # for each present, its past
+    caches: Mapping[str, str]  # for each present, its past; states are among them
     batch: Dim
     new: Dim
-    rooms: tuple[Dim, ...]  # the pasts' lengths
+    rooms: tuple[Dim, ...]  # the lengths of the pasts that hold every token
+    windows: Mapping[Dim, int]  # those of the pasts that hold only the latest, each with the least it may be
+    states: frozenset[str]  # the pasts that sum up all tokens in a fixed size
     total: Dim | None  # the longest sequence after the call, where a shape says it
     roles: Mapping[str, Role]  # of the inputs that tell lengths
     equalities: tuple[tuple[Dim, Dim], ...]  # beyond the graph's
+
+    def room(self, sizes: Sizes) -> int:
+        """The tokens that the pasts can hold. Windows and states set no limit."""
+        return dims.evaluate(self.rooms[0], sizes) if self.rooms else dims.LARGEST_SIZE
 
     def longest(self, sizes: Sizes) -> int:
         """The length after a call. Where the sizes leave it open, a buffer takes a prompt or its last
@@ -48,9 +56,10 @@ class Decoder:
         return room + new
 
     def padded_lengths(self, sizes: Sizes, longest: int) -> np.ndarray:
-        """The first sequence is the longest. Only a prompt is padded among its new tokens."""
+        """The first sequence is the longest. Only a prompt is padded among its new tokens, if the
+        caches allow that."""
         new, shortest = dims.evaluate(self.new, sizes), (longest + 1) // 2
-        if longest > new or self.layout == "buffer":
+        if longest > new or self.layout == "buffer" or self.windows:
             shortest = max(shortest, new)
         return np.linspace(longest, shortest, dims.evaluate(self.batch, sizes)).astype(np.int64)
 
@@ -68,6 +77,10 @@ class Decoder:
                 "length": lengths,
                 "total": np.array(lengths.max(initial=0)),
             }[role]
+            if (
+                role == "positions" and shape[1:] == values.shape
+            ):  # A time, a height and a width, which differ.
+                values = values // np.arange(1, shape[0] + 1)[:, None, None]
             if values.size == feeds[name].size:
                 told[name] = values.reshape(shape).astype(feeds[name].dtype)
         return told
@@ -80,7 +93,8 @@ class _Cache:
     present: Value | None
     batch: Dim
     new: Dim
-    room: Dim
+    room: Dim | None  # a state has none
+    window: int = 0
 
 
 def find_decoder(graph: Graph) -> Decoder | None:
@@ -93,22 +107,27 @@ def find_decoder(graph: Graph) -> Decoder | None:
         for node in graph.outer_nodes
         for cache in _caches(node)
         if cache.layout == "either" or (cache.past in fed and cache.present in outputs)
-        if given.issuperset(dims.symbols((cache.batch, cache.new, cache.room)))
+        if given.issuperset(dims.symbols((cache.batch, cache.new, cache.room or 0)))
+        if cache.room is not None or (cache.past in fed and cache.present in outputs)
     ]
     if not found:
         return None
-    first = min(found, key=lambda cache: cache.layout == "growing")
-    found = [cache for cache in found if cache.layout == first.layout]
+    first = min(found, key=lambda cache: (cache.room is None, cache.layout == "growing"))
+    found = [cache for cache in found if cache.layout == first.layout or cache.room is None]
+    carried = {
+        each.present.name: each.past.name
+        for each in found
+        if each.past and each.present and each.past in fed and each.present in outputs
+    }
+    windowed = sorted((each for each in found if each.window), key=lambda each: each.window)
     return Decoder(
         first.layout,
-        {
-            each.present.name: each.past.name
-            for each in found
-            if each.past and each.present and each.past in fed and each.present in outputs
-        },
+        carried,
         first.batch,
         first.new,
-        tuple(dict.fromkeys(cache.room for cache in found)),
+        tuple(dict.fromkeys(each.room for each in found if each.room is not None and not each.window)),
+        {each.room: each.window for each in windowed if each.room is not None},
+        frozenset(each.past.name for each in found if each.past and each.room is None),
         next((total for total in _totals(graph) if given.issuperset(dims.symbols((total,)))), None),
         {} if first.layout == "growing" else _roles(graph, fed),
         tuple(_mask_lengths(graph)),
@@ -119,13 +138,15 @@ def new_tokens(graph: Graph, inputs: Iterable[Shape], rows: Iterable[Dim]) -> Sy
     """For a partition that reads a cache, the size among the `rows` of its products that counts new tokens.
 
     A cache is an input of [batch, heads, length, width]. Its shape is enough where no call could be
-    generated for it, as when it is only read or lies in a body. The decoder settles a doubt.
+    generated for it, as when it is only read or lies in a body. The decoder settles the other cases.
     """
     caches = [shape for shape in inputs if len(shape) == 4 and isinstance(shape[1], int)]
     others = set(map(dims.as_atom, rows)) - {dims.as_atom(size) for shape in caches for size in shape}
-    found = [size for size in others if caches and isinstance(size, Symbol) and size.low <= 1 < size.high]
-    if len(found) > 1 and (decoder := find_decoder(graph)):
-        found = [size for size in found if size.leader.dim == decoder.new]
+    found = [size for size in others if isinstance(size, Symbol) and size.low <= 1 < size.high]
+    if len(found) > 1 or (found and not caches):
+        decoder = find_decoder(graph)
+        is_known = decoder and (caches or decoder.states)
+        found = [size for size in found if decoder and is_known and size.leader.dim == decoder.new]
     return found[0] if len(found) == 1 else None
 
 
@@ -150,7 +171,12 @@ def _caches(node: Node) -> Iterator[_Cache]:
         for side, present in enumerate((*node.outputs[1:3], None, None)[:2]):
             past = _operand(node, _PASTS[node.op_type] + side)
             room = past.shape[2] if past and past.shape and len(past.shape) == 4 else 0
-            yield _Cache(layout, past, present, batch, first.shape[-2], room)
+            slides = node.attributes.get("sliding_window_cache")
+            window = node.attributes.get("local_window_size", 0) if slides else 0
+            yield _Cache(layout, past, present, batch, first.shape[-2], room, window)
+    elif node.op_type in _STATES and len(node.outputs) > 1 and not node.attributes.get("channels_last"):
+        new = first.shape[_STATES[node.op_type]]
+        yield _Cache("either", _operand(node, _STATE), node.outputs[1], batch, new, None)
 
 
 def _totals(graph: Graph) -> Iterator[Dim]:

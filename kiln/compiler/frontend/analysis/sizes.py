@@ -67,10 +67,16 @@ def profile_sizes(graph: Graph, profile: Mapping[str, int]) -> Sizes:
 
 
 def related(graph: Graph, decoder: Decoder, sizes: Sizes, pinned: Collection[Symbol] = ()) -> Sizes:
-    """As `consistent`. A total that is not pinned is that of the past and the new tokens."""
+    """As `consistent`. A total that is not pinned is that of the past and the new tokens, and a cache of
+    a window is large enough for it."""
+    for room, window in decoder.windows.items():
+        if isinstance(symbol := dims.as_atom(room), Symbol) and symbol not in pinned:
+            sizes = {**sizes, symbol: symbol.nearest(max(sizes[symbol], window))}
     total = None if decoder.total is None else dims.as_atom(decoder.total)
     if isinstance(total, Symbol) and total not in pinned:
-        batch, new, past = (dims.evaluate(d, sizes) for d in (decoder.batch, decoder.new, decoder.rooms[0]))
+        batch, new, past = (
+            dims.evaluate(d, sizes) for d in (decoder.batch, decoder.new, *decoder.rooms, 0)[:3]
+        )
         # ONNX Runtime takes several new tokens in several sequences only as a prompt.
         sizes = {**sizes, total: total.nearest(new if min(batch, new) > 1 else past + new)}
     return consistent(replace(graph, equalities=(*graph.equalities, *decoder.equalities)), sizes, pinned)

@@ -16,7 +16,8 @@ _ALWAYS = {
     "QuantizeLinear", "RMSNormalization", "Reshape", "ReverseSequence", "RotaryEmbedding", "Round", "Scan",
     "Scatter", "ScatterElements", "ScatterND", "Shape", "Shrink", "Sign", "SimplifiedLayerNormalization",
     "SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "Slice", "Split", "Squeeze",
-    "TensorScatter", "Transpose", "Unsqueeze",
+    "TensorScatter", "Transpose", "Unsqueeze", "GatedAdd", "GatedRMSNorm", "LinearAttentionGate",
+    "MRotaryEmbedding",
 }  # fmt: skip
 _ONLY_AS_STANDARD = ("Attention", "DequantizeLinear", "QuantizeLinear")  # and not as ORT's own ops
 # For each op with a float16 kernel, the opset that it has had one since.
@@ -25,7 +26,7 @@ FLOAT16_KERNELS = dict.fromkeys(_ALWAYS, 1) | {"Celu": 28, "Clip": 12, "IsInf": 
 
 def reads_unrounded(graph: Graph, node: Node, value: Value) -> bool:
     """Whether `node` gets this float16 input as its producer computed it in float32."""
-    if node.op_type == "CausalConvWithState" and value is node.inputs[0]:
+    if (node.domain, node.op_type) == ("", "CausalConvWithState") and value is node.inputs[0]:
         return False  # ORT expands its function, which starts with a Concat.
     ends = (value.producer, node)
     in_float32 = [end is not None and _runs_in_float32(graph, end) for end in ends]
@@ -40,7 +41,7 @@ def runs_in_float16(graph: Graph, node: Node) -> bool:
 
 
 def _runs_in_float32(graph: Graph, node: Node) -> bool:
-    if node.op_type == "LinearAttention":
+    if (node.domain, node.op_type) == ("", "LinearAttention"):
         return False  # ORT expands its function, which starts and ends with a Reshape.
     if not _has_kernel(node):
         return True

@@ -76,6 +76,15 @@ def rule_for(node: Node) -> Rule:
     raise Unsupported(f"{node.op_type} at opset {node.opset} is not implemented")
 
 
+def missing_rule(node: Node) -> str | None:
+    """Why no rule takes a node of this op, version, type and attributes, or None if one does."""
+    try:
+        rule_for(node)
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
 def rule(
     *op_types: str,
     domain: str = "",

@@ -4,44 +4,17 @@ GenAI's builder writes them for Qwen3 and Gemma on CUDA. The reference, ORT's CP
 """
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
 
-from kiln.base.file_contents import contains
-from kiln.compiler.frontend.ort.unsigned_weights import parse
-
-_ATTENTION = "GroupQueryAttention"
 _GAINS = slice(14, 16)
 _DEFAULT_EPSILON = 1e-6
 
 
-def with_head_norms_apart(model: Path | bytes | onnx.ModelProto) -> onnx.ModelProto | None:
-    """None if it has none."""
-    if not isinstance(model, onnx.ModelProto):
-        word = _ATTENTION.encode()
-        if not (word in model if isinstance(model, bytes) else contains(model, word)):
-            return None
-        model = parse(model)
-    return model if _rewrite(model.graph) else None
-
-
-def _has_norms(node: onnx.NodeProto) -> bool:
-    is_attention = (node.domain, node.op_type) == ("com.microsoft", _ATTENTION)
-    return is_attention and sum(map(bool, node.input[_GAINS])) == 2
-
-
-def _rewrite(graph: onnx.GraphProto) -> bool:
-    """Whether it or a body had any."""
-    changed = False
-    for position, node in reversed(list(enumerate(graph.node))):
-        for body in (each.g for each in node.attribute if each.HasField("g")):
-            changed |= _rewrite(body)
-        for made in reversed(list(_norms_before(node)) if _has_norms(node) else []):
-            graph.node.insert(position, made)
-            changed = True
-    return changed
+def with_norms_apart(attention: onnx.NodeProto) -> list[onnx.NodeProto]:
+    has_norms = sum(map(bool, attention.input[_GAINS])) == 2
+    return [*(_norms_before(attention) if has_norms else ()), attention]
 
 
 def _norms_before(attention: onnx.NodeProto) -> Iterator[onnx.NodeProto]:

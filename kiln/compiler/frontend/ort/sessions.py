@@ -15,7 +15,9 @@ import onnxruntime
 
 from kiln.artifact.gpu_session import cuda_providers
 from kiln.compiler.frontend.ort import unsigned_weights
-from kiln.compiler.frontend.ort.head_norms import with_head_norms_apart
+from kiln.compiler.frontend.ort.attention_rewrites import with_attention_rewritten
+from kiln.compiler.frontend.ort.head_norms import with_norms_apart
+from kiln.compiler.frontend.ort.unused_rows import with_unused_rows_kept
 from kiln.compiler.support.disposable import UnusableGpuError
 from kiln.target import CPU, Device, runnable_levels
 
@@ -43,8 +45,8 @@ def open_session(
 ) -> Session:
     """Load a model on the CPU. With one thread, the session starts none, so the process may still fork.
 
-    `exact`, with `optimize`, trades speed for 8-bit products that do not saturate. Another `device`
-    puts its provider first, which only a disposable process may do.
+    `exact`, with `optimize`, trades speed for 8-bit products that do not saturate, and for caches with no
+    undefined rows. Another `device` puts its provider first, which only a disposable process may do.
     """
     if device != CPU:
         providers = cuda_providers(
@@ -62,7 +64,7 @@ def open_session(
     options = _options(library, threads, optimize)
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    return _open(model, options)
+    return _open(model, options, exact=exact)
 
 
 def as_resolved(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -71,7 +73,7 @@ def as_resolved(model: onnx.ModelProto) -> onnx.ModelProto:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder) / "resolved.onnx")
-        _open(model.SerializeToString(), options)
+        _open(model.SerializeToString(), options, exact=False)
         return onnx.load(options.optimized_model_filepath, load_external_data=False)
 
 
@@ -109,9 +111,12 @@ def _options(library: Path | None, threads: int, optimize: bool) -> Any:
     return options
 
 
-def _open(model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None) -> Session:
+def _open(
+    model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None, *, exact: bool = True
+) -> Session:
     source = model if isinstance(model, bytes) else str(model)
-    rewritten = with_head_norms_apart(rewritten or model) or rewritten
+    rewrites = (with_norms_apart, with_unused_rows_kept) if exact else (with_norms_apart,)
+    rewritten = with_attention_rewritten(rewritten or model, *rewrites) or rewritten
     if rewritten is not None:
         source = rewritten.SerializeToString()
     if rewritten is not None and isinstance(model, Path):

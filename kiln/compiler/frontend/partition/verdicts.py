@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from kiln.base.errors import quote
 from kiln.compiler.frontend import lower
 from kiln.compiler.frontend.analysis.rounding import transforms_read_for_angle
-from kiln.compiler.frontend.graph.model import Graph, Node
+from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads
 from kiln.compiler.frontend.partition.naming import named_nodes, of_op_types
 from kiln.compiler.support.disposable import Failure, attempt_each
 from kiln.spec.options import Options
 
 TRIAL_SECONDS = 60.0
+_SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,7 @@ def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
     reasons |= blocked
     for source in graph.symbols.values():
         if (node := source.value.producer) is not None and not node.bodies:
-            message = f"The size of {quote(source.value.name)} is only known once the node has run."
-            reasons.setdefault(node, Reason("data_dependent_size", message))
+            reasons.setdefault(node, _why_size_is_unknown(node, source.value))
     open_nodes = [node for node in graph.nodes if node not in reasons and not is_folded(node)]
     trials = attempt_each(lambda node: lower.refusal(graph, node), open_nodes, TRIAL_SECONDS)
     for node, trial in zip(open_nodes, trials, strict=True):
@@ -57,6 +57,15 @@ def judge(graph: Graph, blocked: Mapping[Node, Reason]) -> dict[Node, Reason]:
         elif trial is not None:
             reasons[node] = Reason("unsupported", trial)
     return {**reasons, **_unlockable(graph, reasons)}
+
+
+def _why_size_is_unknown(node: Node, value: Value) -> Reason:
+    """Of an op that has no rule, Kiln may only lack the formula of its size."""
+    if (missing := lower.missing_rule(node)) and node.op_type not in _SIZED_BY_DATA:
+        return Reason("unsupported", missing)
+    return Reason(
+        "data_dependent_size", f"The size of {quote(value.name)} is only known once the node has run."
+    )
 
 
 def _unlockable(graph: Graph, reasons: Mapping[Node, Reason]) -> dict[Node, Reason]:

@@ -74,6 +74,8 @@ def arithmetic(node: Node, sizes: Mapping[Symbol, int]) -> int:
         return math.prod(operand(0)) * math.prod(operand(1)[1:])
     if node.op_type in ("GRU", "LSTM", "RNN"):
         return math.prod(operand(0)[:2]) * (math.prod(operand(1)) + math.prod(operand(2)))
+    if node.op_type == "LinearAttention":  # Each token recalls from the state, adds to it and asks it.
+        return 3 * math.prod(operand(2)) * math.prod(operand(0)[-1:]) // int(node.attributes["q_num_heads"])
     if node.op_type == "Einsum":
         terms = node.attributes["equation"].replace(" ", "").partition("->")[0].split(",")
         extents: dict[str, int] = {}

@@ -182,6 +182,7 @@ class _Fusion:
             last.precision,
             tuple(dict.fromkeys(names)),
             self.span.first.declared if self.span.first.declared == last.declared else "float32",
+            None if softmax.sink is None else expr.rewrite(softmax.sink, operands.mask),
         )
         if is_final:
             return [*operands.ops, attention]

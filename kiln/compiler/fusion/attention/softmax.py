@@ -3,6 +3,7 @@
     exp(s - max(s)) / sum(...)   with a division or a reciprocal, and with or without the maximum
     Where(IsNaN(p), 0, p)        as PyTorch exports it
     zeros for a hidden row       as ONNX's Attention lowers
+    ... / (sum + exp(z - max))   with a sink z, which is the same for every key
     p * factor                   where the factor is the same for every key, as a head mask is
     Where(condition, 0, p)       where the condition is, as in the function that defines ONNX's Attention
 
@@ -37,6 +38,7 @@ class Softmax:
     hidden: float | None = None
     zeroes_nan: bool = False
     epilogue: Expr = RESULT
+    sink: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,13 @@ class SoftmaxMatcher:
         return None
 
     def _normalised(self, power: Expr, total: Expr, is_hidden: Expr | None) -> Softmax | None:
+        match power, total:
+            case Call(op="exp", args=(Call(op="sub", args=(_, shift)),)), Call(
+                op="add", args=(rest, Call(op="exp", args=(Call(op="sub", args=(sink, other)),)))
+            ) if shift == other and self.is_per_row(sink):
+                inner = self._normalised(power, rest, is_hidden)
+                is_plain = inner is not None and inner.sink is None and inner.hidden is not None
+                return replace(inner, sink=sink) if inner and is_plain else None
         summed = self.term_of(_uncast(total), "add")
         if summed is None or _uncast(summed) != power:
             return None

@@ -49,6 +49,7 @@ def attention_stages(op: Attention, buffers: Buffers, order: Order, *, gathers: 
         op.hidden,
         op.zeroes_nan,
         op.precision,
+        None if op.sink is None else buffers.flatten(expr.substitute(op.sink, place)),
     )
     buffers.place(op.output, order)
     output, offset = buffers.locate(op.output, (*batch_index, row, column))

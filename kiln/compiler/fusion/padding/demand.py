@@ -55,6 +55,8 @@ def find_demand(program: Program, tuning: Tuning, accepts: Callable[[Attention],
     program = without_unread_rows(program, tuning)
     ops, origins = with_attention(program.ops, program.origins, set(program.outputs.values()), accepts)
     program = replace(program, ops=tuple(ops), origins=origins)
+    if any(isinstance(op, Attention) and op.sink is not None for op in ops):
+        return None
     spell = Speller({op.output: op for op in ops})
     scores = {op: spell(op.score) for op in ops if isinstance(op, Attention)}
     guesses = dict.fromkeys(

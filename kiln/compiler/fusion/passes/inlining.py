@@ -96,7 +96,7 @@ def _reads_of(op: Op, tuning: Tuning) -> Iterable[tuple[Tensor, _Read]]:
         return [*found, (op.base, copied)] if op.base else found
     if isinstance(op, Attention):
         count = tuning.expect(dims.product(op.score_shape))
-        masks = [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(op.score)]
+        masks = [(load.tensor, _Read(op.output, load.index, count)) for load in expr.loads(*op.terms)]
         return [(x, _Read(op.output, index_of(axes_of(x.shape)), None)) for x in op.inputs[:3]] + masks
     # A matmul's right operand is copied into panels anyway, so it can be computed on the way.
     packed = op.right if isinstance(op, MatMul) else None

@@ -310,9 +310,13 @@ class _PanelWriter:
         """Divides by the totals, and transposes back for the epilogue."""
         code, lanes, width, square = self.code, self.lanes, self.column_axis.extent, self._square("float32")
         with code.loop(self.vectors) as vector:
-            total = self.totals.read(0, vector)
-            is_zero = is_zero_row(self.core, self.peaks.read(0, vector), total)
-            scale = code.hold(code.value(1 / total, lanes), "float32", lanes)
+            total, peak = self.totals.read(0, vector), self.peaks.read(0, vector)
+            query = dims.minimum(
+                lanes_from(self.rows.start + vector * lanes, lanes), self.query_axis.extent - 1
+            )
+            divisor = self.core.divisor(total, peak, self.point | {self.query_axis: query})
+            is_zero = is_zero_row(self.core, peak, total)
+            scale = code.hold(code.value(1 / divisor, lanes), "float32", lanes)
             rows = _block(code, vector, lanes, self.rows.count)
             with code.loop(dims.ceil_div(width, lanes)) as nth:
                 part = _block(code, nth, lanes, width)

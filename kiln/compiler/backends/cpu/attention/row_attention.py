@@ -77,7 +77,10 @@ def write_row_attention(
         shift = _uniform(code, select(peak > -float("inf"), peak, 0))
         write_loops(code, Stage(scores, (keys.count,), each, softmax_exp(scores[each] - shift)), ())
         total = reduce_across_lanes(code, Reduction("add", (keys.count,), scores[term]), {})
-        is_zero, scale = _uniform(code, is_zero_row(core, peak, total)), _uniform(code, 1 / total)
+        is_zero, scale = (
+            _uniform(code, is_zero_row(core, peak, total)),
+            _uniform(code, 1 / core.divisor(total, peak, point)),
+        )
         blend = Reduction(
             "add",
             (keys.count,),

@@ -121,6 +121,11 @@ class AttentionWriter:
         zeroes_nan = tirx.Or(
             tirx.const(core.zeroes_nan, "bool"), tirx.EQ(code.integer(self.key_axis.extent), int64(0))
         )
+        for nth, row in enumerate(self.rows if core.sink is not None else ()):
+            at = [int64(nth)]
+            total, peak = (code.hold(tirx.BufferLoad(x, at), "float32", 1) for x in (self.totals, self.peaks))
+            divisor = core.divisor(total, peak, self.point | {self.row_axis: row})
+            code.emit(tirx.BufferStore(self.totals, code.value(divisor, 1), at))
         state = map(code.pointer, (self.results, self.peaks, self.totals))
         code.call(f"kiln::normalize<{self.tile.width // FRAGMENT_COLUMNS}>", *state, hidden, zeroes_nan)
 

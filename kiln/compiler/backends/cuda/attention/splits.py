@@ -50,7 +50,7 @@ def in_splits(stage: Stage, split_axis: Axis) -> list[Stage]:
         return expr.call("exp", part(nth, width + PEAK) - shift) * part(nth, at)
 
     totals, total = statistic("add", rescaled(lane, width + TOTAL))
-    result = expr.select(_is_blank(core, peak, total), 0, Total("float32") / total)
+    result = expr.select(_is_blank(core, peak, total), 0, Total("float32") / core.divisor(total, peak, {}))
     joined = Reduction("add", (splits,), rescaled(split, column))
     return [
         Stage(parts, stage.shape, part(split_axis.dim, column).index[0], Total("float32"), core),

@@ -12,8 +12,23 @@ from kiln.compiler.ir.dims import Dim, Shape, maximum
 
 @shape_rule("Gelu FastGelu BiasGelu QuickGelu BiasSoftmax BiasAdd GroupNorm RotaryEmbedding Trilu", MICROSOFT)
 @shape_rule("QuantizeLinear DequantizeLinear QLinearSigmoid QLinearLeakyRelu QLinearSoftmax", MICROSOFT)
+@shape_rule("GatedAdd GatedRMSNorm", MICROSOFT)
 def _like_input(op: NodeView) -> Shapes:
     return [op.shape()]
+
+
+@shape_rule("MRotaryEmbedding", MICROSOFT)
+def _multimodal_rotary_embedding(op: NodeView) -> Shapes:
+    shape, positions = op.shape(), op.value(1).shape
+    if positions and len(positions) == 3:
+        op.same(positions[1], shape[0])
+        op.same(positions[2], shape[-2])
+    return [shape]
+
+
+@shape_rule("LinearAttentionGate", MICROSOFT)
+def _linear_attention_gate(op: NodeView) -> Shapes:
+    return [op.shape(), op.shape()]
 
 
 @shape_rule("QLinearAdd QLinearMul", MICROSOFT)
@@ -112,5 +127,7 @@ def _group_query_attention(op: NodeView) -> Shapes:
     (total,) = op.dims(6) if op.value(6).is_known else [None]
     # A past that is longer than the total is a buffer with room, and the present is as long.
     room = None if total is None else maximum(total, past[2] if past else 0)
+    if past and op.attribute("sliding_window_cache"):
+        room = past[2]
     cache = (batch, kv_heads, room, head_width)
     return [(batch, length, heads * head_width), cache, cache]

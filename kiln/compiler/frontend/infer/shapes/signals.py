@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from kiln.compiler.frontend.graph.model import Node
-from kiln.compiler.frontend.infer.node_view import NodeView, axis_in
+from kiln.compiler.frontend.infer.node_view import NodeView, Undecided, axis_in
 from kiln.compiler.frontend.infer.shapes.registry import MICROSOFT, Shapes, shape_rule
-from kiln.compiler.ir.dims import Dim
+from kiln.compiler.ir.dims import Dim, Shape
 
 
 def default_dft_axis(node: Node) -> int:
@@ -41,18 +41,32 @@ def _bins(length: Dim, onesided: int) -> Dim:
 
 
 @shape_rule("CausalConvWithState")
+@shape_rule("CausalConvWithState", MICROSOFT)
 def _causal_conv(op: NodeView) -> Shapes:
-    return [op.shape(), (*op.shape()[:2], (op.shape(1)[2] - 1) * op.attribute("dilation", 1))]
+    if len(op.shape()) != 3 or any(map(op.attribute, ("channels_last", "input_channels"))):
+        raise Undecided
+    state = (*op.shape()[:2], (op.shape(1)[2] - 1) * op.attribute("dilation", 1))
+    return [op.shape(), _state(op, state)]
 
 
 @shape_rule("LinearAttention")
+@shape_rule("LinearAttention", MICROSOFT)
 def _linear_attention(op: NodeView) -> Shapes:
     batch, steps, width = op.shape()
     query_heads = op.attribute("q_num_heads")
     heads = op.attribute("v_num_heads") or op.attribute("kv_num_heads")
     value_width = op.shape(2)[2] // heads
     state = (heads, width // query_heads, value_width)
-    return [(batch, steps, max(heads, query_heads) * value_width), (batch, *state), (batch, steps, *state)]
+    results = (batch, steps, max(heads, query_heads) * value_width)
+    return [results, _state(op, (batch, *state)), (batch, steps, *state)]
+
+
+def _state(op: NodeView, shape: Shape) -> Shape | None:
+    """The past's, where there is one, so that the two can be one buffer."""
+    if op.has(3) and op.value(3).shape is not None:
+        op.same(op.shape(3)[-len(shape)], shape[0])
+        return op.shape(3)
+    return None if op.attribute("state_window") else shape
 
 
 @shape_rule("DynamicQuantizeLSTM", MICROSOFT)

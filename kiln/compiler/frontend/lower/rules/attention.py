@@ -119,11 +119,17 @@ def _mask(heads: Heads, op: Operation, hidden: Expr) -> Callable[[Shape], Expr]:
     return read
 
 
-def softmax_or_zeros(b: ProgramBuilder, x: Tensor, hidden: Expr) -> Tensor:
-    """A query whose keys are all hidden attends to nothing."""
+def softmax_or_zeros(
+    b: ProgramBuilder, x: Tensor, hidden: Expr | float, sink: Callable[[Shape], Expr] | None = None
+) -> Tensor:
+    """A query whose keys are all hidden attends to nothing. A row's `sink` is one more score."""
     peak = b.reduce_axes("max", x.shape, [3], x.__getitem__)
     shift = b.map(lambda largest: select(largest <= hidden, 0, largest), peak)
     powers = b.compute(x.shape, lambda i: call("exp", x[i] - shift[i]))
     total = b.reduce_axes("add", x.shape, [3], powers.__getitem__)
-    scale = b.compute(peak.shape, lambda i: select(peak[i] <= hidden, 0, 1 / total[i]))
+
+    def whole(i: Shape) -> Expr:
+        return total[i] + call("exp", sink(i) - shift[i]) if sink else total[i]
+
+    scale = b.compute(peak.shape, lambda i: select(peak[i] <= hidden, 0, 1 / whole(i)))
     return b.compute(x.shape, lambda i: powers[i] * scale[i])

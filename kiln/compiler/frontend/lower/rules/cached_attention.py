@@ -3,31 +3,28 @@ both."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, MICROSOFT, rule
-from kiln.compiler.frontend.lower.rules.attention import softmax_or_zeros
-from kiln.compiler.frontend.lower.rules.heads import LOWEST, Heads, merge_heads, split_heads
-from kiln.compiler.frontend.lower.rules.normalization import inverse_rms, softmax_along
+from kiln.compiler.frontend.lower.rules.cached_queries import CachedQueries
+from kiln.compiler.frontend.lower.rules.heads import split_heads
+from kiln.compiler.frontend.lower.rules.normalization import inverse_rms
 from kiln.compiler.frontend.lower.rules.rotary import rotated_at
+from kiln.compiler.frontend.lower.token_forms import by_token_count
+from kiln.compiler.frontend.lower.window_cache import WindowCache
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import Expr, Tensor, call, const, if_less, index_value, lookup, select
+from kiln.compiler.ir.expr import Expr, Tensor, const, if_less, index_value, lookup
 from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, replaced
 
 _QUERY, _KEY, _VALUE, _PAST_KEY, _PAST_VALUE, _LAST_KEYS, _TOTAL, _COSINES, _SINES, _POSITIONS, _BIAS = range(
     11
 )
-_QUERY_NORM, _KEY_NORM = 14, 15
-_NOT_IMPLEMENTED = {
-    _POSITIONS: "position_ids",
-    11: "head_sink",
-    12: "k_scale",
-    13: "v_scale",
-    16: "query_seqlens",
-}
+_SINK, _QUERY_NORM, _KEY_NORM = 11, 14, 15
+_MISFIT = "the cache must fit the new keys and values"
+_NOT_IMPLEMENTED = {12: "k_scale", 13: "v_scale", 16: "query_seqlens"}
 
 
 @rule(
@@ -35,9 +32,8 @@ _NOT_IMPLEMENTED = {
     domain=MICROSOFT,
     dtypes=("float16", "float32"),
     attributes={
-        **dict.fromkeys(("qk_output", "sliding_window_cache"), (0,)),
+        "qk_output": (0,),
         **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
-        "smooth_softmax": (-1, 0),
         "kv_cache_bit_width": ANY_VALUE,
     },
     widens=False,
@@ -55,6 +51,8 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     qk_norm_epsilon: float = 1e-6,
+    smooth_softmax: int = 0,
+    sliding_window_cache: int = 0,
 ) -> list[Tensor]:
     for position, name in _NOT_IMPLEMENTED.items():
         if op.has(position):
@@ -64,68 +62,82 @@ def group_query_attention(
     query, key, value = _projections(b, op, num_heads, kv_num_heads)
     batch, _, new, _ = query.shape
     (total,), last_keys = op.sizes(_TOTAL), b.reshape(op.tensor(_LAST_KEYS), (batch,))
-    room = op.output_type(1)[0][2]
-    before = op.tensor(_PAST_KEY).shape[2] if op.has(_PAST_KEY) else 0
-    added = key.shape[2]  # A layer that reads another layer's cache adds none.
-    b.require(added * (new - added), "there must be as many new keys as queries, or none")
     b.require_at_most(new, total, "the total length must include the new tokens")
-    b.require_at_most(total - added, before, "the past must hold the tokens before the new ones")
     b.require_at_most(1, total, "the total length must not be 0")
-
-    # A prompt starts at 0 and is padded at its end. Later tokens follow each sequence's own last one.
-    lengths = b.compute([batch], lambda i: index_value(lookup(last_keys[i], room) + 1))
-    starts = b.compute([batch], lambda i: if_less(new, total, lengths[i] - index_value(new), 0))
-    kept = starts if added == new else b.compute([batch], lambda i: if_less(0, added, starts[i], lengths[i]))
-
-    def start(sample: Dim) -> Dim:
-        return lookup(kept[sample], dims.minimum(before, room - added) + 1)
-
-    def is_used(sample: Dim, slot: Dim) -> Expr:
-        return index_value(slot) < lengths[sample]
-
-    def position_of(sample: Dim, token: Dim) -> Expr:
-        return starts[sample] + index_value(token)
-
+    if sliding_window_cache:
+        b.require_at_most(1, new, "there must be new tokens")
+        first = functools.partial(lookup, extent=dims.LARGEST_SIZE)
+        starts = b.map(
+            lambda last: index_value(first(last.astype("int64") + index_value(1 - new))), last_keys
+        )
+        lengths = b.map(lambda start: start + index_value(new), starts)
+    else:
+        # A prompt starts at 0 and is padded at its end. Later tokens follow each sequence's own last one.
+        lengths = b.map(lambda last: index_value(lookup(last, op.output_type(1)[0][2]) + 1), last_keys)
+        starts = b.map(lambda length: if_less(new, total, length - index_value(new), 0), lengths)
     if op.has(_QUERY_NORM):
         query = _normalised(b, query, op.tensor(_QUERY_NORM), qk_norm_epsilon)
         key = _normalised(b, key, op.tensor(_KEY_NORM), qk_norm_epsilon)
     if do_rotary:
         tables = [b.cast(op.tensor(position), "float32") for position in (_COSINES, _SINES)]
+        position_of = _positions(b, op, starts, new, total)
         query, key = (
             rotated_at(b, x, tables[0], tables[1], position_of, rotary_interleaved) for x in (query, key)
         )
-    keys, values = _appended(b, op, 0, key, start), _appended(b, op, 1, value, start)
-
-    # An unused slot may hold NaN, which a weight of 0 would not remove. A fused attention never reads it.
-    wide = b.cast(values, "float32")
-    used_values = b.compute(wide.shape, lambda i: select(is_used(i[0], i[2]), wide[i], 0))
+    sinks = b.cast(op.tensor(_SINK), "float32") if op.has(_SINK) else None
+    if sinks is None and smooth_softmax == 1:
+        sinks = b.zeros([num_heads], "float32")
+    bias = b.cast(op.tensor(_BIAS), "float32") if op.has(_BIAS) else None
     # ORT has a flash kernel and a plain one. They differ on padding, and on rows that a bias hides whole.
-    is_flash = op.dtype == "float32" and causal and not softcap
+    is_flash = op.dtype == "float32" and bool(causal) and not softcap and sinks is None
+    if bias and is_flash:  # A lone key goes to the plain kernel, where no finite bias hides it.
+        bias = b.map(lambda x: if_less(1, total, x, x - x), bias)
+    queries = CachedQueries(
+        b, query, starts, lengths, scale, softcap, bool(causal), local_window_size, is_flash, bias, sinks
+    )
+    if sliding_window_cache:
+        return _over_window(b, op, queries, [key, value])
+    caches = _appended(b, op, queries, [key, value], total)
+    return [queries.attend(caches), *caches]
 
-    heads = Heads(b, query, b.cast(keys, "float32"), used_values)
-    scores = heads.scores(scale)
-    if softcap > 0:
-        scores = b.map(lambda x: call("tanh", x / softcap) * softcap, scores)
-    if op.has(_BIAS):
-        bias = b.cast(op.tensor(_BIAS), "float32")
-        if is_flash:  # A lone key goes to the plain kernel, where no finite bias hides it.
-            bias = b.map(lambda x: if_less(1, total, x, x - x), bias)
-        scores = _with_bias(b, scores, bias)
 
-    def visible(i: Shape) -> Expr:
-        after, key_position = position_of(i[0], i[2]) + 1, index_value(i[3])
-        score = select(is_used(i[0], i[3]), scores[i], -math.inf)
-        if causal:
-            score = select(key_position < after, score, -math.inf)
-        if local_window_size < 0:
-            return score
-        # In the plain kernel, the window of a padding token stops at the sequence's last one.
-        window_end = after if is_flash else call("min", after, lengths[i[0]])
-        return select(window_end - local_window_size <= key_position, score, -math.inf)
+def _positions(
+    b: ProgramBuilder, op: Operation, starts: Tensor, new: Dim, total: Dim
+) -> Callable[[Dim, Dim], Expr]:
+    if not op.has(_POSITIONS):
+        return lambda sample, token: starts[sample] + index_value(token)
+    given = op.tensor(_POSITIONS)
+    b.require_shape(given.shape[:-1], starts.shape, "each sequence needs a row of positions")
+    b.require_at_most(new, given.shape[-1], "each token needs a position")
+    flat = b.reshape(given, [given.size])
+    # For a prompt, ORT counts every sequence from the first position of all.
+    return lambda sample, token: if_less(new, total, flat[sample * new + token], flat[0] + index_value(token))
 
-    masked = b.compute(heads.shape, visible)
-    weights = softmax_or_zeros(b, masked, LOWEST) if is_flash else softmax_along(b, masked, [3])
-    return [merge_heads(b, heads.blend(weights)), keys, values]
+
+def _over_window(
+    b: ProgramBuilder, op: Operation, queries: CachedQueries, rows: Sequence[Tensor]
+) -> list[Tensor]:
+    if queries.window < 1:
+        raise Unsupported("a sliding_window_cache needs a local_window_size")
+    pasts, new = [op.tensor(_PAST_KEY), op.tensor(_PAST_VALUE)], queries.query.shape[2]
+    room = pasts[0].shape[2]
+    for past, each in zip(pasts, rows, strict=True):
+        b.require(each.shape[2] - new, "there must be as many new keys as queries")
+        b.require_shape(past.shape, replaced(each.shape, 2, room), _MISFIT)
+    cache = WindowCache(b, room, queries.window, queries.starts, new)
+
+    @functools.cache
+    def updated() -> list[Tensor]:
+        return list(map(cache.updated, pasts, rows))
+
+    # Several tokens may push out keys that the first of them sees, so they attend before the update.
+    (result,) = by_token_count(
+        b,
+        new,
+        lambda: [queries.attend(list(map(cache.joined, pasts, rows)), cache.dropped_before)],
+        lambda: [queries.attend(updated(), cache.dropped_after)],
+    )
+    return [result, *updated()]
 
 
 def _projections(b: ProgramBuilder, op: Operation, heads: int, kv_heads: int) -> list[Tensor]:
@@ -148,29 +160,33 @@ def _normalised(b: ProgramBuilder, x: Tensor, gain: Tensor, epsilon: float) -> T
 
 
 def _appended(
-    b: ProgramBuilder, op: Operation, side: int, rows: Tensor, start: Callable[[Dim], Dim]
-) -> Tensor:
-    """The cache with `rows` from each sequence's start. A copy has zeros after them, as ORT's has."""
-    shape, dtype = op.output_type(1 + side)
-    past = op.tensor(_PAST_KEY + side) if op.has(_PAST_KEY + side) else None
-    base = b.zeros(shape, dtype)
-    if past is not None:
-        length = op.tensor(_PAST_KEY).shape[2]
-        b.require_shape(
-            past.shape, replaced(rows.shape, 2, length), "the cache must fit the new keys and values"
+    b: ProgramBuilder, op: Operation, queries: CachedQueries, rows: Sequence[Tensor], total: Dim
+) -> list[Tensor]:
+    """The caches with `rows` from each sequence's start. A copy has zeros after them, as ORT's has."""
+    new, room = queries.query.shape[2], op.output_type(1)[0][2]
+    before = op.tensor(_PAST_KEY).shape[2] if op.has(_PAST_KEY) else 0
+    added = rows[0].shape[2]  # A layer that reads another layer's cache adds none.
+    b.require(added * (new - added), "there must be as many new keys as queries, or none")
+    b.require_at_most(total - added, before, "the past must hold the tokens before the new ones")
+    kept = queries.starts
+    if added != new:
+        kept = b.map(lambda first, length: if_less(0, added, first, length), kept, queries.lengths)
+
+    def start(sample: Dim) -> Dim:
+        return lookup(kept[sample], dims.minimum(before, room - added) + 1)
+
+    def append(side: int, x: Tensor) -> Tensor:
+        shape, dtype = op.output_type(1 + side)
+        past = op.tensor(_PAST_KEY + side) if op.has(_PAST_KEY + side) else None
+        base = b.zeros(shape, dtype)
+        if past is not None:
+            b.require_shape(past.shape, replaced(x.shape, 2, before), _MISFIT)
+            base = b.compute(shape, lambda i: if_less(i[2], start(i[0]), past[i], const(0, dtype)))
+        return b.scatter(
+            base, x.shape, lambda i: (replaced(i, 2, start(i[0]) + i[2]), x[i].astype(dtype)), past
         )
-        base = b.compute(shape, lambda i: if_less(i[2], start(i[0]), past[i], const(0, dtype)))
-    return b.scatter(
-        base, rows.shape, lambda i: (replaced(i, 2, start(i[0]) + i[2]), rows[i].astype(dtype)), past
-    )
 
-
-def _with_bias(b: ProgramBuilder, scores: Tensor, bias: Tensor) -> Tensor:
-    """It spans the total length, which a cache may exceed."""
-    covered = (*scores.shape[:3], bias.shape[3])
-    b.require_broadcast(bias.shape, covered)
-    spread = b.lengthen(b.broadcast(bias, covered), 3, dims.maximum(scores.shape[3] - covered[3], 0))
-    return b.compute(scores.shape, lambda i: scores[i] + spread[i])
+    return [append(side, x) for side, x in enumerate(rows)]
 
 
 @rule("TensorScatter", since=24, attributes={"mode": ("linear", "circular")}, widens=False)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import MICROSOFT, rule
 from kiln.compiler.frontend.lower.rules.heads import merge_heads, split_heads
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import Expr, Tensor, if_less, index_value, lookup
-from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported
+from kiln.compiler.ir.expr import Expr, Tensor, if_less, index_value, lookup, select
+from kiln.compiler.ir.program_builder import ProgramBuilder, Unsupported, constant
 
 
 @rule("RotaryEmbedding", since=23, dtypes=("float16", "float32"))
@@ -66,6 +68,51 @@ def rotary_embedding_from_caches(
         return b.reshape(positions, ())[()] + index_value(token)
 
     y = rotated_at(b, x, cosines, sines, position, interleaved)
+    return merge_heads(b, y) if len(op.shape) == 3 else y
+
+
+@rule(
+    "MRotaryEmbedding",
+    domain=MICROSOFT,
+    dtypes=("float16", "float32"),
+    attributes={"is_packed_batching": (0,), "scale": (1.0,), "mrope_layout": (0, 1)},
+)
+def multimodal_rotary_embedding(
+    b: ProgramBuilder,
+    op: Operation,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    """A token has a time, a height and a width, and each pair turns by one of them."""
+    x, positions, cosines, sines = op.tensors()
+    x, half = split_heads(b, x, num_heads), sum(mrope_section)
+    batch, _, length, width = x.shape
+    b.require(2 * half - (rotary_embedding_dim or width), "the sections must have one angle for each pair")
+    b.require_shape(positions.shape, (3, batch, length), "each token needs three positions")
+    b.require_shape(sines.shape, cosines.shape, "the tables must have one shape")
+    b.require(cosines.rank - 2, "the tables must have a row for each position")
+    b.require_at_most(half, cosines.shape[-1], "the tables must have one angle for each pair")
+    b.require_if_empty(cosines.shape[0], x.size, "the tables must not be empty")
+    streams = np.repeat(np.arange(3, dtype=np.int32), mrope_section)
+    if mrope_layout:
+        turn = np.arange(half, dtype=np.int32) % 3
+        streams = turn * (np.arange(half) // 3 < np.take(mrope_section, turn))
+    stream = constant(streams)
+
+    def for_each_token(table: Tensor) -> Tensor:
+        def angle(i: Shape) -> Expr:
+            time, height, across = (
+                table[lookup(positions[n, *i[:2]], table.shape[0]), i[2]] for n in range(3)
+            )
+            return select(stream[i[2]] < 1, time, select(stream[i[2]] < 2, height, across))
+
+        return b.compute((batch, length, half), angle)
+
+    y = _rotated(b, x, for_each_token(cosines), for_each_token(sines), lambda *token: token, interleaved)
     return merge_heads(b, y) if len(op.shape) == 3 else y
 
 
