@@ -55,7 +55,7 @@ test-install: $(VENV)/.extra-dev
 test-libraries: $(VENV)/.extra-dev $(VENV)/.extra-benchmark
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)-libraries
 	$(BIN)/uv pip install --quiet --python $(VENV)-libraries/bin/python --editable '.[hub]' --group libraries
-	GENAI_FOLDER="$$($(BIN)/python -c 'from benchmarks.decoders import build_original; print(build_original())')" \
+	GENAI_FOLDER="$$($(BIN)/python -c 'from benchmarks.language_models import build_original; print(build_original())')" \
 		$(VENV)-libraries/bin/python -m pytest --noconftest -m libraries tests/libraries $(ARGS)
 
 test-faults: $(VENV)/.extra-dev

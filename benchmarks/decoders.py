@@ -1,4 +1,4 @@
-"""Race a small language model in int4 through stock ONNX Runtime GenAI, beside the original and llama.cpp."""
+"""Race small language models in int4 through stock ONNX Runtime GenAI, beside the original and llama.cpp."""
 
 import argparse
 import json
@@ -16,15 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import llama_cpp
+from benchmarks.language_models import CONFIG_FILE, FAMILIES, REPOSITORY, build_original
 from benchmarks.measure import print_table
-from benchmarks.zoo import CACHE_DIR
 from kiln.artifact import REPORT_FILE
 from kiln.compiler.measure.roofs import measure_roofs
 from kiln.spec.report import Report
 from kiln.target import canonical_target, processor_name, resolve_target, targets_in
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONFIG_FILE = "genai_config.json"
 MOST_DIVERGENCE = 0.02
 QUESTION = "<|im_start|>user\nHow is a clay pot made?<|im_end|>\n<|im_start|>assistant\n"
 _FILLER = "A kiln is an oven that is hot enough to turn clay into pottery. "
@@ -72,24 +70,6 @@ class GenAI:
         return tokens, np.array(logits) - np.logaddexp.reduce(logits, 1, keepdims=True)
 
 
-def build_original(repository: str = REPOSITORY) -> Path:
-    folder = CACHE_DIR / f"{repository.rpartition('/')[2]}-int4"
-    if not (folder / CONFIG_FILE).exists():
-        with tempfile.TemporaryDirectory() as cache:
-            builder = [
-                sys.executable,
-                "-m",
-                "onnxruntime_genai.models.builder",
-                "-m",
-                repository,
-                "-c",
-                cache,
-            ]
-            options = ["-o", str(folder), "-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
-            subprocess.run([*builder, *options], check=True, stdout=subprocess.DEVNULL)
-    return folder
-
-
 def compile_folder(original: Path, out: Path, target: str, threads: int) -> Report:
     command = [sys.executable, "-m", "kiln", "compile", str(original), "-o", str(out)]
     subprocess.run([*command, "--target", target, "--threads", str(threads)], check=True)
@@ -133,7 +113,7 @@ def _step_bytes(original: Path, out: Path, length: int) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.decoders", description=__doc__)
     add = parser.add_argument
-    add("--model", default=REPOSITORY, help="a repository on huggingface.co")
+    add("--model", action="append", help=f"a repository on huggingface.co, or one of {', '.join(FAMILIES)}")
     add("--threads", type=int, default=2)
     add("--prompt", type=int, default=256, help="its length in tokens (default: 256)")
     add("--new", type=int, default=48, help="the tokens to generate (default: 48)")
@@ -141,7 +121,13 @@ def main() -> int:
     add("--target", default="cpu")
     add("--no-llama-cpp", action="store_true", help="building it takes some minutes, once")
     settings = parser.parse_args()
-    original, threads = build_original(settings.model), settings.threads
+    distances = [_benchmark(model, settings) for model in settings.model or (REPOSITORY, *FAMILIES)]
+    return 0 if max(distances) < MOST_DIVERGENCE else 1
+
+
+def _benchmark(model: str, settings: argparse.Namespace) -> float:
+    """Prints its table, and returns its divergence. Only a published model also runs in llama.cpp."""
+    original, threads = build_original(model), settings.threads
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
         report = compile_folder(original, out, settings.target, threads)
@@ -152,12 +138,10 @@ def main() -> int:
             name: partial(side.rates, prompt, settings.new)
             for name, side in (("Kiln", ours), ("GenAI", theirs))
         }
-        if not settings.no_llama_cpp:
+        if not settings.no_llama_cpp and model not in FAMILIES:
             from huggingface_hub import snapshot_download
 
-            checkpoint = Path(
-                snapshot_download(settings.model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-            )
+            checkpoint = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
             gguf = llama_cpp.in_q4_0(checkpoint, original.with_name(f"{original.name}.gguf"), threads)
             sides["llama.cpp"] = partial(
                 llama_cpp.tokens_per_second, gguf, settings.prompt, settings.new, threads
@@ -165,13 +149,15 @@ def main() -> int:
         results = race(dict(sides), settings.rounds)
         step_bytes = _step_bytes(original, out, settings.prompt + settings.new // 2)
     print(
-        f"\n{processor_name()}, {threads} threads: {len(report.partitions)} partition(s), KL {distance:.4f}\n"
+        f"\n{model} on {processor_name()}, {threads} threads: "
+        f"{len(report.partitions)} partition(s), KL {distance:.4f}\n"
     )
     print_table(_row(name, rates, results["Kiln"]) for name, rates in results.items())
-    read = step_bytes * statistics.median(decode for _, decode in results["Kiln"])
-    _, roof = measure_roofs(resolve_target(targets_in(canonical_target(settings.target))[-1]), threads)
-    print(f"\nDecoding reads {read / 1e9:.1f} GB/s, {read / roof:.0%} of the {roof / 1e9:.1f} GB/s roof")
-    return 0 if distance < MOST_DIVERGENCE else 1
+    if model not in FAMILIES:  # Their steps read only some of the weights and of the cache.
+        read = step_bytes * statistics.median(decode for _, decode in results["Kiln"])
+        _, roof = measure_roofs(resolve_target(targets_in(canonical_target(settings.target))[-1]), threads)
+        print(f"\nDecoding reads {read / 1e9:.1f} GB/s, {read / roof:.0%} of the {roof / 1e9:.1f} GB/s roof")
+    return distance
 
 
 if __name__ == "__main__":

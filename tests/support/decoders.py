@@ -9,8 +9,8 @@ from tests.support.graphs import normal
 HEADS, KV_HEADS, WIDTH = 4, 2, 32
 
 
-def grouped_attention(attributes="", *, dtype="float", packed=True, rotated=0, normalised=False):
-    """As GenAI's builder spells it: the mask only gives lengths."""
+def grouped_attention(attributes="", *, dtype="float", packed=True, rotated=0, normalised=False, extras=()):
+    """As GenAI's builder spells it: the mask only gives lengths. `extras` are positions, bias or sinks."""
     floats = {"float": np.float32, "float16": np.float16}[dtype]
     angles = np.arange(512)[:, None] * 0.9 ** np.arange(rotated // 2)
     weights = {"cos": np.cos(angles).astype(floats), "sin": np.sin(angles).astype(floats)} if rotated else {}
@@ -20,9 +20,16 @@ def grouped_attention(attributes="", *, dtype="float", packed=True, rotated=0, n
     if normalised:
         weights |= {f"{name}_gain": (1 + normal(WIDTH, seed=ord(name)) / 4).astype(floats) for name in "qk"}
         optional = (optional or ", , ") + ", , , , , , q_gain, k_gain"
+    if extras:
+        weights["sinks"] = (2 * normal(HEADS)).astype(floats)
+        optional = (optional or ", , ") + "".join(f", {n * (n in extras)}" for n in ("positions", "bias"))
+        optional = optional + ", sinks" if "sinks" in extras else optional.rstrip(", ")
+    more = ", int64[batch, new] positions" * ("positions" in extras)
+    more += f", {dtype}[batch, 1, new, total] bias" * ("bias" in extras)
     cache = f"{dtype}[batch, {KV_HEADS}, past, width]"
     return model(
-        f"""g ({dtype}[batch, new, 16] x, int64[batch, total] mask, {cache} past_key, {cache} past_value)
+        f"""g ({dtype}[batch, new, 16] x, int64[batch, total] mask,
+            {cache} past_key, {cache} past_value{more})
         => ({dtype}[batch, new, {sizes[0]}] y, {dtype}[?, ?, ?, ?] key, {dtype}[?, ?, ?, ?] value)
         <int64[1] axis = {{1}}, int64 one = {{1}}> {{
         lengths = ReduceSum<keepdims = 0>(mask, axis) last = Sub(lengths, one) last32 = Cast<to = 6>(last)
@@ -132,5 +139,44 @@ def quantised_decoder(layers, hidden=64, vocabulary=96, opset=20):
         shape = Shape(mask) length = Gather(shape, one) length32 = Cast<to = 6>(length)
         x0 = Gather (table, ids) {body} {product("head", f"x{layers}", hidden, vocabulary)} }}""",
         opset=opset,
+        initializers=weights,
+    )
+
+
+def hybrid_decoder(attention):
+    """A layer of linear attention as GenAI's builder writes Qwen3.5's, and one of attention with these
+    attributes, unless they are None."""
+    weights = {
+        "table": normal(50, 32),
+        "w": normal(32, 96) / 6,
+        "taps": normal(96, 1, 4),
+        "gain": 1 + normal(16) / 4,
+    }
+    weights |= {"gates": normal(32, 2) / 6, "bias": normal(2), "scale": -abs(normal(2))}
+    weights |= {"cos": np.cos(normal(2048, 8)), "sin": np.sin(normal(2048, 8))}
+    inputs = "int64[batch, new] ids, float[batch, 96, 3] past_taps, float[batch, 2, 16, 16] past_state"
+    outputs = "float[batch, new, 32] y, float[batch, 96, 3] next_taps, float[batch, 2, 16, 16] state"
+    attends = "y = Identity (h)"
+    if attention is not None:
+        inputs += ", int64[batch, total] mask, int64[3, batch, new] position_ids"
+        inputs += ", float[batch, 2, room, 16] past_key, float[batch, 2, room, 16] past_value"
+        outputs += ", float[?, ?, ?, ?] key, float[?, ?, ?, ?] value"
+        attends = f"""
+        lengths = ReduceSum<keepdims = 0>(mask, axis) last = Sub(lengths, one) last32 = Cast<to = 6>(last)
+        shape = Shape(mask) length = Gather(shape, one) length32 = Cast<to = 6>(length)
+        r = com.microsoft.MRotaryEmbedding<num_heads = 2, mrope_section = [4, 2, 2]>
+            (h, position_ids, cos, sin)
+        y, key, value = com.microsoft.GroupQueryAttention
+            <{attention}{", " * bool(attention)}num_heads = 2, kv_num_heads = 2>
+            (r, r, h, past_key, past_value, last32, length32)"""
+    return model(
+        f"""g ({inputs}) => ({outputs}) <int64[1] axis = {{1}}, int64 one = {{1}}> {{
+        x = Gather(table, ids) qkv = MatMul(x, w) a = MatMul(x, gates) rows = Transpose<perm = [0, 2, 1]>(qkv)
+        mixed, next_taps = com.microsoft.CausalConvWithState<activation = "silu">(rows, taps, , past_taps)
+        columns = Transpose<perm = [0, 2, 1]>(mixed) q, k, v = Split<axis = 2, num_outputs = 3>(columns)
+        unit = LpNormalization(k) decay, rate = com.microsoft.LinearAttentionGate(a, bias, scale, a)
+        o, state = com.microsoft.LinearAttention<q_num_heads = 2, kv_num_heads = 2>
+            (q, unit, v, past_state, decay, rate)
+        h = com.microsoft.GatedRMSNorm(o, gain, x) {attends} }}""",
         initializers=weights,
     )

@@ -180,7 +180,8 @@ def throughput(graph: Graph, timings: Sequence[Timing]) -> tuple[Throughput, ...
     for timing in timings:
         sizes = graph.input_sizes(timing.dimensions)
         new, length = dims.evaluate(decoder.new, sizes), decoder.longest(sizes)
-        phase = "prefill" if new == length > 1 else "decode" if new == 1 < length else None
+        has_past = length > new or not (decoder.rooms or decoder.windows)  # A state does not tell its length.
+        phase = "prefill" if new == length > 1 else "decode" if new == 1 and has_past else None
         if phase and (phase not in found or timing.label == phase):
             tokens = new * dims.evaluate(decoder.batch, sizes)
             found[phase] = Throughput(

@@ -141,12 +141,11 @@ def new_tokens(graph: Graph, inputs: Iterable[Shape], rows: Iterable[Dim]) -> Sy
     generated for it, as when it is only read or lies in a body. The decoder settles the other cases.
     """
     caches = [shape for shape in inputs if len(shape) == 4 and isinstance(shape[1], int)]
-    others = set(map(dims.as_atom, rows)) - {dims.as_atom(size) for shape in caches for size in shape}
-    found = [size for size in others if isinstance(size, Symbol) and size.low <= 1 < size.high]
-    if len(found) > 1 or (found and not caches):
-        decoder = find_decoder(graph)
-        is_known = decoder and (caches or decoder.states)
-        found = [size for size in found if decoder and is_known and size.leader.dim == decoder.new]
+    sizes = [size for size in set(map(dims.as_atom, rows)) if isinstance(size, Symbol)]
+    sizes = [size for size in sizes if size.low <= 1 < size.high]
+    found = [size for size in sizes if caches and all(size.dim not in shape for shape in caches)]
+    if sizes and len(found) != 1 and (decoder := find_decoder(graph)) and (caches or decoder.states):
+        found = [size for size in found or sizes if size.leader.dim == decoder.new]
     return found[0] if len(found) == 1 else None
 
 

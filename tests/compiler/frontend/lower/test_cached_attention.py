@@ -52,6 +52,62 @@ def test_group_query_attention_on_a_gpu(tmp_path, cuda_device):
     cuda_device(test)
 
 
+def with_extras(feeds, extras):
+    (batch, new, _), total = feeds["x"].shape, feeds["mask"].shape[1]
+    positions = np.random.default_rng(0).integers(0, 300, (batch, new))
+    made = {"positions": positions, "bias": normal(batch, 1, new, total).astype(feeds["x"].dtype)}
+    return feeds | {name: made[name] for name in extras if name in made}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "extras"),
+    [(", local_window_size = 3", ("positions", "sinks")), (", smooth_softmax = 1", ("bias",))],
+)
+def test_sinks_and_given_positions(tmp_path, attributes, extras):
+    built = build(grouped_attention(attributes, rotated=16, extras=extras), tmp_path)
+    assert built.families.count("attention") == 2
+    built.assert_matches(*(with_extras(step(*call), extras) for call in PROMPTS + STEPS))
+
+
+WINDOW = ", local_window_size = 6, sliding_window_cache = 1"
+# A full cache drops one row at a time, and one with room beyond its window drops several.
+WINDOW_CALLS = [
+    (1, [1], 6),
+    (4, [4, 4], 6),
+    (23, [23], 9),
+    (1, [40, 3], 6),
+    (1, [10, 11], 9),
+    (3, [9], 9),
+    (20, [51], 7),
+]
+
+
+def window_step(new, lengths, room, dtype=np.float32):
+    feeds = step(new, lengths, room, dtype)
+    return feeds | {name: np.nan_to_num(feeds[name], nan=7) for name in ("past_key", "past_value")}
+
+
+@pytest.mark.parametrize(("attributes", "extras"), [(", softcap = 2.0", ()), ("", ("bias", "sinks"))])
+def test_a_cache_of_a_window(tmp_path, attributes, extras):
+    built = build(grouped_attention(WINDOW + attributes, rotated=32, extras=extras), tmp_path)
+    assert built.families.count("attention") == 2
+    for call in WINDOW_CALLS:
+        feeds = with_extras(window_step(*call), extras)
+        built.assert_matches(feeds)
+        assert_same_in_place(built, feeds, {"key": "past_key", "value": "past_value"})
+    with pytest.raises(Exception, match="must hold the window"):
+        built.run(with_extras(window_step(1, [3], 5), extras))
+
+
+def test_a_cache_of_a_window_with_sinks_on_a_gpu(tmp_path, cuda_device):
+    def test(_):
+        graph = grouped_attention(WINDOW, dtype="float16", rotated=32, extras=("sinks",))
+        calls = (window_step(*call, np.float16) for call in (WINDOW_CALLS[4], WINDOW_CALLS[-1]))
+        build(graph, tmp_path, target="cuda").assert_matches(*calls)
+
+    cuda_device(test)
+
+
 @pytest.mark.parametrize(("mode", "starts"), [("linear", [0, 37]), ("circular", [0, 40])])
 def test_tensor_scatter_and_attention_over_the_valid_keys(tmp_path, mode, starts):
     graph = model(
