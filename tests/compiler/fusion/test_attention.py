@@ -10,7 +10,7 @@ from kiln.compiler.frontend.lower import lower_nodes
 from kiln.compiler.fusion.attention.matching import with_attention
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.program import Attention
+from kiln.compiler.ir.program import THREADS, Attention
 from kiln.spec.request import CompileRequest
 from kiln.target import Target
 from tests.support import assert_compiles, build
@@ -81,6 +81,7 @@ def test_memory_is_linear_in_the_length(tmp_path, name):
     schedule = cpu.schedule_program(program, Tuning(Target.named("x86-64-v3"), 2, usual))
     sizes = {symbol: 1 if symbol.name == "b" else 1 << 20 for symbol in usual}
     assert max(dims.evaluate(x.size, sizes) for call in schedule.calls for x in call.buffers) <= 64 << 20
+    sizes[THREADS] = 2
     assert max(dims.evaluate(call.kernel.scratch_bytes, sizes) for call in schedule.calls) < 1 << 20
 
 

@@ -20,7 +20,7 @@ def encoder():
     """Every kind of split: a deep product, a wide one, attention, a row group and plain loops."""
     return model(
         """g (float[rows, 1536] x) => (float[rows, 1024] y, float[rows, 1536] z)
-        <int64[3] heads = {-1, 8, 32}, int64[2] flat = {-1, 256}> {
+        <int64[3] heads = {-1, 16, 16}, int64[2] flat = {-1, 256}> {
             h = MatMul (x, deep)  split = Reshape (h, heads)
             q = Transpose <perm = [1, 0, 2]> (split)  k = Transpose <perm = [1, 2, 0]> (split)
             s = MatMul (q, k)  p = Softmax (s)  a = MatMul (p, q)
