@@ -32,11 +32,11 @@ class WindowCache:
             row = self._row(past, rows, i)
             return if_less(i[2], self._held(i[0]) + self.new, row.astype("float32"), 0)
 
-        return self.b.compute(replaced(past.shape, 2, self.room + self.new), element)
+        return self.b.compute(replaced(rows.shape, 2, self.room + self.new), element)
 
     def updated(self, past: Tensor, rows: Tensor) -> Tensor:
         """Its rows move up where they lie. Those past the last keep what they had."""
-        b, present = self.b, Tensor(past.shape, past.dtype)
+        b, present = self.b, Tensor(replaced(rows.shape, 2, self.room), past.dtype)
         shifts = b.map(lambda after, before: after - before, self.dropped_after, self.dropped_before)
         firsts = b.compute(shifts.shape, lambda i: select(shifts[i] > 0, 0, index_value(self._held(*i))))
 
@@ -48,8 +48,8 @@ class WindowCache:
         def count(i: Shape) -> Expr:
             return index_value(self._held(i[0]) + self.new) - shifts[i[0]] - firsts[i[0]]
 
-        lanes = (*past.shape[:2], past.shape[3])
-        return b.scatter_in_order(present, past, lanes, [self.room], write, count, past)
+        lanes = (*rows.shape[:2], rows.shape[3])
+        return b.scatter_in_order(present, b.compute(present.shape, past.__getitem__), lanes, [self.room], write, count, past)
 
     def _held(self, sample: Dim) -> Dim:
         return lookup(self.starts[sample] - self.dropped_before[sample], self.room + 1)
