@@ -75,7 +75,10 @@ benchmark-precision: $(VENV)/.extra-benchmark
 	$(BIN)/python -m pip install --quiet --no-deps 'openvino>=2026'
 	$(BIN)/python -m $(if $(AVX2),benchmarks.avx2_only) benchmarks.precision $(ARGS)
 
-benchmark-decoders benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
+benchmark-decoders: $(VENV)/.extra-benchmark
+	$(BIN)/python -m $(if $(AVX2),benchmarks.avx2_only) benchmarks.decoders $(ARGS)
+
+benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # ARGS must name the commit to compare with: --against COMMIT.

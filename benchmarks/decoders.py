@@ -142,9 +142,12 @@ def _benchmark(model: str, settings: argparse.Namespace) -> float:
             from huggingface_hub import snapshot_download
 
             checkpoint = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-            gguf = llama_cpp.in_q4_0(checkpoint, original.with_name(f"{original.name}.gguf"), threads)
+            only_avx2 = settings.target == "x86-64-v3"
+            gguf = llama_cpp.in_q4_0(
+                checkpoint, original.with_name(f"{original.name}.gguf"), threads, only_avx2=only_avx2
+            )
             sides["llama.cpp"] = partial(
-                llama_cpp.tokens_per_second, gguf, settings.prompt, settings.new, threads
+                llama_cpp.tokens_per_second, gguf, settings.prompt, settings.new, threads, only_avx2=only_avx2
             )
         results = race(dict(sides), settings.rounds)
         step_bytes = _step_bytes(original, out, settings.prompt + settings.new // 2)

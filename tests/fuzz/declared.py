@@ -127,7 +127,10 @@ def _sequence_with_a_non_number(node, operands, results):
     return odd[:, None]
 
 
-@declared(known.NAN_OR_INFINITY, "DFT Det LinearAttention STFT com.microsoft.DynamicQuantizeLSTM")
+@declared(
+    known.NAN_OR_INFINITY,
+    "DFT Det LinearAttention STFT com.microsoft.DynamicQuantizeLSTM com.microsoft.LinearAttention",
+)
 def _spread_of_a_non_number(node, operands, results):
     return any(x is not None and _is_not_finite(x).any() for x in operands)
 

@@ -15,7 +15,7 @@ _APPROXIMATE = ops(
 _NEAR_ONE = ops(
     """AffineGrid CausalConvWithState Celu Elu Erf GRU HardSigmoid LSTM LogSoftmax RNN ReduceLogSumExp Selu
     Sigmoid SoftmaxCrossEntropyLoss Softplus Tanh ai.onnx.ml.LinearClassifier""",
-    microsoft="DynamicQuantizeLSTM FusedConv",
+    microsoft="CausalConvWithState DynamicQuantizeLSTM FusedConv GatedRMSNorm LinearAttentionGate",
 )
 # They multiply their input by such a result.
 _GATED = ops("Gelu HardSwish Mish Swish", microsoft="BiasGelu FastGelu Gelu QuickGelu")
@@ -33,7 +33,8 @@ SUMMING = ops(
     EmbedLayerNormalization FusedConv FusedMatMul
     MatMulIntegerToFloat MultiHeadAttention QGemm QLinearAdd QLinearAveragePool QLinearGlobalAveragePool
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
-    TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding""",
+    TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding
+    CausalConvWithState GatedAdd GatedRMSNorm LinearAttention LinearAttentionGate MRotaryEmbedding""",
 )
 _KEY_MASKS = {"com.microsoft.Attention": 3, "com.microsoft.MultiHeadAttention": 4}  # that input's position
 _RESIZES = ("Resize", "Upsample")

@@ -45,6 +45,16 @@ def rotary_embedding(g):
     return g.node(x, positions, *tables, interleaved=g.pick(0, 1), num_heads=None, rotary_embedding_dim=None)
 
 
+@generates("", microsoft="MRotaryEmbedding")
+def multimodal_rotary_embedding(g):
+    sections = [g.between(1, 4), g.between(0, 3), g.between(0, 3)]
+    x = g.first(4, 4, fixed=[1, 3], shape=[g.size(), g.pick(1, 2), g.size(), 2 * sum(sections)])
+    tables = (g.uniform([50, sum(sections)], -1, 1, x.dtype) for _ in range(2))
+    positions = g.indices([3, x.shape[0], x.shape[2]], 40)
+    unset = dict.fromkeys(("num_heads", "rotary_embedding_dim"))
+    return g.node(x, positions, *tables, mrope_section=sections, interleaved=g.pick(0, 1), **unset)
+
+
 def _hiding_bias(g, shape, dtype):
     """Hides each row's first keys, as left padding does, and some rows whole."""
     low = g.pick(np.finfo(dtype).min, -np.inf, -1e4)
@@ -81,7 +91,12 @@ def group_query_attention(g):
         "causal": 0 if window < 0 and g.maybe(0.3) else None,
     }
     lengths = last, g.constant(total, "int32")
-    return g.node(query, *rows, *caches, *lengths, *tables, None, bias, outputs=3, **attributes)
+    positions = g.indices([batch, new], 60) if tables[0] is not None and g.maybe(0.3) else None
+    sinks = g.uniform([2 * group], -3, 3, dtype) if g.maybe(0.3) else None
+    if window > 0 and added and g.maybe(0.4):
+        attributes["sliding_window_cache"], total = 1, total + 30 * (bias is None and not is_prompt)
+        lengths = g.indices([batch], total, "int32", low=new - 1), g.constant(total, "int32")
+    return g.node(query, *rows, *caches, *lengths, *tables, positions, bias, sinks, outputs=3, **attributes)
 
 
 @generates("TensorScatter")

@@ -35,21 +35,45 @@ def stft(g):
     return g.node(x, g.constant(g.between(1, 5)), window, g.constant(length), onesided=g.between(0, 1))
 
 
-@generates("CausalConvWithState")
+@generates("CausalConvWithState", microsoft="CausalConvWithState")
 def causal_conv(g):
-    x, taps = g.first(3, 3, fixed=[1]), g.between(1, 4)
-    batch, channels, _ = x.shape
-    optional = (g.optional(g.operand(shape, x.dtype)) for shape in ([channels], [batch, channels, taps - 1]))
-    return g.node(x, g.operand([channels, 1, taps], x.dtype), *optional, outputs=2)
+    x, taps = g.first(3, 3, fixed=[1]), g.pick(1, 2, 3, 4, 9)
+    dilation = g.pick(None, 2) if g.rule.domain else None
+    (batch, channels, _), reach = x.shape, (taps - 1) * (dilation or 1)
+    optional = (g.optional(g.operand(shape, x.dtype)) for shape in ([channels], [batch, channels, reach]))
+    return g.node(x, g.operand([channels, 1, taps], x.dtype), *optional, outputs=2, dilation=dilation)
 
 
-@generates("LinearAttention")
+@generates("", microsoft="LinearAttentionGate")
+def linear_attention_gate(g):
+    x = g.first(3, 3, fixed=[2])
+    bias, scale = (g.uniform(x.shape[2:], low, 1, "float32") for low in (-1, -8))
+    return g.node(x, bias, scale, g.operand(x.shape, x.dtype), outputs=2)
+
+
+@generates("", microsoft="GatedRMSNorm")
+def gated_rms_norm(g):
+    width = g.pick(2, 7, 16)
+    x = g.first(2, 2, fixed=[1], shape=[g.size(), g.between(1, 3) * width])
+    return g.node(x, g.operand([width], x.dtype), g.operand(x.shape, x.dtype), epsilon=g.pick(None, 0.1))
+
+
+@generates("", microsoft="GatedAdd")
+def gated_add(g):
+    x = g.first(1)
+    return g.node(x, g.operand(x.shape, x.dtype), g.operand([*x.shape[:-1], 1], x.dtype))
+
+
+@generates("LinearAttention", microsoft="LinearAttention")
 def linear_attention(g):
     heads, group, width = g.between(1, 2), g.between(1, 2), g.pick(1, 3, 17)
     query = g.first(
-        3, 3, fixed=[2], shape=[g.size(), g.size(among=(1, 2, 5)), heads * group * g.between(1, 4)]
+        3, 3, fixed=[2], shape=[g.size(), g.size(among=(1, 2, 5, 37)), heads * group * g.between(1, 4)]
     )
     *tokens, depth = *query.shape[:2], query.shape[2] // (heads * group)
+    queries, keys = heads * group, heads
+    if g.rule.domain and g.maybe():  # ORT's own op lets several states share a query or a key.
+        heads *= 2 * group
     update_rule = g.pick("linear", "gated", "delta", "gated_delta")
 
     def each_token(size, low, high):
@@ -57,12 +81,12 @@ def linear_attention(g):
 
     return g.node(
         query,
-        each_token(heads * depth, -0.5, 0.5),
+        each_token(keys * depth, -0.5, 0.5),
         each_token(heads * width, -2, 2),
         g.optional(g.uniform([tokens[0], heads, depth, width], -2, 2, query.dtype)),
         each_token(heads * g.pick(1, depth), -2, 0) if "gated" in update_rule else None,
         each_token(g.pick(1, heads), 0, 1) if "delta" in update_rule else None,
-        q_num_heads=heads * group,
+        q_num_heads=queries,
         kv_num_heads=heads,
         update_rule=update_rule,
         outputs=2,

@@ -49,7 +49,9 @@ class WindowCache:
             return index_value(self._held(i[0]) + self.new) - shifts[i[0]] - firsts[i[0]]
 
         lanes = (*rows.shape[:2], rows.shape[3])
-        return b.scatter_in_order(present, b.compute(present.shape, past.__getitem__), lanes, [self.room], write, count, past)
+        return b.scatter_in_order(
+            present, b.compute(present.shape, past.__getitem__), lanes, [self.room], write, count, past
+        )
 
     def _held(self, sample: Dim) -> Dim:
         return lookup(self.starts[sample] - self.dropped_before[sample], self.room + 1)

@@ -64,7 +64,7 @@ def open_session(
     options = _options(library, threads, optimize)
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    return _open(model, options, exact=exact)
+    return _open(model, options, as_deployed=optimize and not exact)
 
 
 def as_resolved(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -73,7 +73,7 @@ def as_resolved(model: onnx.ModelProto) -> onnx.ModelProto:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder) / "resolved.onnx")
-        _open(model.SerializeToString(), options, exact=False)
+        _open(model.SerializeToString(), options, as_deployed=True)
         return onnx.load(options.optimized_model_filepath, load_external_data=False)
 
 
@@ -112,10 +112,10 @@ def _options(library: Path | None, threads: int, optimize: bool) -> Any:
 
 
 def _open(
-    model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None, *, exact: bool = True
+    model: Path | bytes, options: Any, rewritten: onnx.ModelProto | None = None, *, as_deployed: bool = False
 ) -> Session:
     source = model if isinstance(model, bytes) else str(model)
-    rewrites = (with_norms_apart, with_unused_rows_kept) if exact else (with_norms_apart,)
+    rewrites = (with_norms_apart,) if as_deployed else (with_norms_apart, with_unused_rows_kept)
     rewritten = with_attention_rewritten(rewritten or model, *rewrites) or rewritten
     if rewritten is not None:
         source = rewritten.SerializeToString()
