@@ -33,6 +33,19 @@ def within_window(score: Expr, key: Axis, hidden: float | None) -> Expr:
     return expr.transform(score, lambda node: expr.const(True, "bool") if node in met else node)
 
 
+def with_one_window_test(score: Expr, key: Axis, hidden: float | None) -> Expr:
+    """With its bounds joined and compared in 32 bits, so that a vector of scores takes few tests."""
+    if (window := key_window(score, key, hidden)) is None:
+        return score
+    position, begin, end = (each.astype("int32") for each in (expr.index_value(key.dim), *window))
+    is_visible = (
+        position < end
+        if isinstance(begin, Const) and not begin.value
+        else (begin <= position) & (position < end)
+    )
+    return expr.select(is_visible, within_window(score, key, hidden), -math.inf)
+
+
 def window_conditions(score: Expr, key: Axis, hidden: float | None) -> Iterator[Call]:
     """Each `key < end` and `begin <= key` that a visible key meets."""
 

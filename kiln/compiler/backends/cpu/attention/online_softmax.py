@@ -288,7 +288,7 @@ class _PanelWriter:
             known[term] = panel.read(nth if self.key_axis in term.variables else 0, vector).astype(term.dtype)
         row = lanes_from(self.rows.start + vector * self.lanes, self.lanes)
         at = self.point | {self.query_axis: row, self.key_axis: block.start + nth}
-        return expr.substitute(_replaced(self.core.score, known), at)
+        return expr.substitute(_replaced(self.kernel.score, known), at)
 
     def _add_values(self, block: Span, values: Stream, tile: Tile, factors: Sequence[Expr]) -> None:
         code = self.code

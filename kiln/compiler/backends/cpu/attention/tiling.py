@@ -7,6 +7,7 @@ are, and the softmax never sums across lanes. With keys along the lanes, every h
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from kiln.compiler.backends.cpu.machine import machine_of
 from kiln.compiler.backends.cpu.matmul.panels import TALLEST_TILE, step_cycles, tile_of
 from kiln.compiler.backends.cpu.matmul.products import Product
 from kiln.compiler.backends.cpu.tasks import Split, even_block, tasks_for_all_threads
-from kiln.compiler.fusion.attention.key_window import key_window
+from kiln.compiler.fusion.attention.key_window import key_window, with_one_window_test
 from kiln.compiler.fusion.fused import Fused
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
@@ -43,7 +44,7 @@ def _fills_vectors(queries: int, tuning: Tuning) -> bool:
     return 2 * queries > machine_of(tuning).lanes
 
 
-def packed_terms(score: Expr, query: Axis) -> list[Expr]:
+def packed_terms(score: Expr, query: Axis, key: Axis) -> list[Expr]:
     """The parts of a score, such as a bias, that must be transposed to have queries along their lanes."""
 
     def is_direct(node: Expr) -> bool:
@@ -57,9 +58,17 @@ def packed_terms(score: Expr, query: Axis) -> list[Expr]:
     def has_total(node: Expr) -> bool:
         return Total("float32") in expr.walk(node)
 
+    def parts(term: Expr) -> list[Expr]:
+        """What is the same for every key is transposed once, and not for each block of them."""
+        if all(map(is_direct, expr.walk(term))):
+            return []
+        if key in term.variables and isinstance(term, Call) and is_direct(term):
+            inner = [part for each in term.operands for part in parts(each)]
+            return [term] if any(key in part.variables for part in inner) else inner
+        return [term]
+
     operands = (each for node in expr.walk(score) if has_total(node) for each in node.operands)
-    terms = (each for each in operands if not has_total(each))
-    return list(dict.fromkeys(term for term in terms if not all(map(is_direct, expr.walk(term)))))
+    return list(dict.fromkeys(part for each in operands if not has_total(each) for part in parts(each)))
 
 
 def packed_dtype(term: Expr) -> str:
@@ -101,9 +110,17 @@ class AttentionKernel(Kernel):
         )
         return keys * is_copied[0], values * is_copied[1]
 
-    @property
+    @cached_property
+    def score(self) -> Expr:
+        return with_one_window_test(self.core.score, self._key_axis, self.core.hidden)
+
+    @cached_property
     def terms(self) -> list[Expr]:
-        return packed_terms(self.core.score, self.stage.axes[-2])
+        return packed_terms(self.score, self.stage.axes[-2], self._key_axis)
+
+    @property
+    def _key_axis(self) -> Axis:
+        return axes_of(self.core.extents, "r")[0]
 
     @property
     def scratch_offsets(self) -> Shape:
