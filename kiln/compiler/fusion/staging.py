@@ -12,6 +12,7 @@ from kiln.compiler.fusion.attention.stages import attention_stages
 from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.contractions.block_matmul import block_matmul_stages
 from kiln.compiler.fusion.contractions.matmul import as_reduction, is_worth_tiling, matmul_stages
+from kiln.compiler.fusion.contractions.stacked_matmul import stacked_matmul_stages
 from kiln.compiler.fusion.passes import layout
 from kiln.compiler.fusion.passes.epilogues import fuse_epilogues
 from kiln.compiler.fusion.passes.final_reshapes import without_final_reshapes
@@ -36,6 +37,7 @@ from kiln.compiler.ir.program import (
     Op,
     Program,
     Scatter,
+    StackedMatMul,
     axes_of,
     index_of,
 )
@@ -85,6 +87,7 @@ class Staged:
 
 
 Origins: TypeAlias = Mapping[Tensor, str]
+_PlainOp: TypeAlias = Compute | MatMul | BlockMatMul | StackedMatMul | Conv | Attention
 
 
 @dataclass(frozen=True)
@@ -166,9 +169,7 @@ class _Stager:
                 stages += self.stages(op, row_major=op.output in outputs)
         return [*regions, Region(stages)]
 
-    def stages(
-        self, op: Compute | MatMul | BlockMatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
-    ) -> list[Stage]:
+    def stages(self, op: _PlainOp, *, row_major: bool, in_loop: bool = False) -> list[Stage]:
         buffers = self.buffers
         # Phases share a variant where that steers how their weights are packed, which on a GPU it does not.
         sizes = self.tuning if self.tuning.target.device.has_tensor_cores else self.tuning.packing
@@ -186,6 +187,8 @@ class _Stager:
             )
         elif isinstance(op, BlockMatMul):
             made = block_matmul_stages(op, buffers, gathers=self.rules.gathers)
+        elif isinstance(op, StackedMatMul):
+            made = stacked_matmul_stages(op, buffers)
         else:
             buffers.place(op.output, layout.channels_last(op.output.rank))
             made = self.rules.conv_stages(op, buffers)
@@ -251,11 +254,15 @@ def _invariant_and_varying(
     return invariant, varying
 
 
-def _site(op: Compute | MatMul | BlockMatMul | Conv | Attention, tuning: Tuning) -> str:
+def _site(op: _PlainOp, tuning: Tuning) -> str:
     """Ops with the same site are as fast as each other, whatever model they are in."""
     if isinstance(op, Compute):
         return ""
-    shapes = " ".join("x".join(str(tuning.expect(size)) for size in t.shape) for t in (*op.inputs, op.output))
+    tensors = (*op.left, op.output) if isinstance(op, StackedMatMul) else (*op.inputs, op.output)
+    shapes = " ".join("x".join(str(tuning.expect(size)) for size in t.shape) for t in tensors)
+    if isinstance(op, StackedMatMul):
+        weights = op.precision if isinstance(op.weights, Tensor) else f"int{op.weights.bits}"
+        return f"MatMul {op.left[0].dtype} {weights} {shapes} by one of {op.matrices}"
     if isinstance(op, BlockMatMul):
         return f"MatMul {op.left[0].dtype} int{op.weights.bits} {shapes}"
     steps = f" {op.strides} {op.dilations}" if isinstance(op, Conv) else ""

@@ -36,6 +36,10 @@ class BlockWeights:
     def middle(self) -> int:
         return 1 << (self.bits - 1)
 
+    def matrices(self, columns: Dim) -> Dim:
+        """How many it is a stack of, if each has so many columns."""
+        return self.scales.shape[0] // columns
+
     def element(self, k: Dim, column: Dim) -> Expr:
         code = unpacked(self.codes, (column,), k, self.bits).astype("float32")
         block = column, k // self.block

@@ -22,6 +22,7 @@ from kiln.compiler.ir.program import (
     Op,
     Program,
     Scatter,
+    StackedMatMul,
     axes_of,
     broadcast_index,
     index_of,
@@ -153,6 +154,10 @@ def _reads(op: Op) -> tuple[Shape, list[Expr]]:
         summed = dict(zip(op.inputs, (1, 2, 1, 2), strict=False)) | {op.right: 2}
     elif isinstance(op, Conv):
         summed = {op.image: op.image.rank - 1} | {x: x.rank for x in op.inputs[1:]}
+    elif isinstance(op, StackedMatMul):
+        widths = tuple(x.shape[-1] for x in op.left)
+        row, depths = _index(op.output)[:-1], index_of(axes_of(widths, "r"))
+        return widths, [op.choices[row], *(x[*row, k] for x, k in zip(op.left, depths, strict=True))]
     else:
         assert isinstance(op, BlockMatMul), "attention is fused later"
         summed = dict.fromkeys(op.left, 1)

@@ -104,6 +104,41 @@ class BlockMatMul:
 
 
 @dataclass(frozen=True)
+class SortedRows:
+    """Rows in the order of their matrices: matrix m has those from order[starts[m]] to order[starts[m + 1]]."""
+
+    starts: Tensor
+    order: Tensor
+
+
+@dataclass(frozen=True)
+class StackedMatMul:
+    """Each row of [..., K] times the matrix that `choices` [...] picks for it from a constant stack.
+
+    The weights are floats of [matrices, N, K], or blocks with the N columns of each matrix in turn. `left` is
+    as in `BlockMatMul`. A backend sets the last two fields.
+    """
+
+    output: Tensor
+    left: tuple[Tensor, ...]
+    choices: Tensor
+    weights: Tensor | BlockWeights
+    precision: str = "float32"  # a type that holds float weights exactly
+    sorted_rows: SortedRows | None = None
+
+    @property
+    def matrices(self) -> int:
+        weights = self.weights
+        count = weights.shape[0] if isinstance(weights, Tensor) else weights.matrices(self.output.shape[-1])
+        return dims.evaluate(count, {})
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        rows = self.sorted_rows
+        return *self.left, self.choices, *((rows.starts, rows.order) if rows else ())
+
+
+@dataclass(frozen=True)
 class Conv:
     """[N, C, spatial...] by [O, C / groups, window...], with zeros outside the image.
 
@@ -228,7 +263,7 @@ class Scatter:
         return tuple(tensor for tensor in dict.fromkeys(read) if tensor and tensor is not self.output)
 
 
-Op: TypeAlias = Compute | MatMul | BlockMatMul | Conv | Attention | Loop | Scatter
+Op: TypeAlias = Compute | MatMul | BlockMatMul | StackedMatMul | Conv | Attention | Loop | Scatter
 
 
 def live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:

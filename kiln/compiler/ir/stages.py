@@ -122,6 +122,44 @@ class AttentionCore:
 
 
 @dataclass(frozen=True)
+class Bundles:
+    """The rows of a contraction whose right operand does vary with the row, in bundles that share it.
+
+    Bundle n has the rows at the places from `start(n)` to `start(n + 1)`.
+    """
+
+    count: Dim
+    rows: Dim
+    starts: Expr  # in the first of `_axes`
+    order: Expr  # in the second
+
+    @classmethod
+    def of(cls, count: Dim, rows: Dim, start: Callable[[Dim], Expr], row: Callable[[Dim], Expr]) -> Self:
+        bundle, place = cls._axes(count, rows)
+        return cls(count, rows, start(bundle.dim), row(place.dim))
+
+    @staticmethod
+    def _axes(count: Dim, rows: Dim) -> tuple[Axis, ...]:
+        return axes_of((count + 1, rows), "bundled")
+
+    @property
+    def are_single_rows(self) -> bool:
+        return isinstance(self.starts, expr.Index)
+
+    def start(self, bundle: Dim) -> Dim:
+        value = expr.substitute(self.starts, {self._axes(self.count, self.rows)[0]: bundle})
+        return expr.as_dim(value) if self.are_single_rows else expr.lookup(value, self.rows + 1)
+
+    def row(self, place: Dim) -> Dim:
+        return expr.lookup(
+            expr.substitute(self.order, {self._axes(self.count, self.rows)[1]: place}), self.rows
+        )
+
+    def map(self, rewrite: Rewriter) -> Self:
+        return replace(self, starts=rewrite(self.starts), order=rewrite(self.order))
+
+
+@dataclass(frozen=True)
 class Stage:
     """For each index (i0, i1, ...) of `shape` where no guard is negative: output[offset] = value."""
 
@@ -132,6 +170,7 @@ class Stage:
     core: Reduction | InOrder | Contraction | AttentionCore | None = None
     guards: Shape = ()
     unrolled: int = 0  # how many axes before the last are written out, so that their values share work
+    bundles: Bundles | None = None
     origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
     site: str = field(default="", repr=False, compare=False)
 
@@ -141,7 +180,8 @@ class Stage:
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (self.value, *(self.core.exprs if self.core else ()), *self._looked_up_offset)
+        bundles = (self.bundles.starts, self.bundles.order) if self.bundles else ()
+        return (self.value, *(self.core.exprs if self.core else ()), *self._looked_up_offset, *bundles)
 
     @property
     def _looked_up_offset(self) -> tuple[Expr, ...]:
@@ -189,8 +229,8 @@ class Stage:
         offset = self.offset
         for place in map(rewrite, self._looked_up_offset):
             offset = expr.as_dim(place)
-        core = self.core and self.core.map(rewrite)
-        return replace(self, offset=offset, value=rewrite(self.value), core=core)
+        core, bundles = self.core and self.core.map(rewrite), self.bundles and self.bundles.map(rewrite)
+        return replace(self, offset=offset, value=rewrite(self.value), core=core, bundles=bundles)
 
     def substitute(self, values: Substitution) -> Stage:
         return replace(

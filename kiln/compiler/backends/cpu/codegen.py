@@ -19,6 +19,7 @@ from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import write_loops
 from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
 from kiln.compiler.backends.cpu.matmul.block_tiles import BlockWriter
+from kiln.compiler.backends.cpu.matmul.bundles import write_bundle
 from kiln.compiler.backends.cpu.matmul.panels import PanelContraction
 from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, TaskShare, divide_rows
 from kiln.compiler.backends.tir.builder import Span, Tir, int64, nth_block
@@ -81,7 +82,10 @@ def _write_stages(
             room = widened if kernel.widened_bytes(stage.core) else None
             block = TaskShare(outer, tiles, panels, partial_sums, zeros, room)
             writer = BlockWriter if isinstance(stage.core, BlockPanels) else ContractionWriter
-            code.emit(code.block(writer(code, stage, split, row_tiles, block).write))
+            if stage.bundles:
+                write_bundle(code, writer, stage, split, block)
+            else:
+                code.emit(code.block(writer(code, stage, split, row_tiles, block).write))
         else:
             spans = [*(Span(position, 1) for position in outer), rows]
             code.emit(code.block(partial(write_loops, code, stage, spans)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -22,11 +22,12 @@ from kiln.compiler.backends.cpu.matmul.products import (
 )
 from kiln.compiler.backends.cpu.matmul.saturating_pairs import without_saturating_pairs
 from kiln.compiler.fusion.contractions.block_matmul import float_activations
+from kiln.compiler.fusion.contractions.stacked_matmul import sort_rows
 from kiln.compiler.fusion.passes.integer_operands import IntegerDot, with_integer_operands
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.expr import Tensor
-from kiln.compiler.ir.program import BlockMatMul, Conv, MatMul, Op
+from kiln.compiler.ir.program import BlockMatMul, Conv, MatMul, Op, StackedMatMul
 from kiln.compiler.ir.program_builder import ProgramBuilder, constant
 from kiln.compiler.ir.short_sums import LONGEST_RUN, longest_run
 
@@ -39,6 +40,7 @@ def native_ops(
 ) -> tuple[list[Op], Mapping[Tensor, str]]:
     machine, b = machine_of(tuning), ProgramBuilder()
     rounded = cache(lambda x: b.cast(x, "bfloat16"))  # once for all products, such as attention's projections
+    sorted_rows = cache(partial(sort_rows, b))  # likewise
     widened: set[Tensor] = set()
     byte_dot = machine.instruction("int8")
     for op in ops:
@@ -60,10 +62,27 @@ def native_ops(
                 widened.add(op.output)
             else:
                 op = without_saturating_pairs(b, op)
-        elif isinstance(op, BlockMatMul) and not byte_dot:
+        elif isinstance(op, BlockMatMul | StackedMatMul) and not byte_dot:
             op = replace(op, left=(float_activations(b, op),))
+        if isinstance(op, StackedMatMul):
+            rows = None if _shares_few_matrices(op, tuning) else sorted_rows(op.choices, op.matrices)
+            op = replace(op, precision=_panel_type(op, machine), sorted_rows=rows)
         b.ops.append(op)
     return with_integer_operands(b.ops, {**b.origins, **origins}, _integer_dot(machine), widened)
+
+
+def _shares_few_matrices(op: StackedMatMul, tuning: Tuning) -> bool:
+    """Whether sorting the rows would gain nothing. Those of one token all choose differently."""
+    tokens = op.choices.shape[0]
+    return (tuning.expect(tokens) if tuning.is_decoding else dims.interval(tokens)[1]) == 1
+
+
+def _panel_type(op: StackedMatMul, machine: Machine) -> str:
+    if not isinstance(op.weights, Tensor) or op.weights.data is None:
+        return op.precision
+    weights = op.weights.data
+    is_wide = weights.dtype == np.float32 and weights.size >= FEWEST_WEIGHTS_TO_NARROW
+    return lossless_type(weights, machine) if is_wide else op.weights.dtype
 
 
 def _is_faster_by_winograd(op: Conv, tuning: Tuning) -> bool:

@@ -16,7 +16,7 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape, named
 from kiln.compiler.ir.program import THREADS
-from kiln.compiler.ir.stages import Stage, work
+from kiln.compiler.ir.stages import Bundles, Stage, work
 
 # Several tasks for each thread let the others take over from one that the system has paused.
 TASKS_FOR_A_THREAD = 8
@@ -74,6 +74,8 @@ def split_work(stages: Sequence[Stage], rows: Shape, tuning: Tuning) -> Split:
     worthwhile = named(work(stages) // (machine_of(tuning).lanes * LEAST_WORK_IN_A_TASK))
     wanted = _least(worthwhile, tasks_for_all_threads(tuning))
     most = min(tuning.expect(worthwhile), MOST_TASKS)
+    if stages[0].bundles:
+        return _split_bundles(stages[0], stages[0].bundles, wanted, tuning)
     if len(stages) > 1:
         split = _split_group(stages, rows, wanted, most, tuning)
     elif isinstance(stages[0].core, PanelContraction):
@@ -139,16 +141,38 @@ def _split_group(stages: Sequence[Stage], rows: Shape, wanted: Dim, most: int, t
     return Split(rows, height, step * even_block(steps, largest))
 
 
+def _cache_block(core: PanelContraction, tiles: int, tuning: Tuning) -> tuple[int, int]:
+    """The length of a run of the sum, and how many tiles of rows of that length fit in L2."""
+    room, tile, depth = machine_of(tuning).l2_bytes, core.tile, tuning.expect(dims.product(core.extents))
+    # Each run reloads the sums, so a panel of a few times L1's size is better streamed from L2.
+    longest = int(room / 8 / (4 * tile.columns) * tuning.variant.run_scale)
+    run = tuning.expect(even_block(depth, longest)) if tiles > 1 else depth
+    return run, max(int(room * 3 / 4 / (4 * run * tile.rows) * tuning.variant.block_scale), 1)
+
+
+def _split_bundles(stage: Stage, bundles: Bundles, wanted: Dim, tuning: Tuning) -> Split:
+    """A task takes a whole bundle, a block of rows at a time. All threads share each, as it may be huge."""
+    core, panels = stage.core, panel_count(stage)
+    assert isinstance(core, PanelContraction)
+    depth, height = tuning.expect(dims.product(core.extents)), core.tile.rows
+    usual_tiles = tuning.expect(_over(_over(bundles.rows, bundles.count), height))
+    run, fitting = _cache_block(core, usual_tiles, tuning)
+    height, fitting = (1, 1) if bundles.are_single_rows else (height, fitting)
+    chosen = _least(bundles.count, bundles.rows)
+    block_panels = _over(panels, named(dims.maximum(_over(wanted, chosen), _least(THREADS.dim, wanted))))
+    if run < depth:
+        block_panels = even_block(panels, _least(block_panels, MOST_PANELS_IN_RUNS))
+    rows, depth_block = (bundles.count, fitting * height), run if run < depth else None
+    return Split(rows, height, fitting, block_panels, panels, depth_block, min(usual_tiles, fitting))
+
+
 def _split_contraction(stage: Stage, core: PanelContraction, wanted: Dim, tuning: Tuning) -> Split:
     """A block of rows stays in L2 while runs of the panels stream past it."""
-    machine, tile = machine_of(tuning), core.tile
+    tile = core.tile
     rows = stage.shape[: core.row_axis + 1]
     outer, tiles, panels = named(dims.product(rows[:-1])), _over(rows[-1], tile.rows), panel_count(stage)
     depth = tuning.expect(dims.product(core.extents))
-    # Each run reloads the sums, so a panel of a few times L1's size is better streamed from L2.
-    longest = int(machine.l2_bytes / 8 / (4 * tile.columns) * tuning.variant.run_scale)
-    run = tuning.expect(even_block(depth, longest)) if tuning.expect(tiles) > 1 else depth
-    fitting = max(int(machine.l2_bytes * 3 / 4 / (4 * run * tile.rows) * tuning.variant.block_scale), 1)
+    run, fitting = _cache_block(core, tuning.expect(tiles), tuning)
     threads, wanted = _least(THREADS.dim, wanted), _over(wanted, outer)
     if tuning.expect(tiles) * tile.rows > tuning.expect(panels) * tile.columns:
         # More rows than columns: the activations are the larger operand, so each task reads its own.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from kiln.compiler.backends.cuda.attention.native import native_attention
 from kiln.compiler.backends.cuda.block_weights.products import native_block_matmul
 from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES, instruction_for
+from kiln.compiler.backends.cuda.matmul.stacks import native_stacked_matmul
 from kiln.compiler.fusion.buffers import Buffers
 from kiln.compiler.fusion.contractions.conv import depthwise_stages, has_dense_rows, implicit_gemm_stages
 from kiln.compiler.fusion.contractions.windows import is_depthwise, reach, with_channel_multiple
@@ -14,7 +15,7 @@ from kiln.compiler.fusion.passes.integer_operands import IntegerDot, with_intege
 from kiln.compiler.fusion.staging import Origins
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.program import Attention, BlockMatMul, Compute, Conv, Op
+from kiln.compiler.ir.program import Attention, BlockMatMul, Compute, Conv, Op, StackedMatMul
 from kiln.compiler.ir.program_builder import ProgramBuilder
 from kiln.compiler.ir.stages import Stage
 
@@ -27,6 +28,8 @@ def native_ops(ops: Sequence[Op], origins: Origins, tuning: Tuning) -> tuple[lis
         b.start_node(origins.get(op.output, ""), "")
         if isinstance(op, BlockMatMul):
             op = native_block_matmul(b, op, producers, tuning)
+        elif isinstance(op, StackedMatMul):
+            op = native_stacked_matmul(b, op)
         elif isinstance(op, Attention):
             op = native_attention(op, producers, tuning)
         b.ops.append(op)

@@ -19,7 +19,8 @@ _AMPLIFIERS = {
     ),
     Amplifies.LAST_BITS: (
         "ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "MatMulNBits",
-        "NonMaxSuppression", "QLinearAveragePool", "QLinearSoftmax", "QuantizeLinear", "Round", "TopK",
+        "MoE", "NonMaxSuppression", "QLinearAveragePool", "QLinearSoftmax", "QMoE", "QuantizeLinear", "Round",
+        "TopK",
     ),
     Amplifies.SIGN_OF_ZERO: ("Atan", "Equal"),
 }  # fmt: skip

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from kiln.compiler.ir import dims
-from kiln.compiler.ir.block_weights import BlockWeights
+from kiln.compiler.ir.block_weights import BlockWeights, unpacked
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.expr import Expr, Tensor, call, select
 from kiln.compiler.ir.program import BlockMatMul
-from kiln.compiler.ir.program_builder import ProgramBuilder
+from kiln.compiler.ir.program_builder import ProgramBuilder, constant
 
 
 def block_matmul(b: ProgramBuilder, left: Tensor, weights: BlockWeights, *, in_bytes: bool) -> Tensor:
@@ -18,11 +20,29 @@ def block_matmul(b: ProgramBuilder, left: Tensor, weights: BlockWeights, *, in_b
         right = b.compute((depth, columns), lambda i: weights.element(*i))
         rows = b.reshape(left, (dims.product(left.shape[:-1]), depth))
         return b.reshape(b.matmul(rows, right), (*left.shape[:-1], columns))
+    operands = block_operands(b, left, weights, in_bytes)
+    return b.add(BlockMatMul(Tensor((*left.shape[:-1], columns), "float32"), operands, weights))
+
+
+def block_operands(
+    b: ProgramBuilder, left: Tensor, weights: BlockWeights, in_bytes: bool
+) -> tuple[Tensor, ...]:
+    """The `left` of a `BlockMatMul`."""
     key = left, weights.block, in_bytes
     if key not in b.blocked:  # once for all products, such as a gated layer's two
-        padded = b.lengthen(left, left.rank - 1, weights.depth - depth)
+        padded = b.lengthen(left, left.rank - 1, weights.depth - left.shape[-1])
         b.blocked[key] = _as_bytes(b, padded, weights) if in_bytes else (padded,)
-    return b.add(BlockMatMul(Tensor((*left.shape[:-1], columns), "float32"), b.blocked[key], weights))
+    return b.blocked[key]
+
+
+def unpacked_rows(b: ProgramBuilder, packed: Tensor, count: int, bits: int) -> Tensor:
+    """The first `count` codes of each row, as floats."""
+    if packed.data is None:
+        return b.compute(
+            (packed.shape[0], count), lambda i: unpacked(packed, i[:1], i[1], bits).astype("float32")
+        )
+    parts = packed.data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    return constant(parts.reshape(len(parts), -1)[:, :count].astype(np.float32))
 
 
 def _as_bytes(b: ProgramBuilder, x: Tensor, weights: BlockWeights) -> tuple[Tensor, ...]:

@@ -13,8 +13,9 @@ _ALWAYS = {
     "Attention", "BitCast", "Cast", "CastLike", "Compress", "Concat", "ConstantOfShape", "DequantizeLinear",
     "Dropout", "Expand", "Flatten", "Gather", "GatherBlockQuantized", "GatherElements", "GatherND",
     "GroupQueryAttention", "Identity", "If", "IsNaN", "LayerNormalization", "Loop", "MatMulNBits", "Mod",
-    "QuantizeLinear", "RMSNormalization", "Reshape", "ReverseSequence", "RotaryEmbedding", "Round", "Scan",
-    "Scatter", "ScatterElements", "ScatterND", "Shape", "Shrink", "Sign", "SimplifiedLayerNormalization",
+    "QMoE", "QuantizeLinear", "RMSNormalization", "Reshape", "ReverseSequence", "RotaryEmbedding", "Round",
+    "Scan", "Scatter", "ScatterElements", "ScatterND", "Shape", "Shrink", "Sign",
+    "SimplifiedLayerNormalization",
     "SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "Slice", "Split", "Squeeze",
     "TensorScatter", "Transpose", "Unsqueeze",
 }  # fmt: skip

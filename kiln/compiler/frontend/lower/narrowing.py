@@ -17,7 +17,7 @@ import numpy as np
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.ir import expr
 from kiln.compiler.ir.expr import HALVES, Expr, Load, Tensor, array_identity
-from kiln.compiler.ir.program import Attention, BlockMatMul, Compute, Conv, Loop, MatMul, Op
+from kiln.compiler.ir.program import Attention, BlockMatMul, Compute, Conv, Loop, MatMul, Op, StackedMatMul
 from kiln.compiler.ir.program_builder import ProgramBuilder, constant
 
 
@@ -59,6 +59,9 @@ class Narrowing:
             if dtype not in HALVES:
                 return op
             return replace(op, body=expr.rewrite(op.body, lambda load: self._load(load, dtype)))
+        if isinstance(op, StackedMatMul) and isinstance(op.weights, Tensor):
+            narrows = dtype in HALVES and op.weights.dtype == "float32"
+            return replace(op, weights=self._table(op.weights, dtype)) if narrows else op
         if isinstance(op, Attention):
             return replace(op, precision=dtype)
         if isinstance(op, Loop):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kiln.compiler.ir.dims import Dim
-from kiln.compiler.ir.expr import FLOATS, Expr, Operand, call, const, if_less, index_value, select
+from kiln.compiler.ir.expr import FLOATS, Call, Expr, Operand, call, const, if_less, index_value, select
 
 
 def finite_range(dtype: str) -> tuple[Expr, Expr]:
@@ -54,3 +54,12 @@ def piecewise(position: Dim, starts: Sequence[Dim], piece: Callable[[int], Expr]
         return if_less(position, starts[middle], among(low, middle), among(middle, high))
 
     return among(0, len(starts))
+
+
+def sort_key(x: Expr) -> Expr:
+    """An integer in the same order. As in ORT, NaN is above infinity, and the two zeros are equal."""
+    if x.dtype not in FLOATS:
+        return x
+    bits = Call(x.dtype.replace("float", "int"), "bits", (x,))
+    highest = finite_range(bits.dtype)[1]
+    return select(call("isnan", x), highest, select(bits < 0, -(bits & highest), bits))

@@ -14,9 +14,10 @@ _MATMULS = frozenset({
 })  # fmt: skip
 _BYTE_PRODUCTS = frozenset({
     "ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "QGemm",
-    "QLinearConv", "QLinearMatMul",
+    "QLinearConv", "QLinearMatMul", "QMoE",
 })  # fmt: skip
 _CONV_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "QLinearConv": 3}
+_MIXTURES = {"MoE": (2, 4), "QMoE": (2, 5)}  # with the positions of their experts' weights
 # The shapes of their tensors say nothing of their work.
 _OPAQUE_OPS = frozenset({
     "Attention", "DeformConv", "If", "Loop", "SVMClassifier", "SVMRegressor", "Scan", "SequenceMap",
@@ -52,7 +53,7 @@ def has_known_work(node: Node) -> bool:
         return True
     if any(value.dtype and value.shape is None for value in (*reads(node), *writes(node))):
         return False
-    is_counted = node.op_type in (*_MATMULS, *_CONV_WEIGHTS, "QGemm")
+    is_counted = node.op_type in (*_MATMULS, *_CONV_WEIGHTS, *_MIXTURES, "QGemm")
     return is_counted or (node.domain in _STANDARD_DOMAINS and node.op_type not in _OPAQUE_OPS)
 
 
@@ -70,6 +71,10 @@ def arithmetic(node: Node, sizes: Mapping[Symbol, int]) -> int:
         return results * math.prod(operand(0)[:1] if node.attributes.get("transA") else operand(0)[1:])
     if node.op_type in _CONV_WEIGHTS:
         return results * math.prod(operand(_CONV_WEIGHTS[node.op_type])[1:])
+    if node.op_type in _MIXTURES:
+        in_an_element = 8 // node.attributes.get("expert_weight_bits", 4) if node.op_type == "QMoE" else 1
+        weights = in_an_element * sum(math.prod(operand(each)[1:]) for each in _MIXTURES[node.op_type])
+        return math.prod(operand(0)[:-1]) * int(node.attributes.get("k", 1) * weights)
     if node.op_type == "ConvTranspose":
         return math.prod(operand(0)) * math.prod(operand(1)[1:])
     if node.op_type in ("GRU", "LSTM", "RNN"):

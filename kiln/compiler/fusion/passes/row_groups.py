@@ -2,7 +2,7 @@
 
 Stages share a kernel when their leading axes agree and each reads only the same row of the others.
 That one rule fuses softmax and every spelling of normalisation, with the matmuls around them.
-Attention is a kernel of its own.
+Attention is a kernel of its own, and so is a product whose rows each choose a matrix.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def _shared_rows(group: StageGroup, stage: Stage, tuning: Tuning, pays: Pays) ->
 
 
 def _has_rows(stage: Stage, rows: Shape) -> bool:
-    if isinstance(stage.core, AttentionCore):
+    if isinstance(stage.core, AttentionCore) or stage.bundles:
         return False
     if isinstance(stage.core, Contraction) and stage.core.row_axis != len(rows) - 1:
         return False

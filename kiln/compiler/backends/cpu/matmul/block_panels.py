@@ -84,6 +84,7 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
     if not isinstance(core, BlockContraction):
         return [stage]
     weights, tuning, columns = core.weights, buffers.tuning.at(stage.site), stage.shape[-1]
+    matrices = tuning.expect(weights.matrices(columns))
     step = BYTES_IN_A_STEP if core.row_factors else 1
     tile = (
         _integer_tile(stage.shape[0], columns, tuning)
@@ -92,13 +93,17 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
     )
 
     def in_panels(source: Tensor, height: Dim, dtype: str, rows: partial[Array]) -> Load:
-        data, size = source.data, tuning.expect(packed_size(height, columns, tile))
+        data, size = source.data, matrices * tuning.expect(packed_size(height, columns, tile))
         assert data is not None
         packed = buffers.constant(
             data,
-            (tile.columns, step),
+            (tile.columns, step, matrices),
             size,
-            lambda: pack_panels(rows(data).T, tile, Product(right=dtype)),
+            lambda: pack_panels(
+                rows(data).reshape(matrices, len(data) // matrices, -1).swapaxes(1, 2),
+                tile,
+                Product(right=dtype),
+            ),
             dtype,
         )
         return Load(dtype, packed, (0,))
@@ -111,10 +116,14 @@ def with_block_panels(stage: Stage, buffers: Buffers) -> list[Stage]:
         assert factor.data is not None
         dtype = lossless_type(factor.data, machine_of(tuning))
         factors.append(in_panels(factor, factor.shape[1], dtype, partial(np.asarray)))
-        buffers.offer(factor.data, partial(in_panel, factors[-1].tensor, factor.shape[1], tile, "float32"))
-    assert weights.codes.data is not None
-    buffers.offer(weights.codes.data, partial(_byte, codes.tensor, words, tile, interleaves))
+        if matrices == 1:
+            buffers.offer(
+                factor.data, partial(in_panel, factors[-1].tensor, factor.shape[1], tile, "float32")
+            )
+    if matrices == 1 and weights.codes.data is not None:
+        buffers.offer(weights.codes.data, partial(_byte, codes.tensor, words, tile, interleaves))
     extents = (1, core.extents[1] // step)
+    codes = replace(codes, index=(expr.as_dim(core.right) * packed_size(extents[1], columns, tile),))
     left = expr.substitute(core.left, {axes_of(core.extents, "r")[1]: step * axes_of(extents, "r")[1].dim})
     sizes = weights.bits, weights.block // step, weights.run // step
     packed = BlockPanels(

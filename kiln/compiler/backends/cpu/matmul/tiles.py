@@ -71,6 +71,7 @@ class TaskShare:
     partial_sums: Tir
     zeros: Tir
     widened: Tir | None  # None: each tile reads the packed panel itself
+    row_at: Callable[[Dim], Dim] = lambda position: position  # the row at each position among the tiles
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,8 @@ class ContractionWriter:
         code.set(is_spilled, operations.constant(False, "bool"))
 
         def at_height(size: int) -> None:
-            row_list = [top + (i if size in rows.exact else dims.minimum(i, height - 1)) for i in range(size)]
+            positions = (i if size in rows.exact else dims.minimum(i, height - 1) for i in range(size))
+            row_list = [self.block.row_at(top + position) for position in positions]
             kind = MatrixTile if self.core.product.steps_at_once == 2 else RegisterTile
             registers = kind(code, self.tile, self.core.product, size)
             code.branch(k_block.is_first, registers.clear, partial(registers.load, partial_sums))
@@ -231,14 +233,16 @@ class ContractionWriter:
 
         def over(count: Dim) -> None:
             with code.loop(height) as row:
+                point = k_block.point | {self.row_axis: self.block.row_at(top + row)}
                 # LLVM cannot hoist these past the stores, which for all it knows may overwrite them.
                 for load in self._loads_of_a_row():
-                    code.value(expr.substitute(load, k_block.point | {self.row_axis: top + row}), 1)
+                    code.value(expr.substitute(load, point), 1)
                 for position, lanes in sweep(code, Span(0, count), widen=widening(self.stage)):
                     stored = tirx.BufferLoad(spilled, code.vector_index(row * width + position, lanes))
                     total = code.hold(stored, self.total, lanes)
-                    at: Point = {self.row_axis: top + row, self.column_axis: k_block.column + position}
-                    finish(code, self.stage, k_block.point | at, total, lanes)
+                    finish(
+                        code, self.stage, point | {self.column_axis: k_block.column + position}, total, lanes
+                    )
 
         code.branch(columns - k_block.column - width, lambda: over(width), lambda: over(columns % width))
 

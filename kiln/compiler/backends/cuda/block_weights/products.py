@@ -5,7 +5,7 @@ A decoder's phases choose differently, and must read the same constants so that 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from kiln.compiler.fusion.contractions.block_matmul import float_activations
 from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.block_weights import BlockWeights
-from kiln.compiler.ir.dims import Shape
+from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Call, Expr, Load, Tensor
 from kiln.compiler.ir.program import Attention, BlockMatMul, Compute, MatMul, Op
 from kiln.compiler.ir.program_builder import ProgramBuilder, constant
@@ -35,14 +35,19 @@ def native_block_matmul(
         if rows <= MOST_ROWS_OF_A_FLOAT16_GEMV:
             return BlockMatMul(op.output, (left,), op.halves)
         _after_unpacking(b, left, op.halves, "float16")
+    elif rows <= MOST_ROWS_OF_A_GEMV:
+        sum_over_words(b, left, in_words(op.weights), op.output.shape, lambda i: i[-1])
     else:
-        assert op.weights.codes.data is not None
-        words = constant(np.ascontiguousarray(op.weights.codes.data).view(np.int32))
-        if rows <= MOST_ROWS_OF_A_GEMV:
-            _sum_over_words(b, left, replace(op.weights, codes=words))
-        else:
-            _after_unpacking(b, left, replace(op.weights, codes=words), "float32")
+        _after_unpacking(b, left, in_words(op.weights), "float32")
     return replace(b.ops.pop(), output=op.output)
+
+
+def in_words(weights: BlockWeights) -> BlockWeights:
+    """With the codes as int32, over the same memory if each column's lie together."""
+    codes = weights.codes.data
+    assert codes is not None
+    codes = codes if codes.strides[-1] == 1 else np.ascontiguousarray(codes)
+    return replace(weights, codes=constant(codes.view(np.int32)))
 
 
 def _in_float16(b: ProgramBuilder, element: Expr, producers: Mapping[Tensor, Op]) -> Expr:
@@ -77,17 +82,19 @@ def _after_unpacking(b: ProgramBuilder, left: Tensor, weights: BlockWeights, pre
     b.compute((*lead, columns), lambda i: product[dims.ravel(i[:-1], lead), i[-1]])
 
 
-def _sum_over_words(b: ProgramBuilder, left: Tensor, weights: BlockWeights) -> None:
+def sum_over_words(
+    b: ProgramBuilder, left: Tensor, weights: BlockWeights, shape: Shape, column: Callable[[Shape], Dim]
+) -> None:
     """Each result is a sum over the 32-bit words of its column, so that a row reads each weight once."""
     words, in_a_word = weights.codes, 32 // weights.bits
 
     def term(i: Shape, r: Shape) -> Expr:
-        block = i[-1], r[0] * in_a_word // weights.block
+        block = column(i), r[0] * in_a_word // weights.block
         zero = weights.middle if weights.zeros is None else weights.zeros[block]
         total = expr.const(0, "float32")
         for nth in range(in_a_word):
-            code = expr.call("shr", words[i[-1], r[0]], nth * weights.bits) & ((1 << weights.bits) - 1)
+            code = expr.call("shr", words[column(i), r[0]], nth * weights.bits) & ((1 << weights.bits) - 1)
             total = expr.fma(code.astype("float32") - zero, left[*i[:-1], r[0] * in_a_word + nth], total)
-        return total * weights.scales[block]
+        return total * weights.scales[block].astype("float32")
 
-    b.reduce("add", (*left.shape[:-1], words.shape[0]), words.shape[1:], term)
+    b.reduce("add", shape, words.shape[1:], term)

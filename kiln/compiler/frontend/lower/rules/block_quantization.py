@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 
-from kiln.compiler.frontend.lower.block_products import block_matmul
+from kiln.compiler.frontend.lower.block_products import block_matmul, unpacked_rows
 from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import MICROSOFT, rule
 from kiln.compiler.ir import dims
@@ -44,26 +44,19 @@ def matmul_n_bits(
     codes = b.reshape(op.tensor(1), (N, blocks * block_size * bits // 8))
     zeros, has_whole_zeros = None, not op.has(3) or op.value(3).dtype == "uint8"
     if op.has(3) and has_whole_zeros:
-        zeros = _unpacked_rows(b, b.reshape(op.tensor(3), (N, -(-blocks * bits // 8))), blocks, bits)
+        zeros = unpacked_rows(b, b.reshape(op.tensor(3), (N, -(-blocks * bits // 8))), blocks, bits)
     elif op.has(3):
         zeros = b.reshape(op.tensor(3), (N, blocks))
     weights = BlockWeights(codes, b.reshape(op.tensor(2), (N, blocks)), zeros, bits, block_size)
-    in_bytes = (
-        accuracy_level == _INT8_ACTIVATIONS and has_whole_zeros and block_size <= _LARGEST_BLOCK_IN_BYTES
-    )
+    in_bytes = has_whole_zeros and rounds_to_bytes(accuracy_level, block_size)
     if in_bytes and (bits < 4 or codes.data is None):
         raise Unsupported("int8 activations need constant weights of 4 or 8 bits")
     product = block_matmul(b, left, weights, in_bytes=in_bytes)
     return b.map(operator.add, product, op.tensor(5), shape=product.shape) if op.has(5) else product
 
 
-def _unpacked_rows(b: ProgramBuilder, packed: Tensor, count: int, bits: int) -> Tensor:
-    if packed.data is None:
-        return b.compute(
-            (packed.shape[0], count), lambda i: unpacked(packed, i[:1], i[1], bits).astype("float32")
-        )
-    parts = packed.data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-    return constant(parts.reshape(len(parts), -1)[:, :count].astype(np.float32))
+def rounds_to_bytes(accuracy_level: int, block_size: int) -> bool:
+    return accuracy_level == _INT8_ACTIVATIONS and block_size <= _LARGEST_BLOCK_IN_BYTES
 
 
 @rule("GatherBlockQuantized", domain=MICROSOFT, dtypes=("uint8", *NIBBLES), attributes=_BITS)

@@ -9,12 +9,10 @@ import numpy as np
 
 from kiln.compiler.frontend.lower.operation import Operation, axis_in
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, NUMBERS, rule
-from kiln.compiler.frontend.lower.scalars import finite_range
+from kiln.compiler.frontend.lower.scalars import finite_range, sort_key
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import (
-    FLOATS,
-    Call,
     Expr,
     Tensor,
     call,
@@ -42,7 +40,7 @@ def top_k(b: ProgramBuilder, op: Operation, *, axis: int = -1, largest: int = 1)
     order = [*(each for each in range(x.rank) if each != axis), axis]
     rows = b.transpose(x, order)
     reducer: Reducer = "max" if largest else "min"
-    keys = b.map(_sort_key, rows)
+    keys = b.map(sort_key, rows)
     usual_length, usual_k = (dims.evaluate(size, op.graph.usual) for size in (length, k))
     block = math.isqrt(usual_length // max(usual_k, 1)) // BLOCK_STEP * BLOCK_STEP
     if block:
@@ -53,15 +51,6 @@ def top_k(b: ProgramBuilder, op: Operation, *, axis: int = -1, largest: int = 1)
         positions = _best(b, keys, k, reducer)
     back = [order.index(each) for each in range(x.rank)]
     return [b.transpose(_picked(b, rows, positions), back), b.transpose(positions, back)]
-
-
-def _sort_key(x: Expr) -> Expr:
-    """An integer in the same order. As in ORT, NaN is above infinity, and the two zeros are equal."""
-    if x.dtype not in FLOATS:
-        return x
-    bits = Call(x.dtype.replace("float", "int"), "bits", (x,))
-    highest = finite_range(bits.dtype)[1]
-    return select(call("isnan", x), highest, select(bits < 0, -(bits & highest), bits))
 
 
 def _picked(b: ProgramBuilder, rows: Tensor, positions: Tensor) -> Tensor:

@@ -1,0 +1,96 @@
+"""Mixtures of experts: their routing, and products whose rows each choose a matrix."""
+
+import numpy as np
+import pytest
+
+from kiln.artifact import MODEL_FILE
+from tests.support import assert_compiles, build, model
+from tests.support.experts import EXPERTS, expert_weights, mixture, one_mixture
+from tests.support.graphs import normal
+from tests.support.targets import runnable_names
+
+pytestmark = pytest.mark.kernels
+
+NORMALIZED = {"normalize_routing_weights": 1}
+GPT_OSS = {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 0.9, **NORMALIZED}
+
+
+def tokens(count, hidden=64, experts=EXPERTS, dtype=np.float32):
+    return {"x": normal(count, hidden).astype(dtype), "scores": normal(count, experts).astype(dtype)}
+
+
+@pytest.mark.parametrize(
+    ("count", "settings"),
+    [
+        (90, {"attributes": GPT_OSS, "zeros": True}),
+        (3, {"attributes": {"accuracy_level": 4, "k": 3}, "bias": False, "dtype": "float16"}),
+        (40, {"bits": 8, "block": 64, "zeros": True, "attributes": {"activation_type": "gelu"}}),
+        (1, {"block": 0, "zeros": True, "hidden": 22, "inner": 50, "tokens": 1}),
+        (2, {"bits": 2, "block": 16, "attributes": {"activation_type": "silu", "k": EXPERTS}}),
+        (50, {"bits": 0, "hidden": 21, "inner": 70}),
+        (1, {"bits": 0, "dtype": "float16", "tokens": 1, "attributes": {"activation_type": "relu", "k": 1}}),
+    ],
+)
+def test_values_are_those_of_onnx_runtime(tmp_path, count, settings):
+    feeds = tokens(count, settings.get("hidden", 64), dtype=settings.get("dtype", np.float32))
+    assert_compiles(one_mixture(**settings), tmp_path, feeds)
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+def test_ties_go_to_the_later_expert_and_a_share_that_is_nan_adds_nothing(tmp_path, bits):
+    scores = [[0] * 6, [1, 2, 2, 2, 0, 2], [0, -0.0, 0, -0.0, -1, -1], [np.nan] * 6, [np.inf, 1, 2, 0, 0, 0]]
+    scores += [[-np.inf] * 6, [-np.inf] * 5 + [1]]
+    graph = one_mixture(bits, attributes={"activation_type": "identity"})
+    build(graph, tmp_path).assert_matches(tokens(7) | {"scores": np.array(scores, np.float32)})
+
+
+@pytest.mark.parametrize("normalizes", [0, 1])
+def test_shares_may_come_apart_from_the_scores(tmp_path, normalizes):
+    shares = normal(9, EXPERTS)[::-1].copy()
+    shares[0], shares[1] = 0, [1, -1] * 3
+    feeds = tokens(9) | {"shares": shares}
+    feeds["scores"][1] = 0
+    graph = one_mixture(shares=True, attributes={"normalize_routing_weights": normalizes})
+    build(graph, tmp_path).assert_matches(feeds)
+
+
+@pytest.mark.parametrize("target", [name for name in runnable_names() if name == "x86-64-v3"] or ["cpu"])
+def test_one_expert_may_get_more_rows_than_fit_in_cache_and_others_none(tmp_path, target):
+    graph = one_mixture(hidden=2048, inner=32, attributes={"activation_type": "relu"})
+    feeds = tokens(400, 2048)
+    feeds["scores"] += np.array([-9, 9, 0, -9, 0, 0], np.float32)
+    built = build(graph, tmp_path, target=target, hints={"tokens": {"min": 1, "opt": 200, "max": 400}})
+    built.assert_matches(feeds, tokens(1, 2048), tokens(7, 2048))
+
+
+def test_more_experts_take_no_more_kernels_and_their_codes_stay_packed(tmp_path):
+    graphs = [one_mixture(hidden=128, inner=128, experts=count, bias=False) for count in (16, 128)]
+    few, many = (build(graph, tmp_path) for graph in graphs)
+    assert few.families == many.families
+    stored = sum(file.stat().st_size for file in many.dir.glob(f"{MODEL_FILE}*"))
+    assert 0.9 < stored / graphs[1].ByteSize() < 1.1
+    many.assert_matches(tokens(20, 128, 128))
+
+
+def test_a_router_in_the_graph_serves_a_batch_of_sequences(tmp_path):
+    weights = expert_weights(0, hidden=16, inner=8)
+    graph = model(
+        f"""g (float[batch, length, 16] x) => (float[batch, length, 16] y) <int64[2] rows = {{-1, 6}}> {{
+        logits = MatMul (x, router)
+        scores = Reshape (logits, rows)
+        mixed = {mixture(weights, **NORMALIZED)}
+        y = Add (x, mixed) }}""",
+        initializers={**weights, "router": normal(16, EXPERTS)},
+    )
+    assert_compiles(graph, tmp_path, {"x": normal(2, 5, 16)})
+
+
+@pytest.mark.parametrize(
+    "settings", [{"dtype": "float16", "attributes": GPT_OSS}, {"bits": 8, "zeros": True}, {"bits": 0}]
+)
+def test_on_a_gpu(tmp_path, cuda_device, settings):
+    def test(_):
+        feeds = [tokens(count, 32, dtype=settings.get("dtype", np.float32)) for count in (1, 5)]
+        build(one_mixture(hidden=32, inner=32, **settings), tmp_path, target="cuda").assert_matches(*feeds)
+
+    cuda_device(test)
