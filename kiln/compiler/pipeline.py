@@ -12,6 +12,7 @@ from kiln.compiler.check import Checker, Tolerance
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.analysis.loading import load_model, reload_zeroed
 from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.load.expert_layout import with_stated_layouts
 from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
@@ -58,7 +59,10 @@ def compile_model(
     stopwatch = replace(stopwatch, waiting=stage.waiting)
     _targets(request, needs=None)  # Refuse what can be refused without loading.
     out_dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder:
+    with (
+        tempfile.TemporaryDirectory(dir=out_dir.absolute(), prefix=".kiln-") as folder,
+        with_stated_layouts(model, request.device, Path(folder)) as model,
+    ):
         scratch = Path(folder)
         with stage("load"):
             graph, given = load_model(model, request, samples, check.observe_types)

@@ -21,6 +21,11 @@ _OTHER_LIMITS = {
     "STFT": ["a real signal", "frames as in DFT"],
     "ai.onnx.ml.LinearClassifier": ["integer labels, with coefficients for each"],
     "com.microsoft.DynamicQuantizeLSTM": ["constant weights"],
+    "com.microsoft.MoE": ["constant weights, and none for `fc3`"],
+    "com.microsoft.QMoE": [
+        "constant weights, and none for `fc3`",
+        "prepacked weights, as GenAI's builder writes for CUDA, only in blocks of 4 bits",
+    ],
 }
 
 _HEADING = "## Where results can differ from ORT's"

@@ -33,7 +33,8 @@ SUMMING = ops(
     EmbedLayerNormalization FusedConv FusedMatMul
     MatMulIntegerToFloat MultiHeadAttention QGemm QLinearAdd QLinearAveragePool QLinearGlobalAveragePool
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
-    TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding""",
+    TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding
+    MoE QMoE""",
 )
 _KEY_MASKS = {"com.microsoft.Attention": 3, "com.microsoft.MultiHeadAttention": 4}  # that input's position
 _RESIZES = ("Resize", "Upsample")

@@ -48,12 +48,15 @@ def mixture(weights, x="x", scores="scores", shares="", **attributes):
     return f"com.microsoft.{'Q' * is_quantized}MoE <{settings}> ({inputs.rstrip(', ')})"
 
 
-def one_mixture(bits=4, block=32, *, tokens="tokens", shares=False, attributes=(), **sizes):
+def one_mixture(bits=4, block=32, *, tokens="tokens", shares=False, transposed=False, attributes=(), **sizes):
+    """`transposed` declares 4-bit codes as [experts, inputs, outputs], as GenAI's builder does for CUDA."""
     attributes, dtype = dict(attributes), sizes.get("dtype", "float")
     weights = expert_weights(bits, block, gated="activation_type" not in attributes, **sizes)
     if bits:
         attributes |= {"expert_weight_bits": bits} | ({"block_size": block} if block else {})
     experts, hidden = weights["w2"].shape[:2]
+    for name in ("w1", "w2") * transposed:
+        weights[name] = weights[name].reshape(experts, -1, weights[name].shape[1] // 2)
     rows, scores = f"{dtype}[{tokens}, {hidden}]", f"{dtype}[{tokens}, {experts}]"
     return model(
         f"""g ({rows} x, {scores} scores {f", {scores} shares" * shares}) => ({rows} y) {{

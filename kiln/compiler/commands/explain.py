@@ -8,6 +8,7 @@ from kiln.compiler import check
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.analysis.loading import load_model
 from kiln.compiler.frontend.graph.model import Graph, Value
+from kiln.compiler.frontend.load.expert_layout import with_stated_layouts
 from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition.dataflow import reads
 from kiln.compiler.measure.node_times import time_nodes
@@ -28,8 +29,11 @@ def explain_model(model: Path, request: CompileRequest, samples: Sequence[Path] 
 
     With `samples` it runs the original on them. This forks, so call it from a process without threads.
     """
-    with without_links(model, data_files(model)) as readable:
-        return _explain(readable, request, samples)
+    with (
+        without_links(model, data_files(model)) as readable,
+        with_stated_layouts(readable, request.device) as stated,
+    ):
+        return _explain(stated, request, samples)
 
 
 def _explain(model: Path, request: CompileRequest, samples: Sequence[Path]) -> Report:

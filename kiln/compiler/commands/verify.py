@@ -4,7 +4,7 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ from kiln.compiler.check.judge.compare import Difference, arrays_in
 from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS, Runner, Tensors, runs_of_each_case
 from kiln.compiler.frontend.graph.model import PaddingMask
 from kiln.compiler.frontend.load import load_graph
+from kiln.compiler.frontend.load.expert_layout import with_stated_layouts
 from kiln.compiler.frontend.load.samples import read_samples
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.portable_check import Vector, replay
@@ -84,8 +85,12 @@ def verify_artifact(
     if samples and not baseline:
         raise InvalidRequestError("--samples needs --baseline: the original model, to compare with.")
     where = artifact.locate(directory)
-    with without_links(baseline, data_files(baseline)) if baseline else nullcontext() as readable:
-        return _verify(where, readable, samples, threads or core_count(), stopwatch)
+    with ExitStack() as copies:
+        if baseline:
+            baseline = copies.enter_context(without_links(baseline, data_files(baseline)))
+            device = runnable_manifest(where).requires.targets[0].device
+            baseline = copies.enter_context(with_stated_layouts(baseline, device))
+        return _verify(where, baseline, samples, threads or core_count(), stopwatch)
 
 
 def _verify(

@@ -105,7 +105,7 @@ class BlockMatMul:
 
 @dataclass(frozen=True)
 class SortedRows:
-    """Rows in the order of their matrices: matrix m has those from order[starts[m]] to order[starts[m + 1]]."""
+    """Rows in the order of their matrices: matrix m has `order[starts[m] : starts[m + 1]]`."""
 
     starts: Tensor
     order: Tensor

@@ -1,10 +1,11 @@
 """Mixtures of experts: their routing, and products whose rows each choose a matrix."""
 
 import numpy as np
+import onnx
 import pytest
 
 from kiln.artifact import MODEL_FILE
-from tests.support import assert_compiles, build, model
+from tests.support import assert_compiles, build, compile_artifact, model
 from tests.support.experts import EXPERTS, expert_weights, mixture, one_mixture
 from tests.support.graphs import normal
 from tests.support.targets import runnable_names
@@ -83,6 +84,27 @@ def test_a_router_in_the_graph_serves_a_batch_of_sequences(tmp_path):
         initializers={**weights, "router": normal(16, EXPERTS)},
     )
     assert_compiles(graph, tmp_path, {"x": normal(2, 5, 16)})
+
+
+@pytest.mark.parametrize("normalizes", [0, 1])
+def test_prepacked_weights_are_read_as_onnx_runtime_reads_them(tmp_path, normalizes):
+    attributes = {"weights_prepacked": 1, "normalize_routing_weights": normalizes, "accuracy_level": 4}
+    feeds = tokens(5, 128)
+    feeds["scores"][0] = 0
+    assert_compiles(
+        one_mixture(hidden=128, inner=192, transposed=True, attributes=attributes), tmp_path, feeds
+    )
+
+
+def test_on_a_gpu_transposed_weights_are_prepacked_although_the_node_does_not_say_so(tmp_path, cuda_device):
+    def test(_):
+        sizes = {"hidden": 64, "inner": 64, "transposed": True, "dtype": "float16", "tokens": 2}
+        artifact = compile_artifact(one_mixture(attributes=NORMALIZED, **sizes), tmp_path, target="cuda")
+        assert not artifact.report.fallback_nodes and artifact.report.summary.verified != "no"
+        onnx.save(one_mixture(attributes={"weights_prepacked": 1, **NORMALIZED}, **sizes), artifact.original)
+        artifact.assert_matches(tokens(2, dtype=np.float16))
+
+    cuda_device(test)
 
 
 @pytest.mark.parametrize(

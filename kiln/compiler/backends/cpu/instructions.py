@@ -130,14 +130,6 @@ def add_short_products(lanes: int, shorts: Tir | None, left: Tir, right: Tir) ->
     return _fenced(lanes, tirx.Add(*_PMADDWD.parts(lanes, shorts), pairs))
 
 
-def add_nibble_products(lanes: int, shorts: Tir, codes: Tir, activations: Tir) -> Tir:
-    """As `add_short_products`, for codes below 16."""
-    terms = *_PMADDWD.parts(lanes, shorts), _short_products(lanes, codes, activations)
-    # Saturating, which never happens, keeps LLVM from regrouping the chain and running out of registers.
-    total = tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", "llvm.sadd.sat", *terms)
-    return tirx.reinterpret(f"int32x{lanes}", total)
-
-
 def widen_shorts(lanes: int, shorts: Tir) -> Tir:
     ones = operations.constant(1, "int16", 2 * lanes)
     return _PMADDWD.call(lanes, f"int32x{lanes}", *_PMADDWD.parts(lanes, shorts), ones)

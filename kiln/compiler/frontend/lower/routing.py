@@ -8,8 +8,8 @@ from kiln.compiler.ir.expr import Expr, Tensor, call, equal, index_value, lookup
 from kiln.compiler.ir.program_builder import ProgramBuilder
 
 
-def best_experts(b: ProgramBuilder, scores: Tensor, k: int) -> Tensor:
-    """[tokens, k], the best first. A tie goes to the later expert.
+def best_experts(b: ProgramBuilder, scores: Tensor, k: int, *, ties_go_later: bool) -> Tensor:
+    """[tokens, k], the best first.
 
     Comparing every pair fills vectors and takes one kernel, and is little beside the work of one expert.
     """
@@ -18,8 +18,9 @@ def best_experts(b: ProgramBuilder, scores: Tensor, k: int) -> Tensor:
 
     def beats(i: Shape, r: Shape) -> Expr:
         own, rival = keys[i], keys[i[0], r[0]]
-        is_later = index_value(r[0]).astype("int32") > index_value(i[1]).astype("int32")
-        return (rival > own - is_later.astype("int32")).astype("int32")
+        lead = index_value(r[0]).astype("int32") - index_value(i[1]).astype("int32")
+        wins_a_tie = lead > 0 if ties_go_later else lead < 0
+        return (rival > own - wins_a_tie.astype("int32")).astype("int32")
 
     def if_ranked(i: Shape, r: Shape) -> Expr:
         rank, expert = (index_value(each).astype("int32") for each in (i[1], r[0]))

@@ -7,14 +7,17 @@ dequantised. Several row tiles share one unpacking of a panel in scratch memory;
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
 
+import numpy as np
 from tvm import tirx
 
-from kiln.compiler.backends.cpu.instructions import add_nibble_products, prefetch, widen_shorts
+from kiln.compiler.backends.cpu.instructions import add_short_products, prefetch, widen_shorts
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
 from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
+from kiln.compiler.backends.cpu.matmul.panels import UNROLL
 from kiln.compiler.backends.cpu.matmul.products import product_for
 from kiln.compiler.backends.cpu.matmul.register_tile import RegisterTile, Stream, stream_from
 from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, DepthBlock
@@ -44,12 +47,19 @@ class BlockWriter(ContractionWriter):
         copy = code.array_at(self.block.widened, "int32" if core.is_integer else "float32")
         with code.loop(steps // core.run_steps) as nth:
             run = self._run(start, nth)
-            for step in range(core.run_steps):
+            for step in self._each_step():
                 for vector in range(tile.vectors):
                     at = (nth * core.run_steps + step) * tile.columns + vector * tile.lanes
                     index = code.vector_index(lanes_from(at, tile.lanes), tile.lanes)
                     code.emit(tirx.BufferStore(copy, self._unpacked(run, step, vector), index))
         return Stream(copy, start, "float32")
+
+    def _each_step(self) -> Iterator[Dim]:
+        """Those of a run. Floats take so many that only those of one word are written out."""
+        core = self.core
+        together = core.run_steps if core.is_integer else core.steps_in_a_word
+        with self.code.loop(core.run_steps // together) as nth:
+            yield from (nth * together + step for step in range(together))
 
     def _sum(self, registers: RegisterTile, k_block: DepthBlock, rows: Sequence[Dim], nth_tile: Dim) -> None:
         code, core, tile, panel = self.code, self.core, self.tile, k_block.weights
@@ -60,26 +70,84 @@ class BlockWriter(ContractionWriter):
             stream_from(code, expr.substitute(core.left, at), product, self.block.zeros) for at in places
         ]
         if panel.dtype and not core.is_integer:
-            registers.accumulate(lefts, Stream(panel.array), k_block.depth.count)
+            registers.accumulate(
+                lefts, Stream(panel.array), k_block.depth.count, *self._ahead(k_block, nth_tile)
+            )
             return
         with code.loop(k_block.depth.count // core.run_steps) as nth:
             first, run = nth * core.run_steps, self._run(panel.start, nth, prefetches=not panel.dtype)
 
-            def weight(step: int, vector: int) -> Tir:
+            def weight(step: Dim, vector: int) -> Tir:
                 if not panel.dtype:
                     return self._unpacked(run, step, vector)
                 at = lanes_from((first + step) * tile.columns + vector * tile.lanes, tile.lanes)
                 return code.bind(tirx.BufferLoad(panel.array, code.vector_index(at, tile.lanes)))
 
-            def activation(step: int, row: int) -> Tir:
+            def activation(step: Dim, row: int) -> Tir:
                 at = code.integer(lefts[row].start + first + step)
                 return code.bind(splat(tirx.BufferLoad(lefts[row].array, [at]), tile.lanes))
 
             if core.is_integer:
                 totals = self._integer_run(len(rows), weight, activation)
                 self._scale(registers, totals, rows, run, k_block.depth.start // core.run_steps + nth)
+            elif len(rows) == 1:
+                self._run_of_one_row(registers, run, replace(lefts[0], start=lefts[0].start + first))
             else:
                 self._steps(registers.accumulators, weight, activation, self._multiply_add)
+
+    def _ahead(self, k_block: DepthBlock, nth_tile: Dim) -> tuple[Stream, int]:
+        """The codes that this tile fetches for the next unpacking, and how many words in each iteration."""
+        core, line = self.core, CACHE_LINE // 4
+        words = UNROLL * self.tile.columns // core.steps_in_a_word
+        pace = min(words, line)
+        share = dims.minimum(nth_tile, -(-words // pace) - 1)
+        start = k_block.prefetch // core.steps_in_a_word + share * (k_block.depth.count // UNROLL) * pace
+        return Stream(self.code.arrays[core.right.tensor], self.code.name(start, dims.LARGEST_SIZE)), pace
+
+    def _run_of_one_row(self, registers: RegisterTile, run: Dim, left: Stream) -> None:
+        """Unpacking is most of the work here, so a code is only masked and converted.
+
+        Neighbours in a word then differ by a power of two, and have sums of their own. That, the zero point
+        and the scale are applied once to the sums.
+        """
+        code, core, lanes, vectors = self.code, self.core, self.tile.lanes, self.tile.vectors
+        apart = 2 if 3 * vectors + 4 <= code.machine.registers else 1
+        sums = RegisterTile(code, self.tile, core.product, apart)
+        sums.clear()
+        for step in self._each_step():
+            nth = dims.evaluate(step % core.steps_in_a_word, {})
+            place = nth % apart
+            value = code.bind(splat(tirx.BufferLoad(left.array, [code.integer(left.start + step)]), lanes))
+            for vector, total in enumerate(sums.accumulators[place * vectors :][:vectors]):
+                masked = self._shifted(run, step - place, vector) & (
+                    (1 << core.bits) - 1 << place * core.bits
+                )
+                weight = code.value(masked.astype("float32"), lanes)
+                code.set(total, self._multiply_add(code.get(total), weight, value))
+        row_sum = self._sum_of_run(left)
+        parts = [code.hold(code.get(total), "float32", lanes) for total in sums.accumulators]
+        for vector, total in enumerate(registers.accumulators):
+            scale, *zero = self._column_factors(run, vector)
+            centred = fma(row_sum, -zero[0] if zero else -(2 ** (core.bits - 1)), parts[vector])
+            if apart > 1:
+                centred = fma(parts[vectors + vector], 2.0**-core.bits, centred)
+            code.set(
+                total, self._multiply_add(code.get(total), *(code.value(x, lanes) for x in (centred, scale)))
+            )
+
+    def _sum_of_run(self, left: Stream) -> Expr:
+        """Of float activations, in every lane."""
+        code, lanes = self.code, self.tile.lanes
+        starts = (left.start + at for at in range(0, self.core.run_steps, lanes))
+        pieces = (
+            tirx.BufferLoad(left.array, code.vector_index(lanes_from(at, lanes), lanes)) for at in starts
+        )
+        total = code.bind(reduce(tirx.Add, pieces))
+        for bit in range(lanes.bit_length() - 1):
+            total = code.bind(
+                tirx.Add(total, tirx.Shuffle([total], [lane ^ 1 << bit for lane in range(lanes)]))
+            )
+        return code.hold(total, "float32", lanes)
 
     def _run(self, start: Dim, nth: Dim, *, prefetches: bool = True) -> Dim:
         """The number of the nth run from `start`, counted over all panels."""
@@ -88,6 +156,11 @@ class BlockWriter(ContractionWriter):
         words = width * core.run_steps // core.steps_in_a_word
         for line in range(0, words * prefetches, CACHE_LINE // 4):
             prefetch(code, code.arrays[core.right.tensor], run * words + line + PREFETCH_BYTES // 4)
+        for first in core.column_factors if prefetches else ():
+            ahead = run + PREFETCH_BYTES // (4 * words)
+            start = ahead // (core.block_steps // core.run_steps) * width
+            for line in range(0, width, CACHE_LINE // np.dtype(first.dtype).itemsize):
+                prefetch(code, code.arrays[first.tensor], start + line)
         return run
 
     def _in_panel(self, first: Load, row: Dim, vector: int) -> Expr:
@@ -97,11 +170,15 @@ class BlockWriter(ContractionWriter):
         block = run // (self.core.block_steps // self.core.run_steps)
         return [self._in_panel(first, block, vector).astype("float32") for first in self.core.column_factors]
 
-    def _unpacked(self, run: Dim, step: int, vector: int) -> Tir:
-        """Four bytes in each lane, or a dequantised weight."""
-        core, nth = self.core, step % self.core.steps_in_a_word
+    def _shifted(self, run: Dim, step: Dim, vector: int) -> Expr:
+        """The word that holds a step, with that in its low bits."""
+        core, nth = self.core, dims.evaluate(step % self.core.steps_in_a_word, {})
         word = self._in_panel(core.right, (run * core.run_steps + step) // core.steps_in_a_word, vector)
-        word = expr.call("shr", word, nth * core.bits) if nth else word
+        return expr.call("shr", word, nth * core.bits) if nth else word
+
+    def _unpacked(self, run: Dim, step: Dim, vector: int) -> Tir:
+        """Four bytes in each lane, or a dequantised weight."""
+        core, word = self.core, self._shifted(run, step, vector)
         if core.is_integer:
             return self.code.value(word & _NIBBLES if core.bits == 4 else word, self.tile.lanes)
         scale, *zero = self._column_factors(run, vector)
@@ -114,12 +191,12 @@ class BlockWriter(ContractionWriter):
     def _steps(
         self,
         totals: Sequence[Tir],
-        weight: Callable[[int, int], Tir],
-        activation: Callable[[int, int], Tir],
+        weight: Callable[[Dim, int], Tir],
+        activation: Callable[[Dim, int], Tir],
         add: Callable[[Tir, Tir, Tir], Tir],
     ) -> None:
         code, vectors = self.code, self.tile.vectors
-        for step in range(self.core.run_steps):
+        for step in self._each_step():
             weights = [weight(step, vector) for vector in range(vectors)]
             for row in range(len(totals) // vectors):
                 value = activation(step, row)
@@ -127,14 +204,14 @@ class BlockWriter(ContractionWriter):
                     code.set(total, add(code.get(total), each, value))
 
     def _integer_run(
-        self, height: int, weight: Callable[[int, int], Tir], activation: Callable[[int, int], Tir]
+        self, height: int, weight: Callable[[Dim, int], Tir], activation: Callable[[Dim, int], Tir]
     ) -> list[Expr]:
         """Only VNNI takes whole unsigned bytes. Elsewhere their two nibbles are summed apart."""
         code, lanes, dot = self.code, self.tile.lanes, self.code.machine.instruction("int8", most_steps=1)
         assert dot is not None
-        add = partial(add_nibble_products, lanes) if dot.saturates else partial(dot.emit, dot, lanes)
+        add = partial(add_short_products, lanes) if dot.saturates else partial(dot.emit, dot, lanes)
 
-        def accumulated(of: Callable[[int, int], Tir]) -> list[Expr]:
+        def accumulated(of: Callable[[Dim, int], Tir]) -> list[Expr]:
             totals = [code.local(vector_type("int32", lanes)) for _ in range(height * self.tile.vectors)]
             for total in totals:
                 code.set(total, operations.constant(0, "int32", lanes))
@@ -143,7 +220,7 @@ class BlockWriter(ContractionWriter):
             return [code.hold(each, "int32", lanes) for each in results]
 
         def nibbles(shift: int) -> list[Expr]:
-            def of(step: int, vector: int) -> Tir:
+            def of(step: Dim, vector: int) -> Tir:
                 word = code.hold(weight(step, vector), "int32", lanes)
                 return code.value(expr.call("shr", word, shift) & _NIBBLES, lanes)
 
