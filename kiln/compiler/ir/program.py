@@ -91,7 +91,8 @@ class MatMul:
 @dataclass(frozen=True)
 class BlockMatMul:
     """[..., K] times constant weights. `left` is one float32 tensor, or three: int8 codes, the scale of each
-    block of them, and the sum of each run of them times its scale."""
+    block of them, and minus the sum of each run of them times its scale. If the weights have no `zeros`, that
+    sum is also times their `middle`."""
 
     output: Tensor
     left: tuple[Tensor, ...]

@@ -14,7 +14,7 @@ from kiln.compiler.backends.cpu.attention.online_softmax import write_attention
 from kiln.compiler.backends.cpu.attention.row_attention import write_row_attention
 from kiln.compiler.backends.cpu.attention.tiling import AttentionKernel, RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
-from kiln.compiler.backends.cpu.instructions import with_definition
+from kiln.compiler.backends.cpu.instructions import with_definitions
 from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import write_loops
 from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
@@ -52,7 +52,8 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     code.save_faults(scratch)
     code.emit(tirx.Return(tirx.IntImm("int32", 0)))
 
-    body = with_definition(code.finish(), kernel.machine.instruction("bfloat16"), kernel.machine.lanes)
+    dots = kernel.machine.instruction("bfloat16"), kernel.machine.instruction("int8")
+    body = with_definitions(code.finish(), *dots, kernel.machine.lanes)
     function = tirx.PrimFunc([arguments, task, scratch], body, ir.PrimType("int32"))
     return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
 

@@ -108,14 +108,23 @@ define <{n} x float> @bfloat_dot(<{n} x float> %old, <{n} x i32> %left, <{n} x i
   ret <{n} x float> %new
 }}
 """
+# Nor can it write assembly. An empty piece with side effects keeps its place among the others.
+_IN_ORDER = """
+define <{n} x i32> @in_order(<{n} x i32> %value) alwaysinline {{
+  %same = call <{n} x i32> asm sideeffect "", "=v,0"(<{n} x i32> %value)
+  ret <{n} x i32> %same
+}}
+"""
 
 
-def with_definition(body: Tir, bfloat_dot: Instruction | None, lanes: int) -> Tir:
-    """A kernel's body, with the function that emitting the instruction calls."""
-    if bfloat_dot is None:
-        return body
-    text = _BFLOAT_DOT.format(n=lanes, halves=2 * lanes, name=bfloat_dot.intrinsics[lanes])
-    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), body)
+def with_definitions(
+    body: Tir, bfloat_dot: Instruction | None, byte_dot: Instruction | None, lanes: int
+) -> Tir:
+    """A kernel's body, with the functions that emitting these instructions calls."""
+    text = _IN_ORDER.format(n=lanes) if byte_dot and byte_dot.saturates else ""
+    if bfloat_dot:
+        text += _BFLOAT_DOT.format(n=lanes, halves=2 * lanes, name=bfloat_dot.intrinsics[lanes])
+    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), body) if text else body
 
 
 def _short_products(lanes: int, left: Tir, right: Tir) -> Tir:
@@ -128,6 +137,15 @@ def add_short_products(lanes: int, shorts: Tir | None, left: Tir, right: Tir) ->
     if shorts is None:
         return tirx.reinterpret(f"int32x{lanes}", pairs)
     return _fenced(lanes, tirx.Add(*_PMADDWD.parts(lanes, shorts), pairs))
+
+
+def add_nibble_products(lanes: int, shorts: Tir, codes: Tir, activations: Tir) -> Tir:
+    """As `add_short_products`, for codes below 16.
+
+    The steps stay in the order given. LLVM would take a row of the tile at a time, and spill the weights.
+    """
+    total = tirx.Add(*_PMADDWD.parts(lanes, shorts), _short_products(lanes, codes, activations))
+    return tirx.call_extern(f"int32x{lanes}", "in_order", tirx.reinterpret(f"int32x{lanes}", total))
 
 
 def widen_shorts(lanes: int, shorts: Tir) -> Tir:

@@ -28,7 +28,7 @@ def block_operands(
     b: ProgramBuilder, left: Tensor, weights: BlockWeights, in_bytes: bool
 ) -> tuple[Tensor, ...]:
     """The `left` of a `BlockMatMul`."""
-    key = left, weights.block, in_bytes
+    key = left, weights.block, in_bytes and (weights.bits, weights.zeros is None)
     if key not in b.blocked:  # once for all products, such as a gated layer's two
         padded = b.lengthen(left, left.rank - 1, weights.depth - left.shape[-1])
         b.blocked[key] = _as_bytes(b, padded, weights) if in_bytes else (padded,)
@@ -62,7 +62,8 @@ def _as_bytes(b: ProgramBuilder, x: Tensor, weights: BlockWeights) -> tuple[Tens
     totals = b.reduce(
         "add", (*lead, depth // run), [run], lambda i, r: codes[*i[:-1], i[-1] * run + r[0]].astype("int32")
     )
+    factor = -weights.middle if weights.zeros is None else -1
     sums = b.compute(
-        totals.shape, lambda i: totals[i].astype("float32") * scales[*i[:-1], i[-1] * run // block]
+        totals.shape, lambda i: (totals[i] * factor).astype("float32") * scales[*i[:-1], i[-1] * run // block]
     )
     return codes, scales, sums

@@ -2,7 +2,8 @@
 
 With int8 activations, a run of integer dot products is scaled into the float sums. The codes are unsigned, so
 the zero point comes off there, times the run's sum of activations. With float activations the weights are
-dequantised. Several row tiles share one unpacking of a panel in scratch memory; a few unpack in registers.
+dequantised, unless there is just one row. Several row tiles share one unpacking of a panel in scratch memory;
+a few unpack in registers.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from functools import partial, reduce
 import numpy as np
 from tvm import tirx
 
-from kiln.compiler.backends.cpu.instructions import add_short_products, prefetch, widen_shorts
+from kiln.compiler.backends.cpu.instructions import add_nibble_products, prefetch, widen_shorts
 from kiln.compiler.backends.cpu.kernel import CACHE_LINE
 from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
 from kiln.compiler.backends.cpu.matmul.panels import UNROLL
@@ -209,7 +210,7 @@ class BlockWriter(ContractionWriter):
         """Only VNNI takes whole unsigned bytes. Elsewhere their two nibbles are summed apart."""
         code, lanes, dot = self.code, self.tile.lanes, self.code.machine.instruction("int8", most_steps=1)
         assert dot is not None
-        add = partial(add_short_products, lanes) if dot.saturates else partial(dot.emit, dot, lanes)
+        add = partial(add_nibble_products, lanes) if dot.saturates else partial(dot.emit, dot, lanes)
 
         def accumulated(of: Callable[[Dim, int], Tir]) -> list[Expr]:
             totals = [code.local(vector_type("int32", lanes)) for _ in range(height * self.tile.vectors)]
@@ -241,9 +242,9 @@ class BlockWriter(ContractionWriter):
             row_scale, row_sum = (x.tensor[x.index[0] + at] for x, at in zip(firsts, positions, strict=True))
             scale, *zero = self._column_factors(run, vector)
             if zero:
-                centred = fma(-zero[0], row_sum, total.astype("float32") * row_scale)
+                centred = fma(zero[0], row_sum, total.astype("float32") * row_scale)
             else:
-                centred = fma(total.astype("float32"), row_scale, row_sum * -(2 ** (core.bits - 1)))
+                centred = fma(total.astype("float32"), row_scale, row_sum)
             code.set(
                 before, code.value(fma(centred, scale, code.hold(code.get(before), "float32", lanes)), lanes)
             )
