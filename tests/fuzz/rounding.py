@@ -29,12 +29,11 @@ SUMMING = ops(
     CausalConvWithState Col2Im DFT DeformConv Det LinearAttention STFT ai.onnx.ml.LinearClassifier
     ai.onnx.ml.LinearRegressor ai.onnx.ml.Normalizer
     SimplifiedLayerNormalization Softmax SoftmaxCrossEntropyLoss Sum Upsample""",
-    microsoft="""Attention DynamicQuantizeLSTM DynamicQuantizeMatMul
+    microsoft="""Attention DynamicQuantizeLSTM DynamicQuantizeMatMul MoE QMoE
     EmbedLayerNormalization FusedConv FusedMatMul
     MatMulIntegerToFloat MultiHeadAttention QGemm QLinearAdd QLinearAveragePool QLinearGlobalAveragePool
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization
-    TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding
-    MoE QMoE""",
+    TransposeMatMul GroupQueryAttention MatMulNBits RotaryEmbedding""",
 )
 _KEY_MASKS = {"com.microsoft.Attention": 3, "com.microsoft.MultiHeadAttention": 4}  # that input's position
 _RESIZES = ("Resize", "Upsample")

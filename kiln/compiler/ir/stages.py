@@ -123,37 +123,36 @@ class AttentionCore:
 
 @dataclass(frozen=True)
 class Bundles:
-    """The rows of a contraction whose right operand does vary with the row, in bundles that share it.
+    """The rows of a contraction that each choose one of `matrices` right operands, in bundles that agree.
 
-    Bundle n has the rows at the places from `start(n)` to `start(n + 1)`.
+    Bundle n has the rows at the places from `start(n)` to `start(n + 1)`. Sorted rows make a bundle for each
+    matrix. Otherwise each row is one.
     """
 
-    count: Dim
+    matrices: int
     rows: Dim
-    starts: Expr  # in the first of `_axes`
+    starts: Expr  # in the first of `axes`
     order: Expr  # in the second
 
-    @classmethod
-    def of(cls, count: Dim, rows: Dim, start: Callable[[Dim], Expr], row: Callable[[Dim], Expr]) -> Self:
-        bundle, place = cls._axes(count, rows)
-        return cls(count, rows, start(bundle.dim), row(place.dim))
-
     @staticmethod
-    def _axes(count: Dim, rows: Dim) -> tuple[Axis, ...]:
-        return axes_of((count + 1, rows), "bundled")
+    def axes(matrices: int, rows: Dim) -> tuple[Axis, ...]:
+        return axes_of((matrices + rows + 1, rows), "bundled")
 
     @property
     def are_single_rows(self) -> bool:
         return isinstance(self.starts, expr.Index)
 
+    @property
+    def count(self) -> Dim:
+        return self.rows if self.are_single_rows else self.matrices
+
     def start(self, bundle: Dim) -> Dim:
-        value = expr.substitute(self.starts, {self._axes(self.count, self.rows)[0]: bundle})
-        return expr.as_dim(value) if self.are_single_rows else expr.lookup(value, self.rows + 1)
+        value = expr.substitute(self.starts, {self.axes(self.matrices, self.rows)[0]: bundle})
+        return bundle if self.are_single_rows else expr.lookup(value, self.rows + 1)
 
     def row(self, place: Dim) -> Dim:
-        return expr.lookup(
-            expr.substitute(self.order, {self._axes(self.count, self.rows)[1]: place}), self.rows
-        )
+        value = expr.substitute(self.order, {self.axes(self.matrices, self.rows)[1]: place})
+        return place if self.are_single_rows else expr.lookup(value, self.rows)
 
     def map(self, rewrite: Rewriter) -> Self:
         return replace(self, starts=rewrite(self.starts), order=rewrite(self.order))

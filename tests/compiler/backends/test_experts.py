@@ -5,7 +5,9 @@ import onnx
 import pytest
 
 from kiln.artifact import MODEL_FILE
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import assert_compiles, build, compile_artifact, model
+from tests.support.decoders import grouped_attention, step
 from tests.support.experts import EXPERTS, expert_weights, mixture, one_mixture
 from tests.support.graphs import normal
 from tests.support.targets import runnable_names
@@ -24,10 +26,10 @@ def tokens(count, hidden=64, experts=EXPERTS, dtype=np.float32):
     ("count", "settings"),
     [
         (90, {"attributes": GPT_OSS, "zeros": True}),
-        (3, {"attributes": {"accuracy_level": 4, "k": 3}, "bias": False, "dtype": "float16"}),
+        (3, {"attributes": {"accuracy_level": 4, "k": 3}, "tokens": 3, "bias": False, "dtype": "float16"}),
         (40, {"bits": 8, "block": 64, "zeros": True, "attributes": {"activation_type": "gelu"}}),
         (1, {"block": 0, "zeros": True, "hidden": 22, "inner": 50, "tokens": 1}),
-        (2, {"bits": 2, "block": 16, "attributes": {"activation_type": "silu", "k": EXPERTS}}),
+        (2, {"bits": 2, "block": 16, "tokens": 2, "attributes": {"activation_type": "silu", "k": EXPERTS}}),
         (50, {"bits": 0, "hidden": 21, "inner": 70}),
         (1, {"bits": 0, "dtype": "float16", "tokens": 1, "attributes": {"activation_type": "relu", "k": 1}}),
     ],
@@ -64,13 +66,32 @@ def test_one_expert_may_get_more_rows_than_fit_in_cache_and_others_none(tmp_path
     built.assert_matches(feeds, tokens(1, 2048), tokens(7, 2048))
 
 
-def test_more_experts_take_no_more_kernels_and_their_codes_stay_packed(tmp_path):
-    graphs = [one_mixture(hidden=128, inner=128, experts=count, bias=False) for count in (16, 128)]
-    few, many = (build(graph, tmp_path) for graph in graphs)
-    assert few.families == many.families
-    stored = sum(file.stat().st_size for file in many.dir.glob(f"{MODEL_FILE}*"))
-    assert 0.9 < stored / graphs[1].ByteSize() < 1.1
-    many.assert_matches(tokens(20, 128, 128))
+def test_a_decoder_has_both_phases_over_one_packing_of_many_experts(tmp_path):
+    experts, graph = 200, grouped_attention()
+    weights = expert_weights(hidden=128, inner=64, experts=experts, bias=False)
+    layer = model(
+        f"""g () => (float[batch, new, 128] mixed) <int64[2] rows = {{-1, {experts}}}> {{
+        logits = MatMul (x, router)
+        scores = Reshape (logits, rows)
+        mixed = {mixture(weights, x="y", block_size=32, k=3)} }}""",
+        initializers={**weights, "router": normal(16, experts)},
+    )
+    graph.graph.MergeFrom(layer.graph)
+    built = build(graph, tmp_path)
+    assert built.families.count("scan") == 1, "a prompt's rows are sorted, and those of a step are not"
+    assert sum("matmul" in family for family in built.families) >= 2 * 4
+    stored = sum(file.stat().st_size for file in built.dir.glob(f"{MODEL_FILE}*"))
+    assert stored < 1.1 * graph.ByteSize()
+    feeds = step(9, [9], 9), step(1, [5], 5), step(1, [3, 3], 3)
+    built.assert_matches(*({name: np.nan_to_num(x) for name, x in each.items()} for each in feeds))
+
+
+def test_float_experts_are_stored_in_a_lower_precision(tmp_path):
+    graph, feeds = one_mixture(0, hidden=256, inner=128, tokens=4), tokens(4, 256)
+    built = build(graph, tmp_path, precision="bf16")
+    assert sum(file.stat().st_size for file in built.dir.glob(f"{MODEL_FILE}*")) < 0.6 * graph.ByteSize()
+    (ours,), (theirs,) = built.run(feeds), open_session(built.original).run(None, feeds)
+    assert 0 < abs(ours - theirs).max() < 0.01 * abs(theirs).max()
 
 
 def test_a_router_in_the_graph_serves_a_batch_of_sequences(tmp_path):
@@ -91,9 +112,8 @@ def test_prepacked_weights_are_read_as_onnx_runtime_reads_them(tmp_path, normali
     attributes = {"weights_prepacked": 1, "normalize_routing_weights": normalizes, "accuracy_level": 4}
     feeds = tokens(5, 128)
     feeds["scores"][0] = 0
-    assert_compiles(
-        one_mixture(hidden=128, inner=192, transposed=True, attributes=attributes), tmp_path, feeds
-    )
+    graph = one_mixture(hidden=128, inner=192, tokens=5, transposed=True, attributes=attributes)
+    build(graph, tmp_path).assert_matches(feeds)
 
 
 def test_on_a_gpu_transposed_weights_are_prepacked_although_the_node_does_not_say_so(tmp_path, cuda_device):

@@ -50,6 +50,17 @@ class Kernel(Fused):
     def scratch_bytes(self) -> Dim:
         return self.scratch_offsets[-1]
 
+    def traffic(self, tuning: Tuning) -> int:
+        """Of a stack, no more matrices are read than there are rows."""
+        stage = self.stages[0]
+        if stage.bundles is None:
+            return super().traffic(tuning)
+        assert isinstance(stage.core, PanelContraction)
+        stack = {load.tensor for load in stage.core.packed}
+        share = min(tuning.expect(stage.bundles.rows) / stage.bundles.matrices, 1)
+        sizes = {each: tuning.expect(each.size) * np.dtype(each.dtype).itemsize for each in self.parameters}
+        return int(sum(size * share if each in stack else size for each, size in sizes.items()))
+
     def row_bytes(self, tensor: Tensor) -> Dim:
         width = row_width(tensor, self.split.rows)
         assert width is not None

@@ -49,11 +49,11 @@ def stacked_matmul_stages(op: StackedMatMul, buffers: Buffers) -> list[Stage]:
         *copies, product = block_matmul_stages(plain, buffers, gathers=False, matrix=matrix)
     else:
         *copies, product = _float_stages(op, op.weights, matrix, buffers)
-    if op.sorted_rows is None:
-        bundles = Bundles.of(rows, rows, index_value, index_value)
-    else:
-        starts, order = op.sorted_rows.starts, op.sorted_rows.order
-        bundles = Bundles.of(op.matrices, rows, starts.__getitem__, order.__getitem__).map(buffers.flatten)
+    bundle, position = index_of(Bundles.axes(op.matrices, rows))
+    starts, order = index_value(bundle), index_value(position)
+    if op.sorted_rows:
+        starts, order = op.sorted_rows.starts[bundle], op.sorted_rows.order[position]
+    bundles = Bundles(op.matrices, rows, starts, order).map(buffers.flatten)
     return [*copies, replace(product, bundles=bundles)]
 
 

@@ -15,7 +15,7 @@ from kiln.target import CPU, Device
 
 _PRODUCTS = frozenset({
     "Attention", "Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "GRU",
-    "GroupQueryAttention", "LSTM", "MatMul", "MultiHeadAttention", "RNN",
+    "GroupQueryAttention", "LSTM", "MatMul", "MoE", "MultiHeadAttention", "RNN",
 })  # fmt: skip
 _TABLE_READERS = frozenset({"EmbedLayerNormalization", "Gather"})
 _FEWEST_CHANNELS = 8  # Below it, as in depthwise and first convolutions, there are few bytes to sum.

@@ -58,6 +58,10 @@ class BlockPanels(PanelContraction):
         return 32 // (self.bits * self.step)
 
     @property
+    def packed(self) -> tuple[Load, ...]:
+        return self.right, *self.column_factors
+
+    @property
     def depth_multiple(self) -> int:
         return self.run_steps
 

@@ -57,6 +57,11 @@ class PanelContraction(Contraction):
         return self.product.group
 
     @property
+    def packed(self) -> tuple[Load, ...]:
+        """All that lies in panels."""
+        return (self.right,)
+
+    @property
     def depth_multiple(self) -> int:
         """The depth is cut into blocks only at multiples of this."""
         return UNROLL

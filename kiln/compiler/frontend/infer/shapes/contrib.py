@@ -10,9 +10,9 @@ from kiln.compiler.frontend.infer.shapes.registry import MICROSOFT, Shapes, shap
 from kiln.compiler.ir.dims import Dim, Shape, maximum
 
 
+@shape_rule("MoE QMoE", MICROSOFT)
 @shape_rule("Gelu FastGelu BiasGelu QuickGelu BiasSoftmax BiasAdd GroupNorm RotaryEmbedding Trilu", MICROSOFT)
 @shape_rule("QuantizeLinear DequantizeLinear QLinearSigmoid QLinearLeakyRelu QLinearSoftmax", MICROSOFT)
-@shape_rule("MoE QMoE", MICROSOFT)
 def _like_input(op: NodeView) -> Shapes:
     return [op.shape()]
 

@@ -25,6 +25,7 @@ from kiln.compiler.ir.program import (
     Loop,
     Op,
     Scatter,
+    StackedMatMul,
     Update,
     axes_of,
     index_of,
@@ -131,6 +132,8 @@ class _History:
         ops = tuple(live_ops(self._take_varying_ops(), (update.source for update in updates)))
         if any(isinstance(each, Loop | Scatter) for each in ops):
             raise Unsupported("its body holds a loop, a recurrent op or a scatter")
+        if any(isinstance(each, StackedMatMul) for each in ops):  # Sorting its rows takes a scatter.
+            raise Unsupported("its body holds a mixture of experts")
         hoisted = tuple(op.output for op in b.ops[self._first :])
         if updates:
             b.add(Loop(self.tensor, self.trips, self._first_row(), ops, updates, hoisted))
