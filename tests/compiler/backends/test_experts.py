@@ -31,7 +31,8 @@ def tokens(count, hidden=64, experts=EXPERTS, dtype=np.float32):
         (1, {"block": 0, "zeros": True, "hidden": 22, "inner": 50, "tokens": 1}),
         (2, {"bits": 2, "block": 16, "tokens": 2, "attributes": {"activation_type": "silu", "k": EXPERTS}}),
         (50, {"bits": 0, "hidden": 21, "inner": 70}),
-        (1, {"bits": 0, "dtype": "float16", "tokens": 1, "attributes": {"activation_type": "relu", "k": 1}}),
+        (1, {"bits": 0, "dtype": "float16", "tokens": 1, "hidden": 1, "attributes": {"k": 1}}),
+        (2, {"bits": 0, "dtype": "float16", "tokens": 2, "attributes": {"activation_type": "relu"}}),
     ],
 )
 def test_values_are_those_of_onnx_runtime(tmp_path, count, settings):
@@ -45,6 +46,12 @@ def test_ties_go_to_the_later_expert_and_a_share_that_is_nan_adds_nothing(tmp_pa
     scores += [[-np.inf] * 6, [-np.inf] * 5 + [1]]
     graph = one_mixture(bits, attributes={"activation_type": "identity"})
     build(graph, tmp_path).assert_matches(tokens(7) | {"scores": np.array(scores, np.float32)})
+
+
+def test_a_huge_activation_leaves_no_trace_where_its_weight_is_zero(tmp_path):
+    feeds = tokens(1)
+    feeds["x"][0, 3] = -2e9
+    build(one_mixture(tokens=1, attributes=GPT_OSS), tmp_path).assert_matches(feeds)
 
 
 @pytest.mark.parametrize("normalizes", [0, 1])

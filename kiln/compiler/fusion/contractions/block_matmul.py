@@ -61,7 +61,7 @@ def block_matmul_stages(op: BlockMatMul, buffers: Buffers, *, gathers: bool, mat
 def consecutive(x: Tensor, row: Dim, position: Dim, buffers: Buffers, copies: list[Stage]) -> Expr:
     """An element of a row whose elements lie side by side. If those of `x` do not, this adds a copy."""
     place, depth_axis = dims.unravel(row, x.shape[:-1]), Axis("depth", x.shape[-1])
-    if x.shape[-1] == 1 or runs_along(buffers.flatten(x[*place, depth_axis.dim]), depth_axis):
+    if runs_along(buffers.flatten(x[*place, depth_axis.dim]), depth_axis):
         return buffers.flatten(x[*place, position])
     copies.append(fill_stage(x.shape, lambda index: buffers.flatten(x[index])))
     return Load(x.dtype, copies[-1].output, (row * x.shape[-1] + position,))

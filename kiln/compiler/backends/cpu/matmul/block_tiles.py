@@ -2,15 +2,14 @@
 
 With int8 activations, a run of integer dot products is scaled into the float sums. The codes are unsigned, so
 the zero point comes off there, times the run's sum of activations. With float activations the weights are
-dequantised, unless there is just one row. Several row tiles share one unpacking of a panel in scratch memory;
-a few unpack in registers.
+dequantised. Several row tiles share one unpacking of a panel in scratch memory; a few unpack in registers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -28,12 +27,13 @@ from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import Point
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Dim
-from kiln.compiler.ir.expr import Expr, Load, fma
+from kiln.compiler.ir.expr import Call, Expr, Load, fma
 from kiln.compiler.ir.program import axes_of
 
 # Far enough ahead to cover the latency of main memory, and past the page's end, where the hardware stops.
 PREFETCH_BYTES = 4096
 _NIBBLES = 0x0F0F0F0F
+_BITS_OF_2_TO_THE_23 = 0x4B000000
 
 
 class BlockWriter(ContractionWriter):
@@ -106,49 +106,27 @@ class BlockWriter(ContractionWriter):
         return Stream(self.code.arrays[core.right.tensor], self.code.name(start, dims.LARGEST_SIZE)), pace
 
     def _run_of_one_row(self, registers: RegisterTile, run: Dim, left: Stream) -> None:
-        """Unpacking is most of the work here, so a code is only masked and converted.
+        """Unpacking is most of the work here, so the scale is applied once, to the run's sums.
 
-        Neighbours in a word then differ by a power of two, and have sums of their own. That, the zero point
-        and the scale are applied once to the sums.
+        Two neighbours in a word share a shift. They then differ by a power of two, and are summed apart.
         """
         code, core, lanes, vectors = self.code, self.core, self.tile.lanes, self.tile.vectors
-        apart = 2 if 3 * vectors + 4 <= code.machine.registers else 1
+        apart = 2 if 3 * vectors + 6 <= code.machine.registers else 1
         sums = RegisterTile(code, self.tile, core.product, apart)
         sums.clear()
         for step in self._each_step():
-            nth = dims.evaluate(step % core.steps_in_a_word, {})
-            place = nth % apart
+            place = dims.evaluate(step % core.steps_in_a_word, {}) % apart
             value = code.bind(splat(tirx.BufferLoad(left.array, [code.integer(left.start + step)]), lanes))
             for vector, total in enumerate(sums.accumulators[place * vectors :][:vectors]):
-                masked = self._shifted(run, step - place, vector) & (
-                    (1 << core.bits) - 1 << place * core.bits
-                )
-                weight = code.value(masked.astype("float32"), lanes)
+                weight = code.value(self._centred(run, step - place, vector, place * core.bits), lanes)
                 code.set(total, self._multiply_add(code.get(total), weight, value))
-        row_sum = self._sum_of_run(left)
         parts = [code.hold(code.get(total), "float32", lanes) for total in sums.accumulators]
         for vector, total in enumerate(registers.accumulators):
-            scale, *zero = self._column_factors(run, vector)
-            centred = fma(row_sum, -zero[0] if zero else -(2 ** (core.bits - 1)), parts[vector])
-            if apart > 1:
-                centred = fma(parts[vectors + vector], 2.0**-core.bits, centred)
-            code.set(
-                total, self._multiply_add(code.get(total), *(code.value(x, lanes) for x in (centred, scale)))
+            part = (
+                fma(parts[vectors + vector], 2.0**-core.bits, parts[vector]) if apart > 1 else parts[vector]
             )
-
-    def _sum_of_run(self, left: Stream) -> Expr:
-        """Of float activations, in every lane."""
-        code, lanes = self.code, self.tile.lanes
-        starts = (left.start + at for at in range(0, self.core.run_steps, lanes))
-        pieces = (
-            tirx.BufferLoad(left.array, code.vector_index(lanes_from(at, lanes), lanes)) for at in starts
-        )
-        total = code.bind(reduce(tirx.Add, pieces))
-        for bit in range(lanes.bit_length() - 1):
-            total = code.bind(
-                tirx.Add(total, tirx.Shuffle([total], [lane ^ 1 << bit for lane in range(lanes)]))
-            )
-        return code.hold(total, "float32", lanes)
+            scale = code.value(self._column_factors(run, vector)[0], lanes)
+            code.set(total, self._multiply_add(code.get(total), code.value(part, lanes), scale))
 
     def _run(self, start: Dim, nth: Dim, *, prefetches: bool = True) -> Dim:
         """The number of the nth run from `start`, counted over all panels."""
@@ -179,12 +157,20 @@ class BlockWriter(ContractionWriter):
 
     def _unpacked(self, run: Dim, step: Dim, vector: int) -> Tir:
         """Four bytes in each lane, or a dequantised weight."""
-        core, word = self.core, self._shifted(run, step, vector)
-        if core.is_integer:
-            return self.code.value(word & _NIBBLES if core.bits == 4 else word, self.tile.lanes)
-        scale, *zero = self._column_factors(run, vector)
-        code = (word & ((1 << core.bits) - 1)).astype("float32")
-        return self.code.value((code - (zero[0] if zero else 2 ** (core.bits - 1))) * scale, self.tile.lanes)
+        if self.core.is_integer:
+            word = self._shifted(run, step, vector)
+            return self.code.value(word & _NIBBLES if self.core.bits == 4 else word, self.tile.lanes)
+        scale = self._column_factors(run, vector)[0]
+        return self.code.value(self._centred(run, step, vector) * scale, self.tile.lanes)
+
+    def _centred(self, run: Dim, step: Dim, vector: int, offset: int = 0) -> Expr:
+        """The code that lies `offset` bits above a step's, less its zero point, times 2 ** offset."""
+        bits, (_, *zero) = self.core.bits, self._column_factors(run, vector)
+        code = self._shifted(run, step, vector) & ((1 << bits) - 1 << offset)
+        if zero:
+            return code.astype("float32") - zero[0] * (1 << offset)
+        # As the low bits of 2 ** 23, it needs no conversion.
+        return Call("float32", "bits", (code | _BITS_OF_2_TO_THE_23,)) - (2**23 + (1 << bits - 1 + offset))
 
     def _multiply_add(self, total: Tir, weight: Tir, activation: Tir) -> Tir:
         return operations.operate("fma", "float32", [activation, weight, total], self.tile.lanes)
