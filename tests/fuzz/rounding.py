@@ -29,7 +29,7 @@ SUMMING = ops(
     CausalConvWithState Col2Im DFT DeformConv Det LinearAttention STFT ai.onnx.ml.LinearClassifier
     ai.onnx.ml.LinearRegressor ai.onnx.ml.Normalizer
     SimplifiedLayerNormalization Softmax SoftmaxCrossEntropyLoss Sum Upsample""",
-    microsoft="""Attention DynamicQuantizeLSTM DynamicQuantizeMatMul
+    microsoft="""Attention DynamicQuantizeLSTM DynamicQuantizeMatMul MoE QMoE
     EmbedLayerNormalization FusedConv FusedMatMul
     MatMulIntegerToFloat MultiHeadAttention QGemm QLinearAdd QLinearAveragePool QLinearGlobalAveragePool
     QLinearMul QLinearSigmoid QLinearSoftmax SkipLayerNormalization SkipSimplifiedLayerNormalization

@@ -91,7 +91,8 @@ class MatMul:
 @dataclass(frozen=True)
 class BlockMatMul:
     """[..., K] times constant weights. `left` is one float32 tensor, or three: int8 codes, the scale of each
-    block of them, and the sum of each run of them times its scale."""
+    block of them, and minus the sum of each run of them times its scale. If the weights have no `zeros`, that
+    sum is also times their `middle`."""
 
     output: Tensor
     left: tuple[Tensor, ...]
@@ -101,6 +102,41 @@ class BlockMatMul:
     @property
     def inputs(self) -> tuple[Tensor, ...]:
         return self.left
+
+
+@dataclass(frozen=True)
+class SortedRows:
+    """Rows in the order of their matrices: matrix m has `order[starts[m] : starts[m + 1]]`."""
+
+    starts: Tensor
+    order: Tensor
+
+
+@dataclass(frozen=True)
+class StackedMatMul:
+    """Each row of [..., K] times the matrix that `choices` [...] picks for it from a constant stack.
+
+    The weights are floats of [matrices, N, K], or blocks with the N columns of each matrix in turn. `left` is
+    as in `BlockMatMul`. A backend sets the last two fields.
+    """
+
+    output: Tensor
+    left: tuple[Tensor, ...]
+    choices: Tensor
+    weights: Tensor | BlockWeights
+    precision: str = "float32"  # a type that holds float weights exactly
+    sorted_rows: SortedRows | None = None
+
+    @property
+    def matrices(self) -> int:
+        weights = self.weights
+        count = weights.shape[0] if isinstance(weights, Tensor) else weights.matrices(self.output.shape[-1])
+        return dims.evaluate(count, {})
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        rows = self.sorted_rows
+        return *self.left, self.choices, *((rows.starts, rows.order) if rows else ())
 
 
 @dataclass(frozen=True)
@@ -234,7 +270,7 @@ class Scatter:
         return tuple(tensor for tensor in dict.fromkeys(read) if tensor and tensor is not self.output)
 
 
-Op: TypeAlias = Compute | MatMul | BlockMatMul | Conv | Attention | Loop | Scatter
+Op: TypeAlias = Compute | MatMul | BlockMatMul | StackedMatMul | Conv | Attention | Loop | Scatter
 
 
 def live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:

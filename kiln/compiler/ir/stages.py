@@ -129,6 +129,43 @@ class AttentionCore:
 
 
 @dataclass(frozen=True)
+class Bundles:
+    """The rows of a contraction that each choose one of `matrices` right operands, in bundles that agree.
+
+    Bundle n has the rows at the places from `start(n)` to `start(n + 1)`. Sorted rows make a bundle for each
+    matrix. Otherwise each row is one.
+    """
+
+    matrices: int
+    rows: Dim
+    starts: Expr  # in the first of `axes`
+    order: Expr  # in the second
+
+    @staticmethod
+    def axes(matrices: int, rows: Dim) -> tuple[Axis, ...]:
+        return axes_of((matrices + rows + 1, rows), "bundled")
+
+    @property
+    def are_single_rows(self) -> bool:
+        return isinstance(self.starts, expr.Index)
+
+    @property
+    def count(self) -> Dim:
+        return self.rows if self.are_single_rows else self.matrices
+
+    def start(self, bundle: Dim) -> Dim:
+        value = expr.substitute(self.starts, {self.axes(self.matrices, self.rows)[0]: bundle})
+        return bundle if self.are_single_rows else expr.lookup(value, self.rows + 1)
+
+    def row(self, place: Dim) -> Dim:
+        value = expr.substitute(self.order, {self.axes(self.matrices, self.rows)[1]: place})
+        return place if self.are_single_rows else expr.lookup(value, self.rows)
+
+    def map(self, rewrite: Rewriter) -> Self:
+        return replace(self, starts=rewrite(self.starts), order=rewrite(self.order))
+
+
+@dataclass(frozen=True)
 class Stage:
     """For each index (i0, i1, ...) of `shape` where no guard is negative: output[offset] = value."""
 
@@ -139,6 +176,7 @@ class Stage:
     core: Reduction | InOrder | Contraction | AttentionCore | None = None
     guards: Shape = ()
     unrolled: int = 0  # how many axes before the last are written out, so that their values share work
+    bundles: Bundles | None = None
     origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
     site: str = field(default="", repr=False, compare=False)
 
@@ -148,7 +186,8 @@ class Stage:
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (self.value, *(self.core.exprs if self.core else ()), *self._looked_up_offset)
+        bundles = (self.bundles.starts, self.bundles.order) if self.bundles else ()
+        return (self.value, *(self.core.exprs if self.core else ()), *self._looked_up_offset, *bundles)
 
     @property
     def _looked_up_offset(self) -> tuple[Expr, ...]:
@@ -196,8 +235,8 @@ class Stage:
         offset = self.offset
         for place in map(rewrite, self._looked_up_offset):
             offset = expr.as_dim(place)
-        core = self.core and self.core.map(rewrite)
-        return replace(self, offset=offset, value=rewrite(self.value), core=core)
+        core, bundles = self.core and self.core.map(rewrite), self.bundles and self.bundles.map(rewrite)
+        return replace(self, offset=offset, value=rewrite(self.value), core=core, bundles=bundles)
 
     def substitute(self, values: Substitution) -> Stage:
         return replace(

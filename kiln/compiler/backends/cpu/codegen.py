@@ -14,11 +14,12 @@ from kiln.compiler.backends.cpu.attention.online_softmax import write_attention
 from kiln.compiler.backends.cpu.attention.row_attention import write_row_attention
 from kiln.compiler.backends.cpu.attention.tiling import AttentionKernel, RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
-from kiln.compiler.backends.cpu.instructions import with_definition
+from kiln.compiler.backends.cpu.instructions import with_definitions
 from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import write_loops
 from kiln.compiler.backends.cpu.matmul.block_panels import BlockPanels
 from kiln.compiler.backends.cpu.matmul.block_tiles import BlockWriter
+from kiln.compiler.backends.cpu.matmul.bundles import write_bundle
 from kiln.compiler.backends.cpu.matmul.panels import PanelContraction
 from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, TaskShare, divide_rows
 from kiln.compiler.backends.tir.builder import Span, Tir, int64, nth_block
@@ -51,7 +52,8 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     code.save_faults(scratch)
     code.emit(tirx.Return(tirx.IntImm("int32", 0)))
 
-    body = with_definition(code.finish(), kernel.machine.instruction("bfloat16"), kernel.machine.lanes)
+    dots = kernel.machine.instruction("bfloat16"), kernel.machine.instruction("int8")
+    body = with_definitions(code.finish(), *dots, kernel.machine.lanes)
     function = tirx.PrimFunc([arguments, task, scratch], body, ir.PrimType("int32"))
     return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
 
@@ -81,7 +83,10 @@ def _write_stages(
             room = widened if kernel.widened_bytes(stage.core) else None
             block = TaskShare(outer, tiles, panels, partial_sums, zeros, room)
             writer = BlockWriter if isinstance(stage.core, BlockPanels) else ContractionWriter
-            code.emit(code.block(writer(code, stage, split, row_tiles, block).write))
+            if stage.bundles:
+                write_bundle(code, writer, stage, split, block)
+            else:
+                code.emit(code.block(writer(code, stage, split, row_tiles, block).write))
         else:
             spans = [*(Span(position, 1) for position in outer), rows]
             code.emit(code.block(partial(write_loops, code, stage, spans)))

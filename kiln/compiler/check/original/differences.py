@@ -120,6 +120,12 @@ NAN_IN_GATES = KnownDifference(
     "Kiln passes NaN on. ORT's gates may clamp it.",
     _ops("GRU LSTM RNN"),
 )
+NAN_IN_ROUTING = KnownDifference(
+    "NaN among a router's scores",
+    "QMoE gives that token zeros. ORT does too, or passes over that expert.",
+    _ops("", microsoft="QMoE"),
+    _has_nan,
+)
 NAN_IN_RANGES = KnownDifference(
     "NaN in dynamic quantisation",
     "Kiln takes the range of the other values. ORT may skip some.",

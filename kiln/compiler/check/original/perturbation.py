@@ -21,12 +21,14 @@ _ROUNDING_OPS = frozenset({
     "ReduceSum", "ReduceSumSquare", "Resize", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Sub", "Sum",
     "STFT", "DFT", "DeformConv", "Det", "Tan", "Tanh", "GroupQueryAttention", "MatMulNBits",
     "MultiHeadAttention", "RotaryEmbedding", "SimplifiedLayerNormalization", "SkipLayerNormalization",
-    "SkipSimplifiedLayerNormalization",
+    "SkipSimplifiedLayerNormalization", "MoE", "QMoE", "CausalConvWithState", "GatedRMSNorm",
+    "LinearAttention", "LinearAttentionGate", "MRotaryEmbedding",
 })  # fmt: skip
 # Their error follows the size of their terms, however much of those cancels.
 _SUMMING_OPS = frozenset({
     "Conv", "ConvTranspose", "DFT", "DeformConv", "Einsum", "Gemm", "MatMul", "ReduceMean", "ReduceSum",
-    "STFT", "Attention", "GroupQueryAttention", "MatMulNBits", "MultiHeadAttention",
+    "STFT", "Attention", "GroupQueryAttention", "MatMulNBits", "MultiHeadAttention", "MoE", "QMoE",
+    "LinearAttention",
 })  # fmt: skip
 # The Fourier transforms, with the positions of their float operands.
 _SIGNALS = {"DFT": (0,), "STFT": (0, 2)}
@@ -107,8 +109,10 @@ def _flipping(node: onnx.NodeProto) -> float:
     A few trials would miss what the artifact may meet, so each of them flips codes in every row.
     """
     settings = {each.name: each.i for each in node.attribute}
-    rounds = node.op_type == "MatMulNBits" and settings.get("accuracy_level") == 4
-    return _FLIPPING_PERTURBATION / max(settings["K"], 256) if rounds else 0.0
+    rounds = node.op_type in ("MatMulNBits", "QMoE") and settings.get("accuracy_level") == 4
+    rounds |= settings.get("expert_weight_bits") == 8 and "block_size" in settings
+    depth = settings.get("K", 1024)  # QMoE has no attribute for it.
+    return _FLIPPING_PERTURBATION / max(depth, 256) if rounds else 0.0
 
 
 def _perturbation(

@@ -10,6 +10,7 @@ from kiln.compiler.frontend.infer.shapes.registry import MICROSOFT, Shapes, shap
 from kiln.compiler.ir.dims import Dim, Shape, maximum
 
 
+@shape_rule("MoE QMoE", MICROSOFT)
 @shape_rule("Gelu FastGelu BiasGelu QuickGelu BiasSoftmax BiasAdd GroupNorm RotaryEmbedding Trilu", MICROSOFT)
 @shape_rule("QuantizeLinear DequantizeLinear QLinearSigmoid QLinearLeakyRelu QLinearSoftmax", MICROSOFT)
 @shape_rule("GatedAdd GatedRMSNorm", MICROSOFT)
