@@ -30,6 +30,10 @@ _FILLER = "A kiln is an oven that is hot enough to turn clay into pottery. "
 Rates = tuple[float, float]  # tokens a second in prefill and in decoding
 
 
+def _decoder(folder: Path) -> Any:
+    return json.loads((folder / CONFIG_FILE).read_bytes())["model"]["decoder"]
+
+
 class GenAI:
     def __init__(self, folder: Path, threads: int) -> None:
         import onnxruntime_genai
@@ -39,12 +43,16 @@ class GenAI:
         config.overlay(
             json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}})
         )
+        # GenAI cuts a window's cache to the longest text, and ORT then refuses it.
+        self._window = _decoder(folder).get("sliding_window", {}).get("window_size", 0)
         self._model = onnxruntime_genai.Model(config)
         self.tokenizer = onnxruntime_genai.Tokenizer(self._model)
 
     def _generator(self, length: int) -> Any:
         settings = self._library.GeneratorParams(self._model)
-        settings.set_search_options(do_sample=False, min_length=length + 1, max_length=length + 2)
+        settings.set_search_options(
+            do_sample=False, min_length=length + 1, max_length=max(length + 2, self._window)
+        )
         return self._library.Generator(self._model, settings)
 
     def rates(self, prompt: Sequence[int], new: int) -> Rates:
@@ -105,7 +113,7 @@ def _row(name: str, rates: Sequence[Rates], ours: Sequence[Rates]) -> dict[str, 
 
 def _step_bytes(original: Path, out: Path, length: int) -> int:
     """A step reads the weights, and the valid part of the float32 cache."""
-    decoder = json.loads((original / CONFIG_FILE).read_bytes())["model"]["decoder"]
+    decoder = _decoder(original)
     row = 2 * 4 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * decoder["head_size"]
     return int(sum(path.stat().st_size for path in out.glob("model.onnx*")) + row * length)
 
