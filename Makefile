@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-slow test-kernels test-gpu require-gpu conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-slow test-kernels test-gpu require-gpu conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-trees benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -77,6 +77,10 @@ benchmark-precision: $(VENV)/.extra-benchmark
 
 benchmark-decoders benchmark-shapes benchmark-scaling: benchmark-%: $(VENV)/.extra-benchmark
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+# Trains its models with LightGBM, XGBoost and scikit-learn. ARGS takes their names, --target and --pairs.
+benchmark-trees: $(VENV)/.extra-trees
+	$(BIN)/python -m benchmarks.trees $(ARGS)
 
 # ARGS must name the commit to compare with: --against COMMIT.
 benchmark-compile: $(VENV)/.extra-benchmark

@@ -20,6 +20,10 @@ _OTHER_LIMITS = {
     "Det": ["a fixed size, up to 8 rows"],
     "STFT": ["a real signal", "frames as in DFT"],
     "ai.onnx.ml.LinearClassifier": ["integer labels, with coefficients for each"],
+    "ai.onnx.ml.Imputer": ["a vector or a matrix"],
+    "ai.onnx.ml.TreeEnsemble": ["see [Tree ensembles](#tree-ensembles)"],
+    "ai.onnx.ml.TreeEnsembleClassifier": ["see [Tree ensembles](#tree-ensembles)"],
+    "ai.onnx.ml.TreeEnsembleRegressor": ["see [Tree ensembles](#tree-ensembles)"],
     "com.microsoft.DynamicQuantizeLSTM": ["constant weights"],
 }
 

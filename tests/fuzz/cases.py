@@ -166,5 +166,7 @@ def _declared(name, dtype, shape):
 def _model(graph, opset):
     imports = [helper.make_opsetid("", opset)]
     version = max(helper.find_min_ir_version_for(imports), 9)
-    imports += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in graph.node} if domain]
+    domains = dict.fromkeys((node.domain for node in graph.node if node.domain), 1)
+    domains |= {node.domain: 5 for node in graph.node if node.op_type == "TreeEnsemble"}
+    imports += [helper.make_opsetid(*each) for each in domains.items()]
     return helper.make_model(graph, opset_imports=imports, ir_version=version)

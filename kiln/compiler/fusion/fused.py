@@ -15,7 +15,7 @@ from kiln.compiler.ir.dims import Atom, Dim, Shape, Symbol
 from kiln.compiler.ir.expr import Expr, Load, Tensor
 from kiln.compiler.ir.padding import Padding
 from kiln.compiler.ir.program import axes_of, index_of
-from kiln.compiler.ir.stages import AttentionCore, Contraction, InOrder, Reduction, Stage, work
+from kiln.compiler.ir.stages import AttentionCore, Contraction, ForestWalk, InOrder, Reduction, Stage, work
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def fuse_group(group: StageGroup, private: Collection[Tensor]) -> Invocation:
 
 def _merge_axes(stage: Stage, fixed: int) -> Stage:
     """Merges neighbouring loops that walk memory as one, leaving the first `fixed` axes as they are."""
-    if isinstance(stage.core, Contraction | AttentionCore) or stage.unrolled:
+    if isinstance(stage.core, Contraction | AttentionCore | ForestWalk) or stage.unrolled:
         return stage
     if not stage.shape:
         stage = replace(stage, shape=(1,))

@@ -12,6 +12,7 @@ from kiln.compiler.fusion.attention.stages import attention_stages
 from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.contractions.block_matmul import block_matmul_stages
 from kiln.compiler.fusion.contractions.matmul import as_reduction, is_worth_tiling, matmul_stages
+from kiln.compiler.fusion.forests import forest_stage
 from kiln.compiler.fusion.passes import layout
 from kiln.compiler.fusion.passes.epilogues import fuse_epilogues
 from kiln.compiler.fusion.passes.final_reshapes import without_final_reshapes
@@ -31,6 +32,7 @@ from kiln.compiler.ir.program import (
     BlockMatMul,
     Compute,
     Conv,
+    ForestVotes,
     Loop,
     MatMul,
     Op,
@@ -167,7 +169,11 @@ class _Stager:
         return [*regions, Region(stages)]
 
     def stages(
-        self, op: Compute | MatMul | BlockMatMul | Conv | Attention, *, row_major: bool, in_loop: bool = False
+        self,
+        op: Compute | MatMul | BlockMatMul | Conv | Attention | ForestVotes,
+        *,
+        row_major: bool,
+        in_loop: bool = False,
     ) -> list[Stage]:
         buffers = self.buffers
         # Phases share a variant where that steers how their weights are packed, which on a GPU it does not.
@@ -186,6 +192,8 @@ class _Stager:
             )
         elif isinstance(op, BlockMatMul):
             made = block_matmul_stages(op, buffers, gathers=self.rules.gathers)
+        elif isinstance(op, ForestVotes):
+            made = [forest_stage(op, buffers)]
         else:
             buffers.place(op.output, layout.channels_last(op.output.rank))
             made = self.rules.conv_stages(op, buffers)
@@ -251,9 +259,9 @@ def _invariant_and_varying(
     return invariant, varying
 
 
-def _site(op: Compute | MatMul | BlockMatMul | Conv | Attention, tuning: Tuning) -> str:
+def _site(op: Compute | MatMul | BlockMatMul | Conv | Attention | ForestVotes, tuning: Tuning) -> str:
     """Ops with the same site are as fast as each other, whatever model they are in."""
-    if isinstance(op, Compute):
+    if isinstance(op, Compute | ForestVotes):
         return ""
     shapes = " ".join("x".join(str(tuning.expect(size)) for size in t.shape) for t in (*op.inputs, op.output))
     if isinstance(op, BlockMatMul):

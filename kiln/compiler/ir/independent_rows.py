@@ -17,6 +17,7 @@ from kiln.compiler.ir.program import (
     BlockMatMul,
     Compute,
     Conv,
+    ForestVotes,
     Loop,
     MatMul,
     Op,
@@ -151,6 +152,8 @@ def _reads(op: Op) -> tuple[Shape, list[Expr]]:
     # For each operand, how many of its last axes an element may read any part of.
     if isinstance(op, MatMul):
         summed = dict(zip(op.inputs, (1, 2, 1, 2), strict=False)) | {op.right: 2}
+    elif isinstance(op, ForestVotes):
+        summed = {op.examples: 1}
     elif isinstance(op, Conv):
         summed = {op.image: op.image.rank - 1} | {x: x.rank for x in op.inputs[1:]}
     else:

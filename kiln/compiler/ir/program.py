@@ -13,6 +13,7 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.block_weights import BlockWeights
 from kiln.compiler.ir.dims import Axis, Dim, Shape, Symbol
 from kiln.compiler.ir.expr import FLOATS, Expr, Tensor, const, index_value, loads, substitute
+from kiln.compiler.ir.forest import Forest
 
 Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -157,6 +158,20 @@ class Attention:
         return self.query, self.key, self.value, *dict.fromkeys(load.tensor for load in loads(self.score))
 
 
+@dataclass(frozen=True)
+class ForestVotes:
+    """[rows, targets]: the votes of the leaves that each row of `examples` reaches, reduced in tree order."""
+
+    output: Tensor
+    examples: Tensor
+    forest: Forest
+    reducer: Reducer
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return (self.examples,)
+
+
 class _FromHost(Symbol):
     def spell(self) -> str:
         return self.name  # unlike any size of a model, whose name is quoted
@@ -228,7 +243,7 @@ class Scatter:
         return tuple(tensor for tensor in dict.fromkeys(read) if tensor and tensor is not self.output)
 
 
-Op: TypeAlias = Compute | MatMul | BlockMatMul | Conv | Attention | Loop | Scatter
+Op: TypeAlias = Compute | MatMul | BlockMatMul | Conv | Attention | ForestVotes | Loop | Scatter
 
 
 def live_ops(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:

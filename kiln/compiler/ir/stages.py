@@ -11,9 +11,11 @@ from typing import ClassVar, Self
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape, Substitution
 from kiln.compiler.ir.expr import Expr, Load, Tensor
+from kiln.compiler.ir.forest import TreeField
 from kiln.compiler.ir.program import Reducer, axes_of
 
 WIDEST_WINDOW = 7
+WORK_OF_A_TREE = 64  # for one row: about eight steps of eight operations
 
 Rewriter = Callable[[Expr], Expr]
 
@@ -122,6 +124,37 @@ class AttentionCore:
 
 
 @dataclass(frozen=True)
+class ForestWalk:
+    """`ForestVotes`, in a stage of (rows, targets). `key` is in the row and the column of keys (r0).
+
+    The loads are of the origin of the forest's splits, and of the start of its other tables.
+    """
+
+    family: ClassVar[str] = "trees"
+
+    extents: Shape
+    key: Expr
+    splits: Load
+    trees: Load
+    votes: Load
+    width: int
+    reducer: Reducer
+
+    @property
+    def tree_count(self) -> int:
+        return dims.evaluate(self.trees.tensor.size, {}) // len(TreeField)
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.key, self.splits, self.trees, self.votes
+
+    def map(self, rewrite: Rewriter) -> Self:
+        key, splits, trees, votes = map(rewrite, self.exprs)
+        assert isinstance(splits, Load) and isinstance(trees, Load) and isinstance(votes, Load)
+        return replace(self, key=key, splits=splits, trees=trees, votes=votes)
+
+
+@dataclass(frozen=True)
 class Stage:
     """For each index (i0, i1, ...) of `shape` where no guard is negative: output[offset] = value."""
 
@@ -129,7 +162,7 @@ class Stage:
     shape: Shape
     offset: Dim
     value: Expr
-    core: Reduction | InOrder | Contraction | AttentionCore | None = None
+    core: Reduction | InOrder | Contraction | AttentionCore | ForestWalk | None = None
     guards: Shape = ()
     unrolled: int = 0  # how many axes before the last are written out, so that their values share work
     origins: tuple[str, ...] = field(default=(), repr=False, compare=False)
@@ -158,7 +191,7 @@ class Stage:
     @property
     def flops(self) -> Dim:
         """The operations of its sums."""
-        if isinstance(self.core, InOrder):
+        if isinstance(self.core, InOrder | ForestWalk):
             return 0
         if isinstance(self.core, AttentionCore):
             keys, depth = self.extents
@@ -229,6 +262,8 @@ def work(stages: Sequence[Stage]) -> Dim:
         elif isinstance(stage.core, AttentionCore):
             (keys, depth), softmax = stage.extents, operation_count(expr.call("exp", stage.core.score))
             each, total = keys, total + dims.product(stage.shape[:-1]) * keys * (depth + softmax)
+        elif isinstance(stage.core, ForestWalk):
+            each, total = 0, total + stage.shape[0] * stage.core.tree_count * WORK_OF_A_TREE
         total = total + dims.product(stage.shape) * (each + 4 + operation_count(stage.value) // shared)
     return total
 

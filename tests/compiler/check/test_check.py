@@ -136,7 +136,7 @@ def test_the_median_sample_is_the_usual_shape(tmp_path):
         ({"ids": [[1, 2]], "attention_mask": [[1, 1, 1]]}, "the original rejects"),
         ({"ids": [1], "attention_mask": [1]}, r"the shape \[1\]"),
         ({"ids": [[1.5]], "attention_mask": [[1]]}, "do not fit its type"),
-        ({"ids": np.array([[None]]), "attention_mask": [[1]]}, "not an .npz of plain arrays"),
+        ({"ids": np.array([[None]]), "attention_mask": [[1]]}, "as Python objects"),
         ({"ids": [[50]], "attention_mask": [[1]]}, "the original rejects"),
     ],
 )

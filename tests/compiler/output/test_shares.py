@@ -51,7 +51,7 @@ def test_a_tree_ensembles_work_is_unknown(tmp_path):
     proto = model(text)
     del proto.opset_import[:]
     proto.opset_import.extend([onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("ai.onnx.ml", 3)])
-    summary = explained(tmp_path, proto, {"x": normal(4, 2)}).summary
+    summary = explained(tmp_path, proto, {"x": normal(4, 2)}, blocklist_ops=["TreeEnsembleRegressor"]).summary
     assert not summary.compiled_share_known and summary.compiled_share <= summary.time_share
 
 

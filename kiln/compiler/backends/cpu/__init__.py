@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kiln.compiler.backends.cpu.attention.tiling import accepts_attention, attention_kernel
 from kiln.compiler.backends.cpu.conv.algorithms import conv_stages
+from kiln.compiler.backends.cpu.forests.tiling import forest_kernel
 from kiln.compiler.backends.cpu.kernel import cpu_kernel
 from kiln.compiler.backends.cpu.machine import machine_of
 from kiln.compiler.backends.cpu.matmul.block_panels import with_block_panels
@@ -22,7 +23,7 @@ from kiln.compiler.fusion.tuning import Tuning
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Shape
 from kiln.compiler.ir.program import Program
-from kiln.compiler.ir.stages import AttentionCore, Stage
+from kiln.compiler.ir.stages import AttentionCore, ForestWalk, Stage
 
 # Measured on attention as a row group: with more keys and values than this, separate kernels are as fast.
 MOST_STREAMED_BYTES = 2 << 20
@@ -44,6 +45,8 @@ def schedule_program(program: Program, tuning: Tuning) -> Schedule:
         call = fuse_group(group, private)
         if isinstance(group.stages[0].core, AttentionCore):
             return replace(call, kernel=attention_kernel(call.kernel, tuning.at(call.site)))
+        if isinstance(group.stages[0].core, ForestWalk):
+            return replace(call, kernel=forest_kernel(call.kernel, tuning))
         return replace(call, kernel=cpu_kernel(call.kernel, group.rows, tuning.at(call.site)))
 
     return schedule_groups(staged, groups, call_of)

@@ -14,6 +14,8 @@ from kiln.compiler.backends.cpu.attention.online_softmax import write_attention
 from kiln.compiler.backends.cpu.attention.row_attention import write_row_attention
 from kiln.compiler.backends.cpu.attention.tiling import AttentionKernel, RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.forests.tiling import ForestKernel
+from kiln.compiler.backends.cpu.forests.walking import ForestWriter
 from kiln.compiler.backends.cpu.instructions import with_definition
 from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import write_loops
@@ -46,6 +48,8 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
         write_attention(code, kernel, outer, nth_block(row_block, split.block_tiles, split.tiles), addresses)
     elif isinstance(kernel, RowAttentionKernel):
         write_row_attention(code, kernel, outer, Span(row_block, 1), addresses[0])
+    elif isinstance(kernel, ForestKernel):
+        ForestWriter(code, kernel, row_block, addresses).write()
     else:
         _write_stages(code, kernel, outer, row_block, panel_block, addresses)
     code.save_faults(scratch)

@@ -12,6 +12,7 @@ from functools import partial
 
 from kiln.compiler.backends.cuda.architecture import WARP
 from kiln.compiler.backends.cuda.emitter import DeviceEmitter
+from kiln.compiler.backends.cuda.forests import walk_forest
 from kiln.compiler.backends.cuda.vectors import lanes_along, lanes_for
 from kiln.compiler.backends.tir.emitter import lanes_from
 from kiln.compiler.backends.tir.results import (
@@ -28,7 +29,7 @@ from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis, Dim, Shape
 from kiln.compiler.ir.expr import Expr, Load, Tensor
 from kiln.compiler.ir.program import axes_of, index_of
-from kiln.compiler.ir.stages import InOrder, Reduction, Stage
+from kiln.compiler.ir.stages import ForestWalk, InOrder, Reduction, Stage
 
 # With no more results than this in a row, the lanes share each reduction instead of the results.
 MOST_SHARED_REDUCTIONS = WARP // 4
@@ -156,6 +157,8 @@ def _result(code: DeviceEmitter, stage: Stage, lanes: int, point: Point) -> None
     if isinstance(core, InOrder):
         with each_step(code, stage, point) as step:
             return finish(code, stage, step, None, lanes)
+    if isinstance(core, ForestWalk):
+        return finish(code, stage, point, walk_forest(code, stage, core, point), 1)
     total = reduce_each_lane(code, core, [point], lanes)[0] if isinstance(core, Reduction) else None
     finish(code, stage, point, total, lanes)
 

@@ -10,7 +10,7 @@ from kiln.compiler.backends.cuda.instructions import CHUNK_BYTES
 from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Axis
 from kiln.compiler.ir.expr import Load
-from kiln.compiler.ir.stages import InOrder, Reduction, Stage
+from kiln.compiler.ir.stages import ForestWalk, InOrder, Reduction, Stage
 
 # Each lane is code of its own, so bytes go eight at a time.
 MOST_LANES = 8
@@ -18,6 +18,8 @@ MOST_LANES = 8
 
 def lanes_along(stage: Stage, axis: Axis) -> int:
     """Along an axis of the stage's results."""
+    if isinstance(stage.core, ForestWalk):
+        return 1
     if isinstance(stage.core, InOrder) and not stage.core.is_uniform_along(axis):
         return 1
     loads = stage.loads if isinstance(stage.core, Reduction) else expr.loads(stage.value)

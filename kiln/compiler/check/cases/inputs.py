@@ -4,7 +4,7 @@ Ids stay within their table, masks end in zeros, lengths match the sequence, and
 into a divisor is positive. If the original rejects those, plainer styles follow.
 
 The hard styles hold what a random draw never meets: ties and equal operands, constant and masked rows, or a
-region of zeros.
+region of zeros. Where a model has trees or encoders, their thresholds and categories guide the draws.
 """
 
 import math
@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from kiln.compiler.check.cases.features import find_landmarks, with_landmarks
 from kiln.compiler.check.cases.padding import HOLES, LEFT_PADDING
 from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph, Node, Sizes, Value
@@ -25,11 +26,12 @@ from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim
 
 Feeds: TypeAlias = Mapping[str, Any]
-Style: TypeAlias = Literal["natural", "gentle", "zeros", "ties", "constant", "silence"]
+Style: TypeAlias = Literal["natural", "gentle", "zeros", "ties", "constant", "silence", "thresholds"]
 STYLES: tuple[Style, ...] = ("natural", "gentle", "zeros")
 HARD_STYLES: tuple[Style, ...] = ("ties", "constant", "silence")
-# These two have queries that see no key, whose results rounding may decide.
-HARD_LABELS = (*HARD_STYLES, LEFT_PADDING, HOLES)
+THRESHOLDS: Style = "thresholds"  # for a model with trees
+# The last two have queries that see no key, whose results rounding may decide.
+HARD_LABELS = (*HARD_STYLES, THRESHOLDS, LEFT_PADDING, HOLES)
 
 _PASSES_VALUES_ON = frozenset({
     "Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split",
@@ -82,6 +84,7 @@ class InputGenerator:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._uses = _find_uses(graph)
+        self._landmarks = find_landmarks(graph)
         self._decoder = find_decoder(graph)
         self._declared = {value.name: value for value in graph.source.graph.inputs}
 
@@ -90,7 +93,7 @@ class InputGenerator:
         sizes = {**self._graph.usual, **sizes}
         shapes = {value: shape_at(value, sizes) for value in self._uses}
         sequence = min((shape[1] for shape in shapes.values() if len(shape) > 1), default=1)
-        has_real_lengths = style == "natural" or style in HARD_STYLES
+        has_real_lengths = style in ("natural", THRESHOLDS) or style in HARD_STYLES
         feeds: dict[str, Any] = {}
         for value, use in self._uses.items():
             if style == "ties":  # Inputs of one shape and use get the same values.
@@ -105,6 +108,11 @@ class InputGenerator:
             else:
                 limit = min((dims.evaluate(size, sizes) for size in use.tables), default=None)
                 feeds[value.name] = _array(shapes[value], value.dtype, use, limit, style, random)
+                marks, is_edgy = self._landmarks.get(value), style == THRESHOLDS
+                if marks and limit is None and (style == "natural" or is_edgy or value.dtype == "string"):
+                    feeds[value.name] = with_landmarks(
+                        feeds[value.name], marks, random, at_thresholds=is_edgy
+                    )
         if decoder := self._decoder:
             return decoder.with_lengths(feeds, sizes, decoder.padded_lengths(sizes, decoder.longest(sizes)))
         return feeds

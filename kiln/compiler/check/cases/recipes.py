@@ -11,6 +11,7 @@ from kiln.compiler.check.cases.inputs import (
     HARD_LABELS,
     HARD_STYLES,
     STYLES,
+    THRESHOLDS,
     Case,
     InPlace,
     InputGenerator,
@@ -30,6 +31,7 @@ from kiln.compiler.check.cases.windows import WINDOW_LABELS, window_sizes
 from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.analysis.sizes import profile_sizes
 from kiln.compiler.frontend.graph.model import Graph, Sizes, by_name
+from kiln.compiler.frontend.graph.trees import is_ensemble
 from kiln.compiler.frontend.load.samples import Sample
 from kiln.compiler.frontend.partition.work import shape_at
 from kiln.compiler.ir import dims
@@ -66,6 +68,8 @@ def recipes(graph: Graph, options: Options, samples: Sequence[Sample]) -> dict[s
     if graph.padding:
         made[PADDED] = Recipe(next(iter(distinct.values())), STYLES, 0)
         made |= {label: Recipe(modest, STYLES, 1) for label in (LEFT_PADDING, HOLES)}
+    if any(map(is_ensemble, graph.nodes)):  # More rows meet more thresholds.
+        made[THRESHOLDS] = Recipe([*distinct.get("largest", ()), *modest], [THRESHOLDS], 0)
     return made | {str(style): Recipe(modest, [style], 0) for style in HARD_STYLES}
 
 

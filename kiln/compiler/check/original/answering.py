@@ -51,7 +51,7 @@ def run_reference(
     # Only the loaded graph has the artifact's types at its edges, and its zeros.
     if options.low_precision_io or (graph.padding and graph.padding.zeroes_outputs):
         model = variants.save_in(original.directory, variants.load(original.directory))
-    runner = Runner(model, threads, reopens=original.reopens, pinned=graph.constants)
+    runner = Runner(model, original.answering_threads, reopens=original.reopens, pinned=graph.constants)
     generated = affordable_recipes(graph, model, recipes(graph, options, samples)) if generates else {}
     decoder = find_decoder(graph) if generates else None
     results = _results(graph, runner, candidates(graph, generated, samples), decoder)

@@ -41,6 +41,11 @@ SUMS = KnownDifference(
     "Their order differs, and their products are not rounded first. Among integers, that shows in int64 "
     "sums past 2^53, in an Einsum that overflows, and as one step where QLinearSoftmax is all but on a tie.",
 )
+TIED_CLASSES = KnownDifference(
+    "Tied classes in a tree ensemble",
+    "Kiln adds up the trees in order, as ORT does on one thread. On more, ORT's rounding may pick the other "
+    "class.",
+)
 OUT_OF_RANGE = KnownDifference(
     "Overflow and underflow on the way",
     "The order of a sum decides it, for float32 values above 1e17 or below 1e-17, or in a long ReduceProd.",

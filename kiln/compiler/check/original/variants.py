@@ -14,6 +14,7 @@ from kiln.compiler.check.original.draws import draws_at_random, make_repeatable
 from kiln.compiler.check.original.runner import Runner
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, outer_names_read
+from kiln.compiler.frontend.graph.trees import is_ensemble
 from kiln.compiler.frontend.ort.sessions import saturates_bytes
 from kiln.compiler.frontend.partition import unchanged, write_model
 from kiln.compiler.frontend.partition.fallback import expose_partitions
@@ -111,6 +112,11 @@ class Original:
         return draws_at_random(self.graph)
 
     @property
+    def answering_threads(self) -> int:
+        """On more than one, ORT adds up trees in another order, which breaks ties between classes."""
+        return 1 if any(map(is_ensemble, self.graph.nodes)) else self.threads
+
+    @property
     def directory(self) -> Path:
         """Holds the graph as a model of its own. Many compiles never ask, so it is written on demand."""
         if not self.destination.exists():  # By rename, as the process that is first to ask may die halfway.
@@ -125,7 +131,8 @@ class Original:
     def runner(self, model: onnx.ModelProto, *, optimize: bool = False) -> Runner:
         """For a model that derives from the original."""
         optimize = optimize or _needs_optimiser(model)
-        return Runner(save_in(self.directory, model), self.threads, optimize=optimize, reopens=self.reopens)
+        path = save_in(self.directory, model)
+        return Runner(path, self.answering_threads, optimize=optimize, reopens=self.reopens)
 
     def runner_of(self, names: Iterable[str]) -> Runner:
         """Computes these tensors from the inputs of the model, and of the loops around them."""

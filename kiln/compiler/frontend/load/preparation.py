@@ -20,6 +20,7 @@ from kiln.compiler.frontend.graph.model import (
     Value,
     at_any_depth,
 )
+from kiln.compiler.frontend.graph.trees import is_ensemble
 from kiln.compiler.frontend.infer.inference import Inference
 from kiln.compiler.frontend.load.flattening import decided_branches, flatten, inline_branches
 from kiln.compiler.frontend.load.input_shapes import bind_inputs, describe_inputs
@@ -27,6 +28,7 @@ from kiln.compiler.frontend.load.interface import declare_shapes, pin_inputs, wi
 from kiln.compiler.frontend.load.namesakes import Shapes, can_be_equal, joined, separated, unrelated
 from kiln.compiler.frontend.load.padded_outputs import with_zeros_at_padding
 from kiln.compiler.frontend.load.reading import read_model
+from kiln.compiler.frontend.load.string_labels import with_labels_apart
 from kiln.compiler.frontend.load.usual import Equality, usual_sizes
 from kiln.compiler.ir.dims import LARGEST_SIZE, Symbol, as_atom, evaluate, product, symbols, with_leaders
 from kiln.spec.hints import ShapeHints
@@ -52,7 +54,7 @@ def load_graph(
     source, inherited = read_model(model), lineage.parent.padding if lineage else None
     uploaded = tuple(UploadedNode(node.name or "", node.op_type) for node in source.graph)
     constants = lineage.parent.constants if lineage else pin_inputs(source.graph, options.constants)
-    origins = flatten(source, options.outputs)
+    origins = with_labels_apart(source, flatten(source, options.outputs))
     if zeroed:
         origins = with_zeros_at_padding(source, origins, zeroed)
     if options.low_precision_io:
@@ -111,7 +113,7 @@ def load_graph(
     preferred = _default_sizes(fed, tied.values) | dict(bound.preferred)
     likely = [pair for pair in _first_body_equalities(nodes) if given.issuperset(symbols(pair))]
     leaders = {s: at for s, at in (inference.symbols | tied.symbols).items() if not s.namesake}
-    usual = usual_sizes(leaders, preferred, (*equalities, *likely))
+    usual = usual_sizes(leaders, preferred, (*equalities, *likely), has_trees=any(map(is_ensemble, nodes)))
     # Only sizes that the model or the caller chose can be past the limit; a guess of Kiln's cannot.
     _check_tensor_sizes(tied.values.values(), {s: preferred.get(s, max(s.low, 1)) for s in given})
     declare_shapes(source.graph, inference.values, bound.named, given, keep_edges=falls_back)

@@ -70,11 +70,8 @@ def _load(title: str, path: Path) -> dict[str, np.ndarray]:
                 raise LimitExceededError(
                     f"{title} holds over {MAX_SAMPLE_BYTES >> 30} GiB. Send a smaller one."
                 )
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-                for name in archive.namelist()
-            }
-    except LimitExceededError:
+            return {name.removesuffix(".npy"): _read(title, archive, name) for name in archive.namelist()}
+    except (InvalidSamplesError, LimitExceededError):
         raise
     except Exception as error:  # A damaged header can surface as almost any error of Python's own parser.
         kind = (
@@ -86,6 +83,19 @@ def _load(title: str, path: Path) -> dict[str, np.ndarray]:
         raise InvalidSamplesError(
             f"{title} is not an .npz of plain arrays ({cause}). {_HOW_TO_SAVE}"
         ) from None
+
+
+def _read(title: str, archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(archive.open(name), allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+    raise InvalidSamplesError(
+        f"{title} holds {quote(name.removesuffix('.npy'))} as Python objects, which are unsafe to load. "
+        "Convert it before you save it: strings with array.astype(str), or with frame.to_numpy(dtype=str) "
+        "from pandas, and numbers with array.astype(float)."
+    )
 
 
 def _bind_sizes(title: str, value: Value, shape: tuple[int, ...], sizes: dict[Symbol, int]) -> None:

@@ -15,18 +15,25 @@ _SEQUENCE = 128
 _IMAGE_SIDE = 224
 _SMALL = 16  # For volumes and wide features, where several sizes multiply.
 _COLOURS = 3
+# One row that is timed over and over teaches the processor its every branch, which no real load does.
+_ROWS_FOR_TREES = 256
 _SEQUENCE_NAME = re.compile(r"seq|len|time|frame|token|past", re.IGNORECASE)
 _LARGEST_SEARCHED = 1024
 _MOST_SEARCHES = 32
 
 
 def usual_sizes(
-    sources: Mapping[Symbol, SymbolSource], given: Mapping[Symbol, int], equalities: Sequence[Equality]
+    sources: Mapping[Symbol, SymbolSource],
+    given: Mapping[Symbol, int],
+    equalities: Sequence[Equality],
+    *,
+    has_trees: bool = False,
 ) -> dict[Symbol, int]:
     """Start from what such an axis usually is, then move to sizes that the model's operators accept."""
     settled = _demanded(equalities) | dict(given)
+    batch = _ROWS_FOR_TREES if has_trees else 1
     sizes = {
-        symbol: symbol.nearest(_guess(symbol, source, settled)) for symbol, source in sources.items()
+        symbol: symbol.nearest(_guess(symbol, source, settled, batch)) for symbol, source in sources.items()
     } | settled
     return _fitted(sizes, equalities, set(sizes) - set(settled), nearest=False)
 
@@ -62,18 +69,18 @@ def _demanded(equalities: Iterable[Equality]) -> dict[Symbol, int]:
     return demanded
 
 
-def _guess(symbol: Symbol, source: SymbolSource, settled: Mapping[Symbol, int]) -> int:
+def _guess(symbol: Symbol, source: SymbolSource, settled: Mapping[Symbol, int], batch: int) -> int:
     value, axis = source.value, source.axis
     shape = [substitute(dim, dict(settled.items())) for dim in value.shape or ()]
     if value.producer is not None:
         open_axes = sum(not isinstance(dim, int) for dim in shape)
         return _SEQUENCE if open_axes <= 2 else _SMALL
     if "batch" in symbol.name.lower():
-        return 1
+        return batch
     if _SEQUENCE_NAME.search(symbol.name):
         return _SEQUENCE
     if axis == 0:
-        return 1
+        return batch
     if len(shape) < 4:
         return _SEQUENCE
     channels_last = shape[-1] in (1, 3, 4)

@@ -22,7 +22,6 @@ NUMBERS = FLOATS + INTEGERS
 ANY_VALUE = None
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
-_TREES = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,6 @@ def all_rules() -> list[Rule]:
 
 def rule_for(node: Node) -> Rule:
     candidates = _rules.get((node.domain, node.op_type))
-    if node.domain == ML and node.op_type in _TREES:
-        raise Unsupported(
-            "there is nothing to gain: a tree ensemble only branches, and has no arithmetic to fuse"
-        )
     if not candidates:
         raise Unsupported(f"there is no rule for {'.'.join(filter(None, (node.domain, node.op_type)))}")
     for candidate in candidates:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
+from kiln.compiler.frontend.graph.trees import is_ensemble, tree_count
 from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Symbol
@@ -22,6 +23,7 @@ _OPAQUE_OPS = frozenset({
     "Attention", "DeformConv", "If", "Loop", "SVMClassifier", "SVMRegressor", "Scan", "SequenceMap",
     "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor",
 })  # fmt: skip
+_USUAL_TREE_DEPTH = 6
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
@@ -47,7 +49,7 @@ def has_byte_products(graph: Graph) -> bool:
 
 
 def has_known_work(node: Node) -> bool:
-    """Whether `arithmetic` is about right. If not, it is a lower bound."""
+    """Whether `arithmetic` is about right. If not, it is a guess or a lower bound."""
     if is_folded(node):
         return True
     if any(value.dtype and value.shape is None for value in (*reads(node), *writes(node))):
@@ -74,6 +76,8 @@ def arithmetic(node: Node, sizes: Mapping[Symbol, int]) -> int:
         return math.prod(operand(0)) * math.prod(operand(1)[1:])
     if node.op_type in ("GRU", "LSTM", "RNN"):
         return math.prod(operand(0)[:2]) * (math.prod(operand(1)) + math.prod(operand(2)))
+    if is_ensemble(node):
+        return math.prod(operand(0)[:-1]) * tree_count(node) * _USUAL_TREE_DEPTH
     if node.op_type == "Einsum":
         terms = node.attributes["equation"].replace(" ", "").partition("->")[0].split(",")
         extents: dict[str, int] = {}

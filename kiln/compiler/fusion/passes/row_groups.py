@@ -2,7 +2,7 @@
 
 Stages share a kernel when their leading axes agree and each reads only the same row of the others.
 That one rule fuses softmax and every spelling of normalisation, with the matmuls around them.
-Attention is a kernel of its own.
+Attention is a kernel of its own, and so is a forest.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from kiln.compiler.ir import dims, expr
 from kiln.compiler.ir.dims import Dim, Shape
 from kiln.compiler.ir.expr import Tensor
 from kiln.compiler.ir.program import axes_of, index_of
-from kiln.compiler.ir.stages import AttentionCore, Contraction, Stage
+from kiln.compiler.ir.stages import AttentionCore, Contraction, ForestWalk, Stage
 
 MOST_STAGES_IN_A_KERNEL = 10
 
@@ -79,7 +79,7 @@ def _shared_rows(group: StageGroup, stage: Stage, tuning: Tuning, pays: Pays) ->
 
 
 def _has_rows(stage: Stage, rows: Shape) -> bool:
-    if isinstance(stage.core, AttentionCore):
+    if isinstance(stage.core, AttentionCore | ForestWalk):
         return False
     if isinstance(stage.core, Contraction) and stage.core.row_axis != len(rows) - 1:
         return False

@@ -4,7 +4,6 @@ import onnx
 import pytest
 
 from kiln.compiler.frontend.load import load_graph
-from kiln.compiler.frontend.lower import refusal
 from kiln.spec.options import Options
 from tests.support import model
 from tests.support.graphs import cases
@@ -43,7 +42,7 @@ def test_a_reshape_to_a_product_with_a_negative_term(tmp_path):
     assert all(source.value.producer is None for source in graph.symbols.values())
 
 
-def test_a_tree_ensemble_has_a_shape_and_nothing_to_gain(tmp_path):
+def test_a_tree_ensemble_has_a_shape(tmp_path):
     text = """g (float[n, 2] x) => (float[] y) {
         y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_modes=["LEAF"], nodes_nodeids=[0],
             nodes_treeids=[0], nodes_featureids=[0], nodes_values=[0.0], nodes_truenodeids=[0],
@@ -52,4 +51,3 @@ def test_a_tree_ensemble_has_a_shape_and_nothing_to_gain(tmp_path):
     }"""
     graph = load(model(text), tmp_path)
     assert graph.outputs[0].shape == (graph.inputs[0].shape[0], 1)
-    assert "nothing to gain" in refusal(graph, graph.nodes[0])

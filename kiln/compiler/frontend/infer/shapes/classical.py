@@ -42,3 +42,8 @@ def _array_feature_extractor(op: NodeView) -> Shapes:
 @shape_rule("TfIdfVectorizer")
 def _tf_idf(op: NodeView) -> Shapes:
     return [(*op.shape()[:-1], max(op.attribute("ngram_indexes")) + 1)]
+
+
+@shape_rule("OneHotEncoder", ML)
+def _one_hot_encoder(op: NodeView) -> Shapes:
+    return [(*op.shape(), len(op.attribute("cats_int64s") or op.attribute("cats_strings", ())))]
