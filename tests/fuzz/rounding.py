@@ -14,7 +14,8 @@ _APPROXIMATE = ops(
 # ORT's result is within a few units in the last place of 1.
 _NEAR_ONE = ops(
     """AffineGrid CausalConvWithState Celu Elu Erf GRU HardSigmoid LSTM LogSoftmax RNN ReduceLogSumExp Selu
-    Sigmoid SoftmaxCrossEntropyLoss Softplus Tanh ai.onnx.ml.LinearClassifier""",
+    Sigmoid SoftmaxCrossEntropyLoss Softplus Tanh ai.onnx.ml.LinearClassifier
+    ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleClassifier ai.onnx.ml.TreeEnsembleRegressor""",
     microsoft="DynamicQuantizeLSTM FusedConv",
 )
 # They multiply their input by such a result.

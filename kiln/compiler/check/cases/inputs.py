@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from kiln.compiler.check.cases.features import find_landmarks, with_landmarks
+from kiln.compiler.check.cases.features import Landmarks, find_landmarks, with_landmarks
 from kiln.compiler.check.cases.padding import HOLES, LEFT_PADDING
 from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph, Node, Sizes, Value
@@ -108,14 +108,19 @@ class InputGenerator:
             else:
                 limit = min((dims.evaluate(size, sizes) for size in use.tables), default=None)
                 feeds[value.name] = _array(shapes[value], value.dtype, use, limit, style, random)
-                marks, is_edgy = self._landmarks.get(value), style == THRESHOLDS
-                if marks and limit is None and (style == "natural" or is_edgy or value.dtype == "string"):
-                    feeds[value.name] = with_landmarks(
-                        feeds[value.name], marks, random, at_thresholds=is_edgy
-                    )
+                if limit is None and value in self._landmarks:
+                    feeds[value.name] = _guided(feeds[value.name], self._landmarks[value], style, random)
         if decoder := self._decoder:
             return decoder.with_lengths(feeds, sizes, decoder.padded_lengths(sizes, decoder.longest(sizes)))
         return feeds
+
+
+def _guided(
+    array: np.ndarray, marks: list[Landmarks], style: Style, random: np.random.Generator
+) -> np.ndarray:
+    """Every style keeps to the categories, as an encoder may refuse any other value."""
+    marks = [each for each in marks if each.are_categories or style in ("natural", THRESHOLDS)]
+    return with_landmarks(array, marks, random, at_thresholds=style == THRESHOLDS)
 
 
 def _array(
