@@ -94,9 +94,10 @@ def _write_stages(
 def _target(kernel: Kernel) -> tvm.target.Target:
     machine = kernel.machine
     extensions = [f"+{name}" for name in machine.extensions]
-    return tvm.target.Target(
-        {"kind": "llvm", "mtriple": machine.target.triple, "mcpu": machine.cpu, "mattr": extensions}
-    )
+    settings = {"kind": "llvm", "mtriple": machine.target.triple, "mcpu": machine.cpu, "mattr": extensions}
+    if isinstance(kernel, ForestKernel):  # LLVM would join its scalar walks into gathers, at half the speed.
+        settings["cl-opt"] = ["-slp-threshold:int=1000000"]
+    return tvm.target.Target(settings)
 
 
 def write_object(kernel: Kernel, name: str, path: Path) -> None:

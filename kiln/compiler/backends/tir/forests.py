@@ -37,16 +37,18 @@ class ForestTables:
     def leaves_from(self, starts: Sequence[Tir], key_in: Callable[[int, Tir], Tir]) -> list[Tir]:
         """Takes these walks in step until all are at leaves. `key_in` is of a walk and a column."""
         code = self.code
-        links = [code.local("int64") for _ in starts]
+        signs, links = code.local("int64"), [code.local("int64") for _ in starts]
         for link, start in zip(links, starts, strict=True):
             code.set(link, wide(start))
 
         def step_each() -> None:
             for walk, link in enumerate(links):
                 code.set(link, wide(self._step(code.get(link), partial(key_in, walk))))
+            code.set(signs, reduce(tirx.BitwiseAnd, map(code.get, links)))
 
-        signs = reduce(tirx.BitwiseAnd, (tirx.BufferLoad(link, [int64(0)]) for link in links))
-        code.emit(tirx.While(tirx.GE(signs, int64(0)), code.block(step_each)))
+        # The test follows the step. Were it first, LLVM would keep each link's address, and spill.
+        code.set(signs, int64(0))
+        code.emit(tirx.While(tirx.GE(tirx.BufferLoad(signs, [int64(0)]), int64(0)), code.block(step_each)))
         return [code.get(link) for link in links]
 
     def _step(self, link: Tir, key_in: Callable[[Tir], Tir]) -> Tir:
