@@ -27,12 +27,13 @@ class SplitField(enum.IntEnum):
 
 
 class TreeField(enum.IntEnum):
-    """A tree has COUNT splits of its own from the link FIRST on, level by level. It votes from TARGET on."""
+    """A tree has COUNT splits of its own from the link FIRST on, in DEPTH levels. It votes from TARGET on."""
 
     ROOT = 0
     FIRST = 1
     COUNT = 2
-    TARGET = 3
+    DEPTH = 3
+    TARGET = 4
 
 
 @dataclass(frozen=True)

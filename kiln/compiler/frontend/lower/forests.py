@@ -22,7 +22,7 @@ def packed_forest(ensemble: Ensemble, reducer: Reducer) -> Forest:
         raise Unsupported(f"its leaves times its targets are over {MOST_VOTES:,}")
     votes, vote_of_leaf = _distinct_votes(ensemble, width, reducer)
     splits = comparisons(ensemble, vote_of_leaf)
-    order, counts = _in_tree_order(splits.links, ensemble.roots)
+    order, counts, depths = _in_tree_order(splits.links, ensemble.roots)
     position = np.zeros(len(splits.links), np.int64)
     position[order] = np.arange(len(order))
     # A leaf's link is negative, and so counts from the end.
@@ -35,7 +35,7 @@ def packed_forest(ensemble: Ensemble, reducer: Reducer) -> Forest:
     leaves[:, SplitField.BELOW :] = np.arange(-leaves.size, 0, len(SplitField))[:, None]
     kinds = kinds if kinds.size else np.zeros(1, np.int64)  # Even a leaf reads a key.
     firsts = (np.cumsum(counts) - counts) * len(SplitField)
-    trees = np.column_stack([packed_link[ensemble.roots], firsts, counts, targets * (width == 1)])
+    trees = np.column_stack([packed_link[ensemble.roots], firsts, counts, depths, targets * (width == 1)])
     return Forest(
         splits=constant(np.concatenate([leaves, table]).astype(dtype).ravel()),
         origin=leaves.size,
@@ -70,9 +70,12 @@ def _distinct_votes(ensemble: Ensemble, width: int, reducer: Reducer) -> tuple[n
     return table[first], which
 
 
-def _in_tree_order(links: np.ndarray, roots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The splits that a root leads to, and how many each tree has."""
+def _in_tree_order(links: np.ndarray, roots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The splits that a root leads to, and how many of them and of their levels each tree has."""
     owners = owners_of(links, roots)
-    order = np.concatenate([np.zeros(0, np.int64), *levels_of(links)])
-    order = order[owners[order] >= 0]
-    return order[np.argsort(owners[order], kind="stable")], np.bincount(owners[order], minlength=len(roots))
+    levels, depths = [level[owners[level] >= 0] for level in levels_of(links)], np.zeros_like(roots)
+    for level in levels:
+        depths[owners[level]] += 1
+    order = np.concatenate([np.zeros(0, np.int64), *levels])
+    counts = np.bincount(owners[order], minlength=len(roots))
+    return order[np.argsort(owners[order], kind="stable")], counts, depths

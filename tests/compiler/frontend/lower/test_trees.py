@@ -54,8 +54,8 @@ def in_turn(count):
 
 def every_path(dtype="float32"):
     """Trees to sweep whole and in part, more than walk in step, and rows on both sides of a panel."""
-    trees = forest(always(0), (*range(12), 500), thresholds=(*THRESHOLDS, np.nan))
-    votes = forest(always(0, 1, 2), (7, 450), modes=MODES[:4])
+    trees = forest(always(0), (*range(12), 900), thresholds=(*THRESHOLDS, np.nan))
+    votes = forest(always(0, 1, 2), (7, 900), modes=MODES[:4])
     nodes = [by_id(each, "target", dtype) | {"n_targets": n} for each, n in ((trees, 1), (votes, 3))]
     return ensembles(REGRESSOR, nodes, FEATURES, dtype), [
         edge_rows(n, FEATURES, dtype) for n in (331, 1, 9, 64)

@@ -28,9 +28,12 @@ from kiln.compiler.ir.dims import Dim
 from kiln.compiler.ir.forest import SplitField, TreeField
 from kiln.compiler.ir.program import axes_of, neutral
 
-# A sweep takes about a cycle for each split and vector, and a walk about three for each step of a row. So for
-# each lane: the splits of the largest tree that is swept whole, and those swept at the top of any other.
-MOST_SWEPT, SWEPT_AT_THE_TOP = 24, 4
+# Measured on a Zen 5: one step of a row's walk costs as much as sweeping a vector past this many splits.
+SPLITS_FOR_A_STEP = 3
+# Few rows go further down, however deep the tree.
+MOST_LIKELY_STEPS = 16
+# For each lane, the splits that are swept at the top of a large tree. Each further level costs twice as much.
+SWEPT_AT_THE_TOP = 4
 # Fewer rows leave too much of a panel empty.
 FEWEST_ROWS_TO_SWEEP = 10
 # Their links fit x86's registers. The number of rows divides a panel.
@@ -121,15 +124,11 @@ class ForestWriter:
     def _sweep(self, tree: Dim, panel: Dim) -> list[Tir]:
         """Stores and returns the links at which the panel's rows then stand."""
         code, tables, lanes = self.code, self.tables, self.kernel.lanes
-        root, first, count = (
-            tables.of_tree(tree, f) for f in (TreeField.ROOT, TreeField.FIRST, TreeField.COUNT)
-        )
-        is_small = tirx.LE(wide(count), int64(MOST_SWEPT * lanes))
-        swept = code.bind(tirx.Select(is_small, wide(count), int64(SWEPT_AT_THE_TOP * lanes - 1)))
+        root, first = (tables.of_tree(tree, field) for field in (TreeField.ROOT, TreeField.FIRST))
         vectors = {row: code.local(vector_type(self.dtype, lanes)) for row in range(0, self.height, lanes)}
         for links in vectors.values():
             code.set(links, splat(root, lanes))
-        with code.loop(code.index(swept, MOST_SWEPT * lanes + 1)) as nth:
+        with code.loop(self._swept_count(tree)) as nth:
             split = code.bind(wide(first) + code.integer(nth * len(SplitField)))
             column, *fields = (tables.of_split(split, field) for field in SplitField)
             here, bound, below, above = (
@@ -144,6 +143,16 @@ class ForestWriter:
             at = run(code.integer(panel * self.height + row), lanes)
             code.emit(tirx.BufferStore(self.links, code.get(links), at))
         return [code.get(links) for links in vectors.values()]
+
+    def _swept_count(self, tree: Dim) -> Dim:
+        """All of a tree's splits, unless walking below its top costs less."""
+        code, lanes, most = self.code, self.kernel.lanes, self.core.splits.tensor.size
+        count, depth = (wide(self.tables.of_tree(tree, each)) for each in (TreeField.COUNT, TreeField.DEPTH))
+        top = SWEPT_AT_THE_TOP * lanes - 1
+        # One more step stands for starting and ending the walks.
+        steps = tirx.Min(depth - int64(top.bit_length() - 1), int64(MOST_LIKELY_STEPS))
+        limit = int64(top) + tirx.Max(steps, int64(0)) * int64(SPLITS_FOR_A_STEP * lanes)
+        return code.index(code.bind(tirx.Select(tirx.LE(count, limit), count, int64(top))), most)
 
     def _key(self, row: Dim, column: Dim, lanes: int) -> Tir:
         place = {self.stage.axes[0]: self.rows.start + row, axes_of(self.core.extents, "r")[0]: column}

@@ -168,7 +168,8 @@ def _votes(b: ProgramBuilder, x: Tensor, ensemble: Ensemble, reducer: Reducer) -
 def _has_votes(b: ProgramBuilder, x: Tensor, ensemble: Ensemble) -> Tensor:
     """Whether a row's leaves vote for a target at all. Where the trees do not show it, a second walk does."""
     votes, targets = ensemble.votes, ensemble.target_count
-    voters = np.bincount(np.unique(votes.leaves * targets + votes.targets) % targets, minlength=targets)
+    pairs = np.sort(votes.leaves * targets + votes.targets)
+    voters = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % targets, minlength=targets)
     always = (voters == ensemble.leaf_count) | np.isin(np.arange(targets), sole_targets(ensemble))
     if np.all(always | (voters == 0)):
         return constant(always[None])
