@@ -102,6 +102,13 @@ def test_on_a_gpu(tmp_path, cuda_device, dtype):
     cuda_device(lambda _: assert_compiles(classifier, tmp_path, *feeds, target="cuda"))
 
 
+@pytest.mark.kernels
+def test_a_forest_that_overflows_the_cache_takes_several_panels_in_a_task(tmp_path):
+    trees = forest(always(0), [3000] * 12, modes=MODES[:4])
+    built = build(regressor(*trees), tmp_path)
+    assert_same_bits(built, [edge_rows(count, FEATURES) for count in (20_001, 4100, 3, 0)])
+
+
 def test_aggregates_and_transforms(tmp_path):
     sparse = by_id(forest(one_of(3)), "target", base=(0.5, -1.0, 2.0)) | {"n_targets": 3}
     shares = by_id(forest(always(0, 1), low=0.01, high=0.1), "target") | {"n_targets": 2}

@@ -13,10 +13,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 
+import numpy as np
 from tvm import tirx
 
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
 from kiln.compiler.backends.cpu.forests.tiling import ForestKernel
+from kiln.compiler.backends.cpu.instructions import prefetch
+from kiln.compiler.backends.cpu.kernel import CACHE_LINE
 from kiln.compiler.backends.cpu.sweeps import sweep
 from kiln.compiler.backends.tir.builder import Span, Tir, int64, nth_block, run, splat, vector_type
 from kiln.compiler.backends.tir.emitter import lane_axis
@@ -34,6 +37,8 @@ SPLITS_FOR_A_STEP = 3
 MOST_LIKELY_STEPS = 16
 # For each lane, the splits that are swept at the top of a large tree. Each further level costs twice as much.
 SWEPT_AT_THE_TOP = 4
+# Of a forest that overflows L2, so many cache lines of each tree are prefetched for each row of a task.
+LINES_FOR_A_ROW = 4
 # Fewer rows leave too much of a panel empty.
 FEWEST_ROWS_TO_SWEEP = 10
 # Their links fit x86's registers. The number of rows divides a panel.
@@ -96,6 +101,8 @@ class ForestWriter:
                 at = (panel * self.columns + column) * height + row
                 code.store(self.keys, at, self._key(panel * height + row, column, lanes), lanes)
         with code.loop(self.core.tree_count) as tree:
+            if self.kernel.split.block_tiles != 1:
+                self._prefetch(tree)
             with code.loop(panels) as panel:
                 signs = reduce(tirx.BitwiseAnd, self._sweep(tree, panel))
                 sign = tirx.call_llvm_pure_intrin(self.dtype, "llvm.vector.reduce.and", signs)
@@ -104,6 +111,19 @@ class ForestWriter:
             target = self._first_target(tree)
             with code.loop(self.rows.count) as row:
                 self._count_votes(row, target, self._link(row))
+
+    def _prefetch(self, tree: Dim) -> None:
+        """Its upper levels, which these rows would else fetch one miss at a time."""
+        code, splits = self.code, self.core.splits
+        first, count = (
+            code.index(wide(self.tables.of_tree(tree, field)), splits.tensor.size)
+            for field in (TreeField.FIRST, TreeField.COUNT)
+        )
+        words = CACHE_LINE // np.dtype(self.dtype).itemsize
+        with code.loop(
+            dims.minimum(count * len(SplitField) // words, self.rows.count * LINES_FOR_A_ROW)
+        ) as line:
+            prefetch(code, code.arrays[splits.tensor], splits.index[0] + first + line * words)
 
     def _walk_rows(self, panel: Dim) -> None:
         """On from where a sweep has left them."""
