@@ -30,6 +30,7 @@ from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS, Runne
 from kiln.compiler.frontend.graph.model import PaddingMask
 from kiln.compiler.frontend.load import load_graph
 from kiln.compiler.frontend.load.samples import read_samples
+from kiln.compiler.ir.stages import ForestWalk
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.portable_check import Vector, replay
 from kiln.compiler.output.reporting import check_records, environment_record
@@ -281,6 +282,8 @@ def _compare_on_samples(
 def _check_baseline(original: Runner, vectors: Sequence[Vector], report: Report) -> list[ReportWarning]:
     if (padding := report.padding) and padding.zeroed_outputs:  # The baseline has no such zeros.
         vectors = [each for each in vectors if padding.value not in each.feeds[padding.mask]]
+    if any(call.family == ForestWalk.family for each in report.partitions for call in each.calls):
+        original = replace(original, threads=1)  # On more, ORT breaks ties between classes in another way.
     found = _replay([original], vectors)
     if isinstance(found, Failure):
         raise InvalidModelError(

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -65,6 +68,19 @@ def test_a_fault_at_a_threshold_or_at_nan_is_caught(tmp_path, monkeypatch, name,
     proto = ensembles("TreeEnsembleRegressor", [by_id(tree, "target") | {"n_targets": 1}], 1)
     with pytest.raises(AssertionError, match="in the thresholds check"):
         assert_compiles(proto, tmp_path)
+
+
+@pytest.mark.slow
+def test_tied_classes_fail_no_check_and_give_no_warning(tmp_path):
+    """As in a random forest of two classes, whose sum of fifty hundredths depends on their order."""
+    stumps = [Split(feature, "LEQ", 0, {0: 0.0}, {0: 0.01}) for feature in range(100)]
+    proto = ensembles(
+        "TreeEnsembleClassifier", [by_id(stumps, "class") | {"classlabels_int64s": [0, 1]}], 100
+    )
+    artifact = compile_artifact(proto, tmp_path)
+    assert artifact.report.partitions and not artifact.report.repairs
+    command = [sys.executable, "-m", "kiln", "verify", artifact.dir, "--baseline", artifact.original]
+    assert "Warning" not in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_a_sample_of_python_objects_gets_advice_that_works(tmp_path):

@@ -25,6 +25,7 @@ from tests.support.trees import (
 
 REGRESSOR, CLASSIFIER = "TreeEnsembleRegressor", "TreeEnsembleClassifier"
 FEATURES = 5
+FLOAT64 = pytest.param("float64", marks=pytest.mark.kernels)
 
 
 def forest(targets, sizes=(3, 0, 9, 1), low=-1.0, high=1.0, **shapes):
@@ -134,7 +135,7 @@ def test_two_classes_follow_the_conventions_of_onnxruntime(tmp_path):
     build(ensembles(CLASSIFIER, nodes, FEATURES), tmp_path).assert_matches(edge_rows(99, FEATURES))
 
 
-@pytest.mark.parametrize("dtype", ["float64", "int64"])
+@pytest.mark.parametrize("dtype", [FLOAT64, "int64"])
 def test_a_class_wins_only_with_a_vote_or_a_base_value(tmp_path, dtype):
     nodes = [
         by_id(forest(one_of(4), high=0), "class", dtype),
@@ -146,7 +147,7 @@ def test_a_class_wins_only_with_a_vote_or_a_base_value(tmp_path, dtype):
     assert_compiles(ensembles(CLASSIFIER, nodes, FEATURES, dtype), tmp_path, {"x": x})
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", FLOAT64])
 def test_sets_of_members(tmp_path, dtype):
     trees = forest(one_of(2), (12, 1, 7), modes=(*MODES, *["MEMBER"] * 6))
     attributes = by_position(trees, dtype) | {"n_targets": 2}
