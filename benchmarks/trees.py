@@ -23,6 +23,7 @@ from benchmarks.tree_models import INPUT, TREE_MODELS, TreeModel
 from kiln.artifact import LIBRARY_FILE, MODEL_FILE
 
 ROWS = 10_000
+MOST_BYTES_FOR_LLEAVES = 4 << 20  # It makes code of every node, which for a larger model takes many minutes.
 # The speed-ups that the first model must reach.
 GOALS = {"vs ORT": 2.0, "vs lleaves": 1.2, "one row, vs ORT": 1.1}
 
@@ -60,8 +61,8 @@ def race(model: TreeModel, target: str, threads: int, pairs: int) -> tuple[dict[
 
 
 def lleaves_runner(booster: Path, x: np.ndarray, threads: int) -> Callable[[], object] | None:
-    """It takes only LightGBM's files. Its input is already in its own type, so that no call copies it."""
-    if not booster.exists():
+    """None but for a small LightGBM model. The input has its type already, so that no call copies it."""
+    if not booster.exists() or booster.stat().st_size > MOST_BYTES_FOR_LLEAVES:
         return None
     compiled = lleaves.Model(model_file=str(booster))
     compiled.compile(cache=str(booster.with_suffix(".o")))
