@@ -1,5 +1,6 @@
 """Language models as GenAI's builder writes them: published ones, and a small one of each family."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -60,6 +61,10 @@ def build_original(model: str = REPOSITORY, provider: str = "cpu") -> Path:
             options = ["-o", str(folder), "-p", "int4", "-e", provider]
             extras = ["--extra_options", "hf_token=false", "exclude_embeds=false"]
             subprocess.run([*builder, *options, *extras], check=True, stdout=subprocess.DEVNULL)
+            if (
+                model in FAMILIES
+            ):  # The builder renames the tokenizer after the family, which GenAI may refuse.
+                shutil.copy(Path(scratch, "tokenizer_config.json"), folder)
     return folder
 
 

@@ -13,6 +13,7 @@ from kiln.compiler.fusion.buffers import Buffers, Order
 from kiln.compiler.fusion.contractions.block_matmul import block_matmul_stages
 from kiln.compiler.fusion.contractions.matmul import as_reduction, is_worth_tiling, matmul_stages
 from kiln.compiler.fusion.contractions.stacked_matmul import stacked_matmul_stages
+from kiln.compiler.fusion.forests import forest_stage
 from kiln.compiler.fusion.passes import layout
 from kiln.compiler.fusion.passes.epilogues import fuse_epilogues
 from kiln.compiler.fusion.passes.final_reshapes import without_final_reshapes
@@ -32,6 +33,7 @@ from kiln.compiler.ir.program import (
     BlockMatMul,
     Compute,
     Conv,
+    ForestVotes,
     Loop,
     MatMul,
     Op,
@@ -87,7 +89,7 @@ class Staged:
 
 
 Origins: TypeAlias = Mapping[Tensor, str]
-_PlainOp: TypeAlias = Compute | MatMul | BlockMatMul | StackedMatMul | Conv | Attention
+_PlainOp: TypeAlias = Compute | MatMul | BlockMatMul | StackedMatMul | Conv | Attention | ForestVotes
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,8 @@ class _Stager:
             made = block_matmul_stages(op, buffers, gathers=self.rules.gathers)
         elif isinstance(op, StackedMatMul):
             made = stacked_matmul_stages(op, buffers)
+        elif isinstance(op, ForestVotes):
+            made = [forest_stage(op, buffers)]
         else:
             buffers.place(op.output, layout.channels_last(op.output.rank))
             made = self.rules.conv_stages(op, buffers)
@@ -256,7 +260,7 @@ def _invariant_and_varying(
 
 def _site(op: _PlainOp, tuning: Tuning) -> str:
     """Ops with the same site are as fast as each other, whatever model they are in."""
-    if isinstance(op, Compute):
+    if isinstance(op, Compute | ForestVotes):
         return ""
     tensors = (*op.left, op.output) if isinstance(op, StackedMatMul) else (*op.inputs, op.output)
     shapes = " ".join("x".join(str(tuning.expect(size)) for size in t.shape) for t in tensors)

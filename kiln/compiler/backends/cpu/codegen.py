@@ -14,6 +14,8 @@ from kiln.compiler.backends.cpu.attention.online_softmax import write_attention
 from kiln.compiler.backends.cpu.attention.row_attention import write_row_attention
 from kiln.compiler.backends.cpu.attention.tiling import AttentionKernel, RowAttentionKernel
 from kiln.compiler.backends.cpu.emitter import CpuEmitter
+from kiln.compiler.backends.cpu.forests.tiling import ForestKernel
+from kiln.compiler.backends.cpu.forests.walking import ForestWriter
 from kiln.compiler.backends.cpu.instructions import with_definitions
 from kiln.compiler.backends.cpu.kernel import Kernel
 from kiln.compiler.backends.cpu.loops import write_loops
@@ -47,6 +49,8 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
         write_attention(code, kernel, outer, nth_block(row_block, split.block_tiles, split.tiles), addresses)
     elif isinstance(kernel, RowAttentionKernel):
         write_row_attention(code, kernel, outer, Span(row_block, 1), addresses[0])
+    elif isinstance(kernel, ForestKernel):
+        ForestWriter(code, kernel, row_block, addresses).write()
     else:
         _write_stages(code, kernel, outer, row_block, panel_block, addresses)
     code.save_faults(scratch)
@@ -95,9 +99,10 @@ def _write_stages(
 def _target(kernel: Kernel) -> tvm.target.Target:
     machine = kernel.machine
     extensions = [f"+{name}" for name in machine.extensions]
-    return tvm.target.Target(
-        {"kind": "llvm", "mtriple": machine.target.triple, "mcpu": machine.cpu, "mattr": extensions}
-    )
+    settings = {"kind": "llvm", "mtriple": machine.target.triple, "mcpu": machine.cpu, "mattr": extensions}
+    if isinstance(kernel, ForestKernel):  # LLVM would join its scalar walks into gathers, at half the speed.
+        settings["cl-opt"] = ["-slp-threshold:int=1000000"]
+    return tvm.target.Target(settings)
 
 
 def write_object(kernel: Kernel, name: str, path: Path) -> None:
