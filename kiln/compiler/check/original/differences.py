@@ -89,7 +89,7 @@ FLOAT16 = KnownDifference(
 )
 SUBNORMAL_WEIGHTS = KnownDifference(
     "Softmax that only matmuls read",
-    "A weight below 1.2e-38 of its row's largest counts as 0, because subnormals are slow.",
+    "A weight below 1.7e-38 of its row's largest may count as 0, because subnormals are slow.",
 )
 SKIPPED_PADDING = KnownDifference(
     "Padding and rows that nothing reads",
