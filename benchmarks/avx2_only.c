@@ -31,6 +31,14 @@ static void answer(int number, siginfo_t *info, void *context) {
   registers[REG_RIP] += 2;
 }
 
+/* TVM sets a handler of its own on import, to which every later CPUID would look like a crash. */
+sighandler_t signal(int number, sighandler_t handler) {
+  struct sigaction before;
+  if (number == SIGSEGV && handler != SIG_DFL) return SIG_DFL;
+  if (sigaction(number, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART}, &before)) return SIG_ERR;
+  return before.sa_handler;
+}
+
 __attribute__((constructor)) static void hide(void) {
   unsetenv("LD_PRELOAD");
   sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = answer, .sa_flags = SA_SIGINFO}, NULL);

@@ -33,6 +33,12 @@ MASKS = {
     "causal": "size = Shape<start=1>(mask)  n = Squeeze(size)  r = Range(zero, n, step)  c = Unsqueeze(r, a1)"
     "  past = LessOrEqual(r, c)  e = Cast<to=9>(mask)  wide = Unsqueeze(e, a12)  both = And(past, wide)"
     "  m = Where(both, s, lowest)",
+    # As transformers exports it.
+    "looked up": "size = Shape(mask)  rows = Gather(size, zero)  n = Gather(size, step)"
+    "  r = Range(zero, rows, step)  c = Range(zero, n, step)  down = Unsqueeze(r, a1)"
+    "  each_r = Expand(down, size)  each_c = Expand(c, size)  ri = Unsqueeze(each_r, a2)"
+    "  ci = Unsqueeze(each_c, a2)  at = Concat<axis=2>(ri, ci)  e = Cast<to=9>(mask)  seen = GatherND(e, at)"
+    "  wide = Unsqueeze(seen, a12)  m = Where(wide, s, lowest)",
 }
 WEAK_MASK = f"{FLOATS}  bias = Mul(wide, three)  m = Add(s, bias)"
 KEPT = "p = Cast<to=1>(mask)  pooling = Unsqueeze(p, a2)"
@@ -112,7 +118,8 @@ def skips(built, feeds):
 def test_the_proof_holds_however_the_mask_is_spelled(tmp_path, mask, head):
     # Ids say nothing of the mask that pools.
     is_provable = mask != "from ids" or head in ("first", "last")
-    assert (demand_of(encoder(MASKS[mask], HEADS[head]), tmp_path).share > 0.8) == is_provable
+    for hints in ("b=1..8,n=1..32", "b=6,n=21"):  # At fixed sizes, its ranges are constants.
+        assert (demand_of(encoder(MASKS[mask], HEADS[head]), tmp_path, hints).share > 0.8) == is_provable
 
 
 def test_padding_that_reaches_an_output_is_computed(tmp_path):
@@ -126,6 +133,7 @@ def test_padding_that_reaches_an_output_is_computed(tmp_path):
     [
         ("additive", "first", "b=6,n=21"),
         ("chosen", "mean", None),
+        pytest.param("looked up", "first", "b=6,n=21", marks=pytest.mark.kernels),
         pytest.param("causal", "last", "b=1..8,n=1..32", marks=pytest.mark.kernels),
         pytest.param("finite", "product", "b=1,n=21", marks=pytest.mark.kernels),
         pytest.param("from ids", "first", "b=1..8,n=1..32", marks=pytest.mark.kernels),

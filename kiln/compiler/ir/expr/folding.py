@@ -10,8 +10,8 @@ import numpy as np
 
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim
-from kiln.compiler.ir.expr.nodes import Call, Const, Expr, Index, const, index_value
-from kiln.compiler.ir.expr.rewriting import transform
+from kiln.compiler.ir.expr.nodes import Call, Const, Expr, Index, Load, const, index_value
+from kiln.compiler.ir.expr.rewriting import looks_up, transform
 from kiln.compiler.ir.expr.vocabulary import SIGNED
 
 # numpy gives these the results that kernels do.
@@ -24,11 +24,35 @@ _ON_POSITIONS: Mapping[str, Callable[[Dim, Dim], Dim]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul,
 }  # fmt: skip
 _LARGEST_OFFSET = 2**31  # With a larger constant, a model may count on wrapping around.
+_LARGEST_TABLE = 1 << 22
 
 
 def fold(expr: Expr) -> Expr:
     """Arithmetic on positions becomes an index again, so that a lookup by it is a plain load."""
-    return transform(expr, lambda node: _folded(node) if isinstance(node, Call) else node)
+
+    def folded(node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return _as_formula(node)
+        return _folded(node) if isinstance(node, Call) else node
+
+    return transform(expr, folded)
+
+
+def _as_formula(load: Load) -> Expr:
+    """At fixed sizes, a Range and the indices made from it are constants that step evenly on each axis."""
+    table = load.tensor.data
+    if table is None or load.dtype not in SIGNED or not 0 < table.size <= _LARGEST_TABLE:
+        return load
+    if any(isinstance(i, int) and not 0 <= i < size for i, size in zip(load.index, table.shape, strict=True)):
+        return load  # It is never reached.
+    table = table[tuple(i if isinstance(i, int) else slice(None) for i in load.index)].astype(np.int64)
+    position: Dim = int(table.flat[0])
+    for axis, i in enumerate(i for i in load.index if not isinstance(i, int)):
+        steps = np.diff(table, axis=axis)
+        if looks_up(i) or (steps != steps.flat[0]).any():
+            return load
+        position = position + i * int(steps.flat[0])
+    return index_value(position).astype(load.dtype) if abs(table).max() < _LARGEST_OFFSET else load
 
 
 def _folded(node: Call) -> Expr:
