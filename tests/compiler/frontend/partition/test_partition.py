@@ -183,6 +183,18 @@ def test_a_size_that_depends_on_data_orders_the_partitions(tmp_path):
     assert plan.reasons[plan.steps[1]].code == "data_dependent_size"
 
 
+def test_an_op_without_a_rule_is_reported_as_that_though_its_size_is_unknown(tmp_path):
+    text = "g (float[n, 4] x) => (float[?, ?] y) { d = com.microsoft.CDist (x, x)  y = Neg (d) }"
+    onnx.save(model(text), tmp_path / "m.onnx")
+    request = CompileRequest.parse()
+    graph = load_graph(
+        tmp_path / "m.onnx", request.shape_hints, request.options, observed={"d": ("float32", 2)}
+    )
+    ((node, why),) = partition.judge(graph, {}).items()
+    assert any(source.value.producer is node for source in graph.symbols.values())
+    assert why.code == "unsupported" and "no rule for com.microsoft.CDist" in why.message
+
+
 def test_values_captured_by_a_subgraph_are_edges(tmp_path):
     text = """g (float[2, 3] x, bool c) => (float[2, 3] y) {
         a = Relu (x)  k = Neg (w)
