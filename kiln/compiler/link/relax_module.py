@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tvm
@@ -44,19 +45,28 @@ _FAULTS = {
 }
 
 
-def _size(dim: Dim, symbols: Mapping[Symbol, Tir]) -> Tir:
+def _size(dim: Dim, symbols: Mapping[Any, Tir]) -> Tir:
     total = int64(0)
     for atoms, factor in dims.parts(dim):
         term = int64(factor)
         for atom in atoms:
-            term = term * (symbols[atom] if isinstance(atom, Symbol) else _compound(atom, symbols))
+            term = term * (symbols[atom] if atom in symbols else _compound(atom, symbols))
         total = total + term
     return total
 
 
-def _compound(atom: dims.Atom, symbols: Mapping[Symbol, Tir]) -> Tir:
-    if isinstance(atom, dims.Named):
-        return _size(atom.value, symbols)
+def _with_named_sizes(used: Sequence[Dim], known: dict[Any, Tir]) -> Iterator[Tir]:
+    """Stores each in a variable, which it adds to `known`. Spelled out, they grow exponentially."""
+    for atom in (atom for dim in used for atom in dims.atoms_in(dim)):
+        if isinstance(atom, dims.Named) and atom not in known:
+            yield from _with_named_sizes([atom.value], known)
+            variable = tirx.decl_buffer((int64(1),), "int64", scope="local", layout=None)
+            yield tirx.AllocBuffer(variable)
+            yield tirx.BufferStore(variable, _size(atom.value, known), [int64(0)])
+            known[atom] = tirx.BufferLoad(variable, [int64(0)])
+
+
+def _compound(atom: dims.Atom, symbols: Mapping[Any, Tir]) -> Tir:
     assert isinstance(atom, dims.Binary)
     left, right = _size(atom.left, symbols), _size(atom.right, symbols)
     if atom.op == "div":
@@ -76,8 +86,10 @@ def _address(buffer: Tir) -> Tir:
     return tirx.call_extern("int64", "kiln_address", tirx.address_of(tirx.BufferLoad(buffer, [int64(0)])))
 
 
-def _launch(kernel: Fused, name: str, buffers: Sequence[Tir], sizes: Mapping[Symbol, Tir]) -> list[Tir]:
+def _launch(kernel: Fused, name: str, buffers: Sequence[Tir], symbols: Mapping[Symbol, Tir]) -> list[Tir]:
     """Runs all of a kernel's tasks."""
+    sizes = dict(symbols)
+    named = list(_with_named_sizes([*kernel.sizes, kernel.tasks, kernel.scratch_bytes], sizes))
     values = [*map(_address, buffers), *(_size(size, sizes) for size in kernel.sizes)]
     table = tirx.decl_buffer((int64(len(values)),), "int64", scope="local", layout=None)
     faults = tirx.decl_buffer((int64(1),), "int32", scope="local", layout=None)
@@ -103,6 +115,7 @@ def _launch(kernel: Fused, name: str, buffers: Sequence[Tir], sizes: Mapping[Sym
         share, int64(0), int64(SHARES), tirx.ForKind.PARALLEL, tirx.IfThenElse(count > 0, each_share, None)
     )
     return [
+        *named,
         tirx.AllocBuffer(table),
         tirx.AllocBuffer(faults),
         *(tirx.BufferStore(table, value, [int64(slot)]) for slot, value in enumerate(values)),
