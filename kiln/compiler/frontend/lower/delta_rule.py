@@ -9,6 +9,7 @@ state passes through two matmuls for each chunk.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -163,7 +164,7 @@ class _Chunks:
             return lambda chunk, token, nth, earlier: sums[*chunk, token, nth, earlier]
 
         # Heads that share both operands share the product.
-        lead = (*self.lead[:2], dims.maximum(x.shape[2], key.shape[2]))
+        lead = (*self.lead[:2], math.lcm(*(dims.evaluate(each.shape[2], {}) for each in (x, key))))
         share = self.lead[2] // lead[2]
 
         def head(i: Shape) -> Shape:

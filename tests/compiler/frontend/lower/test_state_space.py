@@ -11,17 +11,17 @@ from tests.support.graphs import cases, normal
 DEPTH, WIDTH, HEADS = 8, 20, 4
 
 
-def linear_attention(rule, queries, keys, gates, rates):
+def linear_attention(rule, queries, keys, gates, rates, heads=HEADS):
     """The matmul by weights makes it a decoder, with a phase for each form."""
     widths = {"q": queries * DEPTH, "k": keys * DEPTH, "v": 6, "g": gates, "beta": rates}
     inputs = ", ".join(f"float[n, t, {width}] {name}" for name, width in widths.items())
     decay, rate = "g" * ("gated" in rule), "beta" * ("delta" in rule)
     graph = cases(
-        f"{inputs}, float[n, {HEADS}, {DEPTH}, {WIDTH}] past",
+        f"{inputs}, float[n, {heads}, {DEPTH}, {WIDTH}] past",
         "_v = MatMul (v, w)",
-        f"y, state = com.microsoft.LinearAttention <q_num_heads={queries}, kv_num_heads={HEADS}, "
+        f"y, state = com.microsoft.LinearAttention <q_num_heads={queries}, kv_num_heads={heads}, "
         f'update_rule="{rule}"> (q, k, _v, past, "{decay}", "{rate}")',
-        w=normal(6, HEADS * WIDTH),
+        w=normal(6, heads * WIDTH),
     )
 
     def feeds(batch, tokens):
@@ -31,7 +31,7 @@ def linear_attention(rule, queries, keys, gates, rates):
         return made | {
             "g": -abs(made["g"]),
             "beta": abs(made["beta"]),
-            "past": normal(batch, HEADS, DEPTH, WIDTH),
+            "past": normal(batch, heads, DEPTH, WIDTH),
         }
 
     return graph, feeds
@@ -45,6 +45,7 @@ def linear_attention(rule, queries, keys, gates, rates):
         ("gated", 4, 1, HEADS, 1),
         ("delta", 1, 4, 1, HEADS),
         ("linear", 8, 2, 1, 1),
+        ("gated_delta", 2, 3, 6, 6, 6),  # Queries and keys are shared by different heads.
     ],
     ids=str,
 )
