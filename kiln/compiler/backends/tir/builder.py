@@ -26,9 +26,8 @@ class Span:
 
 def nth_block(nth: Dim, size: Dim, whole: Dim) -> Span:
     # A factor that both have stays in sight, so that a loop over vectors is known to leave no remainder.
-    common = math.gcd(*(factor for dim in (size, whole) for _, factor in dims.parts(dim)))
-    if isinstance(size, int):
-        common = 1
+    factors = (factor for dim in (size, whole) for _, factor in dims.parts(dim))
+    common = 1 if isinstance(size, int) else math.gcd(*factors)
     return Span(nth * size, common * dims.minimum(size // common, (whole - nth * size) // common))
 
 

@@ -146,7 +146,7 @@ def call_sizes(
 
     wish(decoder.batch, batch)
     new = wish(decoder.new, new)
-    held = dims.as_atom(next(iter(decoder.rooms), 0))
+    held = dims.as_atom(decoder.past_length)
     most = held.high if isinstance(held, Symbol) else decoder.room(sizes)
     total = wish(decoder.total, min(past, most) + new)
     for dim in decoder.rooms:
@@ -161,7 +161,7 @@ def decoder_sizes(
 ) -> dict[str, list[Sizes]]:
     """The generic sizes suit only a cache that grows, since nothing else bounds its lengths."""
     usual = generic["usual"][0]
-    batch, new, room = (dims.evaluate(d, usual) for d in (decoder.batch, decoder.new, *decoder.rooms, 0)[:3])
+    batch, new, room = (dims.evaluate(d, usual) for d in (decoder.batch, decoder.new, decoder.past_length))
 
     def call(batch: int, new: int, past: int, room: int = 0) -> list[Sizes]:
         return [call_sizes(graph, decoder, batch, new, past, room)]

@@ -41,6 +41,11 @@ class Decoder:
     roles: Mapping[str, Role]  # of the inputs that tell lengths
     equalities: tuple[tuple[Dim, Dim], ...]  # beyond the graph's
 
+    @property
+    def past_length(self) -> Dim:
+        """That of the first past that holds every token, or 0."""
+        return self.rooms[0] if self.rooms else 0
+
     def room(self, sizes: Sizes) -> int:
         """The tokens that the pasts can hold. Windows and states set no limit."""
         return dims.evaluate(self.rooms[0], sizes) if self.rooms else dims.LARGEST_SIZE
@@ -48,7 +53,7 @@ class Decoder:
     def longest(self, sizes: Sizes) -> int:
         """The length after a call. Where the sizes leave it open, a buffer takes a prompt or its last
         token."""
-        new, room = dims.evaluate(self.new, sizes), dims.evaluate(next(iter(self.rooms), 0), sizes)
+        new, room = dims.evaluate(self.new, sizes), dims.evaluate(self.past_length, sizes)
         if self.total is not None:
             return dims.evaluate(self.total, sizes)
         if self.layout == "buffer":
@@ -77,9 +82,8 @@ class Decoder:
                 "length": lengths,
                 "total": np.array(lengths.max(initial=0)),
             }[role]
-            if (
-                role == "positions" and shape[1:] == values.shape
-            ):  # A time, a height and a width, which differ.
+            if role == "positions" and shape[1:] == values.shape:
+                # A time, a height and a width, which differ.
                 values = values // np.arange(1, shape[0] + 1)[:, None, None]
             if values.size == feeds[name].size:
                 told[name] = values.reshape(shape).astype(feeds[name].dtype)

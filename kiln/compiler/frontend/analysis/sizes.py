@@ -75,7 +75,7 @@ def related(graph: Graph, decoder: Decoder, sizes: Sizes, pinned: Collection[Sym
     total = None if decoder.total is None else dims.as_atom(decoder.total)
     if isinstance(total, Symbol) and total not in pinned:
         batch, new, past = (
-            dims.evaluate(d, sizes) for d in (decoder.batch, decoder.new, *decoder.rooms, 0)[:3]
+            dims.evaluate(d, sizes) for d in (decoder.batch, decoder.new, decoder.past_length)
         )
         # ONNX Runtime takes several new tokens in several sequences only as a prompt.
         sizes = {**sizes, total: total.nearest(new if min(batch, new) > 1 else past + new)}

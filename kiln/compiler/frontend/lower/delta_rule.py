@@ -15,9 +15,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kiln.compiler.frontend.lower.scalars import size_as
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Dim, Shape
-from kiln.compiler.ir.expr import Expr, Tensor, if_less, index_value, lookup, select
+from kiln.compiler.ir.expr import Expr, Tensor, if_less, lookup, select
 from kiln.compiler.ir.program import ITERATION, Loop, Update, axes_of, index_of
 from kiln.compiler.ir.program_builder import ProgramBuilder, constant
 
@@ -122,11 +123,8 @@ class _Chunks:
         return (i[1] // CHUNK, i[0], i[2]), i[1] % CHUNK
 
     def _read(self, x: Tensor, chunk: Shape, token: Dim, *rest: Dim, beyond: float = 0) -> Expr:
-        return self._at(x, (*chunk[:2], self.tokens.shared(x, chunk[2])), token, *rest, beyond=beyond)
-
-    def _at(self, x: Tensor, chunk: Shape, token: Dim, *rest: Dim, beyond: float = 0) -> Expr:
-        position = chunk[0] * CHUNK + token
-        return if_less(position, self.count, x[chunk[1], position, chunk[2], *rest], beyond)
+        position, head = chunk[0] * CHUNK + token, self.tokens.shared(x, chunk[2])
+        return if_less(position, self.count, x[chunk[1], position, head, *rest], beyond)
 
     def _decays(self, decay: Tensor) -> Tensor:
         """[..., last, depth or 1, first]: the product from token `first` to token `last`, or 1 if there are
@@ -137,7 +135,7 @@ class _Chunks:
             (*chunk, row, first), (last,) = i, r
             before = if_less(0, last, products[*chunk, last - 1, row, first], 1)
             product = before * self._read(decay, i[:3], last, row, beyond=1)
-            is_within = _as_int32(first) <= _as_int32(last)
+            is_within = size_as(first, "int32") <= size_as(last, "int32")
             return (*chunk, last, row, first), select(is_within, select(product < LEAST_DECAY, 0, product), 1)
 
         return self.b.scatter_in_order(products, None, (*self.lead, decay.shape[3], CHUNK), [CHUNK], write)
@@ -269,7 +267,3 @@ class _Chunks:
             lambda chunk, row, column: history[in_rows(chunk, CHUNK + row, column)],
             b.compute(past.shape, lambda i: history[in_state(chunks, i)]),
         )
-
-
-def _as_int32(position: Dim) -> Expr:
-    return index_value(position).astype("int32")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from kiln.compiler.frontend.lower.scalars import sort_key
+from kiln.compiler.frontend.lower.scalars import size_as, sort_key
 from kiln.compiler.ir.dims import Shape
-from kiln.compiler.ir.expr import Expr, Tensor, call, equal, index_value, lookup, select
+from kiln.compiler.ir.expr import Expr, Tensor, call, equal, lookup, select
 from kiln.compiler.ir.program_builder import ProgramBuilder
 
 
@@ -18,12 +18,12 @@ def best_experts(b: ProgramBuilder, scores: Tensor, k: int, *, ties_go_later: bo
 
     def beats(i: Shape, r: Shape) -> Expr:
         own, rival = keys[i], keys[i[0], r[0]]
-        lead = index_value(r[0]).astype("int32") - index_value(i[1]).astype("int32")
+        lead = size_as(r[0], "int32") - size_as(i[1], "int32")
         wins_a_tie = lead > 0 if ties_go_later else lead < 0
         return (rival > own - wins_a_tie.astype("int32")).astype("int32")
 
     def if_ranked(i: Shape, r: Shape) -> Expr:
-        rank, expert = (index_value(each).astype("int32") for each in (i[1], r[0]))
+        rank, expert = (size_as(each, "int32") for each in (i[1], r[0]))
         return select(equal(ranks[i[0], r[0]], rank), expert, 0)
 
     ranks = b.reduce("add", scores.shape, [experts], beats)

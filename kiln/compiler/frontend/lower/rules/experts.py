@@ -13,7 +13,7 @@ from kiln.compiler.frontend.lower.block_products import block_operands
 from kiln.compiler.frontend.lower.expert_layers import Layer, block_layers, float_layers, is_gated
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, MICROSOFT, rule
-from kiln.compiler.frontend.lower.rules.activations import gelu
+from kiln.compiler.frontend.lower.rules.activations import gelu, swish
 from kiln.compiler.frontend.lower.rules.block_quantization import rounds_to_bytes
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.block_weights import BlockWeights
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "identity": lambda x: x,
     "relu": lambda x: select(x > 0, x, 0),
     "gelu": partial(gelu, approximate="tanh"),
-    "silu": lambda x: x * call("sigmoid", x),
+    "silu": swish,
 }
 # What ORT's CPU kernels implement, since only they can vouch for a result.
 _SHARED_ATTRIBUTES = {
@@ -122,7 +122,7 @@ def _swiglu(attributes: Mapping[str, Any], gate: Expr, linear: Expr) -> Expr:
         gate, linear = call("min", gate, limit), call("max", call("min", linear, limit), -limit)
     alpha: float = attributes.get("activation_alpha", 1.0)
     beta: float = attributes.get("activation_beta", 0.0)
-    return gate * call("sigmoid", gate * alpha) * (linear + beta)
+    return swish(gate, alpha=alpha) * (linear + beta)
 
 
 def _projected(b: ProgramBuilder, x: Tensor, layer: Layer, chosen: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from kiln.compiler.frontend.lower.delta_rule import Tokens, in_chunks, one_token
 from kiln.compiler.frontend.lower.operation import Operation
 from kiln.compiler.frontend.lower.registry import ANY_VALUE, MICROSOFT, rule
-from kiln.compiler.frontend.lower.rules.activations import softplus
+from kiln.compiler.frontend.lower.rules.activations import softplus, swish
 from kiln.compiler.frontend.lower.rules.linear import scaled
 from kiln.compiler.frontend.lower.rules.normalization import inverse_rms
 from kiln.compiler.frontend.lower.token_forms import by_token_count
@@ -62,7 +62,7 @@ def causal_conv(
     if op.has(_BIAS):
         result = b.map(operator.add, result, b.reshape(op.tensor(_BIAS), (channels, 1)))
     if activation != "none":
-        result = b.map(_silu, result)
+        result = b.map(swish, result)
     return [result, b.compute(past.shape, lambda i: joined(i, length + i[2]))]
 
 
@@ -128,7 +128,7 @@ def gated_rms_norm(
         b.reshape(each, (*x.shape[:-1], x.shape[-1] // gain.size, gain.size)) for each in (x, gate)
     )
     inverse = inverse_rms(b, heads.shape, [x.rank], heads.__getitem__, epsilon)
-    opened = partial(call, "sigmoid") if activation == "sigmoid" else _silu
+    opened = partial(call, "sigmoid") if activation == "sigmoid" else swish
     return b.reshape(b.map(lambda v, r, g, z: v * r * g * opened(z), heads, inverse, gain, gates), x.shape)
 
 
@@ -140,7 +140,3 @@ def gated_add(b: ProgramBuilder, op: Operation) -> Tensor:
     b.require_shape(y.shape, x.shape, "the terms must have one shape")
     b.require_shape(gate.shape, (*x.shape[:-1], 1), "each row needs one gate")
     return b.map(lambda a, c, g: a + (c * g).astype(op.dtype).astype(a.dtype), x, y, gate)
-
-
-def _silu(x: Expr) -> Expr:
-    return x * call("sigmoid", x)
