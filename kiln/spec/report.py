@@ -20,11 +20,15 @@ class Summary(Record):
     max_error: float | None = None
     """The largest error, as a share of that output's peak in the original. It may be "Infinity"."""
     cosine: float | None = None
-    """In a lower precision, the lowest cosine between an output and the original's, over the checks."""
+    """In a lower precision, the lowest cosine between an output and the original's, less that one's mean."""
     top1_agreement: float | None = None
     """In a lower precision, the share of rows whose largest value stays in place, and of equal labels."""
+    rank_correlation: float | None = None
+    """In a lower precision, Spearman's correlation with the original, for the output where it is lowest."""
     speedup: float | None = None
     """ONNX Runtime's time over the artifact's at the usual shape; null where the target could not run."""
+    speedup_interval: tuple[float, float] | None = None
+    """Its confidence interval, as in the first of `timings`."""
     speedup_min: float | None = None
     """The same ratio at the worst shape timed."""
     speedup_padded: float | None = None
@@ -110,8 +114,14 @@ class Precision(Record):
     """As in the summary."""
     top1_agreement: float | None = None
     """As in the summary."""
+    rank_correlation: float | None = None
+    """As in the summary."""
     min_cosine: float | None = None
     """What the cosine was held to."""
+    min_top1_agreement: float | None = None
+    """The option of that name."""
+    min_rank_correlation: float | None = None
+    """The option of that name."""
     rtol: float
     """The allowed error, as a share of a channel's largest magnitude."""
     atol: float
@@ -172,6 +182,12 @@ class Timing(Record):
     """The artifact's median."""
     speedup: float
     """The median of the pairs' ratios, which need not be the ratio of the two medians."""
+    speedup_interval: tuple[float, float] | None = None
+    """Its 95% confidence interval; under six pairs, their range. Null where there was time for only one."""
+    verdict: Literal["faster", "slower", "within_noise"] | None = None
+    """Either "faster" or "slower" if that interval lies on one side of 1, and else "within_noise"."""
+    busy_host: bool = False
+    """Whether other work took processor time from the race, which moves the ratio beyond that interval."""
     pairs: int = 0
     """How many pairs of runs were timed."""
     provider: str = "CPUExecutionProvider"
@@ -180,6 +196,31 @@ class Timing(Record):
     """The one that ran the artifact."""
     cpu_provider_ms: float | None = None
     """Where that is the CUDA provider, the artifact's median under the CPU provider."""
+
+
+class Candidate(Record):
+    """A precision that "auto" tried."""
+
+    precision: Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4"]
+    """The number format."""
+    chosen: bool = False
+    """Whether it is the artifact."""
+    code: str | None = None
+    """Why it lost, for programs: "accuracy", "slower", "within_noise" or "failed"."""
+    reason: str | None = None
+    """The same for people."""
+    timing: Timing | None = None
+    """Beside the original at the usual shape; null if it lost before it was timed."""
+    size_bytes: int | None = None
+    """Of its model, weights and library; null if it lost before it was built."""
+    max_error: float | None = None
+    """As in the summary."""
+    cosine: float | None = None
+    """As in the summary."""
+    top1_agreement: float | None = None
+    """As in the summary."""
+    rank_correlation: float | None = None
+    """As in the summary."""
 
 
 class Throughput(Record):
@@ -349,6 +390,8 @@ class Report(Record):
     """Null unless attention obeys a padding mask."""
     precision: Precision | None = None
     """Null for fp32."""
+    candidates: tuple[Candidate, ...] = ()
+    """With precision "auto", all that it tried."""
     fusions: tuple[Fusion, ...] = ()
     """The kernels that do the work of several nodes."""
     kernel_counts: KernelCounts = Field(default_factory=KernelCounts)

@@ -21,6 +21,7 @@ Timer: TypeAlias = Callable[[Side, Timed], float]
 LEAST_SPEEDUP = 1.03
 
 _FEWEST_PAIRS = 3
+_DEVIATIONS = 1.96  # for 95% confidence
 _OVERRUN = 4  # times the budget, for a race that noise leaves undecided
 _SETTLING_PAIRS, _ENOUGH_PAIRS = 9, 41
 _SURE_PAIRS = 6
@@ -87,17 +88,35 @@ class Stopwatch:
                 seconds[side].append(self.timer(side, runs[side]))
                 spent += seconds[side][-1]
             ratios.append(seconds["original"][-1] / seconds["compiled"][-1])
+        interval = confidence_interval(ratios)
         return Timing(
             label=case.label,
             dimensions=case.dimensions,
             original_ms=1000 * median(seconds["original"]),
             compiled_ms=1000 * median(seconds["compiled"]),
             speedup=median(ratios),
+            speedup_interval=interval,
+            verdict=interval and _verdict(*interval),
             pairs=len(ratios),
         )
 
 
 HOST_STOPWATCH = Stopwatch()
+
+
+def confidence_interval(ratios: list[float]) -> tuple[float, float] | None:
+    """Of the median, by order statistics, which assume nothing about the shape of the noise."""
+    count = len(ratios)
+    if count < _FEWEST_PAIRS:
+        return None
+    # The normal approximation to the binomial, which errs on the wide side.
+    outside = max(0, math.floor((count - 1 - _DEVIATIONS * math.sqrt(count)) / 2))
+    ordered = sorted(ratios)
+    return ordered[outside], ordered[-1 - outside]
+
+
+def _verdict(low: float, high: float) -> Literal["faster", "slower", "within_noise"]:
+    return "faster" if low > 1 else "slower" if high < 1 else "within_noise"
 
 
 def _needs_another_pair(ratios: list[float], spent: float, budget: float, decides: bool) -> bool:

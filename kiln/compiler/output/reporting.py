@@ -94,6 +94,7 @@ def _summary(result: Result, shares: Shares) -> report.Summary:
         "verified": result.verified,
         "max_error": max((outcome.max_error or 0.0 for outcome in compared), default=None),
         "speedup": next(iter(speedups), None),
+        "speedup_interval": result.timings[0].speedup_interval if result.timings else None,
         "speedup_min": min(speedups, default=None),
         "speedup_padded": next((each.speedup for each in result.timings if each.label == PADDED), None),
         "raced_cpu_only": _raced_cpu_only(result),
