@@ -12,6 +12,7 @@ from kiln.spec.shape_log import is_shape_log
 from kiln.store.blobs import Blobs, BlobWriter
 from kiln.store.files import JobFile, Role
 from kiln.target import TARGETS
+from kiln_service.reuse import reused_files
 
 MAX_FILES = 10_000
 MAX_TEXT_BYTES = 2**20
@@ -22,10 +23,11 @@ FILE_PARTS = {
     Role.SAMPLES: "An .npz of real inputs, to check and time with.",
 }
 TEXT_PARTS = {
-    "source_job": "In place of model: the id of an earlier job, whose model and data are used again. "
-    "Data that is sent too is added, or replaces the file of its name.",
-    "source_samples": "Which of that job's samples are used again: `all`, or their positions from 0, as in "
-    "`0,2`.",
+    "source_job": "The id of an earlier job, whose files are used again. A model that is sent too replaces "
+    "its model. Data that is sent too replaces the file of its location or base name, or is added.",
+    "source_data": "Which of that job's data files are used again: `all`, `none`, or their positions from 0, "
+    "as in `0,2`. The default is all, or none if a model is sent.",
+    "source_samples": "The same for its samples. The default is none.",
     "shape_hints": "Sizes or ranges for inputs and named dimensions, such as `input_ids:1x128`, "
     '`batch_size=1..8,sequence_length=128` or `{"input_ids": [1, 128]}`; or the text of a shape log.',
     "target": f"The processor to build for: {', '.join(TARGETS)} or cuda-sm_NN. The default, cpu, is the "
@@ -76,36 +78,28 @@ class Form:
 
     @property
     def source_job(self) -> str | None:
-        return self._texts.get("source_job", "").strip() or None
+        return self._stripped("source_job") or None
 
     def finish(self) -> CompileRequest:
         uploaded = [file for file in self.files if file.role is not Role.SAMPLES]
-        if self.source_job and any(file.role is Role.MODEL for file in uploaded):
-            raise InvalidRequestError("source_job stands in for model. Send one or the other.")
-        if self._texts.get("source_samples", "").strip() and not self.source_job:
-            raise InvalidRequestError("source_samples needs source_job, the job that has them.")
-        if not self.source_job and sum(file.role is Role.MODEL for file in uploaded) != 1:
+        for part in ("source_data", "source_samples"):
+            if self._stripped(part) and not self.source_job:
+                raise InvalidRequestError(f"{part} needs source_job, the job that has them.")
+        models = sum(file.role is Role.MODEL for file in uploaded)
+        if models > 1 or not (models or self.source_job):
             raise InvalidRequestError("Send exactly one part named model, as in: curl -F model=@model.onnx")
         _check_paths([file.name for file in uploaded])
         return self._request()
 
     def with_earlier(self, earlier: Sequence[JobFile]) -> list[JobFile]:
         """The form's files, and what it takes from those of `source_job`."""
-        replaced = {file.name for file in self.files if file.role is Role.DATA}
-        kept = [
-            f for f in earlier if f.role is Role.MODEL or (f.role is Role.DATA and f.name not in replaced)
-        ]
-        samples = {str(n): file for n, file in enumerate(f for f in earlier if f.role is Role.SAMPLES)}
-        words = self._texts.get("source_samples", "").lower().replace(",", " ").split()
-        positions = list(samples) if words == ["all"] else list(dict.fromkeys(words))
-        if unknown := [word for word in positions if word not in samples]:
-            raise InvalidRequestError(
-                f"source_samples cannot take {quote(unknown[0])}: that job has {len(samples)} "
-                "samples, counted from 0."
-            )
-        files = [*kept, *(samples[word] for word in positions), *self.files]
+        choices = self._stripped("source_data"), self._stripped("source_samples")
+        files = [*reused_files(earlier, self.files, *choices), *self.files]
         _check_paths([file.name for file in files if file.role is not Role.SAMPLES])
         return files
+
+    def _stripped(self, part: str) -> str:
+        return self._texts.get(part, "").strip()
 
     def _request(self, *, with_hints: bool = True) -> CompileRequest:
         hints = self._texts.get("shape_hints") if with_hints else None

@@ -159,6 +159,7 @@ def test_the_openapi_document_describes_the_upload(api):
         "model",
         "data",
         "source_job",
+        "source_data",
         "source_samples",
         "samples",
         "shape_hints",

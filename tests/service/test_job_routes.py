@@ -17,7 +17,6 @@ from kiln.store.leases import Standing
 from kiln_service.app import create_app
 from tests.support.stand_in import (
     FINGERPRINT,
-    MODEL,
     ZIP,
     accepted,
     announce,
@@ -78,7 +77,6 @@ def test_a_source_job_lends_its_upload_which_lasts_until_the_last_job_is_deleted
     second = accepted(api, source_job=f" {source['id']}\n", shape_hints="x:2")
     shared = store.jobs.files(source["id"], Role.MODEL, Role.DATA)
     assert store.jobs.files(second["id"], *Role) == shared
-    assert_problem(post(api, MODEL, source_job=source["id"]), 422, "invalid_request", "one or the other")
 
     assert api.delete(f"/jobs/{source['id']}").status_code == 204
     assert_problem(api.delete(f"/jobs/{source['id']}"), 404, "job_not_found")
