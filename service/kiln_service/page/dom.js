@@ -44,3 +44,14 @@ export function say(element, text) {
   update(element, text);
   element.hidden = !text;
 }
+
+/** Makes a change. If that hides, disables or removes what has the focus in `area`, `heir` gets the focus. */
+export function keepingFocus(area, heir, change) {
+  const focused = document.activeElement;
+  const wasInside = area.contains(focused);
+  change();
+  if (!wasInside || (focused.checkVisibility() && !focused.matches(":disabled"))) return;
+  const target = typeof heir === "function" ? heir() : heir;
+  if (target && target.tabIndex < 0) target.tabIndex = -1; // Without the attribute, it takes no focus.
+  target?.focus({ preventScroll: true });
+}

@@ -1,9 +1,11 @@
 // Files that are dropped on the form go to the fields that their names suggest.
 
 import { byId } from "./dom.js";
+import { dataNamed } from "./source.js";
 
-// Other formats count too, so that the service can say what is wrong with them.
-const OTHER_MODEL = /\.(pb|ort|tflite|gguf|pth?|pkl|h5|safetensors|zip|tar|t?gz)$/i;
+// Other formats count too, so that the service can say what is wrong with them. Those that may hold only
+// weights, such as .safetensors, do not.
+const OTHER_MODEL = /\.(pb|ort|tflite|zip|tar|t?gz)$/i;
 
 function put(id, files) {
   const transfer = new DataTransfer();
@@ -25,7 +27,8 @@ function assignToFields({ files, items }) {
     return "A folder cannot be sent from this page. Drop the model's files, or run: kiln compile FOLDER";
   }
   const named = (pattern) => [...files].filter((file) => pattern.test(file.name));
-  const models = named(/\.onnx$/i).length ? named(/\.onnx$/i) : named(OTHER_MODEL);
+  const candidates = (pattern) => named(pattern).filter((file) => !dataNamed(file.name).length);
+  const models = candidates(/\.onnx$/i).length ? candidates(/\.onnx$/i) : candidates(OTHER_MODEL);
   if (models.length > 1) return `A job takes one model, and ${models.length} were dropped.`;
   const samples = named(/\.npz$/i);
   if (models.length) put("model", models);

@@ -1,18 +1,19 @@
 // The list of jobs, a page at a time. The address holds its filters and page, so they outlive a reload.
 
 import { call } from "./api.js";
-import { byId, html, update } from "./dom.js";
+import { byId, html, keepingFocus, update } from "./dom.js";
 import * as format from "./format.js";
 import { poll } from "./poll.js";
-import { jobName, muted, stateBadge, table } from "./widgets.js";
+import { jobName, jobPrecision, muted, retryNumber, stateBadge, table } from "./widgets.js";
 
 const PAGE_SIZE = 15;
 const REFRESH_MS = 2000;
 const COLUMNS = [
-  ["Model"],
+  ["Model", "name"],
   ["State"],
-  ["Target", "optional"],
-  ["Submitted", "optional"],
+  ["Target", "target"],
+  ["Precision"],
+  ["Error", "number"],
   ["Speed-up", "number"],
 ];
 
@@ -51,10 +52,20 @@ function restart() {
 
 function show({ jobs, next_cursor }) {
   nextCursor = next_cursor;
-  update(byId("job-rows"), jobs.length ? table(COLUMNS, html("tbody", {}, jobs.map(row))) : empty());
-  byId("pager").hidden = !nextCursor && !cursors.length;
-  byId("newer").disabled = !cursors.length;
-  byId("older").disabled = !nextCursor;
+  const rows = byId("job-rows");
+  // New jobs move the rows down, which makes their links anew.
+  const address = document.activeElement.href;
+  const sameLink = () => [...rows.querySelectorAll("a")].find((link) => link.href === address);
+  keepingFocus(
+    byId("jobs"),
+    () => sameLink() ?? byId("pager").querySelector(":not([hidden]) > :enabled") ?? byId("jobs-title"),
+    () => {
+      update(rows, jobs.length ? table(COLUMNS, html("tbody", {}, jobs.map(row))) : empty());
+      byId("pager").hidden = !nextCursor && !cursors.length;
+      byId("newer").disabled = !cursors.length;
+      byId("older").disabled = !nextCursor;
+    },
+  );
 }
 
 function empty() {
@@ -70,28 +81,42 @@ function empty() {
   );
 }
 
+const cell = (kind, value, note) => html("td", { class: kind }, value, note && html("small", {}, note));
+
 function row(job) {
-  const about = [job.model_id, job.owner, job.id.slice(0, 8)].filter(Boolean).join(" · ");
-  const progress = job.state === "running" && html("small", {}, `${Math.round(100 * job.progress)}%`);
+  const about = [job.model_id, job.owner, job.id.slice(0, 8)].filter(Boolean).map((text) => `${text} · `);
+  const submitted = html("time", { datetime: job.created_at }, format.moment(job.created_at));
+  const [level, ...others] = job.target.split(",");
+  const wasChosen = job.options.precision === "auto" && jobPrecision(job) !== "auto";
   return html(
     "tr",
     {},
-    html(
-      "td",
-      { class: "name" },
-      html("a", { href: `#/jobs/${job.id}` }, jobName(job)),
-      html("small", {}, about),
-    ),
-    html("td", { class: "state" }, stateBadge(job.state), progress),
-    html("td", { class: "optional" }, job.target),
-    html(
-      "td",
-      { class: "optional" },
-      html("time", { datetime: job.created_at }, format.moment(job.created_at)),
-    ),
-    html("td", { class: "number" }, job.summary?.speedup ? format.ratio(job.summary.speedup) : "–"),
+    cell("name", html("a", { href: `#/jobs/${job.id}` }, jobName(job)), [about, submitted]),
+    cell("state", stateBadge(job.state), stateNote(job)),
+    cell("target", level, others.length && `and ${others.length} more`),
+    cell(null, jobPrecision(job), wasChosen && "by auto"),
+    errorCell(job.summary ?? {}),
+    speedCell(job.summary ?? {}),
   );
 }
+
+function stateNote(job) {
+  const progress = job.state === "running" && `${Math.round(100 * job.progress)}%`;
+  const retry = retryNumber(job);
+  return [progress, retry && `attempt ${retry}`, job.error?.code].filter(Boolean).join(" · ");
+}
+
+/** A pass explains a large share of an output near zero. Older reports have no margin. */
+function errorCell({ max_error, verified, margin }) {
+  if (max_error == null) return cell("number", "–");
+  const note = margin?.verdict ?? (verified === "partitions" && "partitions only");
+  return cell("number", format.error(max_error), note);
+}
+
+const speedCell = ({ speedup, speedup_interval }) =>
+  speedup == null
+    ? cell("number", "–")
+    : cell("number", format.ratio(speedup), format.isWithinNoise(speedup_interval) && "within noise");
 
 function turnTo(wanted) {
   cursors = wanted;

@@ -1,14 +1,14 @@
 // One job: followed while it runs, then shown with its report.
 
 import { call, callText } from "./api.js";
-import { byId, html, replace, say, update } from "./dom.js";
+import { byId, html, keepingFocus, replace, say, update } from "./dom.js";
 import * as format from "./format.js";
 import { lendKey } from "./key.js";
 import { poll } from "./poll.js";
 import { progressCard } from "./progress.js";
 import { reportSections } from "./report/sections.js";
 import { summaryTiles } from "./report/summary.js";
-import { copyButton, facts, jobName, muted, stateBadge } from "./widgets.js";
+import { copyButton, facts, jobName, jobPrecision, muted, stateBadge } from "./widgets.js";
 
 const REFRESH_MS = 700;
 
@@ -22,7 +22,8 @@ export function showJob(id, signal) {
       return await view.refresh(signal);
     } catch (error) {
       if (error.code !== "job_not_found") throw error;
-      if (!signal.aborted) replace(byId("job"), missing(id));
+      const heading = () => byId("job").querySelector("h1");
+      if (!signal.aborted) keepingFocus(byId("job"), heading, () => replace(byId("job"), missing(id)));
       return true;
     }
   };
@@ -42,6 +43,11 @@ class JobView {
     this.logCard = html("details", { class: "card log", hidden: true }, html("summary", {}, "Log"), this.log);
     this.cancel = html("button", { type: "button", hidden: true, onclick: () => this.stop() }, "Cancel job");
     this.again = html("a", { class: "button", href: `#/again/${id}`, hidden: true }, "Compile again");
+    this.compare = html(
+      "a",
+      { class: "button", href: `compare?a=${id}`, hidden: true },
+      "Compare with another job",
+    );
     this.download = html("a", {
       class: "button primary",
       href: `${this.path}/artifact`,
@@ -51,7 +57,7 @@ class JobView {
       onpointerdown: lendKey, // For "Save link as".
     });
     const link = copyButton("Copy link", new URL(`#/jobs/${id}`, location).href);
-    const actions = html("div", { class: "actions" }, link, this.again, this.cancel, this.download);
+    const actions = html("div", { class: "actions" }, link, this.again, this.compare, this.cancel, this.download);
     const header = html(
       "header",
       {},
@@ -87,8 +93,9 @@ class JobView {
     update(this.state, stateBadge(job.state));
     update(this.facts, jobFacts(job));
     update(this.status, status(job));
-    this.cancel.hidden = hasEnded(job);
     this.again.hidden = !hasEnded(job);
+    this.compare.hidden = job.state !== "succeeded";
+    keepingFocus(this.cancel, this.again, () => (this.cancel.hidden = hasEnded(job)));
     say(this.download, job.artifact && `Download (${format.bytes(job.artifact.size)})`);
   }
 
@@ -114,14 +121,16 @@ class JobView {
     }
   }
 
+  /** The button is not really disabled, since that would take the focus from it. */
   async stop() {
+    if (this.cancel.ariaDisabled) return;
     say(this.refusal, "");
-    Object.assign(this.cancel, { disabled: true, textContent: "Cancelling…" });
+    Object.assign(this.cancel, { ariaDisabled: "true", textContent: "Cancelling…" });
     try {
       await call(`${this.path}/cancel`, "POST");
     } catch (error) {
       say(this.refusal, `The job was not cancelled. ${error.message}`);
-      Object.assign(this.cancel, { disabled: false, textContent: "Cancel job" });
+      Object.assign(this.cancel, { ariaDisabled: null, textContent: "Cancel job" });
     }
   }
 }
@@ -137,7 +146,8 @@ function jobFacts(job) {
   const ran = job.started_at && job.finished_at && format.secondsBetween(job.started_at, job.finished_at);
   return facts([
     ["Label", job.model_id],
-    ["Target", job.target],
+    ["Target", job.target.replaceAll(",", ", ")],
+    ["Precision", jobPrecision(job)],
     ["Hints", asked(job.shape_hints)],
     ["Options", asked({ ...job.options, model_id: undefined })],
     ["Data", format.firstFew(job.data_files)],
@@ -145,7 +155,7 @@ function jobFacts(job) {
     ["Owner", job.owner],
     ["Submitted", format.moment(job.created_at)],
     job.cached ? ["Result", "from the cache"] : ["Took", ran && format.duration(ran)],
-    ["Attempt", job.attempts > 1 && String(job.attempts)],
+    ["Attempts", job.attempts > 1 && String(job.attempts)],
     ["Worker", job.state !== "succeeded" && job.worker],
     ["Kept until", job.expires_at && format.moment(job.expires_at)],
     ["Job", html("code", {}, job.id)],

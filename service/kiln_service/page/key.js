@@ -1,6 +1,6 @@
 // The API key: asking for it, keeping it in this browser, and forgetting it.
 
-import { byId, say } from "./dom.js";
+import { byId, keepingFocus, say } from "./dom.js";
 
 const STORED = "kiln-api-key";
 const LOAN_SECONDS = 60;
@@ -22,7 +22,8 @@ export async function askForKey(refused) {
       const key = byId("key").value.trim();
       if (!/^[!-~]+$/.test(key)) return say(byId("key-error"), "A key is ASCII text without spaces.");
       localStorage.setItem(STORED, key);
-      showForm(false);
+      const heading = document.querySelector("main > :not([hidden]) h1");
+      keepingFocus(byId("key-form"), heading, () => showForm(false));
       answer = null;
       resolve();
     };

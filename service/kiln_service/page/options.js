@@ -1,70 +1,102 @@
-// The form's options: the common ones have fields, and any can be given as JSON.
+// The form's options. The JSON box holds them all, and is what is sent. Each field shows and edits one member.
 
 import { ApiError } from "./api.js";
-import { byId } from "./dom.js";
+import { byId, html } from "./dom.js";
+import { showError } from "./form-error.js";
 
 const EXAMPLE = 'Write an object such as {"max_batch_size": 32}.';
-const DEFAULTS = { precision: "fp32", keep: "faster" }; // what the empty choice of each list stands for
-const QUOTED_OR_TRAILING_COMMA = /"(?:[^"\\]|\\.)*"|[“-„]([^“-„]*)[“-„]|['‘-‚]([^'‘-‚]*)['‘-‚]|,(?=\s*([\]}]|$))/g;
+const LOOSE = /"(?:[^"\\]|\\.)*"|[“-„]([^“-„]*)[“-„]|['‘-‚]([^'‘-‚]*)['‘-‚]|,(?=\s*([\]}]|$))|\b(True|False|None)\b/g;
+const STRICT = { ",": "", True: "true", False: "false", None: "null" };
+const NO = /^(false|f|no|n|off|0)$/i;
 
-export const optionFields = [...document.querySelectorAll("[data-option]")];
+const box = byId("options");
+const fields = [...document.querySelectorAll("[data-option]")];
+const accuracyFields = fields.filter((field) => byId("accuracy").contains(field));
+
+let shown = {}; // What the box last held that could be read.
 
 const isTick = (field) => field.type === "checkbox";
-const valueOf = (field) => (isTick(field) ? field.checked : field.value.trim());
-const isAtDefault = (field) => valueOf(field) === (isTick(field) ? field.defaultChecked : "");
-const asText = (value) => [value].flat().join(", ");
+const isList = (field) => field instanceof HTMLSelectElement;
+const defaultOf = (field) =>
+  isTick(field) ? field.defaultChecked : isList(field) ? field.querySelector("[selected]").value : "";
 
-const invalid = (message) => new ApiError(message, "invalid_options");
-
-function typedJson() {
-  const strict = byId("options").value.replace(QUOTED_OR_TRAILING_COMMA, (token, double, single) =>
-    token === "," ? "" : token.startsWith('"') ? token : JSON.stringify(double ?? single),
-  );
-  let typed;
+/** The box's text as strict JSON. Throws unless it is an object. */
+export function optionsJson() {
+  const mend = (token, double, single) =>
+    STRICT[token] ?? (token.startsWith('"') ? token : JSON.stringify(double ?? single));
+  const text = box.value.replace(LOOSE, mend).trim() || "{}";
   try {
-    typed = JSON.parse(strict.trim() || "{}");
+    JSON.parse(text);
   } catch (error) {
-    throw invalid(`The other options are not valid JSON (${error.message}). ${EXAMPLE}`);
+    throw new ApiError(`The options are not valid JSON (${error.message}). ${EXAMPLE}`, "invalid_options");
   }
-  if (typed?.constructor !== Object) throw invalid(`The other options are not a JSON object. ${EXAMPLE}`);
-  return typed;
+  if (text.startsWith("{")) return text;
+  throw new ApiError(`The options are not a JSON object. ${EXAMPLE}`, "invalid_options");
+}
+
+export function setOptions(options) {
+  write(options);
+  showInFields(options);
+}
+
+function write(options) {
+  const members = Object.entries(options).map((pair) => pair.map((part) => JSON.stringify(part)).join(": "));
+  box.value = members.length ? `{${members.join(", ")}}` : "";
+}
+
+/** The field that is being typed in is left alone, or "0." could never become "0.9". */
+function showInFields(options, edited) {
+  shown = options;
+  for (const field of fields) if (field !== edited) show(field, options[field.id]);
+  byId("accuracy").hidden =
+    byId("precision").value === "fp32" && !accuracyFields.some((field) => field.value || field === edited);
+  box.dispatchEvent(new Event("shown"));
 }
 
 function show(field, value) {
-  if (isTick(field)) field.checked = String(value) !== "false";
-  else field.value = value === DEFAULTS[field.id] ? "" : asText(value);
-  if (field.selectedIndex === -1) field.value = "";
-}
-
-/** What the form shows is what is sent: JSON that says otherwise is refused. */
-export function chosenOptions() {
-  const chosen = typedJson();
-  for (const field of optionFields) {
-    const shown = isAtDefault(field) ? (DEFAULTS[field.id] ?? valueOf(field)) : valueOf(field);
-    if (chosen[field.id] != null && asText(chosen[field.id]) !== asText(shown)) {
-      throw invalid(`${field.id} has one value in its own field and another in the JSON. Keep one.`);
-    }
-    if (!isAtDefault(field)) chosen[field.id] = valueOf(field);
+  const asText = (item) => (typeof item === "string" ? item : JSON.stringify(item));
+  const text = [value ?? []].flat().map(asText).join(", ") || String(defaultOf(field));
+  if (isTick(field)) {
+    field.checked = !NO.test(text);
+    return;
   }
-  return chosen;
-}
-
-export function fillOptions(options) {
-  const others = { ...options };
-  for (const field of optionFields.filter(({ id }) => id in options)) {
-    show(field, options[field.id]);
-    delete others[field.id];
+  if (isList(field)) {
+    // Another spelling, or a mistake that the service will name.
+    field.querySelector(".typed")?.remove();
+    const isListed = [...field.options].some((option) => option.value === text);
+    if (!isListed) field.append(html("option", { class: "typed", value: text }, text));
   }
-  byId("options").value = Object.keys(others).length ? JSON.stringify(others) : "";
-  byId("more-options").open = Object.keys(options).some((name) => name !== "precision");
+  field.value = text;
 }
 
-// A field that was left alone takes up what the JSON says of it.
-byId("options").addEventListener("change", () => {
+function valueOf(field) {
+  if (isTick(field)) return field.checked;
+  const text = field.value.trim();
+  return field.inputMode && text && Number.isFinite(Number(text)) ? Number(text) : text;
+}
+
+function takeFrom(field) {
+  let options;
   try {
-    const typed = typedJson();
-    for (const field of optionFields) if (typed[field.id] != null && isAtDefault(field)) show(field, typed[field.id]);
-  } catch {
-    // Pressing Compile says what is wrong with it.
+    options = { ...JSON.parse(optionsJson()), [field.id]: valueOf(field) };
+  } catch (error) {
+    showInFields(shown);
+    showError(`${error.message} The fields cannot change until it is mended.`, error.code);
+    return;
+  }
+  if (options[field.id] === defaultOf(field)) {
+    delete options[field.id];
+    if (field.id === "precision") for (const { id } of accuracyFields) delete options[id];
+  }
+  write(options);
+  showInFields(options, field);
+}
+
+for (const field of fields) field.addEventListener("input", () => takeFrom(field));
+box.addEventListener("input", () => {
+  try {
+    showInFields(JSON.parse(optionsJson()));
+  } catch (error) {
+    if (!(error instanceof ApiError)) throw error; // Half-typed JSON is no mistake yet.
   }
 });

@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import * as format from "./format.js";
-import { muted } from "./widgets.js";
+import { muted, retryNumber } from "./widgets.js";
 
 const STAGES = {
   start: "Fetching the model",
@@ -29,11 +29,18 @@ export function progressCard(job) {
   const figures = isQueued
     ? elapsed(job.created_at, Date.now())
     : `${Math.round(100 * job.progress)}% · ${elapsed(job.started_at, job.heartbeat_at)}`;
+  const retry = retryNumber(job);
   return html(
     "section",
     { class: "card" },
     html("header", {}, html("h2", {}, title), figures),
     !isQueued && html("progress", { value: job.progress, "aria-label": "Progress" }),
+    retry &&
+      html(
+        "p",
+        { class: "notice warning" },
+        `This job is being tried again, as attempt ${retry}: its last worker died or stopped answering.`,
+      ),
     job.waiting_reason && muted(job.waiting_reason),
   );
 }

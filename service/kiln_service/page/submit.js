@@ -1,169 +1,165 @@
 // The form that submits a job. What was typed outlives errors and other views, until it has become a job.
 
-import { ApiError, call, upload } from "./api.js";
-import { byId, say } from "./dom.js";
+import { ApiError, call } from "./api.js";
+import { byId, html, keepingFocus, replace } from "./dom.js";
 import { acceptDrops } from "./drop.js";
-import { bytes } from "./format.js";
-import { chosenOptions, optionFields } from "./options.js";
+import { showError } from "./form-error.js";
+import { optionsJson } from "./options.js";
 import { poll } from "./poll.js";
-import { keptSamples, showSource } from "./source.js";
-import { chooseTarget, loadTargets } from "./targets.js";
-
-const FIELD_AT_FAULT = {
-  invalid_model: "model",
-  invalid_shape_hints: "shape_hints",
-  invalid_target: "target",
-  invalid_options: "options",
-};
+import { send } from "./sending.js";
+import { fillFrom, hasBadModel, keepNoFiles, sourceJob, sourceParts } from "./source.js";
+import { loadTargets } from "./targets.js";
 
 const form = byId("submit-form");
+const news = byId("upload-news");
 
-let sourceJob = null;
-let sending = null;
+let sending = null; // While an upload runs: the promise of whether it becomes a job.
+let awaitedSource = null; // The id of a job that the form is about to be filled from.
+let lastJob = null; // The id of the job that the form became, until the form is touched.
 let idempotencyKey = null; // Kept until the form changes, so that sending it again makes no second job.
 
-/** With a job's id, the form is filled in as that job was, and uses its files. */
+/** With a job's id, the form is filled in as that job was, unless it is already. */
 export function showForm(sourceJobId, signal) {
-  if (sourceJobId || sourceJob) clear();
-  byId("submit-fields").disabled = byId("submit").disabled = Boolean(sourceJobId);
+  const id = sourceJobId !== sourceJob()?.id && sourceJobId;
+  const upload = sending;
+  awaitedSource = id;
+  signal.addEventListener("abort", () => (awaitedSource = null));
+  tell(id && upload && `${modelName()} is still being sent. The form is filled in once it has arrived.`);
+  showState();
   const look = async () => {
     await loadTargets();
-    if (sourceJobId) await takeUp(sourceJobId, signal);
+    if (id) await takeUp(id, upload, signal);
+    else if (lastJob) await takeBack(lastJob, signal);
     return true;
   };
   poll(look, 2000, signal);
 }
 
-async function takeUp(id, signal) {
-  try {
-    const job = await call(`jobs/${id}`);
-    if (signal.aborted) return;
-    sourceJob = job.id;
-    showSource(job);
-  } catch (error) {
-    if (error.code !== "job_not_found") throw error;
-    showError(`${error.message} Choose the model again.`, "invalid_model");
-  }
-  byId("submit-fields").disabled = byId("submit").disabled = false;
+async function takeUp(id, upload, signal) {
+  const isFree = (await upload) ?? true; // A failed upload keeps the form, with its files and its error.
+  const job = isFree && (await find(id));
+  if (signal.aborted) return;
+  awaitedSource = null;
+  showState();
+  if (job) return startFrom(job);
+  leaveAgainAddress();
+  if (isFree) showError(`There is no job ${id} to compile again. It may have expired.`);
 }
 
-function clear() {
+/** After a file that was no model, the way back leads to the form as it was sent. */
+async function takeBack(id, signal) {
+  const job = await find(id);
+  if (job && hasBadModel(job) && lastJob === id && !signal.aborted) startFrom(job);
+}
+
+async function find(id) {
+  try {
+    return await call(`jobs/${id}`);
+  } catch (error) {
+    if (error.code === "job_not_found") return null;
+    throw error;
+  }
+}
+
+function startFrom(job) {
   form.reset();
-  for (const section of form.querySelectorAll("details")) section.open = false;
-  sourceJob = idempotencyKey = null;
-  showSource(null);
-  chooseTarget("cpu");
+  noteChange();
+  fillFrom(job);
   showError("");
 }
 
-/** A new model has nothing to do with the job that the form was filled from. */
-function leaveSource() {
-  const chosen = new DataTransfer();
-  chosen.items.add(byId("model").files[0]);
-  clear();
-  byId("model").files = chosen.files;
-  history.replaceState(null, "", "#/");
+function noteChange() {
+  lastJob = idempotencyKey = null;
 }
 
+/** So that a reload does not fill the form from a job that it no longer shows. */
+const leaveAgainAddress = () => history.replaceState(null, "", location.hash.replace(/^[^?]*/, "#/"));
+
+const modelName = () => byId("model").files[0]?.name ?? sourceJob()?.model_name;
+
 function parts() {
-  if (!sourceJob && !byId("model").files.length) throw new ApiError("Choose an ONNX file.", "invalid_model");
+  if (!modelName()) {
+    const [data] = byId("data").files;
+    const advice = data ? ` ${data.name} counts as external data. If it is the model, export it to ONNX.` : "";
+    throw new ApiError(`Choose an ONNX file.${advice}`, "invalid_model");
+  }
   const body = new FormData();
   body.append("shape_hints", byId("shape_hints").value);
   body.append("target", byId("target").value);
-  body.append("options", JSON.stringify(chosenOptions()));
-  if (sourceJob) {
-    body.append("source_job", sourceJob);
-    body.append("source_samples", keptSamples().join());
-  }
+  body.append("options", optionsJson());
+  for (const [part, text] of sourceParts()) body.append(part, text);
   for (const part of ["model", "data", "samples"]) {
     for (const file of byId(part).files) body.append(part, file);
   }
   return body;
 }
 
-async function send(body, signal) {
-  // A browser reads no answer until it has sent everything, so the key and the size are checked first.
-  const limit = (await call("limits")).max_upload_bytes;
-  const size = [...body.values()].reduce((total, part) => total + (part.size ?? 0), 0);
-  if (size > limit)
-    throw new ApiError(`The files have ${bytes(size)}, and this service takes ${bytes(limit)}.`);
+function showState() {
+  keepingFocus(form, byId(sending ? "upload-stop" : "submit"), () => {
+    byId("submit-fields").disabled = Boolean(sending || awaitedSource);
+    byId("submit").disabled = Boolean(awaitedSource);
+    byId("submit").hidden = Boolean(sending);
+    byId("upload").hidden = !sending;
+  });
+}
+
+/** News of an upload, for someone who has gone on to something else. */
+function tell(text, link, isError = false) {
+  replace(news, text, link && [" ", link]);
+  news.hidden = !text;
+  news.classList.toggle("error", isError);
+}
+
+/** Whether the upload became a job. */
+async function submit(body) {
+  const name = modelName();
   idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+  let job, failure;
   try {
-    return await upload(body, idempotencyKey, showProgress, signal);
+    job = await send(body, idempotencyKey);
   } catch (error) {
-    if (signal.aborted) return jobDespiteStop();
-    throw error;
+    failure = error;
   }
-}
-
-/** The service may have had the last byte before Stop was pressed. */
-async function jobDespiteStop() {
-  const wasWhole = byId("upload-bar").value === 1;
-  for (let looks = wasWhole ? 6 : 1; looks > 0; looks--) {
-    await new Promise((resolve) => setTimeout(resolve, 500));
-    const { jobs } = await call(`jobs?idempotency_key=${idempotencyKey}`);
-    if (jobs.length) return jobs[0];
+  sending = null;
+  showState();
+  const isElsewhere = byId("home").hidden || awaitedSource;
+  if (job) {
+    startFrom(null);
+    lastJob = job.id;
+    if (isElsewhere) tell(`${name} has arrived.`, html("a", { href: `#/jobs/${job.id}` }, "See its job"));
+    else location.hash = `#/jobs/${job.id}`;
+  } else {
+    const message = isElsewhere ? `${name} did not become a job. ${failure.message}` : failure.message;
+    tell(byId("home").hidden && message, html("a", { href: "#/" }, "Back to the form"), true);
+    showError(message, failure.code);
   }
-  const doubt = " All of it had been sent, so it may yet become a job. The list will show it.";
-  throw new ApiError(`The upload was stopped.${wasWhole ? doubt : ""}`);
+  return Boolean(job);
 }
 
-function showProgress(sent, total) {
-  byId("upload-bar").value = sent / total;
-  byId("upload-text").textContent = sent < total ? `${bytes(sent)} of ${bytes(total)}` : "Storing…";
-}
-
-function showSending(isSending) {
-  byId("submit-fields").disabled = byId("submit").hidden = isSending;
-  byId("upload").hidden = !isSending;
-  byId("upload-bar").removeAttribute("value");
-  byId("upload-text").textContent = "Starting…";
-}
-
-function fieldAtFault(message, code) {
-  const named = optionFields.find((field) => field.value && message.startsWith(`Option ${field.id} `));
-  return named ?? byId(FIELD_AT_FAULT[code]);
-}
-
-/** Below the field at fault, or else above the button. */
-function showError(message, code) {
-  const notice = byId("submit-error");
-  const field = fieldAtFault(message, code);
-  (field?.closest(".pair") ?? field?.closest(".field") ?? byId("submit-fields")).after(notice);
-  say(notice, message);
-  form.querySelector("[aria-invalid]")?.removeAttribute("aria-invalid");
-  if (field) {
-    field.setAttribute("aria-invalid", "true");
-    field.closest("details")?.setAttribute("open", "");
-    field.focus();
-  }
-  if (message) notice.scrollIntoView({ block: "nearest" });
-}
-
-form.addEventListener("submit", async (event) => {
+form.addEventListener("submit", (event) => {
   event.preventDefault();
   if (sending) return;
-  sending = new AbortController();
-  showError("");
-  showSending(true);
   try {
-    const job = await send(parts(), sending.signal);
-    clear();
-    location.hash = `#/jobs/${job.id}`;
-    showSending(false);
+    sending = submit(parts());
+    showError("");
+    showState();
   } catch (error) {
-    showSending(false);
     showError(error.message, error.code);
-  } finally {
-    sending = null;
   }
 });
-form.addEventListener("input", () => (idempotencyKey = null));
-byId("model").addEventListener("input", () => sourceJob && leaveSource());
-byId("upload-stop").addEventListener("click", () => sending.abort());
-byId("clear-files").addEventListener("click", () => {
-  byId("data").value = byId("samples").value = "";
-  idempotencyKey = null;
+form.addEventListener("input", noteChange);
+byId("clear-form").addEventListener("click", () => {
+  startFrom(null);
+  leaveAgainAddress();
+  byId("model").focus();
 });
+byId("clear-files").addEventListener("click", () => {
+  keepNoFiles();
+  for (const input of [byId("data"), byId("samples")]) {
+    input.value = "";
+    input.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+});
+news.addEventListener("click", ({ target }) => target.matches("a") && tell(""));
 addEventListener("beforeunload", (event) => sending && event.preventDefault());
 acceptDrops(form, showError);

@@ -37,4 +37,4 @@ function warn() {
 }
 
 select.addEventListener("change", warn);
-byId("verify").addEventListener("change", warn);
+byId("options").addEventListener("shown", warn);

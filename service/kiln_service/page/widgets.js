@@ -1,7 +1,7 @@
 // Small pieces that several views share.
 
 import { count } from "./format.js";
-import { html } from "./dom.js";
+import { html, keepingFocus } from "./dom.js";
 
 export const card = (title, ...children) =>
   html("section", { class: "card", "aria-label": title }, html("h2", {}, title), children);
@@ -13,6 +13,15 @@ export const note = (...children) => html("p", { class: "muted note" }, children
 export const stateBadge = (state) => html("span", { class: `badge ${state}` }, state);
 
 export const jobName = (job) => job.model_name ?? job.id;
+
+/** The precision that was built, or else the one that was asked for. */
+export const jobPrecision = (job) => job.summary?.precision ?? job.options.precision ?? "fp32";
+
+/** The number of the attempt that runs or is waited for, if the job is being tried again. */
+export function retryNumber({ state, attempts }) {
+  const number = { queued: attempts + 1, running: attempts }[state];
+  return number > 1 ? number : null;
+}
 
 /** A bar whose length is a share of the room that it has. */
 export function bar(share, kind) {
@@ -39,7 +48,7 @@ export function capped(items, first, render, parent, element = parent) {
     parent.append(...items.slice(shown, shown + number).map(render));
     const left = items.length - parent.childElementCount;
     more.textContent = left > 100 ? `Show 100 more of ${count(left)}` : `Show ${left} more`;
-    more.hidden = !left;
+    keepingFocus(more, parent.children[shown], () => (more.hidden = !left));
   };
   extend(items.length === first + 1 ? first + 1 : first); // The button would take the last one's room.
   return html("div", {}, element, more);

@@ -68,5 +68,5 @@ def idle(tmp_path_factory):
     """A real API with no worker, and its store, through which a test takes the worker's place."""
     folder = tmp_path_factory.mktemp("idle")
     with serving([*KILN, "api"], folder / "api.log", KILN_MAX_UPLOAD_BYTES="100000") as (_, http):
-        store = Store.open(Settings(data_dir=folder / "kiln-data", lease_seconds=600))
-        yield SimpleNamespace(http=http, store=store)
+        settings = Settings(data_dir=folder / "kiln-data", lease_seconds=600)
+        yield SimpleNamespace(http=http, store=Store.open(settings), settings=settings)

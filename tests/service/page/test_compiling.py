@@ -8,15 +8,20 @@ import pytest
 from playwright.sync_api import expect
 
 from kiln import artifact
-from tests.support.service import HINTS, PIXELS, assert_compiled_and_right, finish, save_model, submit
+from tests.support.page import choose, press_compile
+from tests.support.service import (
+    HINTS,
+    PIXELS,
+    assert_compiled_and_right,
+    assert_job_gives_right_artifact,
+    finish,
+    save_model,
+    submit,
+)
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-def compile_button(page):
-    return page.get_by_role("button", name="Compile", exact=True)
 
 
 def test_a_wrong_hint_is_mended_and_the_download_runs(visit, service, tmp_path):
@@ -29,16 +34,15 @@ def test_a_wrong_hint_is_mended_and_the_download_runs(visit, service, tmp_path):
     page.get_by_label("External data", exact=True).set_input_files([tmp_path / "weights.bin", __file__])
     page.get_by_label("Samples").set_input_files(tmp_path / "real.npz")
     page.get_by_text("Options", exact=True).click()
+    page.get_by_label("All options").fill('{"cache": false}')
     page.get_by_label("Keep").select_option("all")
-    page.get_by_label("Other options").fill('{"cache": false}')
-    compile_button(page).click()
+    press_compile(page)
     expect(page.locator("#job .error:visible")).to_contain_text("Did you mean 'pixels'?")
 
     page.get_by_role("link", name="Compile again").click()
-    expect(page.get_by_label("ONNX model")).to_be_hidden()
     expect(page.get_by_label("Shape hints")).to_have_value('{"pixles":[4,16]}')
     page.get_by_label("Shape hints").fill(HINTS)
-    compile_button(page).click()
+    press_compile(page)
     expect(page.locator("#job .badge")).to_have_text("succeeded")
     job_id = re.fullmatch(r".*/#/jobs/([0-9a-f]{32})", page.url)[1]
     report = service.get(f"/jobs/{job_id}/report").json()
@@ -56,6 +60,33 @@ def test_a_wrong_hint_is_mended_and_the_download_runs(visit, service, tmp_path):
         page.get_by_role("link", name="Download").click()
     artifact.unpack(download.value.path(), tmp_path / "out")
     assert_compiled_and_right(tmp_path / "out")
+
+
+def test_a_file_that_is_no_model_and_then_old_weights_are_replaced(visit, service, tmp_path):
+    model = save_model(tmp_path, "weights/w.bin")
+    weights = tmp_path / "weights/w.bin"
+    np.savez(tmp_path / "real.npz", pixels=PIXELS)
+    parts = [("data", ("weights/w.bin", bytes(weights.stat().st_size)))]
+    page = visit(service)
+    choose(page)
+    page.get_by_label("Shape hints").fill(HINTS)
+    page.get_by_text("External data and samples").click()
+    page.get_by_label("Samples").set_input_files(tmp_path / "real.npz")
+    press_compile(page)
+    expect(page.locator("#job .error:visible")).to_contain_text("invalid_model")
+    page.go_back()
+    expect(page.get_by_label("Shape hints")).to_have_value('{"pixels":[4,16]}')
+    expect(page.get_by_label("Keep real.npz")).to_be_checked()
+
+    with_zeros = finish(service, submit(service, model, parts))
+    assert with_zeros["state"] == "succeeded"
+    page = visit(service, f"/#/again/{with_zeros['id']}")
+    expect(page.get_by_label("Keep weights/w.bin")).to_be_checked()
+    page.get_by_label("External data", exact=True).set_input_files(weights)
+    expect(page.get_by_text("replaced by the new file")).to_be_visible()
+    press_compile(page)
+    expect(page).to_have_url(re.compile("#/jobs/"))
+    assert_job_gives_right_artifact(service, page.url.partition("#")[2], tmp_path)
 
 
 def test_names_from_a_model_show_as_text(visit, service, tmp_path):
@@ -90,5 +121,5 @@ def test_names_from_a_model_show_as_text(visit, service, tmp_path):
         assert_text(page.get_by_label("Selected box"), name)
     page.get_by_role("link", name="Jobs").click()
     assert_text(page.get_by_role("row").nth(1), f"{model.name}{MARKUP}")
-    page.locator(f"a[href$='{failed['id']}']").click()
+    page.locator(f"#jobs a[href$='{failed['id']}']").click()
     assert_text(page.locator("#job .error:visible"), names[0])
