@@ -5,7 +5,8 @@ import { byId, html } from "./dom.js";
 import { showError } from "./form-error.js";
 
 const EXAMPLE = 'Write an object such as {"max_batch_size": 32}.';
-const LOOSE = /"(?:[^"\\]|\\.)*"|[“-„]([^“-„]*)[“-„]|['‘-‚]([^'‘-‚]*)['‘-‚]|,(?=\s*([\]}]|$))|\b(True|False|None)\b/g;
+const LOOSE =
+  /"(?:[^"\\]|\\.)*"|[“-„]([^“-„]*)[“-„]|['‘-‚]([^'‘-‚]*)['‘-‚]|,(?=\s*([\]}]|$))|\b(True|False|None)\b/g;
 const STRICT = { ",": "", True: "true", False: "false", None: "null" };
 const NO = /^(false|f|no|n|off|0)$/i;
 
