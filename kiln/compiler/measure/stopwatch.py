@@ -12,6 +12,7 @@ from statistics import median, quantiles
 from typing import Literal, TypeAlias
 
 from kiln.compiler.check.cases.inputs import Case
+from kiln.compiler.measure.contention import Usage, was_busy
 from kiln.spec.report import Timing
 
 Side: TypeAlias = Literal["original", "compiled"]
@@ -82,7 +83,7 @@ class Stopwatch:
         for run in runs.values():
             run()  # The first run at a shape allocates.
         ratios: list[float] = []
-        spent = 0.0
+        spent, usage = 0.0, Usage.now()
         while _needs_another_pair(ratios, spent, budget, decides):
             for side in sorted(runs, reverse=len(ratios) % 2 == 0):  # Each goes first in turn.
                 seconds[side].append(self.timer(side, runs[side]))
@@ -97,6 +98,7 @@ class Stopwatch:
             speedup=median(ratios),
             speedup_interval=interval,
             verdict=interval and _verdict(*interval),
+            busy_host=was_busy(usage, Usage.now(), spent),
             pairs=len(ratios),
         )
 
