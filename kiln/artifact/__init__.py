@@ -29,6 +29,7 @@ from kiln.artifact.manifest import (
     files_in,
     manifests_in,
     read_manifest,
+    source_sha256,
     verify_checksums,
     write_manifest,
 )
@@ -78,6 +79,7 @@ __all__ = [
     "require_room",
     "require_unedited",
     "require_whole",
+    "source_sha256",
     "taking_turn",
     "unpack",
     "unpack_into",

@@ -35,12 +35,15 @@ class Checksum(Record):
     sha256: str
 
     @classmethod
-    def of(cls, path: Path) -> "Checksum":
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while chunk := file.read(_CHUNK):
-                digest.update(chunk)
-            return cls(size=file.tell(), sha256=digest.hexdigest())
+    def of(cls, *paths: Path) -> "Checksum":
+        """Of several files, as `cat` would join them."""
+        digest, size = hashlib.sha256(), 0
+        for path in paths:
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    digest.update(chunk)
+                size += file.tell()
+        return cls(size=size, sha256=digest.hexdigest())
 
     @classmethod
     def of_bytes(cls, content: bytes) -> "Checksum":

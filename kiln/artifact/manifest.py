@@ -20,8 +20,10 @@ from kiln.artifact.layout import (
 )
 from kiln.base.errors import ArtifactError, quote
 from kiln.base.file_names import is_artifact_name
+from kiln.spec.external_data import locations
 from kiln.spec.report import Record
-from kiln.target import CPU, Target
+from kiln.spec.request import Asked, CompileRequest
+from kiln.target import CPU, Device, Target
 
 FORMAT_VERSION = 2  # Format 1 is the same, without a name.
 
@@ -59,6 +61,12 @@ class HostRequirements(Record):
     def targets(self) -> tuple[Target, ...]:
         return tuple(map(Target.named, self.levels or [self.target]))
 
+    @property
+    def provider_device(self) -> Device:
+        """The device whose execution provider suits it best."""
+        device = self.targets[0].device
+        return device if device.provider in self.providers else CPU
+
 
 class ShapeRange(Record):
     """The sizes that the artifact takes for one named dimension."""
@@ -79,6 +87,10 @@ class Manifest(Listing):
     """The versions of what built it."""
     requires: HostRequirements
     shape_ranges: dict[str, ShapeRange] = Field(default_factory=dict)
+    source_sha256: str | None = None
+    """Of the model that was compiled, with its data files. Earlier releases wrote none of these three."""
+    model_id: str | None = None
+    asked: Asked | None = None
 
 
 class _Versioned(Record):
@@ -92,6 +104,8 @@ def write_manifest(
     tools: Mapping[str, str],
     shape_ranges: Mapping[str, ShapeRange] | None = None,
     name: str = DEFAULT_NAME,
+    source: Path | None = None,
+    request: CompileRequest | None = None,
 ) -> Manifest:
     """Seal an artifact by listing every file in `directory`. Call it last."""
     own = named(MANIFEST_FILE, name)
@@ -101,9 +115,18 @@ def write_manifest(
         tools=dict(tools),
         requires=requires,
         shape_ranges=dict(shape_ranges or {}),
+        source_sha256=source_sha256(source) if source else None,
+        model_id=request.options.model_id if request else None,
+        asked=request.asked() if request else None,
     )
     manifest.write(directory / own)
     return manifest
+
+
+def source_sha256(model: Path) -> str:
+    """Of the ONNX file followed by its data files, in the order of their names."""
+    data = (model.parent / location for location in locations(model))
+    return Checksum.of(model, *filter(Path.is_file, data)).sha256
 
 
 def read_manifest(directory: Path, name: str = DEFAULT_NAME) -> Manifest:

@@ -16,8 +16,22 @@ from pydantic import (
 from kiln.base.errors import InvalidTargetError
 from kiln.spec.hints import ShapeHints, hints_to_json, parse_hints
 from kiln.spec.options import Options
+from kiln.spec.report import Record
 from kiln.spec.shape_log import hints_from_log, is_shape_log
 from kiln.target import DEFAULT_TARGET, Device, Target, canonical_target, joined_name, targets_in
+
+JOB_OPTIONS = {"timeout_seconds", "cache"}  # They steer a job, and leave no trace in its artifact.
+
+
+class Asked(Record):
+    """A request as an artifact records it."""
+
+    shape_hints: dict[str, Any]
+    """In canonical form."""
+    target: str
+    """As it was asked for, so it may be cpu."""
+    options: dict[str, Any]
+    """Those that differ from their defaults and shape the build."""
 
 
 class CompileRequest(BaseModel):
@@ -43,6 +57,12 @@ class CompileRequest(BaseModel):
     @property
     def device(self) -> Device:
         return self.targets[0].device
+
+    def asked(self) -> Asked:
+        options = self.options.model_dump(
+            mode="json", exclude_defaults=True, exclude={*JOB_OPTIONS, "model_id"}
+        )
+        return Asked(shape_hints=hints_to_json(self.shape_hints), target=self.target, options=options)
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:

@@ -5,11 +5,9 @@ import json
 from collections.abc import Sequence
 
 from kiln.spec.options import Options
-from kiln.spec.request import CompileRequest
+from kiln.spec.request import JOB_OPTIONS, CompileRequest
 from kiln.store.files import JobFile, Role
 
-# These options do not change the artifact.
-_NOT_IN_CACHE_KEY = {"model_id", "timeout_seconds", "cache"}
 # Stored request digests hold these options even at their defaults. A new option never belongs here.
 _ALWAYS_IN_REQUEST_DIGEST = {
     *("keep", "profiles", "min_ops", "blocklist_ops", "blocklist_nodes"),
@@ -22,7 +20,7 @@ _ALWAYS_IN_REQUEST_DIGEST = {
 
 def cache_key(owner: str, request: CompileRequest, files: Sequence[JobFile]) -> str:
     """The caller's half of a cache entry's key. The other half is the fingerprint of its worker."""
-    asked = request.model_dump(mode="json", exclude={"options": _NOT_IN_CACHE_KEY})
+    asked = request.model_dump(mode="json", exclude={"options": JOB_OPTIONS})
     return _digest([owner, asked, _contents(files)])
 
 
@@ -35,6 +33,10 @@ def request_digest(request: CompileRequest, files: Sequence[JobFile]) -> str:
         request.options.tune_seconds or 0.0
     )  # as stored digests have its default
     return _digest([asked, _contents(files)])
+
+
+def comparison_key(owner: str, a: str, b: str) -> str:
+    return _digest([owner, "comparison", a, b])
 
 
 def _contents(files: Sequence[JobFile]) -> object:

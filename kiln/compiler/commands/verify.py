@@ -17,7 +17,6 @@ from pydantic import ValidationError
 from kiln import artifact
 from kiln.base.errors import (
     ArtifactError,
-    InvalidModelError,
     InvalidRequestError,
     InvalidTargetError,
     VerificationError,
@@ -49,6 +48,7 @@ _TIMING_SECONDS = 1.0  # for each vector
 _FEWEST_RUNS, _ENOUGH_RUNS = 3, 41
 
 _DO_NOT_USE = "Do not use the artifact here; compile it on this host."
+_GIVE_THE_SOURCE = "Give the ONNX file that was compiled, or compile this one."
 
 _Replayed: TypeAlias = list[tuple[str, str, Difference]]  # each output of each run, with its verdict
 
@@ -86,37 +86,48 @@ def verify_artifact(
     if samples and not baseline:
         raise InvalidRequestError("--samples needs --baseline: the original model, to compare with.")
     where = artifact.locate(directory)
+    manifest = runnable_manifest(where)
     with ExitStack() as copies:
         if baseline:
-            baseline = copies.enter_context(without_links(baseline, data_files(baseline)))
-            device = runnable_manifest(where).requires.targets[0].device
+            data, device = data_files(baseline), manifest.requires.targets[0].device
+            _require_source(manifest, baseline)
+            baseline = copies.enter_context(without_links(baseline, data))
             baseline = copies.enter_context(with_stated_layouts(baseline, device))
-        return _verify(where, baseline, samples, threads or core_count(), stopwatch)
+        return _verify(where, manifest, baseline, samples, threads or core_count(), stopwatch)
+
+
+def _require_source(manifest: artifact.Manifest, baseline: Path) -> None:
+    if manifest.source_sha256 and (found := artifact.source_sha256(baseline)) != manifest.source_sha256:
+        label = f" ({quote(manifest.model_id)})" if manifest.model_id else ""
+        raise VerificationError(
+            f"The baseline is not the model that was compiled{label}. With its data files, its SHA-256 is "
+            f"{found}, and the manifest has {manifest.source_sha256}. {_GIVE_THE_SOURCE}"
+        )
 
 
 def _verify(
     where: artifact.Artifact,
+    manifest: artifact.Manifest,
     baseline: Path | None,
     samples: Sequence[Path],
     threads: int,
     stopwatch: Stopwatch,
 ) -> Verification:
-    manifest, report = runnable_manifest(where), read_report(where)
+    report = read_report(where)
     levels = [level for level in manifest.requires.targets if can_run(level)]
     target, vectors = levels[-1], read_vectors(where, manifest.files, report)
     compiled = Runner(where / artifact.MODEL_FILE, threads, where / artifact.LIBRARY_FILE)
     original = None if baseline is None else Runner(baseline, threads, pinned=report.constants)
 
     runners = [replace(compiled, level=level.name) for level in levels]
-    provider_of = target.device if target.device.provider in manifest.requires.providers else CPU
-    found = _replay(runners, vectors, target.device, provider_of)
+    found = _replay(runners, vectors, target.device, manifest.requires.provider_device)
     if isinstance(found, Failure):
         raise VerificationError(
             f"The artifact does not run on this host: {found.message}. It needs glibc "
             f"{manifest.requires.glibc} and ONNX Runtime {manifest.requires.onnxruntime} or later."
         )
     doubts = _doubts(vectors, found)
-    other_baseline = _check_baseline(original, vectors, report) if original else []
+    other_baseline = _check_baseline(original, vectors, manifest, report) if original else []
     checks: tuple[Check, ...] = ()
     if baseline and samples:
         checks, on_samples = _check_samples(where, report, baseline, samples, threads)
@@ -284,23 +295,30 @@ def _compare_on_samples(
         return reference, checker.model(directory)
 
 
-def _check_baseline(original: Runner, vectors: Sequence[Vector], report: Report) -> list[ReportWarning]:
+def _check_baseline(
+    original: Runner, vectors: Sequence[Vector], manifest: artifact.Manifest, report: Report
+) -> list[ReportWarning]:
+    """Where the manifest has no checksum of the source, only its outputs tell another model."""
     if (padding := report.padding) and padding.zeroed_outputs:  # The baseline has no such zeros.
         vectors = [each for each in vectors if padding.value not in each.feeds[padding.mask]]
     if any(call.family == ForestWalk.family for each in report.partitions for call in each.calls):
         original = replace(original, threads=1)  # On more, ORT breaks ties between classes in another way.
     found = _replay([original], vectors)
     if isinstance(found, Failure):
-        raise InvalidModelError(
-            f"The baseline does not run on the artifact's test inputs: {found.message}. "
-            "Give the ONNX file that was compiled."
+        raise VerificationError(
+            f"The baseline does not run on the artifact's test inputs: {found.message}. {_GIVE_THE_SOURCE}"
         )
     # Outside the calibrated ranges, a quantised model's values say nothing of the original's.
     is_quantised = bool(report.precision and report.precision.name in QUANTISED and report.precision.nodes)
     verdicts = [(verdict, difference) for each in found for _, verdict, difference in each]
     if all(verdict != "fail" or (is_quantised and not each.misfit) for verdict, each in verdicts):
         return []
-    message = "The baseline's outputs differ from the test vectors, so it may not be the compiled model."
+    if manifest.source_sha256 is None:
+        raise VerificationError(
+            "The baseline is not the model that was compiled: its outputs differ from the test vectors. "
+            f"{_GIVE_THE_SOURCE}"
+        )
+    message = "The baseline is the compiled model, but ONNX Runtime gives it other outputs on this host."
     return [ReportWarning(code="baseline_differs", message=message)]
 
 

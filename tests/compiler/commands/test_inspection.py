@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import subprocess
@@ -8,12 +9,13 @@ import onnx
 import pytest
 
 from kiln import artifact
-from kiln.base.errors import KilnError
+from kiln.base.errors import KilnError, VerificationError
 from kiln.compiler.commands.explain import explain_model
 from kiln.compiler.commands.verify import verify_artifact
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model
+from tests.support.service import save_model
 
 GRAPH = "g (float[n, 4] x) => (float[n, 4] y) { a = Relu (x) b = Sin (a) y = Mul (b, a) }"
 HINTS, OPTIONS = "n:1..8", {"keep": "all", "blocklist_ops": "Sin"}
@@ -21,7 +23,9 @@ HINTS, OPTIONS = "n:1..8", {"keep": "all", "blocklist_ops": "Sin"}
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    return compile_artifact(model(GRAPH), tmp_path_factory.mktemp("built"), hints=HINTS, **OPTIONS)
+    return compile_artifact(
+        model(GRAPH), tmp_path_factory.mktemp("built"), hints=HINTS, model_id="v7", **OPTIONS
+    )
 
 
 @pytest.fixture
@@ -87,13 +91,43 @@ def test_verify_times_beside_the_baseline(built, verify):
     assert not result.warnings
 
 
-def test_verify_notices_another_baseline(built, verify, tmp_path):
-    other = tmp_path / "other.onnx"
-    onnx.save(model(GRAPH.replace("Sin", "Cos")), other)
-    assert [each.code for each in verify(built.dir, baseline=other).warnings] == ["baseline_differs"]
+def test_the_manifest_names_the_source_and_the_request(built):
+    manifest = artifact.read_manifest(built.dir)
+    assert manifest.source_sha256 == hashlib.sha256(built.original.read_bytes()).hexdigest()
+    assert manifest.model_id == "v7"
+    assert manifest.asked.model_dump() == {
+        "shape_hints": {"n": "1..8"},
+        "target": "cpu",
+        "options": {"keep": "all", "blocklist_ops": ["Sin"]},
+    }
+
+
+def test_the_sources_checksum_covers_its_data_files(tmp_path):
+    source, weights = save_model(tmp_path, "weights/0.bin"), tmp_path / "weights/0.bin"
+    joined = source.read_bytes() + weights.read_bytes()
+    assert len(joined) > source.stat().st_size
+    assert artifact.source_sha256(source) == hashlib.sha256(joined).hexdigest()
+
+
+@pytest.mark.slow
+def test_verify_exits_with_1_for_another_baseline_even_if_its_outputs_are_alike(built, tmp_path):
+    onnx.save(model(GRAPH.replace("Mul (b, a)", "Mul (a, b)")), other := tmp_path / "other.onnx")
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        kiln_without_tvm("verify", built.dir, "--baseline", other)
+    assert failed.value.returncode == 1
+    assert "not the model that was compiled ('v7')" in failed.value.stderr
+    assert artifact.source_sha256(other) in failed.value.stderr
+
+
+def test_without_the_sources_checksum_outputs_tell_another_baseline(built, copy, verify, tmp_path):
+    reseal(copy)
+    assert verify(copy, baseline=built.original).values == "match"
+    onnx.save(model(GRAPH.replace("Sin", "Cos")), other := tmp_path / "other.onnx")
+    with pytest.raises(VerificationError, match="its outputs differ from the test vectors"):
+        verify(copy, baseline=other)
     onnx.save(model(GRAPH.replace("4]", "5]")), other)
-    with pytest.raises(KilnError, match="The baseline does not run"):
-        verify(built.dir, baseline=other)
+    with pytest.raises(VerificationError, match="The baseline does not run"):
+        verify(copy, baseline=other)
 
 
 def test_verify_refuses_changed_files_and_wrong_values(copy, verify):
