@@ -17,7 +17,7 @@ from tests.support import model
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 _BLOCK = re.compile(r"(<!-- Not run.*\n)?```(\w*)\n((?:.*\n)*?)```\n")
-_USES_KILN = re.compile(r"\bcurl |\bkiln (compile|explain|verify|profile|jobs) ")
+_USES_KILN = re.compile(r"\bcurl |\bkiln (compile|explain|verify|compare|profile|jobs) ")
 
 
 def examples(page):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,20 @@ def test_its_compiled_folder(tmp_path):
     verified = subprocess.check_output([*KILN, "verify", out, "--baseline", source, "--json"])
     assert json.loads(verified)["models"]["dense.onnx"]["values"] == "match"
     subprocess.run([sys.executable, "-c", "import kiln; kiln.load('out')"], cwd=tmp_path, check=True)
+    manifest = read_manifest(out, "dense")
+    assert (manifest.source_sha256, manifest.model_id, manifest.asked) == (None, None, None)
+    retrained = shutil.copytree(source, tmp_path / "retrained")
+    (retrained / "weights.bin").write_bytes((source / "weights.bin").read_bytes()[::-1])
+    refused = subprocess.run(
+        [*KILN, "verify", out, "--baseline", retrained], capture_output=True, check=False
+    )
+    assert refused.returncode == 1 and b"not the model that was compiled" in refused.stderr
+    compared = json.loads(subprocess.check_output([*KILN, "compare", out, out, "--json"]))
+    assert (compared["same_source"], compared["differences"], compared["outputs"][0]["max_error"]) == (
+        None,
+        None,
+        0,
+    )
 
     (out / "tokenizer.json").write_text("[]")
     with pytest.raises(kiln.KilnError, match=r"tokenizer\.json differs from the original's"):
@@ -62,7 +77,11 @@ def test_its_compiled_folder(tmp_path):
     (out / "tokenizer.json").write_text("{}")
     subprocess.run(command, cwd=tmp_path, check=True)
     assert not (out / "real.npz").exists()
-    subprocess.run([*KILN, "verify", out], check=True)
+    subprocess.run([*KILN, "verify", out, "--baseline", source], check=True)
+    refused = subprocess.run(
+        [*KILN, "verify", out, "--baseline", retrained], capture_output=True, check=False
+    )
+    assert refused.returncode == 1 and b"its SHA-256 is" in refused.stderr
 
 
 @pytest.mark.parametrize(("release", "options"), RELEASES.items(), ids=RELEASES)

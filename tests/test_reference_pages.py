@@ -3,6 +3,7 @@ import re
 from kiln.artifact import FORMAT_VERSION, Manifest
 from kiln.compiler.commands.verify import Verification
 from kiln.compiler.frontend.load import preparation, reading
+from kiln.spec.comparison import Comparison
 from kiln.spec.report import Report
 from tests.support import options_page, report_page
 
@@ -22,8 +23,8 @@ def test_the_report_page_is_current():
 
 
 def test_the_artifact_page_names_every_field():
-    """Records that the manifest and `kiln verify` share with the report are on the report's page."""
-    schemas = [record.model_json_schema() for record in (Manifest, Verification)]
+    """Records that these share with the report are on the report's page."""
+    schemas = [record.model_json_schema() for record in (Manifest, Verification, Comparison)]
     records = [*schemas, *(inner for schema in schemas for inner in schema["$defs"].values())]
     shared = Report.model_json_schema()["$defs"]
     fields = {name for record in records if record["title"] not in shared for name in record["properties"]}

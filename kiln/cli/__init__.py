@@ -13,6 +13,7 @@ _COMMANDS = {
     "compile": ("compile_command", "compile_", "Compile a model, and leave the artifact in a folder."),
     "explain": ("explain_command", "explain", "Show what would be compiled and why, without building."),
     "verify": ("artifact_commands", "verify", "Check an artifact on this host, and time it."),
+    "compare": ("compare_command", "compare", "Race two artifacts, and compare their outputs."),
     "profile": ("artifact_commands", "profile", "Time each kernel of an artifact."),
     "jobs": ("job_commands", "app", "List, follow, cancel and download a server's jobs."),
     "serve": ("service_commands", "serve", "Run the HTTP API, the web page and one worker."),

@@ -1,6 +1,6 @@
 """`kiln verify` and `kiln profile`, after a compile."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +15,7 @@ from kiln.folder import artifacts_under
 from kiln.folder.index import read_index
 from kiln.folder.interface import Interface, require_takers
 from kiln.spec.options import Options
+from kiln.spec.report import Environment
 from kiln.spec.submission import existing_file
 
 if TYPE_CHECKING:
@@ -111,19 +112,24 @@ def profile(directory: Unpacked, threads: Threads = None, as_json: flags.AsJson 
     return say_json(as_data(result)) if as_json else say("\n".join(map(printable, _kernel_table(result))))
 
 
+def host_row(host: Environment) -> Row:
+    threads = counted(host.threads, "thread")
+    return "Host", f"{host.processor}, {threads}, ONNX Runtime {host.onnxruntime_version}"
+
+
+def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
+    return first_few([f"{name} {list(shape)}" for name, shape in shapes.items()])
+
+
 def _verdict(result: "Verification") -> Iterator[Row]:
-    host = result.environment
-    yield (
-        "Host",
-        f"{host.processor}, {counted(host.threads, 'thread')}, ONNX Runtime {host.onnxruntime_version}",
-    )
+    yield host_row(result.environment)
     if len(result.levels) > 1:
         yield "Levels", f"{', '.join(result.levels)}; the last is timed"
     yield "Files", f"{result.files} match their checksums"
     samples = f" and {counted(len(result.checks), 'sample')}" if result.checks else ""
     yield "Values", f"{result.values}, on {counted(len(result.vectors), 'test vector')}{samples}"
     for vector in result.vectors:
-        shapes = first_few([f"{name} {list(shape)}" for name, shape in vector.input_shapes.items()])
+        shapes = shapes_text(vector.input_shapes)
         line = f"{shapes}: error {vector.max_error:.1e}, {milliseconds(vector.compiled_ms)}"
         if vector.original_ms is not None:
             line += f"; the baseline takes {milliseconds(vector.original_ms)} ({vector.speedup:.2f}x)"

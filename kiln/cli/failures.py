@@ -26,6 +26,7 @@ _EXIT_CODES = {
     **dict.fromkeys(("limit_exceeded", "job_not_found", "idempotency_key_reused"), ExitCode.BAD_INPUT),
     **dict.fromkeys(("server_unreachable", "unavailable", "too_many_jobs"), ExitCode.NO_SERVICE),
     **dict.fromkeys(("unauthorized", "forbidden_host"), ExitCode.NO_SERVICE),
+    "not_comparable": ExitCode.BAD_INPUT,
     "too_slow": ExitCode.TOO_SLOW,
     "interrupted": ExitCode.INTERRUPTED,
 }

@@ -23,19 +23,20 @@ from kiln.cli.summary import conclude, summary_rows
 from kiln.cli.terminal import Row, as_data, printable, say, say_json, say_rows
 from kiln.client import Client, Job
 from kiln.spec.job import State
+from kiln.spec.report import Summary
 
-_LOCAL_SERVER = "http://localhost:8000"
+LOCAL_SERVER = "http://localhost:8000"
 _LOG_POLL_SECONDS = 1.0
 _COLOURS = {State.SUCCEEDED: "green", State.FAILED: "red", State.RUNNING: "cyan"}
 
 
-def _job_id(text: str) -> str:
+def job_id_in(text: str) -> str:
     """A link gives only the id. The key goes to --server, and never to a host that someone else named."""
     linked = re.search(r"/jobs/(\w+)", text)
     return linked[1] if linked else text
 
 
-JobId = Annotated[str, typer.Argument(parser=_job_id, metavar="JOB", help="A job's id, or a link to it.")]
+JobId = Annotated[str, typer.Argument(parser=job_id_in, metavar="JOB", help="A job's id, or a link to it.")]
 Server = Annotated[str, typer.Option(metavar="URL", envvar="KILN_SERVER", help="The server's address.")]
 
 app = typer.Typer(
@@ -54,7 +55,7 @@ def list_(
     ] = None,
     model_id: Annotated[str | None, typer.Option(metavar="TEXT", help="Only jobs with this label.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="The most jobs to list.")] = 20,
-    server: Server = _LOCAL_SERVER,
+    server: Server = LOCAL_SERVER,
     as_json: flags.AsJson = False,
 ) -> None:
     """List jobs, newest first."""
@@ -64,10 +65,10 @@ def list_(
         return say_json({"jobs": list(map(as_data, jobs))})
     if not jobs:
         return say("No jobs.", err=True)
-    table = Table("ID", "STATE", "CREATED", "TARGET", "SPEED-UP", "MODEL", box=None, pad_edge=False)
+    headings = ("ID", "STATE", "CREATED", "TARGET", "PRECISION", "ERROR", "SPEED-UP", "MODEL")
+    table = Table(*headings, box=None, pad_edge=False)
     for job in jobs:
-        speedup = f"{job.summary.speedup:.2f}x" if job.summary and job.summary.speedup else "-"
-        cells = (_when(job.created_at), job.target, speedup, job.model_id or job.model_name or "-")
+        cells = (_when(job.created_at), job.target, *_figures(job), job.model_id or job.model_name or "-")
         state_cell = Text(job.state, _COLOURS.get(job.state, ""))
         table.add_row(Text(printable(job.id)), state_cell, *(Text(printable(cell)) for cell in cells))
     # Wide enough never to cut an id, which is there to be copied.
@@ -75,7 +76,7 @@ def list_(
 
 
 @app.command(cls=Command)
-def show(job_id: JobId, server: Server = _LOCAL_SERVER, as_json: flags.AsJson = False) -> None:
+def show(job_id: JobId, server: Server = LOCAL_SERVER, as_json: flags.AsJson = False) -> None:
     """Show a job's state and, once it has succeeded, its summary."""
     with Client(server) as client:
         job = client.job(job_id)
@@ -88,7 +89,7 @@ def show(job_id: JobId, server: Server = _LOCAL_SERVER, as_json: flags.AsJson = 
 def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
-    server: Server = _LOCAL_SERVER,
+    server: Server = LOCAL_SERVER,
     as_json: flags.AsJson = False,
 ) -> None:
     """Print the compiler's log."""
@@ -108,7 +109,7 @@ def logs(
 
 
 @app.command(cls=Command)
-def cancel(job_id: JobId, server: Server = _LOCAL_SERVER, as_json: flags.AsJson = False) -> None:
+def cancel(job_id: JobId, server: Server = LOCAL_SERVER, as_json: flags.AsJson = False) -> None:
     """Stop a job. One that has ended stays as it is."""
     with Client(server) as client:
         job = client.job(job_id).cancel()
@@ -122,7 +123,7 @@ def download(
     job_id: JobId,
     output: flags.Output = Path("out"),
     min_speedup: flags.MinSpeedup = None,
-    server: Server = _LOCAL_SERVER,
+    server: Server = LOCAL_SERVER,
     as_json: flags.AsJson = False,
 ) -> None:
     """Wait for a job, and unpack its artifact. A download that was cut off goes on where it stopped."""
@@ -153,6 +154,17 @@ def collect(
             lines.append(f"For its log:  kiln jobs logs {where}")
         raise ResultError("\n".join(lines), code, {"job_id": job.id}) from None
     conclude(report, output, job.id, min_speedup, as_json)
+
+
+def _figures(job: Job) -> tuple[str, str, str]:
+    """Its precision, error and speed-up. A failed job's error is its code."""
+    summary = job.summary or Summary()
+    precision = job.options.get("precision", "fp32")
+    error = "-" if summary.max_error is None else f"{summary.max_error:.1e}"
+    if summary.verified == "partitions":
+        error += " (partitions)"
+    speedup = f"{summary.speedup:.2f}x" if summary.speedup else "-"
+    return precision, job.error.code if job.error else error, speedup
 
 
 def _with_reason(stage: str, job: Job) -> str:

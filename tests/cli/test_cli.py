@@ -184,7 +184,8 @@ def test_the_job_commands(kiln, server, model, tmp_path):
     job_id, link = submitted.stdout.strip(), submitted.stderr.split()[-1]
     assert "Stage write took" in kiln("jobs", "logs", "--follow", job_id).stdout
     assert re.search(
-        rf"{job_id} +succeeded .*x +{re.escape(label)}", kiln("jobs", "list", "--model-id", label).stdout
+        rf"{job_id} +succeeded .* cpu +fp32 +\d\.\de[-+]\d+ +\S+x +{re.escape(label)}",
+        kiln("jobs", "list", "--model-id", label).stdout,
     )
     assert re.search(r"State +succeeded\n(.*\n)+Speed-up", kiln("jobs", "show", link).stdout)
     assert "had already succeeded" in kiln("jobs", "cancel", job_id).stdout
