@@ -1,4 +1,4 @@
-"""The process that compiles one model. It is the only part of the service that opens one."""
+"""The process that compiles one model, or compares two artifacts. No other part of the service opens one."""
 
 import faulthandler
 import logging
@@ -11,7 +11,7 @@ from pathlib import Path
 from kiln import artifact
 from kiln.base.disk import DISK_ERRORS
 from kiln.base.errors import DiskError, KilnError, quote
-from kiln.runner.workspace import DISK_FAILED, LogEntry, Task, Workspace
+from kiln.runner.workspace import DISK_FAILED, AnyTask, ComparisonTask, LogEntry, Task, Workspace
 from kiln.spec.external_data import place_by_base_name
 from kiln.spec.job import Notice
 from kiln.spec.report import ReportWarning
@@ -27,7 +27,10 @@ def main(workspace: Workspace) -> int:
     _limit_memory(task.max_memory_bytes)
     try:
         workspace.temporary.mkdir()
-        _compile(task, workspace)
+        if isinstance(task, ComparisonTask):
+            _compare(task, workspace)
+        else:
+            _compile(task, workspace)
     except Exception as error:  # Whatever it is, the compile must end with a message.
         failure = _explain(error, task)
         # A server's caller knows their files by name, not by where the worker put them.
@@ -78,7 +81,16 @@ def _compile(task: Task, workspace: Workspace) -> None:
     workspace.report.write_bytes(report.model_dump_json(indent=2).encode())
 
 
-def _explain(error: Exception, task: Task) -> KilnError:
+def _compare(task: ComparisonTask, workspace: Workspace) -> None:
+    from kiln.compiler.commands.compare import compare_artifacts
+
+    folders = {archive: workspace.unpacked / archive.stem for archive in task.archives}
+    a, b = (artifact.Artifact(to, artifact.unpack(archive, to).name) for archive, to in folders.items())
+    comparison = compare_artifacts(a, b, samples=task.samples, skips_unfit_samples=True)
+    workspace.comparison.write_bytes(comparison.model_dump_json().encode())
+
+
+def _explain(error: Exception, task: AnyTask) -> KilnError:
     if isinstance(error, KilnError):
         return error
     if isinstance(error, OSError):

@@ -16,7 +16,8 @@ from multiprocessing.connection import wait
 from typing import BinaryIO, TypeAlias
 
 from kiln.base.errors import DiskError, KilnError
-from kiln.runner.workspace import DISK_FAILED, Event, Task, Workspace
+from kiln.runner.workspace import DISK_FAILED, AnyTask, ComparisonTask, Event, Task, Workspace
+from kiln.spec.comparison import Comparison
 from kiln.spec.report import Report
 
 Check: TypeAlias = Callable[[], None]  # It raises once the work is no longer wanted, or is past its deadline.
@@ -62,7 +63,16 @@ class Supervisor:
         on_event: Callable[[Event], None] = lambda event: None,
     ) -> Report:
         """Return when the artifact is in the workspace. Raise KilnError if the compile has failed."""
+        self._run(task, workspace, check, on_event)
+        return Report.model_validate_json(workspace.report.read_bytes())
 
+    def compare(self, task: ComparisonTask, workspace: Workspace, check: Check) -> Comparison:
+        self._run(task, workspace, check, lambda event: None)
+        return Comparison.model_validate_json(workspace.comparison.read_bytes())
+
+    def _run(
+        self, task: AnyTask, workspace: Workspace, check: Check, on_event: Callable[[Event], None]
+    ) -> None:
         def relay_events() -> None:
             for event in workspace.read_events():
                 on_event(event)
@@ -80,7 +90,6 @@ class Supervisor:
         relay_events()
         if status != 0:
             raise _failure(workspace, status)
-        return Report.model_validate_json(workspace.report.read_bytes())
 
     def _replace_dead_server(self) -> None:
         if not self._server.is_alive():

@@ -22,6 +22,16 @@ class Task:
     pack: bool = False
 
 
+@dataclass(frozen=True)
+class ComparisonTask:
+    archives: tuple[Path, ...]  # A's and B's
+    samples: tuple[Path, ...]  # of either job, so some may not fit the other
+    max_memory_bytes: int | None = None
+
+
+AnyTask: TypeAlias = Task | ComparisonTask
+
+
 class ProgressEvent(BaseModel, frozen=True):
     stage: str
     share: float
@@ -53,17 +63,18 @@ class Workspace:
         self.unpacked = root / "artifact"
         self.archive = root / "artifact.zip"
         self.report = root / "report.json"
+        self.comparison = root / "comparison.json"
         # As of the last `read_events`.
         self.progress = ProgressEvent(stage="start", share=0)
         self.error: Notice | None = None
         self._bytes_read = 0
 
-    def write_task(self, task: Task) -> None:
+    def write_task(self, task: AnyTask) -> None:
         self._task.write_bytes(pickle.dumps(task))
         self._events.touch()
 
-    def read_task(self) -> Task:
-        task: Task = pickle.loads(self._task.read_bytes())
+    def read_task(self) -> AnyTask:
+        task: AnyTask = pickle.loads(self._task.read_bytes())
         return task
 
     def write_event(self, event: Event) -> None:

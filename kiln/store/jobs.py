@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Tally:
-    by_state: dict[str, int]
+    by_state: dict[str, int]  # of compiles
     # For each queue, how many jobs wait and for how many seconds the oldest has.
     waiting: dict[str, tuple[int, float]]
 
@@ -60,6 +60,7 @@ _ROWS = (
     .outerjoin_from(jobs, _ARTIFACT, and_(_ARTIFACT.c.job_id == jobs.c.id, _ARTIFACT.c.role == Role.ARTIFACT))
 )
 _ROW = _ROWS.where(jobs.c.id == bindparam("id"))
+_IS_COMPILE = jobs.c.compared.is_(None)
 _EXPIRED = select(jobs.c.id).where(jobs.c.expires_at < Now())
 
 
@@ -103,16 +104,24 @@ class Jobs:
     def create_cached(
         self,
         request: CompileRequest,
-        model_name: str,
+        uploaded: Sequence[JobFile],
         entry: RowMapping,
         admission: Admission,
         retention_seconds: float,
     ) -> str:
-        """Commit a job that has already succeeded, with the files and the outcome of `entry`."""
-        files = self.files(entry["id"], *Role)
+        """Commit a job that has already succeeded, with the files and the outcome of `entry`.
+
+        The model and the samples keep the names that they were `uploaded` with.
+        """
+        files = self.files(entry["id"], Role.DATA, Role.ARTIFACT, Role.REPORT)
+        for role in (Role.MODEL, Role.SAMPLES):
+            names = [file.name for file in uploaded if file.role is role]
+            # An entry that was removed just now has no files, and `create` says so.
+            stored = zip(self.files(entry["id"], role), names, strict=False)
+            files += (replace(file, name=name) for file, name in stored)
         return self.create(
             request,
-            [replace(file, name=model_name) if file.role is Role.MODEL else file for file in files],
+            files,
             entry["queue"],
             entry["owner"],
             replace(admission, cache_key=None, max_queued=None, source_job=entry["id"]),
@@ -154,6 +163,10 @@ class Jobs:
         rows = self._rows(query.order_by(jobs.c.finished_at.desc()).limit(_CACHE_CANDIDATES))
         return next((row for row in rows if row["fingerprint"] in fingerprints), None)
 
+    def last_comparison(self, key: str) -> RowMapping | None:
+        query = select(jobs).where(jobs.c.cache_key == key).order_by(jobs.c.created_at.desc())
+        return next(iter(self._rows(query.limit(1))), None)
+
     def forget_cache_entries(self, blob: str) -> None:
         """No later job is answered with a result that includes this blob."""
         naming = select(job_files.c.job_id).where(job_files.c.blob == blob)
@@ -167,8 +180,9 @@ class Jobs:
         search: str | None = None,
         **filters: str | None,
     ) -> Sequence[RowMapping]:
-        """Newest first, from the `(created_at, id)` of the last page's end. A filter of None is left out."""
+        """Compiles, newest first, from the last page's last `(created_at, id)`. None filters nothing."""
         query = _ROWS.where(*(jobs.c[name] == value for name, value in filters.items() if value is not None))
+        query = query.where(_IS_COMPILE)
         if search:
             texts = (column.icontains(search, autoescape=True) for column in (jobs.c.model_id, _MODEL.c.name))
             query = query.where(or_(jobs.c.id.istartswith(search, autoescape=True), *texts))
@@ -177,7 +191,7 @@ class Jobs:
         return self._rows(query.order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit))
 
     def tally(self) -> Tally:
-        states = select(jobs.c.state, func.count()).group_by(jobs.c.state)
+        states = select(jobs.c.state, func.count()).where(_IS_COMPILE).group_by(jobs.c.state)
         queues = (
             select(jobs.c.queue, func.count(), Now() - func.min(jobs.c.created_at))
             .where(jobs.c.state == State.QUEUED)

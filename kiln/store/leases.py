@@ -7,6 +7,7 @@ A claim raises `attempts`, and every later write names that number. So a duplica
 that wakes after its job was handed on, changes nothing.
 """
 
+import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Engine, and_, exists, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
+from kiln.spec.comparison import Comparison
 from kiln.spec.job import Notice, State
 from kiln.spec.report import Report
 from kiln.store.database import Now
@@ -47,6 +49,7 @@ class Lease:
     worker: str
     request_json: str
     setbacks: int = 0
+    compared: Sequence[str] | None = None  # the two jobs of a comparison
 
 
 class Standing(Enum):
@@ -94,7 +97,7 @@ class Leases:
             .where(jobs.c.id == job_id, jobs.c.state == State.QUEUED)
             .values(state=State.RUNNING, attempts=jobs.c.attempts + 1, worker=worker, started_at=Now())
             .values(handed_back=None, **self._renewed)
-            .returning(jobs.c.attempts, jobs.c.request, jobs.c.owner, jobs.c.setbacks)
+            .returning(jobs.c.attempts, jobs.c.request, jobs.c.owner, jobs.c.setbacks, jobs.c.compared)
         )
         with self._transaction() as connection:
             row = connection.execute(claim).first()
@@ -104,7 +107,7 @@ class Leases:
             turn = upsert.values(owner=row.owner, taken_at=Now())
             connection.execute(turn.on_conflict_do_update(index_elements=["owner"], set_={"taken_at": Now()}))
             _append_log(connection, job_id, f"Attempt {row.attempts} on {worker}\n")
-        return Lease(job_id, row.attempts, worker, row.request, row.setbacks)
+        return Lease(job_id, row.attempts, worker, row.request, row.setbacks, row.compared)
 
     def renew(self, lease: Lease, stage: str | None, progress: float, log: str = "") -> Standing:
         renewal = update(jobs).where(_held(lease)).values(stage=stage, progress=progress, **self._renewed)
@@ -126,6 +129,10 @@ class Leases:
             warnings=[warning.model_dump(mode="json") for warning in report.warnings],
             **self._ended,
         )
+
+    def succeed_comparing(self, lease: Lease, comparison: Comparison) -> bool:
+        result = json.loads(comparison.model_dump_json())  # There, an infinite error is text.
+        return self._write(lease, state=State.SUCCEEDED, progress=1, summary=result, **self._ended)
 
     def fail(self, lease: Lease, error: Notice) -> bool:
         return self._write(lease, state=State.FAILED, error=error.model_dump(), **self._ended)

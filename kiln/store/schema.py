@@ -57,6 +57,8 @@ jobs = Table(
     Column("handed_back", Text),
     # Those of its data and samples, by role. They repeat job_files, so that a status poll is one query.
     Column("file_names", JSON),
+    # For a comparison, the ids of its two jobs. It has no files, and `summary` holds its result.
+    Column("compared", JSON(none_as_null=True)),
     Index("jobs_by_age", "created_at", "id"),
     Index("jobs_by_state", "state", "created_at", "id"),
     Index("jobs_by_owner", "owner", "created_at", "id"),

@@ -74,8 +74,7 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
         fingerprints = [worker.fingerprint for worker in serving(queue, live)]
         if request.options.cache and (entry := _whole_entry(store, key, fingerprints)):
             with suppress(JobNotFoundError):  # The entry was removed just now.
-                name = next(file.name for file in files if file.role is Role.MODEL)
-                job_id = store.jobs.create_cached(request, name, entry, admission, service.retention_seconds)
+                job_id = store.jobs.create_cached(request, files, entry, admission, service.retention_seconds)
                 return Admitted(job_id, queue, Disposition.CACHED)
         job_id = store.jobs.create(request, files, queue, caller.owner, admission)
         return Admitted(job_id, queue, Disposition.QUEUED)

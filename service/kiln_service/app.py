@@ -9,6 +9,7 @@ from fastapi import Depends, FastAPI
 from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln_service import (
+    comparison_routes,
     job_routes,
     openapi,
     page_routes,
@@ -48,7 +49,7 @@ def create_app(store: Store, settings: Settings, is_stopping: Callable[[], bool]
     app.add_middleware(CountRequests, service.metrics)
     keyed = openapi.documented("unauthorized", "unavailable")
     # Each of these routes takes the caller. Asking for it here too would slow every status poll.
-    for routes in (job_routes, submit_routes, result_routes):
+    for routes in (job_routes, submit_routes, result_routes, comparison_routes):
         app.include_router(routes.router, responses=keyed)
     app.include_router(service_routes.router, dependencies=[Depends(authenticate)], responses=keyed)
     app.include_router(service_routes.probes)

@@ -19,6 +19,7 @@ If the service has keys, send one as a bearer token. An error is an RFC 9457 pro
 TAGS = [
     {"name": "jobs", "description": "Submit, follow, stop and remove jobs."},
     {"name": "results", "description": "What a job made."},
+    {"name": "comparisons", "description": "Two jobs side by side."},
     {"name": "service", "description": "The service's targets, limits and health."},
 ]
 

@@ -35,6 +35,10 @@ def install(app: FastAPI) -> None:
     async def get_page() -> Response:
         return _document("index.html", _PAGE_POLICY)
 
+    @app.api_route("/compare", methods=["GET", "HEAD"], include_in_schema=False)
+    async def get_comparing_page() -> Response:
+        return _document("compare.html", _PAGE_POLICY)
+
     @app.api_route("/docs", methods=["GET", "HEAD"], include_in_schema=False)
     async def get_openapi_page() -> Response:
         return _document("docs.html", _SWAGGER_POLICY)

@@ -24,6 +24,7 @@ CODES = {
     "job_not_found": (404, "The job does not exist, or is another owner's."),
     "upload_stalled": (408, "The upload sent nothing for too long."),
     "job_not_succeeded": (409, "The job has no artifact or report."),
+    "no_common_worker": (409, "No live worker runs both of the artifacts to compare."),
     "result_lost": (410, "The stored artifact or report is missing or damaged."),
     "limit_exceeded": (413, "The upload is past one of /limits."),
     "unsupported_media_type": (415, "The body is not multipart/form-data."),

@@ -102,6 +102,10 @@ def get_log(job_id: JobId, service: CurrentService, caller: CurrentCaller) -> Re
     return PlainTextResponse(log, headers={"X-Content-Type-Options": "nosniff"})
 
 
+async def read_result(service: Service, blob: Blob, role: Role) -> bytes:
+    return b"".join([chunk async for chunk in await _opened(service, blob, role, 0, blob.size)])
+
+
 async def _opened(service: Service, blob: Blob, role: Role, start: int, end: int) -> AsyncIterator[bytes]:
     """The first chunk is read now, while an error can still have its status.
 

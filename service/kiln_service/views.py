@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import RowMapping
 
 from kiln.base.errors import KilnError
+from kiln.spec.comparison import ComparisonJob
 from kiln.spec.job import WAITING, ArtifactLink, Job, State
 from kiln.spec.options import Options
 from kiln.store import Store
@@ -22,10 +23,10 @@ _JOB_ID = re.compile("[0-9a-f]{32}")
 _DEFAULT_OPTIONS = Options().model_dump(mode="json")
 
 
-def find_row(store: Store, caller: Caller, job_id: str) -> RowMapping:
-    """Another owner's job looks just like one that does not exist."""
+def find_row(store: Store, caller: Caller, job_id: str, *, is_comparison: bool = False) -> RowMapping:
+    """Another owner's job, or one of the other kind, looks just like one that does not exist."""
     row = store.jobs.get(job_id) if _JOB_ID.fullmatch(job_id) else None
-    if row is None or not caller.sees(row["owner"]):
+    if row is None or not caller.sees(row["owner"]) or bool(row["compared"]) != is_comparison:
         raise JobNotFoundError(job_id)
     return row
 
@@ -50,6 +51,15 @@ def show_jobs(store: Store, rows: Sequence[RowMapping]) -> list[Job]:
         )
         for row in rows
     ]
+
+
+def show_comparison(store: Store, caller: Caller, job_id: str) -> ComparisonJob:
+    row = find_row(store, caller, job_id, is_comparison=True)
+    a, b = row["compared"]
+    reason = _waiting_reason(row, store.workers.live())
+    return ComparisonJob.model_validate(
+        {**row, "a": a, "b": b, "waiting_reason": reason, "result": row["summary"]}
+    )
 
 
 def find_result(store: Store, caller: Caller, job_id: str, role: Role) -> Blob:
@@ -98,6 +108,8 @@ def _waiting_reason(row: RowMapping, live: Sequence[Announcement]) -> str | None
                 "is well."
             )
         return f"Waiting for a free worker. {row['handed_back'] or ''}".strip()
+    if row["compared"]:
+        return f"No live worker runs the target {row['target']}. Start one that does."
     if row["queue"] == UNVERIFIED_CUDA_QUEUE:
         return "No live worker has nvcc. Install Kiln's cuda extra and g++ on one, and start it again."
     if Target.named(row["target"]).device.needs_nvcc:

@@ -150,7 +150,7 @@ def test_a_change_in_any_part_of_the_cache_key_is_a_miss_and_nothing_else_is(api
         {"model": [("renamed.onnx", model.read_bytes())]},
         {"data": original["data"][::-1]},
         {"shape_hints": [(None, '{"y": [2, 3], "x": [1, 8]}')], "target": [(None, "CPU")]},
-        {"options": [(None, '{"model_id": "b", "timeout_seconds": 5, "keep": "faster", "min_ops": 2}')]},
+        {"options": [(None, '{"timeout_seconds": 5, "keep": "faster", "min_ops": 2}')]},
         {"model": [], "data": [], "source_job": [(None, first["id"])]},
     ):
         hit = send(**same)
@@ -166,6 +166,7 @@ def test_a_change_in_any_part_of_the_cache_key_is_a_miss_and_nothing_else_is(api
         {"shape_hints": [(None, "x:1x9,y:2x3")]},
         {"target": [(None, "x86-64-v2")]},
         {"options": [(None, '{"min_ops": 3}')]},
+        {"options": [(None, '{"min_ops": 2, "model_id": "b"}')]},  # The manifest holds it.
         {"options": [(None, '{"min_ops": 2, "cache": false}')]},
     ):
         assert send(**different)["state"] == "queued", different
@@ -176,6 +177,12 @@ def test_a_change_in_any_part_of_the_cache_key_is_a_miss_and_nothing_else_is(api
     api.delete(f"/jobs/{first['id']}")
     assert api.get(hit["artifact"]["url"]).content == ZIP
     assert api.get(f"/jobs/{hit['id']}/report").json()["summary"] == hit["summary"]
+
+
+def test_a_cached_job_keeps_the_names_of_its_own_samples(api, store):
+    succeed(store, accepted(api, ("samples", ("first.npz", b"1")), ("samples", ("second.npz", b"2"))))
+    hit = accepted(api, ("samples", ("mine.npz", b"1")), ("samples", ("also.npz", b"2")))
+    assert (hit["cached"], hit["sample_files"]) == (True, ["mine.npz", "also.npz"])
 
 
 def test_failures_are_not_cached_and_metrics_count_what_happened(api, store):

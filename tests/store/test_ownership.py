@@ -83,6 +83,7 @@ class Site:
                     copy.execute(table.insert().values(dict(row)))
             if from_before_stamps:
                 copy.execute(text("DROP TABLE ownership"))
+                copy.execute(text("ALTER TABLE jobs DROP COLUMN compared"))
                 copy.execute(text("UPDATE alembic_version SET version_num = '0002'"))
         engine.dispose()
         return url

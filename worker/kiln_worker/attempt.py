@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,13 +17,15 @@ from sqlalchemy.exc import DBAPIError
 
 from kiln.base.errors import DiskError, KilnError
 from kiln.runner.supervisor import Check, Supervisor, deadline_check
-from kiln.runner.workspace import Task, Workspace
+from kiln.runner.workspace import ComparisonTask, Task, Workspace
+from kiln.spec.comparison import Comparison
 from kiln.spec.job import Notice
 from kiln.spec.report import Report
 from kiln.spec.request import CompileRequest
 from kiln.spec.settings import Settings
 from kiln.spec.submission import Submission
 from kiln.store import Store
+from kiln.store.admission import JobNotFoundError
 from kiln.store.database import is_away
 from kiln.store.files import JobFile, Role
 from kiln.store.leases import Lease, Leases, Standing
@@ -86,21 +88,29 @@ class Attempts:
     stopping: threading.Event
 
     def run(self, lease: Lease) -> None:
-        """Compile a claimed job. If this raises, the lease runs out and the job is tried again."""
+        """Run a claimed job. If this raises, the lease runs out and the job is tried again."""
         logger.info("Job %s: attempt %d", lease.job_id, lease.attempt)
         leases = self.store.leases
         results: list[JobFile] = []
         end: Callable[[], bool]
         try:
             with self._workspace() as workspace, self._heartbeat(lease, workspace) as heart:
-                report = self._compile(lease, workspace, heart, results)
+                request = CompileRequest.model_validate_json(lease.request_json)
+                check = self._check(workspace, heart, request.options.timeout_seconds)
+                if lease.compared:
+                    end = partial(
+                        leases.succeed_comparing, lease, self._compare(lease.compared, workspace, check)
+                    )
+                else:
+                    report = self._compile(lease, request, workspace, check, results)
+                    end = partial(leases.succeed, lease, report, results)
         except StoppedError:
             end = partial(leases.release, lease)
             outcome = "was cancelled" if heart.standing is Standing.CANCEL_REQUESTED else "was handed back"
         except (KilnError, OSError) as error:
             end, outcome = self._after_failure(lease, error)
         else:
-            end, outcome = partial(leases.succeed, lease, report, results), "succeeded"
+            outcome = "succeeded"
         held = self._retry_on_outage(end)
         logger.info("Job %s %s", lease.job_id, outcome if held else "is no longer this worker's")
         # The rows decide, not `held`: a commit whose answer was lost has taken effect all the same.
@@ -108,18 +118,43 @@ class Attempts:
         with suppress(OSError, StoppedError):  # The sweeper removes them in the end.
             watched(lambda _: delete_unnamed(self.store, keys), _within(_TIDYING_SECONDS))
 
-    def _compile(
-        self, lease: Lease, workspace: Workspace, heart: Heartbeat, results: list[JobFile]
-    ) -> Report:
-        request, blobs = CompileRequest.model_validate_json(lease.request_json), self.store.blobs
-        check_deadline = deadline_check(workspace, request.options.timeout_seconds)
+    def _check(self, workspace: Workspace, heart: Heartbeat, seconds: float) -> Check:
+        check_deadline = deadline_check(workspace, seconds)
 
         def check() -> None:
             if self.stopping.is_set() or heart.standing is not Standing.HELD:
                 raise StoppedError
             check_deadline()
 
-        task = self._fetch_task(lease, request, workspace, check)
+        return check
+
+    def _compare(self, job_ids: Sequence[str], workspace: Workspace, check: Check) -> Comparison:
+        """It holds no files of its own, so that deleting a job leaves no copy of its weights."""
+        archives: dict[Path, JobFile] = {}
+        samples: dict[Path, JobFile] = {}
+        for side, job_id in zip("ab", job_ids, strict=True):
+            files = self._retry_on_outage(partial(self.store.jobs.files, job_id, Role.ARTIFACT, Role.SAMPLES))
+            if not files:
+                raise JobNotFoundError(job_id)
+            for file in files:
+                if file.role is Role.ARTIFACT:
+                    archives[workspace.inputs / f"{side}.zip"] = file
+                else:  # By content, so that one which both jobs have counts once.
+                    samples[workspace.samples / f"{file.blob.sha256}.npz"] = file
+        for path, file in (archives | samples).items():
+            fetch_upload(self.store.blobs, file, path, check)
+        task = ComparisonTask(tuple(archives), tuple(samples), self.settings.max_memory_bytes)
+        return self.supervisor.compare(task, workspace, check)
+
+    def _compile(
+        self,
+        lease: Lease,
+        request: CompileRequest,
+        workspace: Workspace,
+        check: Check,
+        results: list[JobFile],
+    ) -> Report:
+        blobs, task = self.store.blobs, self._fetch_task(lease, request, workspace, check)
         before = watched(lambda _: kernel_cache.fetch_shared(blobs), check)
         report = self.supervisor.compile(task, workspace, check)
         for role, path in ((Role.ARTIFACT, workspace.archive), (Role.REPORT, workspace.report)):
