@@ -95,10 +95,10 @@ def _value(asked: object) -> str:
 
 def _race(race: Race) -> str:
     line = f"{shapes_text(race.input_shapes)}: A {milliseconds(race.a_ms)}, B {milliseconds(race.b_ms)}"
-    line += f", {race.speedup:.2f}x"
+    line += f", {race.speedup:.3f}x"
     if race.speedup_interval and race.verdict:
         low, high = race.speedup_interval
-        line += f" ({low:.2f} to {high:.2f} in {counted(race.pairs, 'pair')}); {_VERDICTS[race.verdict]}"
+        line += f" ({low:.3f} to {high:.3f} in {counted(race.pairs, 'pair')}); {_VERDICTS[race.verdict]}"
     return line
 
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from kiln.spec.job import Notice
 from kiln.spec.report import Report, Summary
-from tests.support.service import finish, submit
+from tests.support.service import KILN, finish, serving, submit
 from tests.support.stand_in import accepted, succeed
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,7 @@ def test_a_second_job_is_chosen_and_a_worker_races_the_two(visit, service, model
     first = service.post("/comparisons", params={"a": a, "b": b}).json()
     race, output = first["result"]["races"][0], first["result"]["outputs"][0]
     low, high = race["speedup_interval"]
-    expect(tiles).to_contain_text(re.compile(f"{race['speedup']:.2f}.*{low:.2f}. to {high:.2f}"))
+    expect(tiles).to_contain_text(re.compile(f"{race['speedup']:.3f}.*{low:.3f}. to {high:.3f}"))
     expect(page.get_by_label("Outputs")).to_contain_text(re.compile(f"scores.*{output['cosine']:.5f}"))
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate(WIDTHS) == [390, 390]
@@ -64,6 +64,14 @@ def test_the_jobs_own_figures_show_while_the_race_waits_and_after_it_fails(visit
     idle.store.leases.fail(idle.store.leases.claim(waiting, "stand-in"), error)
     expect(page.locator("main .error")).to_have_text(f"not_comparable{MARKUP}")
     expect(page.get_by_label("Side by side")).to_be_visible()
+
+
+def test_it_asks_for_a_key_and_then_offers_jobs(visit, tmp_path):
+    with serving([*KILN, "api"], tmp_path / "api.log", KILN_API_KEYS="ann:secret") as (_, http):
+        page = visit(http, "/compare", expecting=("401",))
+        page.get_by_label("API key").fill("secret")
+        page.get_by_role("button", name="Continue").click()
+        expect(page.get_by_label("Choose the first job")).to_contain_text("No other job")
 
 
 def test_what_cannot_be_compared_is_explained(visit, idle):

@@ -5,7 +5,7 @@ import { html, replace, update } from "../dom.js";
 import * as format from "../format.js";
 import { poll } from "../poll.js";
 import { card, muted } from "../widgets.js";
-import { resultCards } from "./result.js";
+import { notice, resultCards } from "./result.js";
 
 const REFRESH_MS = 700;
 const PASSING = new Set([undefined, "unreachable", "unavailable"]); // The first is a proxy's error.
@@ -16,10 +16,10 @@ export function raceSection(a, b) {
   const again = html("button", { type: "button", hidden: true, onclick: () => follow(true) }, "Race again");
   const when = html("span", { class: "muted" });
 
-  function end(error, cards, finished) {
-    replace(status, error && failure(error));
-    replace(result, cards);
-    replace(when, finished && `Raced ${format.moment(finished)}`);
+  function end({ error, result: found, finished_at }) {
+    replace(status, error && notice("error", error));
+    replace(result, found && resultCards(found));
+    replace(when, found && `Raced ${format.moment(finished_at)}`);
     again.hidden = false;
     again.removeAttribute("aria-disabled");
     return true;
@@ -35,10 +35,10 @@ export function raceSection(a, b) {
         job = await (id ? call(`comparisons/${id}`) : call(`comparisons?a=${a.id}&b=${b.id}&again=${anew}`, "POST"));
       } catch (error) {
         if (PASSING.has(error.code)) throw error;
-        return end(error);
+        return end({ error });
       }
       id = job.id;
-      if (job.finished_at) return end(job.error, job.result && resultCards(job.result), job.result && job.finished_at);
+      if (job.finished_at) return end(job);
       replace(result);
       replace(when);
       update(status, progress(job));
@@ -56,5 +56,3 @@ const progress = ({ state, waiting_reason }) =>
     state === "queued" ? "The race is in the queue" : "Racing",
     muted(waiting_reason ?? "A worker runs both artifacts on the same inputs."),
   );
-
-const failure = ({ code, message }) => html("p", { class: "notice error" }, html("code", { class: "code" }, code), message);

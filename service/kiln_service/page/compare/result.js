@@ -3,7 +3,6 @@
 import { html } from "../dom.js";
 import * as format from "../format.js";
 import { bar, capped, card, note, table } from "../widgets.js";
-import { interval } from "./sides.js";
 
 const VERDICTS = { faster: ["B is faster", "good"], slower: ["B is slower", "poor"], within_noise: ["within noise"] };
 const SOURCES = new Map([
@@ -14,18 +13,29 @@ const SOURCES = new Map([
 const OUTPUT_COLUMNS = [["Output"], ["Error", "number"], ["Cosine", "number"], ["Top-1", "number"]];
 const FIRST_OUTPUTS = 8;
 
+export const notice = (kind, { code, message }) =>
+  html("p", { class: `notice ${kind}` }, html("code", { class: "code" }, code), message);
+
 export const resultCards = (result) => [
   tiles(result),
-  result.warnings.map(({ code, message }) =>
-    html("p", { class: "notice warning" }, html("code", { class: "code" }, code), message),
-  ),
+  result.warnings.map((warning) => notice("warning", warning)),
   html("div", { class: "columns" }, speedCard(result), outputsCard(result)),
 ];
 
 const tile = (label, value, remark, kind) =>
-  html("div", { class: "card" }, html("dt", {}, label), html("dd", { class: kind }, value), html("dd", { class: "muted" }, remark));
+  html(
+    "div",
+    { class: "card" },
+    html("dt", {}, label),
+    html("dd", { class: kind }, value),
+    html("dd", { class: "muted" }, remark),
+  );
 
-const verdictOf = ({ verdict, speedup_interval }) => (verdict ? `${VERDICTS[verdict][0]}: ${interval(speedup_interval)}` : "");
+/** Two builds are often within a percent, where two decimals would hide which side of 1 they are on. */
+const fineRatio = (value) => `${value.toFixed(3)}×`;
+
+const verdictOf = ({ verdict, speedup_interval }) =>
+  verdict ? `${VERDICTS[verdict][0]}: ${speedup_interval.map(fineRatio).join(" to ")}` : "";
 
 function differenceTile(outputs) {
   if (outputs.some((each) => each.mismatch)) return tile("Outputs", "Other shapes", "see below", "poor");
@@ -39,9 +49,13 @@ const tiles = ({ a, b, races: [race], outputs, same_source }) =>
   html(
     "dl",
     { class: "tiles", "aria-label": "B beside A" },
-    tile("B's speed over A's", format.ratio(race.speedup), verdictOf(race), VERDICTS[race.verdict]?.[1]),
+    tile("B's speed over A's", fineRatio(race.speedup), verdictOf(race), VERDICTS[race.verdict]?.[1]),
     differenceTile(outputs),
-    tile("B's size over A's", format.ratio(b.size_bytes / a.size_bytes), `${format.bytes(b.size_bytes)} against ${format.bytes(a.size_bytes)}`),
+    tile(
+      "B's size over A's",
+      format.ratio(b.size_bytes / a.size_bytes),
+      `${format.bytes(b.size_bytes)} against ${format.bytes(a.size_bytes)}`,
+    ),
     tile("Source", ...SOURCES.get(same_source)),
   );
 
@@ -50,7 +64,10 @@ function speedCard({ races, environment }) {
   return card(
     "Speed",
     races.map(raceBars),
-    note(`${host.filter(Boolean).join(", ")}. Times are medians of interleaved pairs; a range is the 95% confidence interval.`),
+    note(
+      `${host.filter(Boolean).join(", ")}. `,
+      "Times are medians of interleaved pairs; a range is the 95% confidence interval.",
+    ),
   );
 }
 
@@ -66,7 +83,7 @@ function raceBars(race) {
     { class: "race" },
     html("h3", {}, format.firstFew(shapes, 3)),
     html("div", {}, row("A", race.a_ms, "ort"), row("B", race.b_ms, "compiled")),
-    note(`${format.ratio(race.speedup)} in ${format.plural(race.pairs, "pair")}; ${verdictOf(race)}`),
+    note(`${fineRatio(race.speedup)} in ${format.plural(race.pairs, "pair")}; ${verdictOf(race)}`),
   );
 }
 

@@ -7,7 +7,6 @@ import { about, precisionOf } from "./picker.js";
 
 // These steer or label a job, and do not change what it builds.
 const NOT_OF_THE_BUILD = new Set(["model_id", "timeout_seconds", "cache"]);
-const CHECKED = { model: "", partitions: " (partitions only)", no: "" };
 
 const spelled = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
@@ -16,13 +15,15 @@ const hints = ({ shape_hints }) =>
     .map(([name, hint]) => `${name}=${spelled(hint)}`)
     .join(", ") || "none";
 
-const ownSpeed = ({ summary: { speedup, speedup_interval } }) =>
-  speedup == null ? "not timed" : [format.ratio(speedup), speedup_interval && html("small", {}, interval(speedup_interval))];
+function ownSpeed({ summary: { speedup, speedup_interval } }) {
+  if (speedup == null) return "not timed";
+  return [format.ratio(speedup), html("small", {}, speedup_interval?.map(format.ratio).join(" to "))];
+}
 
-const ownError = ({ summary: { max_error, verified } }) =>
-  max_error == null ? "not measured" : format.error(max_error) + CHECKED[verified];
-
-export const interval = (ends) => ends.map(format.ratio).join(" to ");
+const ownError = ({ summary: { max_error, verified } }) => [
+  max_error == null ? "not measured" : format.error(max_error),
+  verified === "partitions" && html("small", {}, "only its partitions are verified"),
+];
 
 export function sidesCard(a, b) {
   const row = (label, value, kind) =>
