@@ -64,6 +64,7 @@ def compare_artifacts(
     if any(race.busy_host for race in races):
         message = "Other work took processor time from the race. Compare again on a quiet host."
         warnings.append(ReportWarning(code="busy_host", message=message))
+    level = max(_level(a), _level(b), key=lambda each: each.device != CPU)  # So that a GPU is named.
     sources = [each.manifest.source_sha256 for each in (a, b)]
     asked_a, asked_b = a.manifest.asked, b.manifest.asked
     return Comparison(
@@ -76,9 +77,7 @@ def compare_artifacts(
         races=races,
         outputs=outputs,
         warnings=tuple(warnings),
-        environment=environment_record(
-            threads, next((t for t in map(_level, (a, b)) if t.device != CPU), _level(a))
-        ),
+        environment=environment_record(threads, level),
     )
 
 

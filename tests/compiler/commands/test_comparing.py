@@ -94,6 +94,15 @@ def test_float16_inputs_and_outputs_meet_float32_ones(build, compare, first):
     assert result.same_source and result.outputs[0].max_error == 0
 
 
+def test_a_gpus_artifact_beside_a_cpus(build, compare, first, sample, cuda_device):
+    def test(_):
+        result = compare(first, build("n:4", (1, 2, 1, 1), target="cuda", tune_seconds=0), samples=[sample])
+        assert result.b.target.startswith("cuda-sm_") and result.environment.gpu
+        assert result.outputs[0].max_error == 0.75
+
+    cuda_device(test)
+
+
 def test_a_pinned_input_is_fed_to_the_other_and_an_extra_output_is_named(build, compare):
     graph = GRAPH.replace("4] x)", "4] x, float k)").replace(
         "y = Mul (inner, scale)", "z = Mul (inner, scale) y = Add (z, k)"
