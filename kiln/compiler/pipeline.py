@@ -55,7 +55,7 @@ def compile_model(
     warnings: Sequence[ReportWarning] = (),
 ) -> Report:
     """Write the unpacked artifact into `out_dir`. This forks, so call it from a process without threads."""
-    options, stage = request.options, StageClock(progress)
+    source, options, stage = model, request.options, StageClock(progress)
     stopwatch = replace(stopwatch, waiting=stage.waiting)
     _targets(request, needs=None)  # Refuse what can be refused without loading.
     out_dir.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def compile_model(
         report = assemble_report(result, stage.durations())
         report = with_precision(report, selection, result.state, result)
         report = report.model_copy(update={"warnings": (*warnings, *report.warnings)})
-        seal(result.builder, report, scratch / "artifact", out_dir)
+        seal(result.builder, report, scratch / "artifact", out_dir, source, request)
     return report
 
 

@@ -14,6 +14,7 @@ from kiln.compiler.output.requirements import host_requirements
 from kiln.compiler.output.triton import triton_config
 from kiln.compiler.search.building import ArtifactBuilder, Built
 from kiln.spec.report import Report
+from kiln.spec.request import CompileRequest
 
 _TOOLS = ("onnx-kiln", "apache-tvm", "onnx", "onnxruntime", "ziglang")
 _HOOK = Path(artifact.__file__).with_name("hook.py")
@@ -35,7 +36,15 @@ def add_portable_check(directory: Path) -> None:
     shutil.copyfile(compare.__file__, directory / "compare.py")
 
 
-def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Path) -> None:
+def seal(
+    builder: ArtifactBuilder,
+    report: Report,
+    directory: Path,
+    out_dir: Path,
+    source: Path,
+    request: CompileRequest,
+) -> None:
+    """`source` and `request` are the caller's own, and not what the compile made of them."""
     graph, name = builder.graph, builder.options.name or artifact.DEFAULT_NAME
     requires = host_requirements(builder.targets, directory)
     if report.partitions and all(warning.code != CPU_PROVIDER_ONLY for warning in report.warnings):
@@ -57,5 +66,13 @@ def seal(builder: ArtifactBuilder, report: Report, directory: Path, out_dir: Pat
     for path in sorted(directory.iterdir()):
         path.rename(directory / artifact.named(path.name, name))
     tools = {tool: package_version(tool) for tool in _TOOLS}
-    artifact.write_manifest(directory, requires=requires, tools=tools, shape_ranges=shape_ranges, name=name)
+    artifact.write_manifest(
+        directory,
+        requires=requires,
+        tools=tools,
+        shape_ranges=shape_ranges,
+        name=name,
+        source=source,
+        request=request,
+    )
     artifact.install(directory, out_dir, name)
