@@ -61,7 +61,7 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
     files = form.files
     if form.source_job:
         find_row(store, caller, form.source_job)
-        files = form.with_earlier(store.jobs.files(form.source_job, Role.MODEL, Role.DATA, Role.SAMPLES))
+        files = form.with_earlier(store.jobs.files(form.source_job, *Role))
     key = cache_key(caller.owner, request, files)
     admission = Admission(
         cache_key=key,

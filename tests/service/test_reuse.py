@@ -3,7 +3,7 @@
 import pytest
 
 from kiln.store.files import Role
-from tests.support.stand_in import MODEL, accepted, assert_problem, post
+from tests.support.stand_in import MODEL, accepted, assert_problem, post, succeed
 
 
 def data(names, content):
@@ -42,6 +42,15 @@ def test_a_base_name_that_fits_two_files_is_refused(api, earlier):
     source = accepted(api, *data(earlier, b"old"))
     response = post(api, *data("w.bin", b"newer"), source_job=source["id"])
     assert_problem(response, 422, "invalid_request", f"could replace '{earlier.split()[0]}' or 'b/w.bin'")
+
+
+def test_data_that_a_compiled_model_would_ignore_is_refused(api, store):
+    source = succeed(store, accepted(api, *data("weights/w.bin", b"old")))["id"]
+    for name in ("w_v2.bin", "other/w.bin"):
+        response = post(api, *data(name, b"newer"), source_job=source)
+        assert_problem(response, 422, "invalid_request", f"'{name}' would not be used")
+    assert accepted(api, *data("w.bin", b"newer"), source_job=source)["data_files"] == ["w.bin"]
+    assert accepted(api, MODEL, *data("w_v2.bin", b"newer"), source_job=source)["data_files"] == ["w_v2.bin"]
 
 
 def test_a_new_model_gets_the_old_data_only_on_request(api, store):
