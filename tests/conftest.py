@@ -6,7 +6,7 @@ from kiln.compiler.support.startup import quick_imports  # The package turns off
 from tests.support.devices import describe_device, rerun_behind_the_stand_in
 from tests.support.emulated_gpu import AnotherDriver
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.telling_reports"]
 
 
 @pytest.hookimpl(wrapper=True)

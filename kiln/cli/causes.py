@@ -15,6 +15,14 @@ class Cause:
     stranded: list[FallbackNode] = field(default_factory=list)  # on ONNX Runtime because those are
 
     @property
+    def reasons(self) -> dict[str, list[FallbackNode]]:
+        """The roots by their own words, the costliest first."""
+        found: dict[str, list[FallbackNode]] = {}
+        for node in sorted(self.roots, key=lambda node: (-(node.milliseconds or 0), -(node.share or 0))):
+            found.setdefault(node.reason, []).append(node)
+        return found
+
+    @property
     def milliseconds(self) -> float:
         return sum(node.milliseconds or 0 for node in (*self.roots, *self.stranded))
 

@@ -7,7 +7,7 @@ import typer
 
 from kiln.cli import flags
 from kiln.cli.causes import Cause, by_cause
-from kiln.cli.summary import cause_line, census, precision_rows, share_compiled
+from kiln.cli.summary import cause_lines, census, precision_rows, share_compiled
 from kiln.cli.terminal import Row, as_data, say, say_json, say_rows
 from kiln.spec.report import Node, Report, Tensor
 from kiln.spec.submission import Submission
@@ -62,9 +62,12 @@ def _explanation(report: Report, *, whole: bool) -> Iterator[Row]:
 
 
 def _cause(cause: Cause, *, whole: bool) -> Iterator[str]:
-    yield cause_line(cause)
+    first, *own = cause_lines(cause)
+    yield first
     if whole:
         yield from (f"at {_place(node)}: {node.reason}" for node in (*cause.roots, *cause.stranded))
+    elif own:
+        yield from own
     else:
         more = len(cause.roots) - _MOST_PLACES
         yield f"at {', '.join(map(_place, cause.roots[:_MOST_PLACES]))}" + (
@@ -75,7 +78,7 @@ def _cause(cause: Cause, *, whole: bool) -> Iterator[str]:
 
 
 def _place(node: Node) -> str:
-    return f"{node.name} (#{node.position})"
+    return node.name if node.position is None else f"{node.name} (#{node.position})"
 
 
 def _tensor(tensor: Tensor) -> str:

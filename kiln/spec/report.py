@@ -1,8 +1,12 @@
 """The compile report: what was compiled, what was not and why, how it was checked, and how fast it is."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
+
+SpeedVerdict: TypeAlias = Literal["faster", "slower", "within_noise"]
+ErrorVerdict: TypeAlias = Literal["pass", "rounding", "unproved", "fail"]
+NumberFormat: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4"]
 
 
 class Record(BaseModel):
@@ -12,13 +16,36 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", use_attribute_docstrings=True)
 
 
+class Margin(Record):
+    """The value that came nearest to its limit, or went furthest past it."""
+
+    output: str
+    """The tensor that holds it."""
+    error: float
+    """Its absolute error. For labels, how many differ."""
+    allowed: float
+    """What the tolerance allows there, in the same unit."""
+    verdict: ErrorVerdict
+    """Either "pass" within that, "rounding" if the original differs about as much from itself when last bits
+    change, or "unproved" if such noise would excuse any output."""
+
+
 class Summary(Record):
     """The figures that a pipeline gates on."""
 
     verified: Literal["model", "partitions", "no"] = "no"
     """What was compared with the original: the whole "model", only its "partitions", or "no" part."""
     max_error: float | None = None
-    """The largest error, as a share of that output's peak in the original. It may be "Infinity"."""
+    """The whole model's largest error, as a share of that output's peak in the original.
+
+    It is large for an output near zero, and may be "Infinity".
+    """
+    margin: Margin | None = None
+    """The whole model's error against what was allowed."""
+    partitions_margin: Margin | None = None
+    """The same at the partitions' edges, where only those are `verified`."""
+    precision: NumberFormat | None = None
+    """What the artifact is in: "fp32" if no node took a lower one."""
     cosine: float | None = None
     """In a lower precision, the lowest cosine between an output and the original's, less that one's mean."""
     top1_agreement: float | None = None
@@ -29,6 +56,8 @@ class Summary(Record):
     """ONNX Runtime's time over the artifact's at the usual shape; null where the target could not run."""
     speedup_interval: tuple[float, float] | None = None
     """Its confidence interval, as in the first of `timings`."""
+    speedup_verdict: SpeedVerdict | None = None
+    """That timing's `verdict`."""
     speedup_min: float | None = None
     """The same ratio at the worst shape timed."""
     speedup_padded: float | None = None
@@ -60,7 +89,7 @@ class Node(Record):
     op_type: str
     """Its ONNX operator."""
     position: int | None = None
-    """Its index in the uploaded graph, as `blocklist_nodes` takes it. In a body, that of its owner."""
+    """Its index in the uploaded graph. A node from a body has none, and `blocklist_nodes` takes its name."""
     body: str | None = None
     """The body of an If, Loop or Scan that it lies in: that node's name, a slash and the attribute."""
 
@@ -75,7 +104,7 @@ class FallbackNode(Node):
     remedy: str | None = None
     """The hint or option that would get it compiled, where one exists."""
     inputs: tuple[str, ...] = ()
-    """The tensors that it reads, less the constant ones."""
+    """The tensors that it reads, less the constant ones, and the results of its bodies."""
     outputs: tuple[str, ...] = ()
     """The tensors that it writes."""
     cause: str | None = None
@@ -83,7 +112,7 @@ class FallbackNode(Node):
     share: float | None = None
     """Its share of the model's arithmetic, as far as that can be counted."""
     milliseconds: float | None = None
-    """Its time in ONNX Runtime's profile of the original, at the usual shape."""
+    """Its time in the original at the usual shape. Null for an If, Loop or Scan, whose nodes have it."""
 
 
 class Fp32Node(Node):
@@ -174,6 +203,8 @@ class Timing(Record):
 
     label: str = "usual"
     """Which shape this is: smallest, usual, largest, a profile or a sample."""
+    bodies: tuple[str, ...] = ()
+    """The If, Loop and Scan bodies that these inputs entered."""
     dimensions: dict[str, int] = Field(default_factory=dict)
     """The size of each open dimension."""
     original_ms: float
@@ -184,7 +215,7 @@ class Timing(Record):
     """The median of the pairs' ratios, which need not be the ratio of the two medians."""
     speedup_interval: tuple[float, float] | None = None
     """Its 95% confidence interval; under six pairs, their range. Null where there was time for only one."""
-    verdict: Literal["faster", "slower", "within_noise"] | None = None
+    verdict: SpeedVerdict | None = None
     """Either "faster" or "slower" if that interval lies on one side of 1, and else "within_noise"."""
     busy_host: bool = False
     """Whether other work took processor time from the race, which moves the ratio beyond that interval."""
@@ -201,7 +232,7 @@ class Timing(Record):
 class Candidate(Record):
     """A precision that "auto" tried."""
 
-    precision: Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4"]
+    precision: NumberFormat
     """The number format."""
     chosen: bool = False
     """Whether it is the artifact."""
@@ -238,6 +269,10 @@ class Throughput(Record):
     """With the artifact."""
     speedup: float
     """The median ratio of paired calls."""
+    speedup_interval: tuple[float, float] | None = None
+    """As in a timing."""
+    verdict: SpeedVerdict | None = None
+    """As in a timing."""
 
 
 class KernelCall(Record):
@@ -250,11 +285,13 @@ class KernelCall(Record):
     nodes: tuple[str, ...] = ()
     """The nodes whose work it does."""
     flops: int = 0
-    """The operations of its sums at the usual shape."""
+    """The operations of its sums at the usual shape, in one run of the partition."""
     bytes: int = 0
-    """What it reads and writes at that shape."""
+    """What it reads and writes at that shape, each time."""
+    count: int | None = None
+    """How often a run of the model makes it, over all trips of its loops; null where it was not timed."""
     milliseconds: float | None = None
-    """Its time at that shape; null where the target could not run, or the call is idle."""
+    """Their time together; null where the target could not run, or the usual inputs do not reach the call."""
     idle: bool = False
     """Whether it is skipped at the usual shape, as a decoder's other phase is."""
 
@@ -286,11 +323,15 @@ class Partition(Record):
     outputs: tuple[Tensor, ...] = ()
     """The tensors that it hands on."""
     compiled_share: float | None = None
-    """Its share of the model's arithmetic."""
+    """Its share of the model's arithmetic, over all trips of its loops."""
+    runs: int | None = None
+    """How often it runs on the usual inputs: 0 in another branch. Null where it was not timed."""
     max_error: float | None = None
-    """At its edges, as a share of the original's largest magnitude there."""
+    """At its edges, as a share of the peak there. In int8 and int4, it is against the quantised model."""
+    margin: Margin | None = None
+    """The same error against what was allowed."""
     timing: Timing | None = None
-    """Beside its own nodes on ONNX Runtime, at the usual shape."""
+    """One run, beside its own nodes on ONNX Runtime, at the usual shape."""
 
 
 class Fusion(Record):
@@ -305,10 +346,12 @@ class Fusion(Record):
 
 
 class Check(Record):
-    """One comparison with the original."""
+    """One comparison of the whole model."""
 
     label: str = "usual"
     """Which case this is: a kind of shape, a hard case, a profile or a sample."""
+    against: Literal["original", "quantised"] | None = None
+    """Either the "original", or in int8 and int4 also Kiln's "quantised" model on ONNX Runtime."""
     bodies: tuple[str, ...] = ()
     """The If, Loop and Scan bodies that these inputs entered."""
     dimensions: dict[str, int] = Field(default_factory=dict)
@@ -318,7 +361,9 @@ class Check(Record):
     max_error: float | None = None
     """The largest of `output_errors`."""
     output_errors: dict[str, float] = Field(default_factory=dict)
-    """Each output's largest error, as a share of its largest magnitude in the original."""
+    """Each output's largest error, as a share of its peak in that model."""
+    margins: tuple[Margin, ...] = ()
+    """Each output's error against what was allowed, the worst first."""
     skipped: str | None = None
     """Why these inputs proved nothing, if so."""
 
@@ -397,7 +442,7 @@ class Report(Record):
     kernel_counts: KernelCounts = Field(default_factory=KernelCounts)
     """How many kernels were built, reused and tuned."""
     checks: tuple[Check, ...] = ()
-    """The whole model's comparisons with the original."""
+    """The whole model's comparisons."""
     timings: tuple[Timing, ...] = ()
     """The whole model, before and after. The usual shape comes first."""
     throughput: tuple[Throughput, ...] = ()

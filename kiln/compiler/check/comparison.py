@@ -1,11 +1,13 @@
 """Compare the outputs of a model or a partition in every case, measuring noise where they miss."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
+import numpy as np
 import onnx
 
 from kiln.base.errors import quote
@@ -23,10 +25,11 @@ from kiln.compiler.check.judge.compare import (
 from kiln.compiler.check.judge.noise import bounded, pooled
 from kiln.compiler.check.original.declared import meets_declared_difference
 from kiln.compiler.check.original.perturbation import perturbed
-from kiln.compiler.check.original.reference import Reference
+from kiln.compiler.check.original.reference import Answer, Reference
 from kiln.compiler.check.original.runner import Tensors
 from kiln.compiler.frontend.analysis.rounding import Amplifies, amplifies
 from kiln.compiler.frontend.graph.protos import all_nodes
+from kiln.spec.report import Check, ErrorVerdict, Margin
 
 Differences: TypeAlias = list[dict[str, Difference]]  # for each case, for each output
 Miss: TypeAlias = tuple[int, str]  # a case's number, and an output's name
@@ -34,13 +37,14 @@ Run: TypeAlias = Callable[[Feeds], Tensors]
 
 # A lone value on the edge of a step crosses it in only every other trial.
 _NOISE_TRIALS, _NOISE_TRIALS_WITH_STEPS = 4, 12
+_HARD_CASE_SKIPPED = "on these values, rounding or a declared difference decides the outputs"
 
 
 @dataclass(frozen=True)
 class Outcome:
     """The result of checking a partition or a model."""
 
-    errors: tuple[Mapping[str, float], ...] = ()  # for each case, for each output
+    checks: tuple[Check, ...] = ()  # for each case
     fault: str | None = None
     code: str = "wrong_values"
     amplifies: bool = False  # it passed only because the original differs as much from itself
@@ -53,7 +57,11 @@ class Outcome:
 
     @property
     def max_error(self) -> float | None:
-        return max((error for case in self.errors for error in case.values()), default=None)
+        return max((error for case in self.checks for error in case.output_errors.values()), default=None)
+
+    @property
+    def margins(self) -> list[Margin]:
+        return [margin for case in self.checks for margin in case.margins]
 
 
 @dataclass(frozen=True)
@@ -87,16 +95,26 @@ class Comparison:
             # What is excused in a hard case says nothing of the artifact's error.
             found[case] = {name: each for name, each in found[case].items() if each.passes}
 
-        errors = tuple({name: difference.error for name, difference in case.items()} for case in found)
+        def verdict(case: int, name: str) -> ErrorVerdict:
+            if found[case][name].passes:
+                return "pass"
+            if failed:
+                return "fail"
+            return "unproved" if self._verdict((case, name), found, noise) == "unproved" else "rounding"
+
+        checks = tuple(
+            _check(self.reference.answers[case], each, {name: verdict(case, name) for name in each})
+            for case, each in enumerate(found)
+        )
         excess = max((difference.excess for case in found for difference in case.values()), default=0.0)
         if failed:
             case, name = failed[0]
             label = self.reference.answers[case].case.label
             fault = f"{quote(name)} differs from the original's in the {label} check: {found[case][name]}"
-            return Outcome(errors, fault, case=case, excess=excess)
+            return Outcome(checks, fault, case=case, excess=excess)
         # No fault was shown, so the artifact's rounding is one more draw of the noise.
         noise = [worst_of_runs([case, seen]) for case, seen in zip(noise, found, strict=False)]
-        return Outcome(errors, amplifies=bool(misses), comparable=not is_unproved, excess=excess, noise=noise)
+        return Outcome(checks, amplifies=bool(misses), comparable=not is_unproved, excess=excess, noise=noise)
 
     def noise(self) -> Differences:
         """In the ordinary cases, after every trial."""
@@ -177,6 +195,33 @@ class Comparison:
             for name, tensor in self.expected[case].items()
             if name not in skipped
         }
+
+
+def worst_first(margins: Iterable[Margin]) -> list[Margin]:
+    def rank(margin: Margin) -> tuple[int, float]:
+        used = margin.error / margin.allowed if margin.allowed else math.inf if margin.error else 0.0
+        return get_args(ErrorVerdict).index(margin.verdict), used
+
+    return sorted(margins, key=rank, reverse=True)
+
+
+def _check(answer: Answer, found: Mapping[str, Difference], verdicts: Mapping[str, ErrorVerdict]) -> Check:
+    case = answer.case
+    margins = (
+        Margin(output=name, error=each.gap, allowed=each.limit, verdict=verdicts[name])
+        for name, each in found.items()
+    )
+    return Check(
+        label=case.label,
+        against="original",
+        bodies=tuple(answer.entries),
+        dimensions=case.dimensions,
+        input_shapes={name: feed.shape for name, feed in case.feeds.items() if isinstance(feed, np.ndarray)},
+        max_error=max((each.error for each in found.values()), default=None),
+        output_errors={name: each.error for name, each in found.items()},
+        margins=tuple(worst_first(margins)),
+        skipped=_HARD_CASE_SKIPPED if case.is_hard and not found else None,
+    )
 
 
 def _misses(found: Differences, cases: Collection[int]) -> list[Miss]:

@@ -1,12 +1,13 @@
 """Where an artifact's time goes on this host, kernel by kernel."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from kiln.artifact import locate
 from kiln.base.errors import ArtifactError, InvalidTargetError, VerificationError
 from kiln.compiler.check.original.runner import LOAD_SECONDS, RUN_SECONDS
 from kiln.compiler.commands.verify import read_report, runnable_manifest
-from kiln.compiler.measure.kernel_times import Sharing, step_seconds, step_sharing
+from kiln.compiler.measure.kernel_times import PartitionTimes, Sharing, partition_times, step_sharing
 from kiln.compiler.measure.roofs import measure_roofs
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.vectors import read_usual_inputs
@@ -45,6 +46,15 @@ class Profile(Record):
     onnxruntime_nodes: tuple[FallbackNode, ...] = ()  # as timed in the original, the slowest first
 
 
+class _Step(NamedTuple):
+    """A call in the report, with its totals in one run of the model."""
+
+    call: KernelCall
+    repeats: int
+    seconds: float
+    flops: int
+
+
 def profile_artifact(
     directory: Path, threads: int | None = None, stopwatch: Stopwatch = HOST_STOPWATCH
 ) -> Profile:
@@ -63,10 +73,10 @@ def profile_artifact(
             "or not tensors. Compile it with shape hints in place of samples to profile it."
         )
 
-    def measure() -> tuple[tuple[float, float], dict[int, list[float]], dict[int, list[Sharing]]]:
+    def measure() -> tuple[tuple[float, float], dict[int, PartitionTimes], dict[int, list[Sharing]]]:
         roofs = (gpu.peak_flops, gpu.peak_bytes_per_second) if gpu else measure_roofs(target, timed_threads)
         sharing = {} if gpu else step_sharing(where, feeds, team, target.name)
-        return roofs, step_seconds([where], feeds, timed_threads, _SECONDS, level=target.name)[0], sharing
+        return roofs, partition_times([where], feeds, timed_threads, _SECONDS, level=target.name)[0], sharing
 
     with stopwatch.alone():
         measured = attempt(measure, LOAD_SECONDS + RUN_SECONDS)
@@ -74,27 +84,28 @@ def profile_artifact(
         raise VerificationError(f"The artifact could not be profiled: {measured.message}.")
     (peak, bandwidth), times, sharing = measured
     op_types = {node.name: node.op_type for partition in report.partitions for node in partition.nodes}
-    calls: dict[str, list[tuple[KernelCall, float]]] = {}
+    calls: dict[str, list[_Step]] = {}
     shared: dict[str, Sharing] = {}
     for number, partition in enumerate(report.partitions):
         shared |= zip((call.kernel for call in partition.calls), sharing.get(number, ()), strict=False)
-        # A partition in a branch that these inputs do not take has no times.
-        # The last steps of another may be for unequal sizes under one name, and are not in the report.
-        for call, seconds in zip(partition.calls, times.get(number, ()), strict=False):
+        if (own := times.get(number)) is None:  # It is in a branch that these inputs do not take.
+            continue
+        # The last steps may be for unequal sizes under one name, and are not in the report.
+        for call, repeats, seconds in zip(partition.calls, own.calls, own.seconds, strict=False):
             if not call.idle:
-                calls.setdefault(call.kernel, []).append((call, seconds))
+                calls.setdefault(call.kernel, []).append(_Step(call, repeats, seconds, call.flops * own.runs))
 
-    def summed(timed: list[tuple[KernelCall, float]]) -> KernelProfile:
-        call, seconds = timed[0][0], max(sum(each for _, each in timed), 1e-9)
-        flops = sum(each.flops for each, _ in timed) / seconds  # loops of one kernel may differ in length
-        traffic = call.bytes * len(timed) / seconds
+    def summed(steps: list[_Step]) -> KernelProfile:
+        call, seconds = steps[0].call, max(sum(step.seconds for step in steps), 1e-9)
+        repeats = sum(step.repeats for step in steps)
+        flops, traffic = sum(step.flops for step in steps) / seconds, call.bytes * repeats / seconds
         share, roof = max((flops / peak, "fma"), (traffic / bandwidth, "memory"))
         division = shared.get(call.kernel)
         return KernelProfile(
             name=call.kernel,
             family=call.family,
             op_types=tuple(dict.fromkeys(op_types[name] for name in call.nodes if name in op_types)),
-            calls=len(timed),
+            calls=repeats,
             milliseconds=1e3 * seconds,
             gflops=flops / 1e9,
             roof=roof,

@@ -14,6 +14,7 @@ from kiln.compiler.check.cases.inputs import Feeds
 from kiln.compiler.check.original.runner import Runner
 
 _MOST_RUNS = 200
+_END_OF_RUN = "end\n"  # A partition in a loop is called many times before it.
 
 
 class Sharing(NamedTuple):
@@ -28,6 +29,14 @@ class Sharing(NamedTuple):
         return self.tasks / self.threads / -(-self.tasks // self.threads) if self.tasks else 1.0
 
 
+class PartitionTimes(NamedTuple):
+    """What a partition does in one run of the model, over all trips of the loops in and around it."""
+
+    runs: int
+    calls: list[int]  # for each step
+    seconds: list[float]  # likewise
+
+
 def step_seconds(
     artifacts: Sequence[Path | Artifact],
     feeds: Feeds,
@@ -36,7 +45,20 @@ def step_seconds(
     fewest_runs: int = 5,
     level: str = "",
 ) -> list[dict[int, list[float]]]:
-    """For each artifact and each of its partitions, every step's median time. The artifacts take turns.
+    """Only the seconds of `partition_times`."""
+    timed = partition_times(artifacts, feeds, threads, budget, fewest_runs, level)
+    return [{number: times.seconds for number, times in each.items()} for each in timed]
+
+
+def partition_times(
+    artifacts: Sequence[Path | Artifact],
+    feeds: Feeds,
+    threads: int,
+    budget: float,
+    fewest_runs: int = 5,
+    level: str = "",
+) -> list[dict[int, PartitionTimes]]:
+    """For each artifact, the medians of each partition that these inputs reach. The artifacts take turns.
 
     This sets an environment variable and loads the libraries, so call it in a disposable process.
     """
@@ -54,8 +76,23 @@ def step_seconds(
                 break
             for run in runs:
                 run()
-        timed = (_rows(log, "Partition") for log in logs)
-        return [{n: (np.median(rows, axis=0) / 1e9).tolist() for n, rows in each.items()} for each in timed]
+        return [_medians(log.read_text().split(_END_OF_RUN)) for log in logs]
+
+
+def _medians(runs: Sequence[str]) -> dict[int, PartitionTimes]:
+    """From what the host wrote in each run of the model."""
+    found: dict[int, list[PartitionTimes]] = {}
+    for text in runs:
+        counts = _rows(text, "calls:Partition")
+        for number, rows in _rows(text, "Partition").items():
+            # The host in an artifact of an earlier release does not count a step's calls.
+            calls = np.sum(counts.get(number, np.ones_like(rows)), axis=0)
+            times = PartitionTimes(len(rows), calls.tolist(), (np.sum(rows, axis=0) / 1e9).tolist())
+            found.setdefault(number, []).append(times)
+    return {
+        number: each[-1]._replace(seconds=np.median([times.seconds for times in each], axis=0).tolist())
+        for number, each in found.items()
+    }
 
 
 def step_sharing(
@@ -67,7 +104,7 @@ def step_sharing(
     )
     with tempfile.TemporaryDirectory() as folder:
         _logged(runner, feeds, log := Path(folder, "log"))
-        counts = _rows(log, "shares:Partition")
+        counts = _rows(log.read_text(), "shares:Partition")
     return {number: list(map(Sharing, rows[0][::2], rows[0][1::2])) for number, rows in counts.items()}
 
 
@@ -75,15 +112,21 @@ def _logged(runner: Runner, feeds: Feeds, log: Path) -> Callable[[], object]:
     """A run, which has been made once."""
     log.touch()
     os.environ["KILN_PROFILE_FILE"] = str(log)  # The host reads it when the session opens.
-    run = runner.bound(feeds)
+    bare = runner.bound(feeds)
+
+    def run() -> None:
+        bare()
+        with log.open("a") as file:
+            file.write(_END_OF_RUN)
+
     run()
     return run
 
 
-def _rows(log: Path, prefix: str) -> dict[int, list[list[int]]]:
+def _rows(text: str, prefix: str) -> dict[int, list[list[int]]]:
     """By partition, the numbers that the host wrote for each call."""
     calls: dict[int, list[list[int]]] = {}
-    for label, *numbers in map(str.split, log.read_text().splitlines()):
+    for label, *numbers in map(str.split, text.splitlines()):
         if label.startswith(prefix):
             calls.setdefault(int(label.removeprefix(prefix)), []).append(list(map(int, numbers)))
     return calls

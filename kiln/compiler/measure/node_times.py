@@ -1,6 +1,7 @@
 """Each node's time in the original, from ONNX Runtime's profiler."""
 
 import json
+import math
 import re
 import tempfile
 import time
@@ -21,19 +22,30 @@ _MOST_UNNAMED = 0.1  # of the time; beyond it, ORT's fusions hide too much, and 
 _SUFFIX = "_kernel_time"
 
 
-def time_nodes(graph: Graph, reference: Reference) -> dict[Node, float]:
-    """Seconds in the usual case; 0 for a node that ORT folds or fuses away. Empty if the profile fails."""
-    owners = {value.name: node.name for node in graph.nodes for value in writes(node)}
-    owners |= {node.name: node.name for node in graph.nodes}
+def time_nodes(graph: Graph, reference: Reference, run_seconds: float = math.inf) -> dict[Node, float]:
+    """Seconds in the usual case; 0 for a node that ORT folds or fuses away. Empty if the profile fails.
+
+    The profiler slows small nodes down, so all are scaled to fit into `run_seconds`, a run without it.
+    An If, Loop or Scan is left out: what it takes beyond its nodes is mostly the profiler's work on them.
+    """
+    leaves = [node for node in graph.nodes if not node.bodies]
+    control = {node.name for node in graph.nodes if node.bodies}
+    owners = {value.name: node.name for node in leaves for value in writes(node)}
+    owners |= {node.name: node.name for node in leaves}
+
+    def by_owner(*, optimize: bool) -> dict[str | None, float]:
+        events = _last_run(reference, optimize=optimize)
+        return _by_owner([e for e in events if e["name"].removesuffix(_SUFFIX) not in control], owners)
 
     def profile() -> dict[str | None, float]:
-        seconds = _by_owner(_last_run(reference, optimize=True), owners)
-        if seconds.get(None, 0) > _MOST_UNNAMED * sum(seconds.values()):
-            return _by_owner(_last_run(reference, optimize=False), owners)
-        return seconds
+        seconds = by_owner(optimize=True)
+        hides_much = seconds.get(None, 0) > _MOST_UNNAMED * sum(seconds.values())
+        return by_owner(optimize=False) if hides_much else seconds
 
-    found = attempt(profile, reference.timeout)
-    return {} if isinstance(found, Failure) else {node: found.get(node.name, 0.0) for node in graph.nodes}
+    if isinstance(found := attempt(profile, reference.timeout), Failure):
+        return {}
+    scale = run_seconds / total if (total := sum(found.values())) > run_seconds else 1.0
+    return {node: scale * found.get(node.name, 0.0) for node in leaves}
 
 
 def _last_run(reference: Reference, *, optimize: bool) -> list[dict[str, Any]]:
@@ -54,7 +66,7 @@ def _last_run(reference: Reference, *, optimize: bool) -> list[dict[str, Any]]:
 
 
 def _by_owner(events: Sequence[Mapping[str, Any]], owners: Mapping[str, str]) -> dict[str | None, float]:
-    """An If's time includes that of its body. A node in there keeps its own, if it has an owner."""
+    """The time of an op such as SequenceMap includes its subgraph's. A node with an owner keeps its own."""
     seconds: dict[str | None, float] = defaultdict(float)
     around: list[tuple[int, str | None]] = []  # the end and the owner of each event that is still open
     for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):

@@ -6,18 +6,17 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from kiln.compiler.check.cases.inputs import Case
 from kiln.compiler.check.cases.padding import PADDED
 from kiln.compiler.check.cases.sizes import PHASES
 from kiln.compiler.check.checker import Checker
 from kiln.compiler.check.original import variants
-from kiln.compiler.check.original.reference import Edges, Reference
+from kiln.compiler.check.original.reference import Answer, Edges, Reference
 from kiln.compiler.check.original.runner import Runner, Tensors
 from kiln.compiler.frontend.analysis.decoders import find_decoder
 from kiln.compiler.frontend.graph.model import Graph
 from kiln.compiler.frontend.ort.sessions import has_provider, provider_loads
 from kiln.compiler.ir import dims
-from kiln.compiler.measure.kernel_times import step_seconds
+from kiln.compiler.measure.kernel_times import PartitionTimes, partition_times
 from kiln.compiler.measure.stopwatch import Stopwatch, Timed
 from kiln.compiler.support.disposable import Failure, attempt, attempt_each
 from kiln.spec.report import Throughput, Timing
@@ -53,15 +52,16 @@ def time_model(
     An artifact that `takes_provider` is timed under both, wherever the original runs.
     """
     reference, loaded = checker.reference, checker.reference.original
-    cases = _timed_cases(reference)
+    answers = _timed_cases(reference)
 
     def race(device: Device) -> tuple[Timing, ...]:
         original = Runner(reference.baseline, loaded.threads, device=device, pinned=loaded.graph.constants)
         from_host = checker.artifact_runner(directory)
         compiled = replace(from_host, device=_provided(baseline_on)) if takes_provider else from_host
 
-        def timing(case: Case) -> Timing:
-            baseline, is_usual = original.bound(case.feeds), case is cases[0]
+        def timing(answer: Answer) -> Timing:
+            case = answer.case
+            baseline, is_usual = original.bound(case.feeds), answer is answers[0]
 
             def against(runner: Runner, decides: bool) -> Timing:
                 run = _warmed(checker.device, runner.bound(case.feeds))
@@ -70,6 +70,7 @@ def time_model(
 
             return against(compiled, is_usual).model_copy(
                 update={
+                    "bodies": tuple(answer.entries),
                     "provider": device.provider,
                     "compiled_provider": compiled.device.provider,
                     "cpu_provider_ms": None
@@ -78,7 +79,7 @@ def time_model(
                 }
             )
 
-        return tuple(map(timing, cases))
+        return tuple(map(timing, answers))
 
     with stopwatch.alone():
         if baseline_on != CPU and has_provider(baseline_on):
@@ -103,14 +104,14 @@ def _warmed(device: Device, run: Timed) -> Timed:
     return run
 
 
-def _timed_cases(reference: Reference) -> list[Case]:
+def _timed_cases(reference: Reference) -> list[Answer]:
     """The first case of each shape and each choice of branches, and the padded one."""
     usual, *others = reference.answers
-    by_shape: dict[object, Case] = {}
+    by_shape: dict[object, Answer] = {}
     others.sort(key=lambda each: each.case.label not in (*PHASES, PADDED))
     for answer in (usual, *(each for each in others if each.case.is_timed)):
         case = answer.case
-        by_shape.setdefault((*case.dimensions.items(), *answer.entries, case.label == PADDED), case)
+        by_shape.setdefault((*case.dimensions.items(), *answer.entries, case.label == PADDED), answer)
     return list(by_shape.values())[:_MOST_TIMED_SHAPES]
 
 
@@ -144,7 +145,8 @@ def time_partitions(
         after = replace(checker.partition_runner(directory, built.cut(edges.outputs, given)), device=device)
         budget = _USUAL_SECONDS / len(partitions)
         timing = stopwatch.race(baseline, _warmed(checker.device, after.resident(tensors)), case, budget)
-        return timing.model_copy(update={"provider": device.provider, "compiled_provider": device.provider})
+        providers = {"provider": device.provider, "compiled_provider": device.provider}
+        return timing.model_copy(update={"bodies": tuple(usual.answers[0].entries), **providers})
 
     with stopwatch.alone():
         results = attempt_each(race, partitions, reference.timeout, restarts=checker.device.keeps_faults)
@@ -156,14 +158,12 @@ def time_partitions(
     return [result for result in results if not isinstance(result, Failure)]
 
 
-def time_kernels(
-    reference: Reference, directory: Path, stopwatch: Stopwatch
-) -> Mapping[int, Sequence[float]]:
-    """For each partition, the seconds of its kernel calls in the usual case."""
+def time_kernels(reference: Reference, directory: Path, stopwatch: Stopwatch) -> Mapping[int, PartitionTimes]:
+    """For each partition, its kernel calls in the usual case."""
     feeds, threads = reference.unpadded_feeds, reference.original.threads
     with stopwatch.alone():
         times = attempt(
-            lambda: step_seconds([directory], feeds, threads, _KERNEL_SECONDS, fewest_runs=2)[0],
+            lambda: partition_times([directory], feeds, threads, _KERNEL_SECONDS, fewest_runs=2)[0],
             reference.timeout,
         )
     if isinstance(times, Failure):
@@ -191,5 +191,7 @@ def throughput(graph: Graph, timings: Sequence[Timing]) -> tuple[Throughput, ...
                 original_tokens_per_second=1000 * tokens / timing.original_ms,
                 compiled_tokens_per_second=1000 * tokens / timing.compiled_ms,
                 speedup=timing.speedup,
+                speedup_interval=timing.speedup_interval,
+                verdict=timing.verdict,
             )
     return tuple(found[phase] for phase in ("prefill", "decode") if phase in found)

@@ -15,13 +15,10 @@ from kiln.spec.report import Report, ReportWarning
 
 
 def with_precision(whole: Report, selection: Selection, state: State, result: Result | None = None) -> Report:
-    """With int8 and int4, the report's own checks are against the quantised model."""
     options, returned = selection.options, state.at(Level.FP32)
+    summary = whole.summary.model_copy(update={"precision": options.precision if state.narrow else "fp32"})
     if options.precision == "fp32":
-        return whole
-    summary = whole.summary
-    if result and result.against_fp32:
-        summary = summary.model_copy(update={"max_error": result.against_fp32.max_error})
+        return whole.model_copy(update={"summary": summary})
     if result and (outcome := result.against_fp32 or result.whole) and (agreement := outcome.agreement):
         summary = summary.model_copy(update={"cosine": agreement.cosine, "top1_agreement": agreement.top1})
     rtol, atol = selection.tolerance.of(np.dtype(np.float32))

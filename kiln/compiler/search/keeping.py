@@ -1,6 +1,7 @@
 """Time a build. With `keep: "faster"`, the partitions that do not win go back to ONNX Runtime."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import geometric_mean
@@ -39,11 +40,13 @@ def timed(result: Result) -> Result:
 def with_kernel_times(result: Result) -> Result:
     if not result.timings or not result.plan.groups:
         return result
-    seconds = races.time_kernels(result.checker.reference, result.built.directory, result.builder.stopwatch)
+    builder, reference, usual = result.builder, result.checker.reference, result.timings[0]
+    times = races.time_kernels(reference, result.built.directory, builder.stopwatch)
     if result.plan.reasons:
-        with result.builder.stopwatch.alone():
-            result = replace(result, node_seconds=time_nodes(result.builder.graph, result.checker.reference))
-    return replace(result, kernel_seconds=seconds)
+        run_seconds = usual.original_ms / 1000 if usual.provider == CPU.provider else math.inf
+        with builder.stopwatch.alone():
+            result = replace(result, node_seconds=time_nodes(builder.graph, reference, run_seconds))
+    return replace(result, kernel_seconds=times)
 
 
 def too_slow(result: Result) -> dict[Node, Reason]:
@@ -80,7 +83,7 @@ def _would_win_in_tf32(result: Result) -> bool:
     products = sum(
         seconds
         for number, steps in times.items()
-        for kernel, seconds in zip(kernels[number], steps, strict=False)
+        for kernel, seconds in zip(kernels[number], steps.seconds, strict=False)
         if kernel.multiplies_float32
     )
     usual = result.timings[0]

@@ -147,7 +147,8 @@ def test_a_long_loop_is_launched_without_a_graph_and_timed_in_parts(tmp_path):
         os.environ["KILN_PROFILE_FILE"] = str(tmp_path / "times")
         np.testing.assert_allclose(artifact.run(feeds)[0], expected, atol=1e-4)
         assert counter("graphs_built") >= 3 and counter("largest_graph") <= 2049
-        _, *times = (tmp_path / "times").read_text().split()
+        (_, *times), (_, *calls) = map(str.split, (tmp_path / "times").read_text().splitlines())
+        assert max(map(int, calls)) == 2100
         assert len(times) == len(artifact.report.partitions[0].calls) and min(map(int, times)) > 0
         session = None
         assert_nothing_leaked(counter)

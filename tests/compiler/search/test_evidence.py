@@ -19,7 +19,7 @@ def test_a_partition_that_rounding_decides_is_split_until_its_pieces_compare(tmp
         a = Tanh (x)  b = Mul (a, scale)  c = Sin (b)  y = Abs (c) }"""
     report = compile_artifact(model(text), tmp_path).report
     assert [node.code for node in report.fallback_nodes] == ["not_comparable"]
-    assert report.summary.verified == "partitions" and report.summary.max_error < 1e-4
+    assert report.summary.verified == "partitions" and report.partitions[0].max_error < 1e-4
     assert report.partitions and not report.repairs
 
 

@@ -157,7 +157,7 @@ def test_where_rounding_decides_the_output_only_partitions_are_compared(tmp_path
     text = """g (float[4000] x) => (float[4000] y) <float scale = {1e9}> {
         a = Tanh (x)  b = Mul (a, scale)  y = Sin (b) }"""
     report = compile_artifact(model(text), tmp_path, blocklist_ops="Mul,Sin").report
-    assert report.summary.verified == "partitions" and report.summary.max_error < 1e-5
+    assert report.summary.verified == "partitions" and report.partitions[0].max_error < 1e-5
     assert len(report.partitions) == 1 and not report.repairs
 
 

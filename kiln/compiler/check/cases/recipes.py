@@ -29,7 +29,7 @@ from kiln.compiler.check.cases.padding import (
 from kiln.compiler.check.cases.sizes import PHASES, decoder_sizes, generated_sizes
 from kiln.compiler.check.cases.windows import WINDOW_LABELS, window_sizes
 from kiln.compiler.frontend.analysis.decoders import find_decoder
-from kiln.compiler.frontend.analysis.sizes import profile_sizes
+from kiln.compiler.frontend.analysis.sizes import profile_sizes, usual_sample
 from kiln.compiler.frontend.graph.model import Graph, Sizes, by_name
 from kiln.compiler.frontend.graph.trees import is_ensemble
 from kiln.compiler.frontend.load.samples import Sample
@@ -104,7 +104,11 @@ def candidates(
         sample.label: iter([Case(sample.label, sample.dimensions, sample.feeds, is_sample=True)])
         for sample in samples
     }
-    return (given | made if "usual" in made else made | given) | hard
+    if "usual" not in made:
+        return made | given | hard
+    checks, sample = given | made | hard, usual_sample(graph, samples)
+    first = sample.label if sample else "usual"
+    return {first: checks[first]} | checks
 
 
 def _is_worth_timing(graph: Graph, label: str, sizes: Sizes, samples: Sequence[Sample]) -> bool:

@@ -63,6 +63,9 @@ class Difference:
     size: int = 0
     excess: float = 0.0  # the worst error, as a multiple of what is allowed in its place
     typical: float = field(default=0.0, compare=False)  # as `error`, but the root of the mean square
+    # In the place of `excess`: the absolute error and what is allowed. For labels, these are counts.
+    gap: float = field(default=0.0, compare=False)
+    limit: float = field(default=0.0, compare=False)
 
     @property
     def passes(self) -> bool:
@@ -151,14 +154,17 @@ def sample(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def worst(differences: Sequence[Difference]) -> Difference:
+    nearest = max(differences, key=lambda each: each.excess, default=Difference())
     return Difference(
         max((each.error for each in differences), default=0.0),
         max((each.inexact for each in differences), default=0),
         max((each.unequal for each in differences), default=0),
         next((each.misfit for each in differences if each.misfit), None),
         max((each.size for each in differences), default=0),
-        max((each.excess for each in differences), default=0.0),
+        nearest.excess,
         max((each.typical for each in differences), default=0.0),
+        nearest.gap,
+        nearest.limit,
     )
 
 
@@ -196,10 +202,12 @@ def _compare_arrays(
     if expected.dtype.kind != "f" or not expected.size:
         differing, flips = int(np.count_nonzero(actual != expected)), int(tolerance.flips * expected.size)
         unequal = differing if differing > flips else 0
-        return Difference(unequal=unequal, size=expected.size, excess=differing / (flips + 0.5))
+        excess = differing / (flips + 0.5)
+        return Difference(unequal=unequal, size=expected.size, excess=excess, gap=differing, limit=flips)
     actual, expected = (np.atleast_1d(array.squeeze()) for array in (actual, expected))
     scales, (rtol, atol) = Scales(expected, least_peak), tolerance.of(expected.dtype)
-    largest, excess, squares, inexact, unequal = 0.0, 0.0, 0.0, 0, 0
+    largest, squares, inexact, unequal = 0.0, 0.0, 0, 0
+    nearest = (0.0, 0.0, 0.0)  # the excess, with its gap and limit
     for index in _blocks(expected.shape):
         a, b = _widened(actual[index]), _widened(expected[index])
         with np.errstate(all="ignore"):
@@ -210,13 +218,20 @@ def _compare_arrays(
                 errors[special] = magnitudes[special] = 0
             largest = max(largest, float(errors.max()))
             squares += float(np.square(errors / scales.largest).sum()) if scales.largest else 0.0
-            errors /= scales.allowed(index, magnitudes, rtol) + max(atol, float(np.finfo(b.dtype).tiny))
-        excess = max(excess, float(errors.max()))
-        inexact += int(np.count_nonzero(errors > 1))
+            limits = scales.allowed(index, magnitudes, rtol) + max(atol, float(np.finfo(b.dtype).tiny))
+            shares = errors / limits
+        place = shares.argmax()
+        nearest = max(
+            nearest, (float(shares.flat[place]), float(errors.flat[place]), float(limits.flat[place]))
+        )
+        inexact += int(np.count_nonzero(shares > 1))
+    excess, gap, limit = (math.inf, math.inf, 0.0) if unequal else nearest
     # An all-zero reference has no magnitude to take a share of.
     error = largest / scales.largest if scales.largest else math.inf if inexact else largest
-    excess, typical = math.inf if unequal else excess, min(math.sqrt(squares / expected.size), 1.0)
-    return Difference(error, inexact, unequal, size=expected.size, excess=excess, typical=typical)
+    typical = min(math.sqrt(squares / expected.size), 1.0)
+    return Difference(
+        error, inexact, unequal, size=expected.size, excess=excess, typical=typical, gap=gap, limit=limit
+    )
 
 
 class Scales:

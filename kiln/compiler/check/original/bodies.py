@@ -102,9 +102,8 @@ def with_bodies_entered(
 
     loops = [body for body in graph.bodies if may_be_idle(body.owner)]
     found += [each for each in attempt_each(idle, loops, _CASE_SECONDS) if isinstance(each, Answer)]
-    first = next(
-        (case.label for case in (*(each.case for each in answers[:1] if each.case.is_sample), *templates)), ""
-    )
+    usual = (each.case for each in answers[:1] if _kind(each.case) == "usual")
+    first = next((case.label for case in (*usual, *templates)), "")
     return sorted(found, key=lambda answer: _rank(answer.case, first))
 
 

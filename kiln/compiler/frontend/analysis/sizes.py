@@ -14,16 +14,30 @@ from kiln.spec.report import ReportWarning
 
 
 def with_usual_sizes(graph: Graph, options: Options, samples: Sequence[Sample]) -> Graph:
-    """The usual shape is the first profile's, or else the median sample's, or else what the hints say."""
-    profiles = [profile_sizes(graph, profile) for profile in options.profiles]
-    if not profiles and not samples:
+    """The usual shape is the first profile's. Without one, samples set the usual sizes that no hint gave."""
+    if profiles := [profile_sizes(graph, profile) for profile in options.profiles]:
+        sizes, source = profiles[0], "the first profile"
+    elif samples:
+        typical = usual_sample(graph, samples)
+        sample = typical or samples[0]
+        sizes, source = _sample_sizes(graph, sample), sample.label
+        if typical is None:
+            sizes = profile_sizes(replace(graph, usual={**graph.usual, **sizes}), graph.hinted_usual)
+    else:
         return graph
-    usual = {**graph.usual, **(profiles[0] if profiles else _sample_sizes(graph, samples[0]))}
+    usual = {**graph.usual, **sizes}
     free = {symbol.name: usual[symbol] for symbol in graph.input_symbols if symbol in graph.free}
     return explaining_free_sizes(
         replace(graph, usual=usual),
-        "The usual sizes for checking and timing are those of "
-        f"{'the first profile' if profiles else samples[0].label}: {quote(free, 400)}.",
+        f"The usual sizes for checking and timing are those of {source}: {quote(free, 400)}.",
+    )
+
+
+def usual_sample(graph: Graph, samples: Sequence[Sample]) -> Sample | None:
+    """The first that has every usual size which was hinted. The median sample comes first."""
+    hinted = graph.hinted_usual.items()
+    return next(
+        (s for s in samples if all(s.dimensions.get(name, size) == size for name, size in hinted)), None
     )
 
 

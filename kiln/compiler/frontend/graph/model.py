@@ -55,6 +55,12 @@ class Node:
     source: ir.Node = field(repr=False)
     scope: Body | None = field(default=None, repr=False)  # None in the model's own graph
     bodies: list[Body] = field(default_factory=list, repr=False)  # for an If, its then branch first
+    is_from_branch: bool = False  # of an If that was decided, and replaced by it
+
+    @property
+    def position(self) -> int | None:
+        """None where its `origin` would name a whole If, Loop or Scan."""
+        return None if self.scope or self.is_from_branch else self.origin
 
 
 @dataclass(eq=False)
@@ -136,6 +142,7 @@ class Graph:
     overridable: frozenset[str] = frozenset()  # the inputs that have an initializer, and so need no feed
     free: frozenset[Symbol] = frozenset()  # input sizes whose usual size is Kiln's guess, with no upper bound
     fixed: Mapping[str, int] = field(default_factory=dict)  # the named dimensions that a hint gave one size
+    hinted_usual: Mapping[str, int] = field(default_factory=dict)  # those whose range came with a usual size
     # For each dimension that the original leaves open, the inputs and axes that have it.
     open_axes: Mapping[str, Sequence[tuple[str, int]]] = field(default_factory=dict, repr=False)
     constants: Mapping[str, np.ndarray[Any, Any]] = field(default_factory=dict)  # inputs that were pinned

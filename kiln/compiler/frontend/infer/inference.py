@@ -81,7 +81,7 @@ class Inference:
         known = self._constants.get(source)
         _set_constant(value, self._reader.array(source.const_value) if known is None else known)
 
-    def add_node(self, source: ir.Node, origin: int) -> Node:
+    def add_node(self, source: ir.Node, origin: int, *, is_from_branch: bool = False) -> Node:
         self.values.update({output: Value(output.name) for output in source.outputs if output.name})
         node = Node(
             name=str(source.name),
@@ -95,6 +95,7 @@ class Inference:
             origin=origin,
             source=source,
             scope=self.scope,
+            is_from_branch=is_from_branch,
         )
         node.bodies.extend(infer_bodies(self, node))
         outputs = [value for value in node.outputs if value is not None]

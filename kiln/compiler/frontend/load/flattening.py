@@ -20,6 +20,7 @@ def flatten(model: ir.Model, outputs: Sequence[str]) -> dict[ir.Node, int]:
     graph = model.graph
     for position, node in enumerate(graph):
         node.metadata_props[_ORIGIN] = str(position)
+    uploaded = {str(node.name) for node in graph}
     inline_functions(model)
     if outputs:
         _choose_outputs(graph, outputs)
@@ -29,7 +30,7 @@ def flatten(model: ir.Model, outputs: Sequence[str]) -> dict[ir.Node, int]:
     for node in graph.all_nodes():
         node.metadata_props.pop(_ORIGIN, None)
     _name_nodes(origins)
-    _name_bodies(graph)
+    _name_bodies(graph, uploaded)
     return origins
 
 
@@ -73,10 +74,13 @@ def _name_nodes(origins: dict[ir.Node, int]) -> None:
         node.name = unique_name(node.name or f"{node.op_type}_{origins[node]}", taken)
 
 
-def _name_bodies(graph: ir.Graph) -> None:
-    """Branches may repeat each other's names. Kiln tells tensors, nodes and bodies apart by name alone."""
+def _name_bodies(graph: ir.Graph, uploaded: set[str]) -> None:
+    """Branches may repeat each other's names. Kiln tells tensors, nodes and bodies apart by name alone.
+
+    In an option, an `uploaded` name means that node, even if it has since been inlined or pruned.
+    """
     values = {str(value.name) for value in defined(graph)}
-    nodes = {str(node.name) for node in graph}
+    nodes = uploaded | {str(node.name) for node in graph}
     bodies: set[str] = set()
     pending = list(graph)
     for owner in pending:

@@ -73,6 +73,8 @@ def load_graph(
 
     falls_back = options.on_shape_miss == "fallback"
     folds = "fold_constants" not in options.disable_passes
+    # The positions of the Ifs that a branch has replaced.
+    decided = {node.origin for node in lineage.parent.nodes if node.is_from_branch} if lineage else set()
 
     def infer(shapes: Shapes, earlier: Inference | None = None) -> tuple[Inference, tuple[Node, ...]]:
         inference = Inference(source, fold_constants=folds, observed=observed, earlier=earlier)
@@ -81,7 +83,10 @@ def load_graph(
         for initializer in source.graph.initializers.values():
             if initializer not in inference.values:
                 inference.add_initializer(initializer)
-        nodes = (inference.add_node(node, origin) for node, origin in origins.items())
+        nodes = (
+            inference.add_node(node, origin, is_from_branch=origin in decided)
+            for node, origin in origins.items()
+        )
         return inference, tuple(at_any_depth(nodes))
 
     shapes = separated(bound.shapes)
@@ -93,6 +98,7 @@ def load_graph(
         # The hints may have decided a condition, and a fallback runs outside them.
         elif folds and not falls_back and (taken := decided_branches(nodes)):
             origins = inline_branches(source, taken, origins)
+            decided.update(branch.owner.origin for branch in taken if not branch.owner.scope)
             inference, nodes = infer(shapes)
         else:
             break
@@ -131,6 +137,7 @@ def load_graph(
         overridable=overridable,
         free=frozenset(free),
         fixed={name: size for name, size in bound.named.items() if isinstance(size, int)},
+        hinted_usual={symbol.name: size for symbol, size in bound.preferred.items() if symbol in leaders},
         open_axes=bound.axes,
         constants=constants,
         observed=observed,

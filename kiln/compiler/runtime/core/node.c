@@ -65,10 +65,16 @@ void node_close(Node *node) {
   free(node);
 }
 
-/* A line for each call: the op type, then each step's nanoseconds. On a CPU, a second has its tasks and threads. */
+/* A line for each call: the op type, then each step's nanoseconds. A second has how often each step ran.
+ * On a CPU, a third has its tasks and threads. */
 static void write_profile(const Node *node, const Frame *frame) {
   fputs(node->plan->op_type, node->profile);
   for (int s = 0; s < frame->plan->step_count; s++) fprintf(node->profile, " %lld", (long long)frame->step_times[s]);
+  fprintf(node->profile, "\ncalls:%s", node->plan->op_type);
+  for (const Run *run = frame->plan->runs; run < frame->plan->runs + frame->plan->run_count; run++) {
+    long long iterations = frame->sizes[run->iterations];
+    for (int s = 0; s < run->step_count; s++) fprintf(node->profile, " %lld", iterations > 0 ? iterations : 0);
+  }
   if (frame->threads) {
     fprintf(node->profile, "\nshares:%s", node->plan->op_type);
     for (const Step *step = frame->plan->steps; step < frame->plan->steps + frame->plan->step_count; step++)
