@@ -18,7 +18,7 @@ from kiln.spec.report import (
     Tensor,
     Timing,
 )
-from tests.support.stand_in import accepted, succeed
+from tests.support.report_view import assert_readable, show
 
 pytestmark = pytest.mark.slow
 
@@ -60,22 +60,6 @@ def tangled_report(partition_count):
             fallback.append(FallbackNode(name=name, op_type="Sin", reason=f"Reason {nth % 2}.", **edges))
             made.append(name)
     return Report(inputs=inputs, outputs=tensors(made[-1]), partitions=partitions, fallback_nodes=fallback)
-
-
-def show(visit, idle, report):
-    job = succeed(idle.store, accepted(idle.http, options='{"cache": false}'), report=report)
-    return visit(idle.http, f"/#/jobs/{job['id']}")
-
-
-def assert_readable(page):
-    """No box is tiny or overlaps another, text stays in its box, and the page does not scroll sideways."""
-    boxes = page.locator(".box").evaluate_all(
-        "boxes => boxes.map(box => [box, box.querySelector('rect')].map(e => e.getBoundingClientRect()))"
-    )
-    for index, (whole, box) in enumerate(boxes):
-        assert 100 < whole["width"] < box["width"] + 1
-        assert all(box["top"] > other["bottom"] or box["left"] > other["right"] for _, other in boxes[:index])
-    assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
 
 
 def test_a_graph_of_6000_nodes_is_folded_and_opens_where_asked(visit, idle):
@@ -148,7 +132,9 @@ def test_an_untimed_report_of_an_older_kiln_says_what_it_lacks(visit, idle):
     expect(page.get_by_label("Slowest kernels")).to_contain_text(re.compile("Conv.*1 kFLOP.*Relu.*not timed"))
     expect(page.get_by_text("does not say how the nodes on ONNX Runtime are connected")).to_be_visible()
     expect(page.locator(".box")).to_have_count(2)
-    expect(page.get_by_label("Left on ONNX Runtime")).to_contain_text("No rule.To compile: Try this.")
+    expect(page.get_by_label("Left on ONNX Runtime")).to_contain_text(
+        re.compile("No rule.*To compile: Try this")
+    )
     expect(page.get_by_label("Precision", exact=True).last).to_contain_text("In fp16Conv")
 
 
@@ -156,11 +142,29 @@ def test_the_whole_result_is_told(visit, idle):
     nodes = [Node(name=f"layer {number}", op_type="Relu") for number in range(18)]
     calls = [KernelCall(kernel="k", family="map", nodes=(node.name,), milliseconds=1) for node in nodes]
     report = Report(
-        summary=Summary(speedup=1.03, compiled_share=0.9),
+        summary=Summary(
+            speedup=1.06, speedup_interval=(0.9, 1.2), speedup_verdict="within_noise", compiled_share=0.9
+        ),
         partitions=[Partition(name="partition_0", nodes=nodes, calls=calls)],
         fallback_nodes=[FallbackNode(name="c", op_type="TopK", reason="No rule.")],
         timings=[
-            Timing(original_ms=10, compiled_ms=10.4, speedup=1.06),
+            Timing(
+                original_ms=10,
+                compiled_ms=10.4,
+                speedup=1.06,
+                speedup_interval=(0.9, 1.2),
+                verdict="within_noise",
+            ),
+            Timing(
+                original_ms=10,
+                compiled_ms=10.1,
+                speedup=1.02,
+                speedup_interval=(1.01, 1.03),
+                verdict="faster",
+            ),
+            Timing(
+                original_ms=49, compiled_ms=50, speedup=0.98, speedup_interval=(0.97, 0.99), verdict="slower"
+            ),
             Timing(label="largest", original_ms=4, compiled_ms=2, speedup=2),
         ],
         checks=[
@@ -169,10 +173,15 @@ def test_the_whole_result_is_told(visit, idle):
         ],
     )
     page = show(visit, idle, report)
-    expect(page.get_by_label("Summary")).to_contain_text("within noise")
+    expect(page.get_by_label("Summary")).to_contain_text(re.compile(r"0\.90. to 1\.20., within noise"))
     latency = page.get_by_label("Latency")
     expect(latency.get_by_role("heading", level=3)).to_have_text(
-        [re.compile(r"1\.06., within noise"), re.compile(r"timed2\.00.$")]
+        [
+            re.compile(r"1\.06. 0\.90. to 1\.20., within noise$"),
+            re.compile(r"1\.02. 1\.01. to 1\.03.$"),
+            re.compile(r"0\.99., slower$"),
+            re.compile(r"timed2\.00.$"),
+        ]
     )
     expect(latency).to_contain_text("far below the hints' maximum")
     expect(page.get_by_label("Checks")).to_contain_text(

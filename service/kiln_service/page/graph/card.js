@@ -85,7 +85,7 @@ class GraphView {
       for (const row of rows) this.shown.add(row);
       this.redraw(wanted).focus();
     };
-    replace(this.details, detailsOf(box, { edges: this.edges, reveal }));
+    replace(this.details, detailsOf(box, { report: this.report, edges: this.edges, reveal }));
     return this.picture.mark(box);
   }
 

@@ -2,6 +2,7 @@
 
 import { html } from "../dom.js";
 import * as format from "../format.js";
+import { againstLimit, isQuantised, mark, speedup } from "../report/figures.js";
 import { byReason, nodeLabel } from "../report/reasons.js";
 import { capped, facts, muted, nameList } from "../widgets.js";
 import { UNFOLD_STEP } from "./folding.js";
@@ -17,16 +18,20 @@ const contents = (nodes) => [
   part(format.plural(nodes.length, "node"), nameList(nodes, 2, nodeLabel)),
 ];
 
-function partitionDetails({ partition }) {
-  const { nodes, calls = [], inputs, outputs, compiled_share, max_error, timing } = partition;
+function partitionDetails({ partition, body }, { report }) {
+  const { nodes, calls = [], inputs, outputs, compiled_share, runs, max_error, margin, timing } = partition;
   const times = timing && [timing.original_ms, timing.compiled_ms].map(format.milliseconds).join(" → ");
+  const made = format.sum(calls, (call) => (call.idle ? 0 : (call.count ?? 1)));
+  const error = margin ? [mark(margin), " ", againstLimit(margin)] : max_error != null && format.error(max_error);
   return [
     facts([
-      ["Speed-up", timing && format.ratio(timing.speedup)],
-      ["Time", times],
+      ["In", body],
+      ["Runs", runs != null && runs !== 1 && (runs ? `${format.count(runs)} times` : "not on the usual inputs")],
+      ["Speed-up", timing && speedup(timing)],
+      [runs > 1 ? "Time of each run" : "Time", times],
       ["Arithmetic", compiled_share != null && format.percent(compiled_share)],
-      ["Kernel calls", format.count(calls.length)],
-      ["Error", max_error != null && format.error(max_error)],
+      ["Kernel calls", format.count(made)],
+      [isQuantised(report) ? "Error against the quantised model" : "Error", error],
     ]),
     contents(nodes),
     inputs.length && part("Reads", typed(inputs)),
@@ -35,12 +40,14 @@ function partitionDetails({ partition }) {
 }
 
 function regionDetails(box, { edges }) {
-  const why = ([{ reason, remedy }]) => html("li", {}, reason, remedy && ` ${remedy}`);
+  const why = (nodes) =>
+    html("li", {}, `${format.opTypes(nodes, 3)}: ${nodes[0].reason}`, nodes[0].remedy && ` ${nodes[0].remedy}`);
   const crossing = (title, end) => {
     const tensors = new Set(edges.filter((edge) => edge[end] === box).flatMap((edge) => edge.tensors));
     return tensors.size && part(title, nameList([...tensors], 3));
   };
   return [
+    box.body && facts([["In", box.body]]),
     part("Why", capped(byReason(box.nodes), 3, why, html("ul", {}))),
     contents(box.nodes),
     crossing("Reads", "to"),
@@ -83,5 +90,5 @@ const DETAILS = {
   fold: foldDetails,
 };
 
-/** `graph` has the picture's `edges`, and `reveal(rows, box)`, which unfolds rows and selects a box. */
+/** `graph` has the `report`, the picture's `edges`, and `reveal(rows, box)`, which unfolds rows and selects a box. */
 export const detailsOf = (box, graph) => [html("h3", {}, labelOf(box).title), DETAILS[box.kind](box, graph)];

@@ -8,7 +8,7 @@ export const UNFOLD_STEP = 12;
 /** Both ends, and the partitions that do much of the work. */
 export function firstShown(rows) {
   const isAtEnd = (index) => index < KEPT_AT_EACH_END + 1 || index >= rows.length - KEPT_AT_EACH_END;
-  const isHeavy = ([box]) => box.partition?.compiled_share >= HEAVY_SHARE;
+  const isHeavy = (row) => row.some((box) => box.partition?.compiled_share >= HEAVY_SHARE);
   return new Set(rows.filter((row, index) => rows.length <= WHOLE_UP_TO || isAtEnd(index) || isHeavy(row)));
 }
 

@@ -6,7 +6,11 @@ export const partitionsIn = (fold) => fold.boxes.filter((box) => box.partition);
 
 export const shareOf = (boxes) => format.sum(boxes, (box) => box.partition.compiled_share);
 
-const contents = (nodes) => `${format.plural(nodes.length, "node")}: ${format.opTypes(nodes, 4)}`;
+function contents({ nodes, body, partition }) {
+  const trips = partition?.runs > 1 ? ` ×${format.count(partition.runs)}` : "";
+  const where = body ? `${body.slice(body.lastIndexOf("/") + 1)}${trips} · ` : "";
+  return `${where}${format.plural(nodes.length, "node")}: ${format.opTypes(nodes, 4)}`;
+}
 
 function tensorLabel({ kind, tensors }) {
   if (tensors.length === 1) return { title: tensors[0].name, line: format.tensorType(tensors[0]) };
@@ -16,13 +20,13 @@ function tensorLabel({ kind, tensors }) {
   };
 }
 
-function partitionLabel({ partition, nodes }) {
-  const { name, compiled_share, timing } = partition;
+function partitionLabel(box) {
+  const { name, compiled_share, timing } = box.partition;
   const figures = [
     compiled_share != null && format.percent(compiled_share),
     timing && format.ratio(timing.speedup),
   ];
-  return { title: name, line: contents(nodes), figures: figures.filter(Boolean).join(" · ") };
+  return { title: name, line: contents(box), figures: figures.filter(Boolean).join(" · ") };
 }
 
 function foldLabel(fold) {
@@ -39,7 +43,7 @@ const LABELS = {
   input: tensorLabel,
   output: tensorLabel,
   partition: partitionLabel,
-  region: ({ nodes }) => ({ title: "ONNX Runtime", line: contents(nodes) }),
+  region: (box) => ({ title: "ONNX Runtime", line: contents(box) }),
   fold: foldLabel,
 };
 

@@ -18,11 +18,12 @@ export function layOut(rows, edges, width) {
 
   const places = new Map();
   rows.forEach((row, index) => {
-    const boxWidth = (right - MARGIN - (row.length - 1) * BOX_GAP) / row.length;
     const y = MARGIN + index * (BOX_HEIGHT + ROW_GAP);
     row.forEach((box, column) => {
-      const x = MARGIN + column * (boxWidth + BOX_GAP);
-      places.set(box, { x, y, width: boxWidth, height: BOX_HEIGHT, isAtRight: box === row.at(-1) });
+      const [nth, columns] = box.column ?? [column, row.length];
+      const boxWidth = (right - MARGIN - (columns - 1) * BOX_GAP) / columns;
+      const x = MARGIN + nth * (boxWidth + BOX_GAP);
+      places.set(box, { x, y, width: boxWidth, height: BOX_HEIGHT, isAtRight: nth === columns - 1 });
     });
   });
   const paths = new Map(edges.map((edge) => [edge, direct(places.get(edge.from), places.get(edge.to))]));

@@ -10,10 +10,12 @@ export function kernelsCard({ partitions, fallback_nodes }) {
   const compiled = partitions.flatMap(callsWithOps);
   if (!compiled.length) return null;
   const isTimed = compiled.some((call) => call.milliseconds != null);
-  const calls = [...compiled, ...fallback_nodes.filter((node) => isTimed && node.milliseconds).map(asCall)];
+  const onRuntime = fallback_nodes.filter((node) => isTimed && node.milliseconds).map(asCall);
+  const reached = compiled.filter((call) => (isTimed ? call.milliseconds != null : !call.idle));
+  const calls = [...reached, ...onRuntime];
   const cost = (call) => (isTimed ? call.milliseconds : call.flops);
   const kernels = [...Map.groupBy(calls, (call) => call.kernel).values()]
-    .map((same) => ({ ...same[0], nodes: nodesOf(same), calls: same.length, cost: format.sum(same, cost) }))
+    .map((same) => ({ ...same[0], nodes: nodesOf(same), calls: countOf(same), cost: format.sum(same, cost) }))
     .sort((a, b) => b.cost - a.cost);
   const total = format.sum(calls, cost) || 1;
 
@@ -24,7 +26,7 @@ export function kernelsCard({ partitions, fallback_nodes }) {
       html(
         "td",
         { class: "name" },
-        html("span", { class: "clipped" }, kernel.ops.join(" + ") || kernel.family),
+        html("span", {}, kernel.ops.join(" + ") || kernel.family),
         html(
           "details",
           {},
@@ -32,7 +34,7 @@ export function kernelsCard({ partitions, fallback_nodes }) {
           nameList(kernel.nodes, 20),
         ),
       ),
-      html("td", { class: "number optional" }, format.count(kernel.calls)),
+      html("td", { class: "number" }, kernel.isOnRuntime ? "–" : format.count(kernel.calls)),
       html("td", { class: "number" }, (isTimed ? format.milliseconds : format.flops)(kernel.cost)),
       html(
         "td",
@@ -43,16 +45,16 @@ export function kernelsCard({ partitions, fallback_nodes }) {
     );
   const columns = [
     ["Kernel"],
-    ["Calls", "number optional"],
+    ["Calls", "number"],
     [isTimed ? "Time" : "Work", "number"],
     ["Share", "number"],
   ];
   const body = html("tbody", { class: "kernels" });
   const method = isTimed
-    ? "Each kernel's calls are added up, at the usual shape."
+    ? "Each kernel's calls in one run are added up, at the usual shape and in the branches that it takes."
     : "The kernels were not timed, so they are ranked by their arithmetic.";
   const scope =
-    calls.length > compiled.length
+    onRuntime.length
       ? " Shares include the nodes on ONNX Runtime, as timed in the original."
       : fallback_nodes.length > 0 && " Shares leave out the nodes on ONNX Runtime.";
   return card("Slowest kernels", capped(kernels, SHOWN, row, body, table(columns, body)), note(method, scope));
@@ -60,12 +62,15 @@ export function kernelsCard({ partitions, fallback_nodes }) {
 
 const nodesOf = (calls) => [...new Set(calls.flatMap((call) => call.nodes))];
 
+const countOf = (calls) => format.sum(calls, (call) => call.count ?? 1);
+
 /** Nodes on ONNX Runtime count as one kernel for each op type. */
 const asCall = ({ name, op_type, milliseconds }) => ({
   kernel: `${op_type} on ONNX Runtime`,
   family: "ONNX Runtime",
   nodes: [name],
   ops: [op_type],
+  isOnRuntime: true,
   milliseconds,
 });
 

@@ -1,14 +1,16 @@
-// The whole model's latency, before and after, at each shape that was timed.
+// The whole model's latency, before and after, at each shape that was timed, and a decoder's tokens a second.
 
 import { html } from "../dom.js";
 import * as format from "../format.js";
 import { bar, card, note } from "../widgets.js";
+import { branchOf, speedup } from "./figures.js";
 
 const TITLES = {
   usual: "At the usual shape",
   smallest: "At the smallest shape timed",
   largest: "At the largest shape timed",
 };
+const PHASES = { prefill: "Prefill", decode: "Decode" };
 const BELOW_THE_HINTS = " The largest shape stops where a run gets costly, which can be far below the hints' maximum.";
 
 export function latencyCard({ timings, environment, target }) {
@@ -20,27 +22,42 @@ export function latencyCard({ timings, environment, target }) {
     format.plural(environment.threads, "thread"),
     `ONNX Runtime ${environment.onnxruntime_version}${environment.gpu ? ` with its ${timings[0].provider}` : ""}`,
   ];
-  const method = "Times are medians; a speed-up is the median ratio of paired runs.";
+  const interval = timings.some((timing) => timing.speedup_interval) ? ", with its 95% confidence interval" : "";
+  const method = `Times are medians; a speed-up is the median ratio of paired runs${interval}.`;
   return card(
     "Latency",
-    html("div", { class: "timings" }, timings.map(comparison)),
+    html("div", { class: "timings" }, timings.map((timing) => latency(timing, timings))),
     note(host && `${host.join(", ")}. `, method, timings.some(({ label }) => label === "largest") && BELOW_THE_HINTS),
   );
 }
 
-function comparison({ label, dimensions, original_ms, compiled_ms, speedup }) {
-  const barsDisagree = speedup > 1 !== original_ms > compiled_ms;
-  const verdict = format.ratio(speedup) + (format.isNearOne(speedup) || barsDisagree ? ", within noise" : "");
-  const longest = Math.max(original_ms, compiled_ms);
-  const row = (name, ms, kind) => [
+function latency(timing, every) {
+  const { label, dimensions, original_ms, compiled_ms } = timing;
+  const title = [TITLES[label] ?? label, html("small", {}, format.sizes(dimensions)), branchOf(timing, every)];
+  return comparison(title, timing, original_ms, compiled_ms, format.milliseconds);
+}
+
+export function throughputCard({ throughput = [] }) {
+  if (!throughput.length) return null;
+  const phase = (each) => {
+    const call = `${format.plural(each.tokens, "token")}, at length ${format.count(each.length)}`;
+    const title = [PHASES[each.phase], html("small", {}, call)];
+    const rate = (value) => format.count(value < 100 ? Number(value.toPrecision(3)) : Math.round(value));
+    return comparison(title, each, each.original_tokens_per_second, each.compiled_tokens_per_second, rate);
+  };
+  return card("Tokens a second", html("div", { class: "timings" }, throughput.map(phase)));
+}
+
+function comparison(title, timing, before, after, show) {
+  const row = (name, value, kind) => [
     html("span", {}, name),
-    bar(ms / longest, kind),
-    html("span", { class: "number" }, format.milliseconds(ms)),
+    bar(value / Math.max(before, after), kind),
+    html("span", { class: "number" }, show(value)),
   ];
   return html(
     "div",
     { class: "timing" },
-    html("h3", {}, html("span", {}, TITLES[label] ?? label, html("small", {}, format.sizes(dimensions))), verdict),
-    html("div", {}, row("Before", original_ms, "ort"), row("After", compiled_ms, "compiled")),
+    html("h3", {}, html("span", {}, title), speedup(timing)),
+    html("div", {}, row("Before", before, "ort"), row("After", after, "compiled")),
   );
 }

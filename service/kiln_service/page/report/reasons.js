@@ -3,55 +3,62 @@
 import { html } from "../dom.js";
 import * as format from "../format.js";
 import { capped, card, facts, nameList, note } from "../widgets.js";
+import { agreement } from "./figures.js";
 
 const PARTICULARS = /'[^']*'|"[^"]*"|\d+\.\d+x/g; // a tensor's name, or a partition's speed
 const total = (nodes, field) => format.sum(nodes, (node) => node[field] ?? 0);
+const more = (field, a, b) => total(b, field) - total(a, field);
+const costliestFirst = (a, b) => more("milliseconds", a, b) || more("share", a, b) || b.length - a.length;
 
 /** By root cause, the costliest group first. In a group, the roots come before the nodes that they strand. */
-export function byReason(nodes) {
+function byCause(nodes) {
   const named = new Map(nodes.map((node) => [node.name, node]));
   const kind = ({ code, reason, remedy }) => JSON.stringify([code, reason.replace(PARTICULARS, ""), remedy]);
   const rootsFirst = nodes.toSorted((a, b) => named.has(a.cause) - named.has(b.cause));
   const groups = Map.groupBy(rootsFirst, (node) => kind(named.get(node.cause) ?? node));
-  const more = (field, a, b) => total(b, field) - total(a, field);
-  return [...groups.values()].sort(
-    (a, b) => more("milliseconds", a, b) || more("share", a, b) || b.length - a.length,
-  );
+  return [...groups.values()].sort(costliestFirst);
 }
 
-export const nodeLabel = ({ name, position }) => (position == null ? name : `#${position} ${name}`);
+/** In an older report, a node in a body has its owner's position. */
+export const nodeLabel = ({ name, position, body }) => (position == null || body ? name : `#${position} ${name}`);
+
+/** Nodes whose reasons have the very same words, the costliest first. */
+export const byReason = (nodes) =>
+  [...Map.groupBy(nodes, (node) => node.reason).values()].sort(costliestFirst);
+
+const ownReason = (nodes) => html("li", {}, html("p", {}, nodes[0].reason), nameList(nodes, 4, nodeLabel));
 
 function group(nodes) {
-  const [{ code, reason, remedy }] = nodes;
+  const [{ code, remedy }] = nodes;
   const roots = nodes.filter((node) => !node.cause);
-  const [stranded, time] = [nodes.length - roots.length, total(nodes, "milliseconds")];
+  const [stranded, time] = [nodes.filter((node) => node.cause), total(nodes, "milliseconds")];
   const cost = [
-    stranded && `With ${format.plural(stranded, "node")} left as a result.`,
     time && `${format.milliseconds(time)} in the original.`,
+    stranded.length && `With ${format.plural(stranded.length, "node")} left as a result:`,
   ].filter(Boolean);
   return html(
     "li",
     {},
     html("h3", {}, html("span", {}, format.opTypes(roots, 6)), html("code", { class: "code" }, code)),
-    html("p", {}, reason),
-    cost.length > 0 && html("p", { class: "muted" }, cost.join(" ")),
+    capped(byReason(roots), 3, ownReason, html("ul", { class: "own" })),
     remedy && html("p", {}, html("strong", {}, "To compile: "), remedy),
-    nameList(nodes, 4, nodeLabel),
+    cost.length > 0 && html("p", { class: "muted" }, cost.join(" ")),
+    stranded.length > 0 && nameList(stranded, 2, nodeLabel),
   );
 }
 
-const groups = (nodes) => capped(byReason(nodes), 8, group, html("ul", { class: "reasons" }));
+const groups = (nodes) => capped(byCause(nodes), 8, group, html("ul", { class: "reasons" }));
 
 export function fallbackCard({ fallback_nodes }) {
   if (!fallback_nodes.length) return null;
-  const key = "The number after # is the node's position, for blocklist_nodes.";
+  const key = "blocklist_nodes takes a node's name, or its position, which follows #. A node in a body has only a name.";
   return card("Left on ONNX Runtime", groups(fallback_nodes), note(key));
 }
 
-export function precisionCard({ precision }) {
+export function precisionCard({ precision, summary }) {
   if (!precision) return null;
   const { name, calibration, low_precision_io, nodes, fp32_nodes, max_error, rtol, atol } = precision;
-  const { cosine, top1_agreement, min_cosine } = precision;
+  const rank_correlation = precision.rank_correlation ?? summary.rank_correlation;
   return card(
     "Precision",
     facts([
@@ -59,8 +66,7 @@ export function precisionCard({ precision }) {
       ["Calibration", calibration],
       ["Inputs and outputs", low_precision_io && "float16"],
       ["Error against fp32", max_error != null && format.error(max_error)],
-      ["Lowest cosine", cosine != null && cosine.toFixed(5) + (min_cosine ? `, held to ${min_cosine}` : "")],
-      ["Top-1 agreement", top1_agreement != null && format.percent(top1_agreement)],
+      ...agreement({ ...precision, rank_correlation }),
       ["Tolerance", `rtol ${format.error(rtol)}, atol ${format.error(atol)}`],
       [`In ${name}`, nodes.length ? format.opTypes(nodes, 6) : "no node"],
       ["Kept in fp32", format.plural(fp32_nodes.length, "node")],

@@ -2,6 +2,7 @@
 
 import { html } from "../dom.js";
 import * as format from "../format.js";
+import { againstLimit, mark, speedKind, spread } from "./figures.js";
 
 const CHECKS = {
   model: ["Whole model", "compared with the original"],
@@ -18,14 +19,39 @@ const tile = (label, value, note, kind) =>
     html("dd", { class: "muted" }, note),
   );
 
-function speedTile({ speedup, speedup_min, compiled_share, raced_cpu_only }) {
+function speedTile({ speedup, speedup_interval, speedup_verdict, speedup_min, compiled_share, raced_cpu_only }) {
   if (speedup == null) return tile("Speed-up", "–", "not timed");
   const [usual, worst] = [speedup, speedup_min ?? speedup].map(format.ratio);
-  const baseline = raced_cpu_only ? "over ONNX Runtime on the CPU only" : "over ONNX Runtime";
-  const note = usual === worst ? baseline : `${baseline}; ${worst} at worst`;
-  if (!compiled_share) return tile("Speed-up", usual, "nothing was compiled");
-  if (format.isNearOne(speedup)) return tile("Speed-up", usual, `within noise, ${note}`);
-  return tile("Speed-up", usual, note, speedup > 1 ? "good" : "poor");
+  if (!compiled_share && !speedup_interval) return tile("Speed-up", usual, "nothing was compiled");
+  const note = [
+    spread({ speedup_interval, verdict: speedup_verdict }),
+    raced_cpu_only ? "over ONNX Runtime on the CPU only" : "over ONNX Runtime",
+    usual !== worst && `${worst} at worst`,
+  ];
+  return tile("Speed-up", usual, note.filter(Boolean).join("; "), speedKind(speedup_verdict));
+}
+
+function errorTile({ verified, precision, max_error, margin }) {
+  if (max_error == null) return tile("Error", "–", "not measured");
+  const share = `${format.error(max_error)} of an output's peak`;
+  if (margin?.verdict === "pass") {
+    const isNarrow = precision !== "fp32"; // There the limit is wide, and the share is what people weigh.
+    return tile("Error", mark(margin), againstLimit(margin) + (isNarrow ? `; at most ${share}` : ""));
+  }
+  if (margin) return tile("Error", mark(margin), `the whole model is off by ${share}`);
+  // An earlier release gave the error of whatever it had verified.
+  const where = verified === "partitions" ? ", in the partitions only" : "";
+  return tile("Largest error", format.error(max_error), `of an output's peak${where}`);
+}
+
+function checkedTile({ verified, precision, partitions_margin }) {
+  const [what, how] = CHECKS[verified];
+  const note = [
+    precision && precision !== "fp32" && `in ${precision}`,
+    how,
+    partitions_margin && `their error is ${againstLimit(partitions_margin)}`,
+  ];
+  return tile("Checked", what, note.filter(Boolean).join("; "), verified === "no" && "poor");
 }
 
 function compiledTile({ compiled_share, compiled_share_known = true, time_share }) {
@@ -46,8 +72,6 @@ export const summaryTiles = (summary) =>
     { class: "tiles", "aria-label": "Summary" },
     speedTile(summary),
     compiledTile(summary),
-    summary.max_error == null
-      ? tile("Largest error", "–", "not measured")
-      : tile("Largest error", format.error(summary.max_error), "of the output's largest value"),
-    tile("Checked", ...CHECKS[summary.verified], summary.verified === "no" && "poor"),
+    errorTile(summary),
+    checkedTile(summary),
   );
