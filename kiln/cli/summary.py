@@ -134,6 +134,8 @@ def _error_rows(summary: Summary) -> Iterator[Row]:
             "Error",
             f"{share}, in {'the whole model' if summary.verified == 'model' else 'the partitions only'}",
         )
+    elif margin.verdict == "pass" and summary.precision == "fp32":  # Near zero, a share would only alarm.
+        yield "Error", f"{_against_limit(margin)}. The whole model was compared"
     else:
         yield "Error", f"{_against_limit(margin)}. The whole model is off by at most {share}"
     if summary.partitions_margin:

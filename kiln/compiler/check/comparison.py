@@ -198,9 +198,9 @@ class Comparison:
 
 
 def worst_first(margins: Iterable[Margin]) -> list[Margin]:
-    def rank(margin: Margin) -> tuple[int, float]:
+    def rank(margin: Margin) -> tuple[int, float, float]:
         used = margin.error / margin.allowed if margin.allowed else math.inf if margin.error else 0.0
-        return get_args(ErrorVerdict).index(margin.verdict), used
+        return get_args(ErrorVerdict).index(margin.verdict), used, margin.allowed
 
     return sorted(margins, key=rank, reverse=True)
 

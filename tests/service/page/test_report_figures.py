@@ -73,6 +73,7 @@ def test_a_kernel_in_a_loop_counts_for_every_trip(visit, idle, looped):
     expect(products.first).to_be_visible()
     assert sum(map(int, products.locator("td:nth-child(2)").all_inner_texts())) == 51
     expect(page.get_by_label("Selected box")).to_contain_text(re.compile(r"Runs50 times.*Arithmetic9\d"))
+    expect(page.locator(".edge")).to_have_count(7)
 
 
 def test_each_reason_is_shown_with_its_own_nodes_and_so_are_repairs_and_tokens(visit, idle):
@@ -100,10 +101,10 @@ def test_on_a_phone_a_skipped_check_leaves_room_and_no_kernels_name_is_cut(visit
     expect(page.get_by_label("Checks")).to_contain_text("Skipped")
     widths = page.locator(".checks td.name").evaluate_all("cells => cells.map(cell => cell.clientWidth)")
     assert min(widths) > 150
-    names = page.locator(".kernels td.name > span")
-    assert names.count() and names.evaluate_all(
-        "all => all.every(e => e.getBoundingClientRect().right <= e.parentNode.getBoundingClientRect().right)"
+    names = page.locator(".kernels td.name").evaluate_all(
+        "cells => cells.map(c => [c.scrollWidth, c.clientWidth])"
     )
+    assert names and all(300 < room == needed for needed, room in names)
 
 
 def test_the_last_show_more_leaves_the_focus_in_its_card(visit, idle):

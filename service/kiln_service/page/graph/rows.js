@@ -18,17 +18,28 @@ export function rowsOf(report, widest) {
       widest,
     ).map(box);
   const rows = [ends(report.inputs, inputBox), ...rowsIn(scopesOf(report), widest), ends(report.outputs, outputBox)];
+  connectLoopStates(rows.flat());
   return rows.filter((row) => row.length);
 }
 
+/** No box writes a loop's state, so those that read it are joined to what the loop starts from. */
+function connectLoopStates(boxes) {
+  const written = new Set();
+  for (const box of boxes) {
+    for (const name of box.writes) written.add(name);
+    if (box.starts && box.reads.some((name) => !written.has(name)))
+      box.reads.push(...box.starts.filter((name) => written.has(name)));
+  }
+}
+
 function rowsIn(scope, widest) {
-  const regions = (nodes) => abreast(connected(nodes), widest).map((joined) => regionBox(joined, scope.body));
+  const regions = (nodes) => abreast(connected(nodes), widest).map((joined) => regionBox(joined, scope));
   const rows = gaps(scope).flatMap((gap, index) => [
     ...stages(gap, scope).flatMap((nodes) => [
       ...nodes.flatMap((node) => sideBySide(scope.bodiesOf.get(node) ?? [], widest)),
       regions(nodes),
     ]),
-    scope.partitions.slice(index, index + 1).map((partition) => partitionBox(partition, scope.body)),
+    scope.partitions.slice(index, index + 1).map((partition) => partitionBox(partition, scope)),
   ]);
   return rows.filter((row) => row.length);
 }
@@ -47,18 +58,20 @@ const inputBox = (tensors) => ({ kind: "input", tensors, reads: [], writes: name
 
 const outputBox = (tensors) => ({ kind: "output", tensors, reads: names(tensors), writes: [] });
 
-const partitionBox = (partition, body) => ({
+const partitionBox = (partition, { body, starts }) => ({
   kind: "partition",
   body,
+  starts,
   partition,
   nodes: partition.nodes,
   reads: names(partition.inputs),
   writes: names(partition.outputs),
 });
 
-const regionBox = (nodes, body) => ({
+const regionBox = (nodes, { body, starts }) => ({
   kind: "region",
   body,
+  starts,
   nodes,
   reads: nodes.flatMap((node) => node.inputs ?? []),
   writes: nodes.flatMap((node) => node.outputs ?? []),

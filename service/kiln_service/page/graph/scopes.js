@@ -2,6 +2,7 @@
 //
 // A scope has the name of its `body`, its `partitions`, its `nodes` on ONNX Runtime, and `bodiesOf` those nodes.
 // Only a node with a partition somewhere inside it has bodies here. Any other is listed after the nodes in it.
+// In a loop, `starts` are the tensors from which it takes its first state.
 
 const ownerOf = (body) => body.slice(0, body.lastIndexOf("/"));
 
@@ -17,15 +18,15 @@ export function scopesOf({ partitions, fallback_nodes }) {
     for (; owner && !opened.has(owner); owner = ownerNode(owner.body)) opened.add(owner);
   }
 
-  const emptyScope = (body) => ({ body, partitions: [], nodes: [], bodiesOf: new Map() });
-  const [root, scopes] = [emptyScope(null), new Map()];
+  const emptyScope = (body, starts) => ({ body, starts, partitions: [], nodes: [], bodiesOf: new Map() });
+  const [root, scopes] = [emptyScope(null, []), new Map()];
   const scopeOf = (body) => {
     const owner = ownerNode(body);
     if (!owner) return root;
     const outer = scopeOf(owner.body);
     if (!opened.has(owner)) return outer;
     if (!scopes.has(body)) {
-      scopes.set(body, emptyScope(body));
+      scopes.set(body, emptyScope(body, owner.op_type === "If" ? outer.starts : (owner.inputs ?? [])));
       const bodies = [...(outer.bodiesOf.get(owner) ?? []), scopes.get(body)];
       outer.bodiesOf.set(owner, bodies.sort(thenBeforeElse));
     }

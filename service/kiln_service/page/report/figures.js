@@ -13,10 +13,10 @@ const SPEEDS = {
 export const speedKind = (verdict) => SPEEDS[verdict]?.kind;
 
 /** Such as "0.98× to 1.04×, within noise". */
-export const spread = ({ speedup_interval, verdict, busy_host }) =>
-  [speedup_interval?.map(format.ratio).join(" to "), SPEEDS[verdict]?.words, busy_host && "on a busy host"]
-    .filter(Boolean)
-    .join(", ");
+export function spread({ speedup_interval, verdict, pairs, busy_host }) {
+  const interval = speedup_interval?.map(format.ratio).join(" to ") ?? (pairs === 1 && "from one pair of runs");
+  return [interval, SPEEDS[verdict]?.words, busy_host && "on a busy host"].filter(Boolean).join(", ");
+}
 
 export const speedup = (timing) =>
   html(

@@ -49,7 +49,8 @@ export function kernelsCard({ partitions, fallback_nodes }) {
     [isTimed ? "Time" : "Work", "number"],
     ["Share", "number"],
   ];
-  const body = html("tbody", { class: "kernels" });
+  const body = html("tbody", {});
+  const list = html("div", { class: "kernels" }, table(columns, body));
   const method = isTimed
     ? "Each kernel's calls in one run are added up, at the usual shape and in the branches that it takes."
     : "The kernels were not timed, so they are ranked by their arithmetic.";
@@ -57,7 +58,7 @@ export function kernelsCard({ partitions, fallback_nodes }) {
     onRuntime.length
       ? " Shares include the nodes on ONNX Runtime, as timed in the original."
       : fallback_nodes.length > 0 && " Shares leave out the nodes on ONNX Runtime.";
-  return card("Slowest kernels", capped(kernels, SHOWN, row, body, table(columns, body)), note(method, scope));
+  return card("Slowest kernels", capped(kernels, SHOWN, row, body, list), note(method, scope));
 }
 
 const nodesOf = (calls) => [...new Set(calls.flatMap((call) => call.nodes))];
