@@ -69,7 +69,10 @@ class Summary(Record):
     compiled_share_known: bool = True
     """False if work on ONNX Runtime cannot be counted. `compiled_share` is then `time_share` at most."""
     time_share: float | None = None
-    """The share of the original's time that the compiled nodes took; null where it could not be profiled."""
+    """The share of the original's time that the compiled nodes took; null where it could not be profiled.
+
+    What an If, Loop or Scan takes beyond its nodes is not counted.
+    """
 
 
 class ReportWarning(Record):

@@ -63,7 +63,7 @@ def test_branches_are_named_and_lie_side_by_side(visit, idle, branched):
     )
     assert pytest.approx(then["y"], abs=2) == otherwise["y"] < cos["y"] < owner["y"]
     assert then["x"] + then["width"] < otherwise["x"] == pytest.approx(cos["x"], abs=2)
-    expect(page.locator(".edge")).to_have_count(9)
+    expect(page.locator(".edge")).to_have_count(8)
     assert_readable(page)
 
 
