@@ -11,7 +11,6 @@ from kiln.compiler.frontend.graph.model import Graph, Node, PaddingMask, Value
 from kiln.compiler.frontend.partition import Partitioning
 from kiln.compiler.frontend.partition.dataflow import ort_reads, writes
 from kiln.compiler.measure.races import throughput
-from kiln.compiler.output.report_warnings import CPU_PROVIDER_ONLY as CPU_PROVIDER_ONLY
 from kiln.compiler.output.report_warnings import warnings_of
 from kiln.compiler.output.shares import Shares, root_causes
 from kiln.compiler.search.building import Built

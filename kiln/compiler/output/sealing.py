@@ -9,7 +9,7 @@ from kiln.compiler.check.judge import compare
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.ir import dims
 from kiln.compiler.output import portable_check
-from kiln.compiler.output.reporting import CPU_PROVIDER_ONLY
+from kiln.compiler.output.report_warnings import CPU_PROVIDER_ONLY
 from kiln.compiler.output.requirements import host_requirements
 from kiln.compiler.output.triton import triton_config
 from kiln.compiler.search.building import ArtifactBuilder, Built

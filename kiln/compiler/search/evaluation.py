@@ -11,6 +11,7 @@ from kiln.compiler.check import Checker, Outcome
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.graph.model import Node
 from kiln.compiler.frontend.partition import Partitioning, Reason
+from kiln.compiler.measure.kernel_times import PartitionTimes
 from kiln.compiler.search.building import ArtifactBuilder, Built, weight_bytes
 from kiln.compiler.search.precision import Selection
 from kiln.compiler.search.state import State
@@ -38,7 +39,7 @@ class Result:
     against_fp32: Outcome | None = None  # for a model that Kiln quantised
     timings: Sequence[Timing] = ()  # the usual shape first
     partition_timings: Sequence[Timing | None] = ()
-    kernel_seconds: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by partition
+    kernel_seconds: Mapping[int, PartitionTimes] = field(default_factory=dict)  # by partition
     node_seconds: Mapping[Node, float] = field(default_factory=dict)  # in the original
 
     @property
