@@ -43,7 +43,12 @@ MinSpeedup = Annotated[
     typer.Option(parser=_speedup, metavar="RATIO", help="Exit with 3 unless the speed-up is at least this."),
 ]
 Samples = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="An .npz of real inputs. May be repeated.")
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE",
+        help="An .npz of real inputs. To compile a folder with a tokenizer, also text: a sentence, or a pair "
+        "with a tab between, on each line. May be repeated.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole result, or the error, as JSON.")]
 

@@ -159,10 +159,8 @@ def collect(
 def _figures(job: Job) -> tuple[str, str, str]:
     """Its precision, error and speed-up. A failed job's error is its code."""
     summary = job.summary or Summary()
-    precision = job.options.get("precision", "fp32")
+    precision = summary.precision or job.options.get("precision", "fp32")
     error = "-" if summary.max_error is None else f"{summary.max_error:.1e}"
-    if summary.verified == "partitions":
-        error += " (partitions)"
     speedup = f"{summary.speedup:.2f}x" if summary.speedup else "-"
     return precision, job.error.code if job.error else error, speedup
 

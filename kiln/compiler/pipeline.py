@@ -1,7 +1,7 @@
 """Compile one model: the stages from an ONNX file to an artifact, in order."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,10 @@ from kiln.compiler import check
 from kiln.compiler.check import Checker, Tolerance
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.analysis.loading import load_model, reload_zeroed
-from kiln.compiler.frontend.graph.model import Graph
+from kiln.compiler.frontend.graph.model import Graph, Node
 from kiln.compiler.frontend.load.expert_layout import with_stated_layouts
 from kiln.compiler.frontend.load.samples import Sample
+from kiln.compiler.frontend.partition import Reason
 from kiln.compiler.frontend.partition.work import has_byte_products
 from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.precision_section import with_precision
@@ -23,14 +24,17 @@ from kiln.compiler.output.tvm_format import add_tvm_module
 from kiln.compiler.output.vectors import write_vectors
 from kiln.compiler.search import autotuning, precision
 from kiln.compiler.search.building import ArtifactBuilder
-from kiln.compiler.search.evaluation import Result, evaluator_for
+from kiln.compiler.search.candidates import suitable_precisions
+from kiln.compiler.search.contest import Contest
+from kiln.compiler.search.evaluation import Evaluator, Result, evaluator_for
 from kiln.compiler.search.padding import with_padding_mask
+from kiln.compiler.search.precision import Selection
 from kiln.compiler.search.repair import with_reproducers
 from kiln.compiler.search.rounds import Search
 from kiln.compiler.support import nvcc
 from kiln.compiler.support.progress import Progress, StageClock
-from kiln.spec.options import Options
-from kiln.spec.report import Report, ReportWarning
+from kiln.spec.options import AUTO, Options
+from kiln.spec.report import Candidate, Report, ReportWarning
 from kiln.spec.request import CompileRequest, require_precision
 from kiln.target import (
     CPU,
@@ -68,22 +72,72 @@ def compile_model(
             graph, given = load_model(model, request, samples, check.observe_types)
             graph = with_padding_mask(graph, options, partial(reload_zeroed, graph, model, request, given))
             blocked = partition.blocklisted(graph, options)
-            selection = precision.choose(
-                graph, options, blocked, has_samples=bool(given), device=request.device
-            )
-            builder = _builder(graph, request, scratch, stopwatch)
+            first, *others = _requests(graph, request)
+            selection = _selection(graph, first, blocked, given, 1 + len(others))
+            builder = _builder(graph, first, scratch, stopwatch)
 
-        original = evaluator_for(builder, selection, blocked, partial(_checker, builder, model, given), stage)
-        result = Search(original, request.shape_hints, given, stage).run()
+        stage.begin_part(0, 2 + len(others) if others else 1)
+        run_original = partial(_checker, builder, model, given, scratch / "original")
+        original = evaluator_for(builder, selection, blocked, run_original, stage)
+        search = Search(original, request.shape_hints, given, stage)
+        if options.precision == AUTO:
+            search, result, candidates = _contest(search, others, scratch)
+        else:
+            result, candidates = search.run(), ()
 
         with stage("write"):
             result = _write(result, scratch / "artifact")
 
         report = assemble_report(result, stage.durations())
-        report = with_precision(report, selection, result.state, result)
-        report = report.model_copy(update={"warnings": (*warnings, *report.warnings)})
+        report = with_precision(report, search.original.selection, result.state, result)
+        report = report.model_copy(
+            update={"warnings": (*warnings, *report.warnings), "candidates": candidates}
+        )
         seal(result.builder, report, scratch / "artifact", out_dir, source, request)
     return report
+
+
+def _requests(graph: Graph, request: CompileRequest) -> list[CompileRequest]:
+    """One for each precision to try. Those of "auto" have one budget."""
+    if request.options.precision != AUTO:
+        return [request]
+    budget = {"min_cosine": request.options.min_cosine or precision.DEFAULT_COSINE}
+    return [
+        request.model_copy(
+            update={"options": request.options.model_copy(update={**budget, "precision": name})}
+        )
+        for name in suitable_precisions(graph, request)
+    ]
+
+
+def _selection(
+    graph: Graph,
+    request: CompileRequest,
+    blocked: Mapping[Node, Reason],
+    samples: Sequence[Sample],
+    count: int,
+) -> Selection:
+    """`count` precisions share the job's time."""
+    options = request.options.model_copy(update={"timeout_seconds": request.options.timeout_seconds / count})
+    return precision.choose(graph, options, blocked, has_samples=bool(samples), device=request.device)
+
+
+def _contest(
+    fp32: Search, others: Sequence[CompileRequest], scratch: Path
+) -> tuple[Search, Result, tuple[Candidate, ...]]:
+    """Every candidate is held to the one run of the original."""
+    original, stage, count = fp32.original, fp32.stage, 1 + len(others)
+    contest = Contest(fp32)
+    for number, request in enumerate(others, 1):
+        stage.begin_part(number, count + 1)
+        selection = _selection(original.selection.graph, request, original.blocked, fp32.samples, count)
+        if selection.start.narrow:
+            builder = _builder(original.builder.graph, request, scratch, original.builder.stopwatch)
+            checker = replace(original.checker, levels=_levels_to_check(builder))
+            evaluator = Evaluator(builder, checker, selection, original.blocked, original.verdicts)
+            contest.enter(Search(evaluator, fp32.hints, fp32.samples, stage))
+    stage.begin_part(count, count + 1)
+    return contest.finish()
 
 
 def _builder(graph: Graph, request: CompileRequest, scratch: Path, stopwatch: Stopwatch) -> ArtifactBuilder:
@@ -92,21 +146,27 @@ def _builder(graph: Graph, request: CompileRequest, scratch: Path, stopwatch: St
     levels = _targets(request, _dot_products(graph, options))
     target = max(levels, key=lambda level: (can_run(level), levels.index(level)))
     others, threads = tuple(level for level in levels if level != target), options.threads or core_count()
-    builder = ArtifactBuilder(graph, options, target, threads, scratch, stopwatch, other_levels=others)
+    (own := scratch / options.precision).mkdir()
+    builder = ArtifactBuilder(graph, options, target, threads, own, stopwatch, other_levels=others)
     return replace(builder, variants=autotuning.variants_of(autotuning.recall(builder)))
 
 
-def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[Sample]) -> Checker:
-    graph, options, folder = builder.graph, builder.options, builder.scratch / "original"
+def _checker(builder: ArtifactBuilder, model: Path, samples: Sequence[Sample], folder: Path) -> Checker:
+    graph, options = builder.graph, builder.options
     reference = check.run_reference(graph, model, folder, options, samples, builder.threads)
     if options.low_precision_io:
         precision.require_float16_outputs(reference)
-    runnable = (*reversed(levels_here(builder.target)), *filter(can_run, builder.other_levels))
-    levels = tuple(level.name for level in runnable)
     reference = check.measure_sizes(graph, reference)
     graph = check.with_measured_sizes(graph, reference)
     tolerance = Tolerance(options.rtol, options.atol)
-    return Checker(graph, reference, tolerance, device=builder.target.device, levels=levels)
+    return Checker(
+        graph, reference, tolerance, device=builder.target.device, levels=_levels_to_check(builder)
+    )
+
+
+def _levels_to_check(builder: ArtifactBuilder) -> tuple[str, ...]:
+    runnable = (*reversed(levels_here(builder.target)), *filter(can_run, builder.other_levels))
+    return tuple(level.name for level in runnable)
 
 
 def _write(result: Result, directory: Path) -> Result:

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from kiln import artifact
 from kiln.base.errors import InvalidModelError, KilnError, quote
-from kiln.folder import genai
+from kiln.folder import export, genai
 from kiln.folder.contents import HIDDEN, Contents
 from kiln.folder.variants import choose_models
 from kiln.spec import external_data
@@ -39,7 +39,10 @@ def is_hub_address(source: object) -> bool:
 
 
 def fetch(address: str, variant: str | None, only: Sequence[str]) -> tuple[Contents, list[str]]:
-    """The folder in the hub's cache, and its chosen models. The other models are listed, but not fetched."""
+    """The folder in the hub's cache, and its chosen models. The other models are listed, but not fetched.
+
+    If there are none, it has the weights to export.
+    """
     parts = _ADDRESS.fullmatch(address.strip())
     if not parts or ".." in (inside := PurePosixPath(parts["inside"] or "")).parts:
         raise InvalidModelError(
@@ -52,9 +55,13 @@ def fetch(address: str, variant: str | None, only: Sequence[str]) -> tuple[Conte
         files = [file for file in folder.files if not _is_hidden(file)]
         configs = genai.configs_among(files)
         named = genai.named_models(folder.download(configs), configs) if configs else set()
-        models = choose_models(files, variant, only, named)
+        if weights := export.weights_to_export(files):
+            export.require_optimum(parts["repository"])
+        models = [] if weights else choose_models(files, variant, only, named)
         others = tuple(file for file in files if file.endswith(".onnx") and file not in models)
-        reasons = {file: why for file in folder.files if (why := _reason_against(file, models, others))}
+        reasons = {
+            file: why for file in folder.files if (why := _reason_against(file, [*models, *weights], others))
+        }
         root = folder.download(file for file in folder.files if file not in reasons and file not in others)
         data = {
             posixpath.join(posixpath.dirname(model), location)

@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -14,15 +14,20 @@ from kiln.base.errors import (
     did_you_mean,
     quote,
 )
-from kiln.spec.hints import ShapeHints
+from kiln.spec.hints import Extent, ShapeHints
 from kiln.spec.options import Options
 
 
 @dataclass(frozen=True)
+class Input:
+    name: str
+    shape: tuple[int | str, ...]  # sizes, and the names of the open dimensions
+
+
+@dataclass(frozen=True)
 class Interface:
-    inputs: frozenset[str] = frozenset()
+    tensors: Mapping[str, Input] = field(default_factory=dict)
     required: frozenset[str] = frozenset()  # the inputs without a default
-    dimensions: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, model: Path) -> Self:
@@ -33,18 +38,42 @@ class Interface:
             graph = onnx.load(model, format="protobuf", load_external_data=False).graph
         except DecodeError:  # The compile says what is wrong with it.
             return cls()
-        inputs = frozenset(value.name for value in graph.input)
-        dimensions = frozenset(
-            name
+        tensors = {
+            value.name: Input(
+                value.name,
+                tuple(
+                    dim.dim_value if dim.dim_value > 0 else dim.dim_param or _made_up(value.name, axis)
+                    for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+                ),
+            )
             for value in graph.input
-            for axis, dim in enumerate(value.type.tensor_type.shape.dim)
-            for name in (dim.dim_param, f"{value.name}_dim{axis}")
-        )
-        return cls(inputs, inputs.difference(tensor.name for tensor in graph.initializer), dimensions)
+        }
+        return cls(tensors, frozenset(tensors).difference(tensor.name for tensor in graph.initializer))
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        return frozenset(self.tensors)
 
     @property
     def names(self) -> frozenset[str]:
-        return self.inputs | self.dimensions
+        """Of the inputs and their dimensions."""
+        return self.inputs | {
+            name
+            for each in self.tensors.values()
+            for axis, dim in enumerate(each.shape)
+            for name in (dim, _made_up(each.name, axis))
+            if isinstance(name, str)
+        }
+
+    def extent(self, name: str, axis: int, hints: ShapeHints) -> Extent | None:
+        """What the model or a hint allows along an input's axis; None if it is free."""
+        if isinstance(dim := self.tensors[name].shape[axis], int):
+            return Extent.fixed(dim)
+        found = [hints.get(dim)]
+        for each in self.tensors.values():
+            if isinstance(hint := hints.get(each.name), tuple):
+                found += (extent for own, extent in zip(each.shape, hint, strict=False) if own == dim)
+        return next((each for each in found if isinstance(each, Extent)), None)
 
     def own_hints(self, hints: ShapeHints) -> ShapeHints:
         return {name: hint for name, hint in hints.items() if name in self.names}
@@ -63,6 +92,11 @@ class Interface:
         except zipfile.BadZipFile:
             raise InvalidSamplesError(f"The sample {quote(sample.name)} is not an .npz file.") from None
         return self.required.difference(options.constants) <= given <= self.inputs
+
+
+def _made_up(name: str, axis: int) -> str:
+    """The name that the compiler gives a dimension without one."""
+    return f"{name}_dim{axis}"
 
 
 def require_takers(

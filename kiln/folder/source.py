@@ -2,9 +2,11 @@
 
 import os
 import posixpath
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 
 from kiln import artifact
 from kiln.base.errors import (
@@ -16,10 +18,12 @@ from kiln.base.errors import (
     quote,
 )
 from kiln.base.file_names import safe_name
-from kiln.folder import genai, hub
+from kiln.folder import export, genai, hub
 from kiln.folder.contents import COMPILED, Contents, read_contents
 from kiln.folder.interface import Interface, require_takers
 from kiln.folder.model_folder import Member, ModelFolder
+from kiln.folder.text_files import is_text, read_lines
+from kiln.folder.text_samples import with_text_samples
 from kiln.folder.variants import choose_models, stand_in
 from kiln.spec import external_data
 from kiln.spec.hints import ShapeHints, parse_hints
@@ -58,31 +62,44 @@ def read_source(
             raise InvalidRequestError(
                 "variant and only choose among the models of a folder, but this is one file."
             )
-        return Submission.parse(source, shapes, target, samples, options, settings)
+        submission = Submission.parse(source, shapes, target, samples, options, settings)
+        if text := [each.name for each in submission.samples if each.suffix.lower() in (".txt", ".tsv")]:
+            raise InvalidSamplesError(
+                f"The sample {quote(text[0])} is text, which needs a tokenizer. Give the model's folder in "
+                "place of its file, or send .npz files."
+            )
+        return submission
     if options.name:
         raise InvalidOptionsError("A folder's models keep their own names. Remove the option name.")
     request, given = CompileRequest.parse(None, target, options), sample_files(samples)
-    if hub.is_hub_address(source):
-        contents, models = hub.fetch(os.fspath(source), variant, patterns)
-    else:
-        contents = read_contents(root, None if output is None else Path(output).expanduser())
-        _require_models(contents)
-        models = choose_models(contents.files, variant, patterns, genai.named_models(root, contents.files))
+    hints, lines = read_hints(shapes), {path: read_lines(path) for path in given if is_text(path)}
+    contents, models = _contents(source, output, variant, patterns)
     root, files = contents.root.absolute(), contents.files
     if odd := [file for file in files if not safe_name(file)]:
         raise InvalidModelError(f"The file {quote(odd[0])} has a name that cannot be copied. Rename it.")
-    members = tuple(_members(root, models, read_hints(shapes), given, request, settings))
+    weights = export.weights_to_export(files)
+    scratch = TemporaryDirectory(prefix="kiln-") if weights or lines else None
+    home = root
+    if scratch and weights:
+        home = Path(scratch.name, "exported")
+        found = export.export(root, weights, os.fspath(source).removeprefix("hf://"), home)
+        models = choose_models(found, variant, patterns)
+    arrays = [path for path in given if path not in lines]
+    members = tuple(_members(home, models, hints, arrays, request, settings))
+    if scratch and lines:
+        members = with_text_samples(members, lines, root, Path(scratch.name))
     left_out = [file for file in files if file.endswith(".onnx") and file not in models]
     reasons = {
         **contents.not_copied,
-        **_callers_own(contents, models, given, settings, options),
+        **dict.fromkeys(weights, "weights, now in the compiled model"),
+        **_callers_own(contents, [home / model for model in models], given, settings, options),
         **_of_models(contents, members, left_out),
     }
     named = genai.named_models(root, files)
     stand_ins = {
         file: other for file in named.intersection(left_out) if (other := stand_in(file, models, variant))
     }
-    return ModelFolder(
+    folder = ModelFolder(
         root=root,
         members=members,
         copies=tuple(file for file in files if file not in reasons and file not in models),
@@ -90,8 +107,26 @@ def read_source(
         left_out=tuple(left_out),
         named=frozenset(named),
         stand_ins=stand_ins,
-        inputs=tuple(map(Path.absolute, (*given, *settings))),
+        inputs=tuple(map(Path.absolute, (*given, *settings, *(root / file for file in weights)))),
     )
+    if scratch:  # A folder is put together, and may be sent again, long after this returns.
+        weakref.finalize(folder, scratch.cleanup)
+    return folder
+
+
+def _contents(
+    source: StrPath, output: StrPath | None, variant: str | None, only: Sequence[str]
+) -> tuple[Contents, list[str]]:
+    """With the chosen models, of which there are none before an export."""
+    if hub.is_hub_address(source):
+        return hub.fetch(os.fspath(source), variant, only)
+    root = Path(source).expanduser()
+    contents = read_contents(root, None if output is None else Path(output).expanduser())
+    _require_models(contents)
+    if export.weights_to_export(contents.files):
+        export.require_optimum(os.fspath(source))
+        return contents, []
+    return contents, choose_models(contents.files, variant, only, genai.named_models(root, contents.files))
 
 
 def _require_models(contents: Contents) -> None:
@@ -110,7 +145,7 @@ def _require_models(contents: Contents) -> None:
 
 def _callers_own(
     contents: Contents,
-    models: Sequence[str],
+    models: Sequence[Path],
     samples: Sequence[Path],
     settings: Sequence[Path],
     options: Options,
@@ -121,7 +156,7 @@ def _callers_own(
     known = dict.fromkeys([*settings, *secrets, Path(_SETTINGS_FILE)], "Kiln's settings")
     known |= dict.fromkeys(samples, "a sample")
     archives = [root / file for file in files if file.endswith(".npz") and root / file not in known]
-    for interface in (Interface.of(root / model) for model in (models if archives else ())):
+    for interface in (Interface.of(model) for model in (models if archives else ())):
         for archive in archives:
             with suppress(InvalidSamplesError):
                 if interface.required and interface.takes(archive, options):

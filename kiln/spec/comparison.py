@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from kiln.spec.job import Notice, State
-from kiln.spec.report import Environment, Record, ReportWarning
+from kiln.spec.report import Environment, Record, ReportWarning, SpeedVerdict
 from kiln.spec.request import Asked
 
 
@@ -53,7 +53,7 @@ class Race(Record):
     """The median of A's time over B's, so above 1 where B is faster."""
     speedup_interval: tuple[float, float] | None = None
     """Its 95% confidence interval; under six pairs, their range."""
-    verdict: Literal["faster", "slower", "within_noise"] | None = None
+    verdict: SpeedVerdict | None = None
     """What that interval says of B."""
     busy_host: bool = False
     """Whether other work took processor time from the race."""

@@ -54,6 +54,10 @@ class Extent:
     def is_fixed(self) -> bool:
         return self.min == self.max
 
+    def nearest(self, size: int) -> int:
+        """The next allowed size from there up, or else the largest."""
+        return min(max(size + -size % self.multiple, self.min), self.max)
+
     def __str__(self) -> str:
         steps = f" in multiples of {self.multiple}" if self.multiple > 1 else ""
         return str(self.min) if self.is_fixed else f"{self.min}..{self.max}{steps}"

@@ -33,6 +33,7 @@ from kiln.spec.option_types import (
 )
 
 QUANTISED = ("int8", "int4")  # the precisions that rewrite the model before it is compiled
+AUTO = "auto"
 GPU_TUNE_SECONDS = 30
 MAX_OPTIONS_LENGTH = 1024 * 1024
 _EXAMPLE = '{"keep": "all", "threads": 2}'
@@ -105,19 +106,29 @@ class Options(BaseModel):
         "timeout_seconds if that is less. For any other it is 0.",
     )
     precision: Annotated[
-        Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4"], BeforeValidator(canonical_precision)
+        Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4", "auto"], BeforeValidator(canonical_precision)
     ] = Field(
         default="fp32",
         description='The number format of weights and products. "tf32" is for CUDA targets. "int8" '
         "takes in convolutions too if there are samples to calibrate on. "
         '"int4" stores the weights of matmuls in blocks of 4 bits. Nodes that push the error past '
-        "tolerance go back to fp32.",
+        'tolerance go back to fp32. "auto" tries those that suit the target, and takes the fastest.',
     )
     min_cosine: Annotated[float, Field(gt=0, lt=1), Number] | None = Field(
         default=None,
-        description="The least cosine between each output in a lower precision and the original's. "
-        'Nodes go back to fp32 until it holds. The default is 0.99 for "int8" and 0.98 for "int4". '
+        description="The least cosine between each output in a lower precision and the original's, each "
+        'less its mean. Nodes go back to fp32 until it holds. The default is 0.99, or 0.98 for "int4". '
         "It holds beside rtol and atol, and changes neither.",
+    )
+    min_top1_agreement: Annotated[float, Field(gt=0, le=1), Number] | None = Field(
+        default=None,
+        description="The least share of rows whose largest value stays in place. With one score for each "
+        "row, it is the share of batches that keep their best row. It is held as min_cosine is.",
+    )
+    min_rank_correlation: Annotated[float, Field(gt=0, le=1), Number] | None = Field(
+        default=None,
+        description="The least Spearman correlation with the original, within rows. With one score for "
+        "each row, it is over all rows. It is held as min_cosine is.",
     )
     precision_allow: Annotated[tuple[NodeRef, ...], BeforeValidator(as_list)] = Field(
         default=(),
@@ -183,15 +194,22 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:
+        lower = 'Set it to "auto", "tf32", "fp16", "bf16", "int8" or "int4"'
         if self.precision == "fp32" and (self.precision_allow or self.precision_deny):
             raise InvalidOptionsError(
                 "precision_allow and precision_deny choose nodes for a lower precision, but precision "
-                'is "fp32". Set it to "tf32", "fp16", "bf16", "int8" or "int4", or remove them.'
+                f'is "fp32". {lower}, or remove them.'
             )
-        if self.precision == "fp32" and self.min_cosine:
+        for name in ("min_cosine", "min_top1_agreement", "min_rank_correlation"):
+            if self.precision == "fp32" and getattr(self, name):
+                raise InvalidOptionsError(
+                    f'{name} is the accuracy for a lower precision to hold, but precision is "fp32". '
+                    f"{lower}, or remove {name}."
+                )
+        if self.precision == AUTO and not self.verify:
             raise InvalidOptionsError(
-                'min_cosine is the accuracy for a lower precision to hold, but precision is "fp32". '
-                'Set it to "tf32", "fp16", "bf16", "int8" or "int4", or remove min_cosine.'
+                'Precision "auto" checks and times each candidate, but verify is false. Name a precision, '
+                "or remove verify."
             )
         if self.low_precision_io and self.precision != "fp16":
             why = {
@@ -200,6 +218,7 @@ class Options(BaseModel):
                 "bf16": "ONNX Runtime cannot take or return bfloat16 as NumPy arrays",
                 "int8": "8-bit inputs and outputs mean nothing without their scales",
                 "int4": "only weights have 4 bits",
+                AUTO: "the artifact's types would depend on which precision wins",
             }
             raise InvalidOptionsError(
                 f'low_precision_io does not go with precision "{self.precision}": {why[self.precision]}. '

@@ -20,7 +20,7 @@ from kiln.spec.report import Record
 from kiln.spec.shape_log import hints_from_log, is_shape_log
 from kiln.target import DEFAULT_TARGET, Device, Target, canonical_target, joined_name, targets_in
 
-JOB_OPTIONS = {"timeout_seconds", "cache"}  # They steer a job, and leave no trace in its artifact.
+JOB_OPTIONS = {"model_id", "timeout_seconds", "cache"}  # They steer or label a job, and change no build.
 
 
 class Asked(Record):
@@ -59,9 +59,7 @@ class CompileRequest(BaseModel):
         return self.targets[0].device
 
     def asked(self) -> Asked:
-        options = self.options.model_dump(
-            mode="json", exclude_defaults=True, exclude={*JOB_OPTIONS, "model_id"}
-        )
+        options = self.options.model_dump(mode="json", exclude_defaults=True, exclude=JOB_OPTIONS)
         return Asked(shape_hints=hints_to_json(self.shape_hints), target=self.target, options=options)
 
     @model_validator(mode="after")

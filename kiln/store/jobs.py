@@ -111,9 +111,13 @@ class Jobs:
     ) -> str:
         """Commit a job that has already succeeded, with the files and the outcome of `entry`.
 
-        The model and the samples keep the names that they were `uploaded` with.
+        The model and the samples keep the names that they were `uploaded` with. An artifact among those
+        takes the place of the entry's.
         """
-        files = self.files(entry["id"], Role.DATA, Role.ARTIFACT, Role.REPORT)
+        files = self.files(entry["id"], Role.DATA, Role.REPORT)
+        files += [file for file in uploaded if file.role is Role.ARTIFACT] or self.files(
+            entry["id"], Role.ARTIFACT
+        )
         for role in (Role.MODEL, Role.SAMPLES):
             names = [file.name for file in uploaded if file.role is role]
             # An entry that was removed just now has no files, and `create` says so.

@@ -9,16 +9,19 @@ from enum import StrEnum
 from sqlalchemy import RowMapping
 from sqlalchemy.exc import DBAPIError
 
+from kiln.artifact.layout import MANIFEST_FILE, named
 from kiln.base.errors import InvalidRequestError
+from kiln.spec.options import Options
 from kiln.store import Store
 from kiln.store.admission import Admission, DuplicateKeyError, JobNotFoundError
 from kiln.store.blobs import LostBlobError
 from kiln.store.digests import cache_key, request_digest
 from kiln.store.doorbell import queue_for
-from kiln.store.files import Role
+from kiln.store.files import JobFile, Role
 from kiln_service.access import Caller
 from kiln_service.context import Service
 from kiln_service.form import Form
+from kiln_service.relabelling import relabelled
 from kiln_service.views import find_row, serving
 
 
@@ -73,8 +76,12 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
     try:
         fingerprints = [worker.fingerprint for worker in serving(queue, live)]
         if request.options.cache and (entry := _whole_entry(store, key, fingerprints)):
-            with suppress(JobNotFoundError):  # The entry was removed just now.
-                job_id = store.jobs.create_cached(request, files, entry, admission, service.retention_seconds)
+            # The entry was removed just now, or there is no room for a copy of its artifact.
+            with suppress(JobNotFoundError, OSError):
+                own = _own_artifact(store, entry, request.options)
+                job_id = store.jobs.create_cached(
+                    request, [*files, *own], entry, admission, service.retention_seconds
+                )
                 return Admitted(job_id, queue, Disposition.CACHED)
         job_id = store.jobs.create(request, files, queue, caller.owner, admission)
         return Admitted(job_id, queue, Disposition.QUEUED)
@@ -86,6 +93,15 @@ def _admit(service: Service, caller: Caller, form: Form, idempotency_key: str | 
                 code="idempotency_key_reused",
             ) from None
         return Admitted(earlier["id"], queue, Disposition.REPLAYED)
+
+
+def _own_artifact(store: Store, entry: RowMapping, options: Options) -> list[JobFile]:
+    """None where the entry's serves. If no job comes to name it, the sweeper removes it."""
+    if entry["model_id"] == options.model_id:
+        return []
+    manifest = named(MANIFEST_FILE, options.name)
+    found = store.jobs.files(entry["id"], Role.ARTIFACT)
+    return [relabelled(store.blobs, each, manifest, options.model_id) for each in found]
 
 
 def _whole_entry(store: Store, key: str, fingerprints: Sequence[object]) -> RowMapping | None:

@@ -16,7 +16,8 @@ import pytest
 
 pytestmark = pytest.mark.libraries
 
-PAGE = (Path(__file__).parents[2] / "docs/libraries.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "libraries.md").read_text(encoding="utf-8")
 SENTENCES = ["A kiln fires clay.", "The pots will be cool enough to handle by the morning, or so we hope."]
 VOICE = "en/en_US/ljspeech/medium"
 
@@ -64,14 +65,33 @@ def snapshot(repository, *patterns):
 
 
 def test_sentence_transformers(tmp_path):
-    export = "SentenceTransformer('sentence-transformers/all-MiniLM-L6-v2', backend='onnx').save('original')"
-    run(
-        sys.executable, "-c", f"from sentence_transformers import SentenceTransformer; {export}", cwd=tmp_path
-    )
     compile_as_documented("sentence-transformers", tmp_path)
     after = f"result = model.encode({SENTENCES})"
-    theirs, ours = both_results("sentence-transformers", tmp_path, "original", after)
+    theirs, ours = both_results(
+        "sentence-transformers", tmp_path, "sentence-transformers/all-MiniLM-L6-v2", after
+    )
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def pairs_from_the_docs():
+    """Each heading as a query, with its own first paragraph and seven from elsewhere."""
+    pages = "".join(page.read_text(encoding="utf-8") for page in sorted(DOCS.glob("*.md")))
+    found, random = re.findall(r"^#+ (.*)\n\n([A-Z].*)", pages, re.MULTILINE), np.random.default_rng(0)
+    others = (random.choice([text for _, text in found], 7) for _ in found)
+    return [
+        (query, str(text)) for (query, own), more in zip(found, others, strict=True) for text in (own, *more)
+    ]
+
+
+def test_a_reranker_from_its_name_to_the_best_build(tmp_path):
+    pairs = pairs_from_the_docs()
+    (tmp_path / "pairs.txt").write_text("\n".join(map("\t".join, pairs[:128])), encoding="utf-8")
+    run("bash", "-ec", lines("A reranker", "sh"), cwd=tmp_path)
+    report = json.loads((tmp_path / "out/report.json").read_bytes())
+    assert {"fp32", "int8"} <= {each["precision"] for each in report["candidates"]}
+    after = f"result = model.predict({pairs[128:384]})"
+    scores = both_results("A reranker", tmp_path, "cross-encoder/ms-marco-MiniLM-L6-v2", after)
+    assert np.corrcoef([each.argsort().argsort() for each in scores])[0, 1] >= 0.99
 
 
 def test_fastembed(tmp_path):

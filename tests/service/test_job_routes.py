@@ -9,12 +9,14 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event
 
+from kiln import artifact
 from kiln.spec.job import Notice
 from kiln.spec.settings import Settings
 from kiln.store import Store
 from kiln.store.files import Role
 from kiln.store.leases import Standing
 from kiln_service.app import create_app
+from tests.support.folders import seal
 from tests.support.stand_in import (
     FINGERPRINT,
     ZIP,
@@ -164,7 +166,6 @@ def test_a_change_in_any_part_of_the_cache_key_is_a_miss_and_nothing_else_is(api
         {"shape_hints": [(None, "x:1x9,y:2x3")]},
         {"target": [(None, "x86-64-v2")]},
         {"options": [(None, '{"min_ops": 3}')]},
-        {"options": [(None, '{"min_ops": 2, "model_id": "b"}')]},  # The manifest holds it.
         {"options": [(None, '{"min_ops": 2, "cache": false}')]},
     ):
         assert send(**different)["state"] == "queued", different
@@ -175,6 +176,21 @@ def test_a_change_in_any_part_of_the_cache_key_is_a_miss_and_nothing_else_is(api
     api.delete(f"/jobs/{first['id']}")
     assert api.get(hit["artifact"]["url"]).content == ZIP
     assert api.get(f"/jobs/{hit['id']}/report").json()["summary"] == hit["summary"]
+
+
+@pytest.mark.parametrize("name", ["model", "encoder"])
+def test_a_cached_job_has_its_own_label_in_its_manifest(api, store, tmp_path, name):
+    (built := tmp_path / "built").mkdir()
+    artifact.pack(seal(built, "kernels", name), tmp_path / "built.zip")
+    first = accepted(api, options=json.dumps({"name": name}))
+    succeed(store, first, archive=(tmp_path / "built.zip").read_bytes())
+    hit = accepted(api, options=json.dumps({"name": name, "model_id": "n\u00e4chste"}))
+    assert hit["cached"]
+    for job, label in ((hit, "n\u00e4chste"), (api.get(f"/jobs/{first['id']}").json(), None)):
+        (tmp_path / "own.zip").write_bytes(api.get(job["artifact"]["url"]).content)
+        manifest = artifact.unpack(tmp_path / "own.zip", tmp_path / "out")
+        assert (manifest.model_id, manifest.files) == (label, artifact.read_manifest(built, name).files)
+        artifact.require_unedited(tmp_path / "out" / artifact.named("manifest.json", name))
 
 
 def test_a_cached_job_keeps_the_names_of_its_own_samples(api, store):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -13,9 +13,10 @@ import onnx
 
 from kiln.artifact import DEFAULT_NAME, LIBRARY_FILE, MODEL_FILE, Artifact, named
 from kiln.base.errors import CompileError, quote
+from kiln.compiler.check.accuracy import Accuracy
 from kiln.compiler.check.cases.inputs import Feeds
 from kiln.compiler.check.comparison import Comparison, Outcome, Run
-from kiln.compiler.check.judge.agreement import Agreement
+from kiln.compiler.check.judge.budget import Budget
 from kiln.compiler.check.judge.compare import Difference, Tolerance
 from kiln.compiler.check.original import variants
 from kiln.compiler.check.original.overlap import first_change, overlapping_call
@@ -35,7 +36,7 @@ class Checker:
     tolerance: Tolerance
     narrowed: frozenset[str] = frozenset()  # the tensors for which the tolerance's precision counts
     allows_noise: bool = True
-    min_cosine: float | None = None  # for the whole model's outputs among those tensors
+    budget: Budget = field(default_factory=Budget)  # for the whole model's outputs among those tensors
     device: Device = CPU  # of the artifacts that it checks
     levels: tuple[str, ...] = ("",)  # those of their CPU levels to check; "" is the best
     artifact_name: str | None = None  # that of a finished one, whose files have their final names
@@ -162,28 +163,9 @@ class Checker:
         return Outcome(fault=fault, case=number, excess=math.inf)
 
     def _whole(self, runs: list[Run]) -> Outcome:
-        agreements: list[tuple[int, str, Agreement]] = []
-
-        def measure(case: int, actual: Tensors) -> None:
-            answer = self.reference.answers[case]
-            for name in () if answer.case.is_hard else sorted(self.narrowed.intersection(answer.outputs)):
-                agreements.append((case, name, Agreement.of(actual[name], answer.outputs[name])))
-
-        outcome = self._whole_comparison().outcome(runs * runs_of_each_case(self.device), measure)
-        return self._with_agreement(outcome, agreements) if agreements else outcome
-
-    def _with_agreement(self, outcome: Outcome, agreements: Sequence[tuple[int, str, Agreement]]) -> Outcome:
-        outcome = replace(outcome, agreement=Agreement.over(each for *_, each in agreements))
-        if (least := self.min_cosine) is None:
-            return outcome
-        case, name, worst = max(agreements, key=lambda each: each[2].excess(least))
-        if (excess := worst.excess(least)) <= 1 or (outcome.fault and outcome.excess >= excess):
-            return replace(outcome, excess=max(outcome.excess, excess))
-        fault = (
-            f"{quote(name)} has a cosine of {worst.cosine:.6g} to the original's in the "
-            f"{self.reference.answers[case].case.label} check, and min_cosine is {least}"
-        )
-        return replace(outcome, fault=fault, case=case, excess=excess, comparable=True)
+        accuracy = Accuracy(self.reference, self.narrowed)
+        outcome = self._whole_comparison().outcome(runs * runs_of_each_case(self.device), accuracy.measure)
+        return accuracy.judged(outcome, self.budget)
 
     def noise_of_quantising(self) -> Sequence[Mapping[str, Difference]]:
         """For an artifact that is first compared on another host. Empty unless the model quantises."""

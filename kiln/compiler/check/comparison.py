@@ -50,6 +50,7 @@ class Outcome:
     amplifies: bool = False  # it passed only because the original differs as much from itself
     comparable: bool = True
     case: int = 0  # the one that shows the fault, where that is known
+    spans_cases: bool = False  # the fault is in a figure that takes all the cases to measure
     excess: float = 0.0  # the largest error, as a multiple of what is allowed
     noise: Sequence[Mapping[str, Difference]] = ()  # for each case, for each output; empty unless measured
     agreement: Agreement | None = None  # of a whole model, in the outputs behind narrow nodes

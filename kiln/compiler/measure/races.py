@@ -45,8 +45,9 @@ def time_model(
     *,
     baseline_on: Device,
     takes_provider: bool = True,
+    rival: Path | None = None,
 ) -> tuple[Timing, ...]:
-    """The whole artifact beside the original, at the usual shape first.
+    """The whole artifact beside the original, or the `rival` build in its place, at the usual shape first.
 
     The original runs on that device if ONNX Runtime has a provider for it that works, and else on the CPU.
     An artifact that `takes_provider` is timed under both, wherever the original runs.
@@ -56,12 +57,15 @@ def time_model(
 
     def race(device: Device) -> tuple[Timing, ...]:
         original = Runner(reference.baseline, loaded.threads, device=device, pinned=loaded.graph.constants)
+        if rival:
+            original = replace(checker.artifact_runner(rival), device=device if takes_provider else CPU)
         from_host = checker.artifact_runner(directory)
         compiled = replace(from_host, device=_provided(baseline_on)) if takes_provider else from_host
 
         def timing(answer: Answer) -> Timing:
             case = answer.case
-            baseline, is_usual = original.bound(case.feeds), answer is answers[0]
+            baseline = _warmed(checker.device if rival else CPU, original.bound(case.feeds))
+            is_usual = answer is answers[0]
 
             def against(runner: Runner, decides: bool) -> Timing:
                 run = _warmed(checker.device, runner.bound(case.feeds))
@@ -91,6 +95,12 @@ def time_model(
     if isinstance(timings, Failure):
         raise FailedWhileTimedError(timings)
     return timings
+
+
+def deciding_cases(reference: Reference) -> Reference:
+    """Only the usual case, and a decoder's phases."""
+    usual, *others = reference.answers
+    return replace(reference, answers=(usual, *(each for each in others if each.case.label in PHASES)))
 
 
 def _provided(device: Device) -> Device:

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 from kiln.compiler.check.cases.inputs import Case
 from kiln.compiler.measure.contention import Usage, was_busy
-from kiln.spec.report import Timing
+from kiln.spec.report import SpeedVerdict, Timing
 
 Side: TypeAlias = Literal["original", "compiled"]
 Timed: TypeAlias = Callable[[], object]
@@ -117,7 +117,7 @@ def confidence_interval(ratios: list[float]) -> tuple[float, float] | None:
     return ordered[outside], ordered[-1 - outside]
 
 
-def _verdict(low: float, high: float) -> Literal["faster", "slower", "within_noise"]:
+def _verdict(low: float, high: float) -> SpeedVerdict:
     return "faster" if low > 1 else "slower" if high < 1 else "within_noise"
 
 

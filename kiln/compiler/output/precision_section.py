@@ -1,6 +1,7 @@
 """The report's section on precision, and its warnings."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 import numpy as np
 
@@ -20,7 +21,13 @@ def with_precision(whole: Report, selection: Selection, state: State, result: Re
     if options.precision == "fp32":
         return whole.model_copy(update={"summary": summary})
     if result and (outcome := result.against_fp32 or result.whole) and (agreement := outcome.agreement):
-        summary = summary.model_copy(update={"cosine": agreement.cosine, "top1_agreement": agreement.top1})
+        summary = summary.model_copy(
+            update={
+                "cosine": agreement.cosine,
+                "top1_agreement": agreement.top1,
+                "rank_correlation": agreement.rank_correlation,
+            }
+        )
     rtol, atol = selection.tolerance.of(np.dtype(np.float32))
     section = report.Precision(
         name=options.precision,
@@ -35,7 +42,8 @@ def with_precision(whole: Report, selection: Selection, state: State, result: Re
         max_error=summary.max_error,
         cosine=summary.cosine,
         top1_agreement=summary.top1_agreement,
-        min_cosine=selection.min_cosine,
+        rank_correlation=summary.rank_correlation,
+        **asdict(selection.budget),
         rtol=rtol,
         atol=atol,
     )

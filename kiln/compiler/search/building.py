@@ -57,6 +57,7 @@ class Built:
     directory: Path
     edges: tuple[Edges, ...]
     kernels: tuple[tuple["KernelInfo", ...], ...]
+    size_bytes: int
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,7 @@ class ArtifactBuilder:
                     for program, group in zip(programs, groups, strict=True)
                 ),
                 tuple(op.kernels for op in library.ops),
+                sum(file.stat().st_size for file in directory.iterdir() if file.is_file()),
             )
 
         with in_background(build, max(min(seconds, self.deadline - time.monotonic()), 0.0)) as result:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kiln.base.errors import NotFullyCompiledError, quote
 from kiln.compiler import check
-from kiln.compiler.check import Checker, Tolerance
+from kiln.compiler.check import Checker, Outcome, Tolerance
 from kiln.compiler.check.original.observation import never_entered, never_exercised
 from kiln.compiler.frontend import partition
 from kiln.compiler.frontend.analysis.sizes import with_usual_sizes
@@ -58,23 +58,39 @@ class Search:
         self._evaluator: Evaluator | None = None  # of the model that is being compiled
         self._copy: Path | None = None  # that model, if it is a quantised copy
         self._must_tune = False
+        self._state = selection.start
+        self._against_fp32: dict[Path, Outcome] = {}  # by build
+        if self._options.precision != "fp32":
+            judged = self._quantiser.checker(selection.start) if self._is_quantised else self.original.checker
+            selection.require_measurable(judged.reference)
+
+    @property
+    def _is_quantised(self) -> bool:
+        return self._options.precision in QUANTISED
 
     def run(self) -> Result:
         """The loop ends because each round but the last demotes a node.
 
         Only a new quantised copy undoes any demotion, and it has fewer narrow nodes than the one before.
         """
-        state = self.original.selection.start
-        while isinstance(outcome := self._round(state), State):
-            state = outcome
+        while isinstance(outcome := self._round(self._state, weighs_speed=True), State):
+            self._state = outcome
         return outcome
 
-    def _round(self, state: State) -> State | Result:
+    def first_to_pass(self) -> Result | State:
+        """Whatever its speed; `run` goes on from it. A lower precision stops once it has no node left."""
+        while self._state.narrow or self._options.precision == "fp32":
+            if isinstance(outcome := self._round(self._state, weighs_speed=False), Result):
+                return outcome
+            self._state = outcome
+        return self._state
+
+    def _round(self, state: State, *, weighs_speed: bool) -> State | Result:
         if self._evaluator is None:
             if isinstance(model := self._model_for(state), State):
                 return model
             self._evaluator, self._must_tune = model, model.runs and autotuning.budget(model.builder) > 0
-            state = state.starting_from(self._verdicts(model))
+            self._state = state = state.starting_from(self._verdicts(model))
         evaluator = self._evaluator
         plan = self._plan(evaluator.builder.graph, state)
         result = evaluator.evaluate(state, plan, self.stage)
@@ -82,15 +98,15 @@ class Search:
             with self.stage("repair"):
                 return Repair(evaluator, state, plan).after_fault(result)
 
-        if self._must_tune and plan.groups:
+        if self._must_tune and plan.groups and weighs_speed:
             with self.stage("tune"):
                 result = autotuning.tune(result)
             tuned = replace(evaluator.builder, variants=result.builder.variants)
             self._evaluator, self._must_tune = replace(evaluator, builder=tuned, results={}), False
 
-        kept = self._if_fast_enough(evaluator, state, result)
+        kept = self._if_fast_enough(evaluator, state, result) if weighs_speed else result
         if isinstance(kept, Result) and self._copy:
-            kept = self._if_as_good_as_original(state, kept)
+            kept = self._if_as_good_as_original(state, kept, weighs_speed)
             if isinstance(kept, State):
                 shutil.rmtree(self._copy.parent)
                 self._evaluator = self._copy = None
@@ -102,7 +118,7 @@ class Search:
 
     def _model_for(self, state: State) -> Evaluator | State:
         """Or a lower state, if the quantised copy is too far from the original even on ONNX Runtime."""
-        if self._options.precision not in QUANTISED:
+        if not self._is_quantised:
             return self.original
         with self.stage("quantize"), self._stopwatch.sharing():
             if not state.narrow:
@@ -163,14 +179,15 @@ class Search:
                 log.warning("The original could not be timed: %s", error)
         return result
 
-    def _if_as_good_as_original(self, state: State, result: Result) -> Result | State:
-        if self._options.keep == "faster" and (slow := keeping.quantised_too_slow(result)):
+    def _if_as_good_as_original(self, state: State, result: Result, weighs_speed: bool) -> Result | State:
+        if weighs_speed and self._options.keep == "faster" and (slow := keeping.quantised_too_slow(result)):
             return state.demoted(Level.FP32, dict.fromkeys(state.narrow, slow))
         if result.whole is None:
             return result
         with self.stage("check"), self._stopwatch.sharing():
-            outcome = self._quantiser.checker(state).model(result.built.directory)
-            if outcome.fault:
+            if (built := result.built.directory) not in self._against_fp32:
+                self._against_fp32[built] = self._quantiser.checker(state).model(built)
+            if (outcome := self._against_fp32[built]).fault:
                 return self._quantiser.after_miss(state, outcome)
         return replace(result, against_fp32=outcome)
 

@@ -32,12 +32,14 @@ class StageClock:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._reached = 0.0
+        self._part, self._parts = 0, 1
         self._seconds: dict[str, float] = {}
         self._current, self._waited = "", 0.0
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        self._reached = max(self._reached, _STARTS[name])  # A repair goes back to earlier stages.
+        share = (self._part + _STARTS[name]) / self._parts
+        self._reached = max(self._reached, share)  # A repair goes back to earlier stages.
         self._current = name
         self._progress(name, self._reached)
         started = time.perf_counter() - self._waited
@@ -45,6 +47,10 @@ class StageClock:
         seconds = time.perf_counter() - self._waited - started
         self._seconds[name] = self._seconds.get(name, 0.0) + seconds
         log.info("Stage %s took %.2f s", name, seconds)
+
+    def begin_part(self, part: int, parts: int) -> None:
+        """For a compile that goes through the stages several times."""
+        self._part, self._parts = part, parts
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

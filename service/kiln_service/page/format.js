@@ -74,6 +74,3 @@ export const sizes = (dimensions) =>
 
 /** Whether a speed-up's confidence interval holds 1. Older reports have none. */
 export const isWithinNoise = (interval) => interval != null && interval[0] <= 1 && 1 <= interval[1];
-
-/** Whether a speed-up, as it is shown, is no further from 1 than repeated timings are from each other. */
-export const isNearOne = (speedup) => Math.abs(speedup - 1) < 0.035;

@@ -39,7 +39,7 @@ def test_spellings(typed, name):
             "cpu",
             {"precision": "fp8"},
             InvalidOptionsError,
-            "'fp32', 'tf32', 'fp16', 'bf16', 'int8' or 'int4'",
+            "'fp32', 'tf32', 'fp16', 'bf16', 'int8', 'int4' or 'auto'",
         ),
         ("cpu", {"precision": ["fp16"]}, InvalidOptionsError, "precision"),
         ("cpu", {"precision_deny": "Conv"}, InvalidOptionsError, 'precision is "fp32"'),

@@ -39,13 +39,17 @@ def test_nodes_past_the_tolerance_go_back(tmp_path):
     assert [(node.name, node.code) for node in precision.fp32_nodes] == [("second", "tolerance")]
 
 
-@pytest.mark.parametrize(("precision", "floor"), [("int4", 0.98), ("int8", 0.99), ("fp16", None)])
+@pytest.mark.parametrize(("precision", "floor"), [("int4", 0.98), ("int8", 0.99), ("fp16", 0.99)])
 def test_no_limit_moves_another(tmp_path, precision, floor):
     graph = load(two_layers(np.float32), tmp_path)
 
     def limits(**options):
         selection = choose(graph, Options(precision=precision, **options), {})
-        return selection.tolerance.of(np.dtype(np.float32)), selection.tolerance.flips, selection.min_cosine
+        return (
+            selection.tolerance.of(np.dtype(np.float32)),
+            selection.tolerance.flips,
+            selection.budget.min_cosine,
+        )
 
     tolerance, flips, cosine = limits()
     assert cosine == floor

@@ -45,7 +45,7 @@ class Slicer:
         bodies = [body for node in self._nodes for body in bodies_of(node)]
         self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output if name}
         self._initializers = {each.name: each for scope in (graph, *bodies) for each in scope.initializer}
-        self._inputs = {value.name: value for value in graph.input}
+        self._inputs = {value.name: _without_dimension_names(value) for value in graph.input}
         self._inputs |= {value.name: _of_any_shape(value) for body in bodies for value in body.input}
 
     def cut(self, outputs: Sequence[str], given: Mapping[str, np.ndarray]) -> onnx.ModelProto:
@@ -82,6 +82,14 @@ class Slicer:
         for node in graph.node:
             node.output[:] = [f"{name} (replaced)" if name in given else name for name in node.output]
         return model
+
+
+def _without_dimension_names(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    """ORT lets tensors share a buffer if their dimensions have the same names, though sizes may differ."""
+    value = copy(value)
+    for dim in value.type.tensor_type.shape.dim:
+        dim.ClearField("dim_param")
+    return value
 
 
 def _of_any_shape(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:

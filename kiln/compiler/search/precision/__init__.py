@@ -3,6 +3,6 @@
 from kiln.compiler.search.precision.choice import choose
 from kiln.compiler.search.precision.float16_outputs import require_float16_outputs
 from kiln.compiler.search.precision.quantiser import Quantiser
-from kiln.compiler.search.precision.selection import Selection
+from kiln.compiler.search.precision.selection import DEFAULT_COSINE, Selection
 
-__all__ = ["Quantiser", "Selection", "choose", "require_float16_outputs"]
+__all__ = ["DEFAULT_COSINE", "Quantiser", "Selection", "choose", "require_float16_outputs"]

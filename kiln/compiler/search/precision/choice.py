@@ -10,7 +10,7 @@ from kiln.compiler.frontend.partition.dataflow import is_folded, reads, writes
 from kiln.compiler.frontend.partition.naming import ops_or_nodes
 from kiln.compiler.search.precision.selection import Selection
 from kiln.compiler.search.state import Level, State
-from kiln.spec.options import Options
+from kiln.spec.options import AUTO, Options
 from kiln.target import CPU, Device
 
 _PRODUCTS = frozenset({
@@ -32,6 +32,8 @@ def choose(
     has_samples: bool = False,
     device: Device = CPU,
 ) -> Selection:
+    """What "auto" will take is not known until it is measured, so it chooses no node."""
+    options = options.model_copy(update={"precision": "fp32"}) if options.precision == AUTO else options
     precision = options.precision
     allowed = ops_or_nodes(graph, options.precision_allow, "precision_allow")
     denied = ops_or_nodes(graph, options.precision_deny, "precision_deny") - allowed

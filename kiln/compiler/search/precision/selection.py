@@ -3,12 +3,15 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TypeAlias
 
-from kiln.base.errors import VerificationError, quote
-from kiln.compiler.check import Checker, Outcome, Tolerance
+from kiln.base.errors import InvalidSamplesError, VerificationError, quote
+from kiln.compiler.check import Checker, Outcome, Reference, Tolerance
+from kiln.compiler.check.accuracy import Accuracy
+from kiln.compiler.check.judge.agreement import FEWEST_SCORES, Agreement
+from kiln.compiler.check.judge.budget import Budget
 from kiln.compiler.frontend.graph.model import Graph, Node, Value
 from kiln.compiler.frontend.partition import Partitioning, Reason
 from kiln.compiler.frontend.partition.dataflow import ort_reads, reads, writes
@@ -20,7 +23,7 @@ from kiln.spec.options import QUANTISED, Options
 log = logging.getLogger("kiln")
 
 SHARE_OF_DEADLINE = 0.25  # for finding the nodes behind faults. After that, whole runs are blamed.
-_DEFAULT_COSINES = {"int8": 0.99, "int4": 0.98}
+DEFAULT_COSINE, _INT4_COSINE = 0.99, 0.98
 _DTYPES = {"tf32": "tfloat32", "fp16": "float16", "bf16": "bfloat16"}
 
 # How the model fares under this checker with only these nodes narrow.
@@ -39,15 +42,33 @@ class Selection:
     denied: Collection[Node]
     is_static: bool  # int8, calibrated on samples
     start: State
+    misses: list[Outcome] = field(default_factory=list)  # each that has sent nodes back to fp32
 
     @property
     def tolerance(self) -> Tolerance:
         return Tolerance(self.options.rtol, self.options.atol, self.options.precision)
 
     @property
-    def min_cosine(self) -> float | None:
+    def budget(self) -> Budget:
         """It and the tolerance are separate limits: setting one never moves the other."""
-        return self.options.min_cosine or _DEFAULT_COSINES.get(self.options.precision)
+        options = self.options
+        cosine = options.min_cosine or (_INT4_COSINE if options.precision == "int4" else DEFAULT_COSINE)
+        return Budget(cosine, options.min_top1_agreement, options.min_rank_correlation)
+
+    def require_measurable(self, reference: Reference) -> None:
+        """A limit on a figure that the cases do not give would hold whatever the artifact did."""
+        options = self.options
+        if not (reference.answers and (options.min_top1_agreement or options.min_rank_correlation)):
+            return
+        accuracy = Accuracy(reference, reference.answers[0].outputs)
+        for number, answer in enumerate(reference.answers):
+            accuracy.measure(number, answer.outputs)
+        if option := self.budget.unmeasured(accuracy.judged(Outcome(), Budget()).agreement or Agreement()):
+            raise InvalidSamplesError(
+                f"{option} cannot be measured: in the checks, the outputs have nothing to rank. With one "
+                f"score for each row, that takes {FEWEST_SCORES} rows that differ, and int8 and int4 are "
+                f"judged on every fourth sample. Send more samples, or remove {option}."
+            )
 
     def dtypes(self, nodes: Iterable[Node]) -> dict[Node, str]:
         """What lowering needs to put these nodes into a narrower float."""
@@ -73,17 +94,21 @@ class Selection:
             if not behind.isdisjoint((*reads(node), *ort_reads(node))) or node in narrow:
                 behind.update(value for value in writes(node) if not value.is_known)
         names = frozenset(value.name for value in behind)
-        return replace(checker, tolerance=self.tolerance, narrowed=names, min_cosine=self.min_cosine)
+        return replace(checker, tolerance=self.tolerance, narrowed=names, budget=self.budget)
 
     def culprits(
         self, miss: Outcome, active: Sequence[Node], checker: Checker, trial: Trial
     ) -> dict[Node, Reason]:
         """At least one of the `active` nodes, for fp32. This fails if the forced ones are to blame."""
+        self.misses.append(miss)
         forced = [node for node in active if node in self.forced]
         free = [node for node in active if node not in self.forced]
         if forced and (own := worst_fault(trial(forced, checker)) if free else miss):
             raise self._cannot_force(forced, own)
-        quick = replace(checker, reference=checker.reference.on_case(miss.case), allows_noise=False)
+        quick = replace(checker, allows_noise=False)
+        if not miss.spans_cases:
+            one_case = checker.reference.on_case(miss.case)
+            quick = replace(quick, reference=one_case, budget=Budget(self.budget.min_cosine))
 
         def measure(nodes: Sequence[Node]) -> float:
             return max((outcome.excess for outcome in trial(nodes, quick)), default=0.0)
@@ -112,5 +137,5 @@ class Selection:
         return VerificationError(
             f"With only the nodes of precision_allow in {self.options.precision}, {miss.fault}. They are "
             f"{quote([node.name for node in forced], 300)}. Remove some from precision_allow, so that they "
-            "may go back to fp32, or relax rtol or min_cosine."
+            "may go back to fp32, or relax that limit."
         )

@@ -4,15 +4,13 @@ import { call } from "../api.js";
 import { html, replace } from "../dom.js";
 import * as format from "../format.js";
 import { poll } from "../poll.js";
-import { card, jobName, muted, note, table } from "../widgets.js";
+import { card, jobName, jobPrecision, muted, note, table } from "../widgets.js";
 
 const MOST_JOBS = 30;
 const RETRY_MS = 1000;
 const COLUMNS = [["Model"], ["Precision"], ["Submitted", "optional"], ["Speed-up", "number"]];
 
 export const about = (job) => [job.model_id, job.id.slice(0, 8)].filter(Boolean).join(" · ");
-
-export const precisionOf = (job) => job.summary.precision ?? job.options.precision ?? "fp32";
 
 /** `first` is the job that has been chosen already, if any. */
 export function picker(first) {
@@ -54,7 +52,7 @@ function choices({ jobs, next_cursor }, first) {
         html("a", { href: first ? `compare?a=${first.id}&b=${job.id}` : `compare?a=${job.id}` }, jobName(job)),
         html("small", {}, about(job)),
       ),
-      html("td", {}, precisionOf(job)),
+      html("td", {}, jobPrecision(job)),
       html("td", { class: "optional" }, format.moment(job.created_at)),
       html("td", { class: "number" }, job.summary.speedup ? format.ratio(job.summary.speedup) : "–"),
     );

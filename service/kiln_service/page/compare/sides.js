@@ -2,8 +2,8 @@
 
 import { html } from "../dom.js";
 import * as format from "../format.js";
-import { card, jobName, note, table } from "../widgets.js";
-import { about, precisionOf } from "./picker.js";
+import { card, jobName, jobPrecision, note, table } from "../widgets.js";
+import { about } from "./picker.js";
 
 // These steer or label a job, and do not change what it builds.
 const NOT_OF_THE_BUILD = new Set(["model_id", "timeout_seconds", "cache"]);
@@ -41,7 +41,7 @@ export function sidesCard(a, b) {
     asked("Hints", hints),
     asked("Samples", (job) => format.firstFew(job.sample_files) || "none"),
     options.map((name) => asked(html("code", {}, name), (job) => spelled(job.options[name] ?? "default"))),
-    row("Built in", precisionOf),
+    row("Built in", jobPrecision),
     row("Download", (job) => format.bytes(job.artifact.size)),
     row("Speed-up over ONNX Runtime", ownSpeed),
     row("Error against its original", ownError),
