@@ -108,5 +108,6 @@ def _difference(each: OutputDifference) -> str:
         each.unequal and f"{counted(each.unequal, 'unequal value')}",
         each.cosine is not None and f"cosine {each.cosine:.5f}",
         each.top1_agreement is not None and f"top-1 agreement {each.top1_agreement:.1%}",
+        each.rank_correlation is not None and f"rank correlation {each.rank_correlation:.4f}",
     ]
     return ", ".join(str(part) for part in parts if part)

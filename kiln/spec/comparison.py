@@ -74,6 +74,8 @@ class OutputDifference(Record):
     """As in a report's summary."""
     top1_agreement: float | None = None
     """As in a report's summary."""
+    rank_correlation: float | None = None
+    """As in a report's summary."""
     mismatch: str | None = None
     """Set where their shapes or types differ, so that values cannot be compared."""
 

@@ -129,6 +129,7 @@ def _output_differences(
             unequal=difference.unequal,
             cosine=agreement.cosine,
             top1_agreement=agreement.top1,
+            rank_correlation=agreement.rank_correlation,
         )
 
 

@@ -10,7 +10,13 @@ const SOURCES = new Map([
   [false, ["Different models", "by their SHA-256"]],
   [null, ["Unknown", "an earlier release recorded none"]],
 ]);
-const OUTPUT_COLUMNS = [["Output"], ["Error", "number"], ["Cosine", "number"], ["Top-1", "number"]];
+const OUTPUT_COLUMNS = [
+  ["Output"],
+  ["Error", "number"],
+  ["Cosine", "number"],
+  ["Top-1", "number"],
+  ["Rank correlation", "number optional"],
+];
 const FIRST_OUTPUTS = 8;
 
 export const notice = (kind, { code, message }) =>
@@ -88,8 +94,8 @@ function raceBars(race) {
 }
 
 function outputsCard({ outputs, inputs, cases }) {
-  const figure = (value, show) => html("td", { class: "number" }, value == null ? "–" : show(value));
-  const row = ({ name, mismatch, unequal, max_error, cosine, top1_agreement }) =>
+  const figure = (value, show, kind = "number") => html("td", { class: kind }, value == null ? "–" : show(value));
+  const row = ({ name, mismatch, unequal, max_error, cosine, top1_agreement, rank_correlation }) =>
     html(
       "tr",
       {},
@@ -97,6 +103,7 @@ function outputsCard({ outputs, inputs, cases }) {
       figure(max_error, format.error),
       figure(cosine, (value) => value.toFixed(5)),
       figure(top1_agreement, format.percent),
+      figure(rank_correlation, (value) => value.toFixed(4), "number optional"),
     );
   const body = html("tbody", {});
   const on =
