@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kiln.artifact.layout import DEFAULT_NAME, HOOK_FILE, USUAL_FILES, Artifact, named
+from kiln.artifact.layout import DEFAULT_NAME, SHARED_FILES, USUAL_FILES, Artifact, named
 from kiln.artifact.manifest import Manifest, all_files, manifests_in, read_manifest
 from kiln.artifact.output_folder import OutputFolder, taking_turn
 from kiln.artifact.ownership import files_of, make_way
@@ -22,7 +22,7 @@ def install_from(output: OutputFolder, source: Path, name: str, origin: Origin =
     files = all_files(Artifact(source, name))
     shares_hook = any(each.name != name for each in manifests_in(directory))
     for file in files:
-        if not (file == HOOK_FILE and shares_hook):
+        if not (file in SHARED_FILES and shares_hook):
             narrow(source / file, origin.withheld)
     output.replace(source, files, files_of([Artifact(directory, name)], directory, files), origin.inputs)
     return manifest

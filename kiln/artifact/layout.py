@@ -19,9 +19,11 @@ TVM_MODULE_FILE = "module.so"
 MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.json"
 TRITON_FILE = "config.pbtxt"
-HOOK_FILE = "kiln_autoload.py"  # The artifacts in a folder share it.
+HOOK_FILE = "kiln_autoload.py"
+NATIVE_HOOK_FILE = "kiln_autoload.so"
 
-LOOSE_FILES = (MANIFEST_FILE, REPORT_FILE, TRITON_FILE, HOOK_FILE)  # No other file goes by their names.
+SHARED_FILES = (HOOK_FILE, NATIVE_HOOK_FILE)  # The artifacts in a folder have one of each between them.
+LOOSE_FILES = (MANIFEST_FILE, REPORT_FILE, TRITON_FILE, *SHARED_FILES)  # No other file goes by their names.
 USUAL_FILES = (MODEL_FILE, DATA_FILE, LIBRARY_FILE, *LOOSE_FILES)
 
 _LAST_RESORT = ".kiln"
@@ -29,7 +31,7 @@ _LAST_RESORT = ".kiln"
 
 def named(file: str, name: str | None) -> str:
     """What the default artifact's file is usually called in one of this name."""
-    if name in (None, DEFAULT_NAME) or file == HOOK_FILE:
+    if name in (None, DEFAULT_NAME) or file in SHARED_FILES:
         return file
     return f"{name}{file.removeprefix(DEFAULT_NAME)}" if file in (MODEL_FILE, DATA_FILE) else f"{name}.{file}"
 

@@ -11,9 +11,9 @@ from kiln.artifact.checksums import Checksum, FileName, Listing
 from kiln.artifact.journal import require_whole
 from kiln.artifact.layout import (
     DEFAULT_NAME,
-    HOOK_FILE,
     MANIFEST_FILE,
     MODEL_FILE,
+    SHARED_FILES,
     Artifact,
     artifacts_in,
     named,
@@ -155,7 +155,7 @@ def verify_checksums(
         if not (directory / file).is_file():
             raise ArtifactError(f"The artifact lacks {quote(file)}. {FETCH_AGAIN}")
         # The last artifact to arrive in a folder brings the hook.
-        others = [each.files.get(file) for each in manifests_in(directory)] if file == HOOK_FILE else []
+        others = [each.files.get(file) for each in manifests_in(directory)] if file in SHARED_FILES else []
         if Checksum.of(directory / file) not in (expected, *others):
             raise ArtifactError(f"The artifact's {quote(file)} does not match its checksum. {FETCH_AGAIN}")
     return manifest

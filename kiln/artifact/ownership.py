@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import TypeAlias
 
 from kiln.artifact.checksums import Checksum, folders_of, holds, is_reached_directly, require_unedited
-from kiln.artifact.layout import HOOK_FILE, MANIFEST_FILE, Artifact
+from kiln.artifact.layout import MANIFEST_FILE, SHARED_FILES, Artifact
 from kiln.artifact.manifest import manifests_in, read_manifest
 from kiln.base.errors import ArtifactError
 
@@ -21,14 +22,14 @@ def files_of(artifacts: Collection[Artifact], root: Path, arriving: Collection[s
     for each in artifacts:
         parent = each.directory.relative_to(root)
         files |= {(parent / name).as_posix(): [checksum] for name, checksum in _listed(each).items()}
-    for directory in {each.directory for each in artifacts}:
-        # The last artifact to arrive in a folder brings the hook, and the last to leave takes it.
-        hook = (directory / HOOK_FILE).relative_to(root).as_posix()
-        sharing = [each for each in manifests_in(directory) if HOOK_FILE in each.files]
+    for directory, shared in product({each.directory for each in artifacts}, SHARED_FILES):
+        # The last artifact to arrive in a folder brings each hook, and the last to leave takes it.
+        hook = (directory / shared).relative_to(root).as_posix()
+        sharing = [each for each in manifests_in(directory) if shared in each.files]
         if sharing and (
             hook in arriving or all(Artifact(directory, each.name) in artifacts for each in sharing)
         ):
-            files[hook] = [each.files[HOOK_FILE] for each in sharing]
+            files[hook] = [each.files[shared] for each in sharing]
         else:
             files.pop(hook, None)
     return files

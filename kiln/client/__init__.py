@@ -5,10 +5,11 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote as url_quote
 
 from pydantic import PrivateAttr
+from typing_extensions import Self
 
 from kiln import artifact
 from kiln.base.errors import KilnError

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Protocol
+
+from typing_extensions import Self
 
 from kiln.base.errors import KilnError
 from kiln.folder.model_folder import ModelFolder

@@ -71,7 +71,7 @@ class ModelFolder:
             for member in self.members:
                 where = self._place(member, place, output.scratch())
                 parent = posixpath.dirname(member.file)
-                others = (file for file in compiled if posixpath.basename(file) != artifact.HOOK_FILE)
+                others = (file for file in compiled if posixpath.basename(file) not in artifact.SHARED_FILES)
                 where = artifact.move_beside(where, staged / parent, _under(parent, [*self.copies, *others]))
                 compiled |= {posixpath.join(parent, f): each for f, each in artifact.all_files(where).items()}
             files = self._seal(staged, compiled)

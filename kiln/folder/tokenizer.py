@@ -4,7 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from kiln.base.errors import InvalidSamplesError, KilnError, quote
 from kiln.spec.hints import Extent

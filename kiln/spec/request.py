@@ -1,7 +1,7 @@
 """What a caller asks for: shape hints, a target and options."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +12,7 @@ from pydantic import (
     PlainValidator,
     model_validator,
 )
+from typing_extensions import Self
 
 from kiln.base.errors import InvalidTargetError
 from kiln.spec.hints import ShapeHints, hints_to_json, parse_hints

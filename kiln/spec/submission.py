@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import TypeAlias
+
+from typing_extensions import Self
 
 from kiln.base.errors import InvalidHintsError, InvalidModelError, InvalidSamplesError, KilnError, quote
 from kiln.spec.external_data import data_files

@@ -3,7 +3,8 @@
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+
+from typing_extensions import Self
 
 from kiln.target.features import LEVELS, NEON, SSE4, WGMMA, Feature
 
