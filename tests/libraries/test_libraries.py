@@ -7,30 +7,15 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.libraries.running import DOCS, SENTENCES, VOICE, lines, run, snapshot
+
 pytestmark = pytest.mark.libraries
-
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "libraries.md").read_text(encoding="utf-8")
-SENTENCES = ["A kiln fires clay.", "The pots will be cool enough to handle by the morning, or so we hope."]
-VOICE = "en/en_US/ljspeech/medium"
-
-
-def run(*command, cwd, **variables):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **variables}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
-
-
-def lines(heading, language):
-    return re.search(rf"^## {heading}\n(?:.*\n)*?```{language}\n((?:.*\n)*?)```", PAGE, re.MULTILINE)[1]
 
 
 def compile_as_documented(heading, folder):
@@ -56,12 +41,6 @@ def both_results(heading, folder, original, after):
         results.append(np.load(folder / "result.npy"))
     assert (folder / "ours").stat().st_size and not (folder / "theirs").exists()
     return results
-
-
-def snapshot(repository, *patterns):
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(repository, allow_patterns=patterns)
 
 
 def test_sentence_transformers(tmp_path):

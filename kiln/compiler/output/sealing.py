@@ -8,6 +8,7 @@ from kiln.base.versions import package_version
 from kiln.compiler.check.judge import compare
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.ir import dims
+from kiln.compiler.link.autoload import native_hook
 from kiln.compiler.output import portable_check
 from kiln.compiler.output.report_warnings import CPU_PROVIDER_ONLY
 from kiln.compiler.output.requirements import host_requirements
@@ -61,6 +62,7 @@ def seal(
     }
     (directory / artifact.REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     shutil.copyfile(_HOOK, directory / artifact.HOOK_FILE)
+    shutil.copyfile(native_hook(builder.target), directory / artifact.NATIVE_HOOK_FILE)
     if config := triton_config(graph, report):
         (directory / artifact.TRITON_FILE).write_text(config, encoding="utf-8")
     for path in sorted(directory.iterdir()):

@@ -18,7 +18,6 @@ from tests.support.graphs import normal
 LAYOUTS = {
     "one partition": {},
     "weights on ORT": {"blocklist_ops": ["MatMul"]},
-    "nothing compiled": {"blocklist_ops": ["MatMul", "Relu", "Tanh"]},
     "fallback": {"on_shape_miss": "fallback", "hints": "batch=1..8,length=1..64"},
 }
 

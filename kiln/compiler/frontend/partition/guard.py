@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from kiln.artifact import DEFAULT_NAME
 from kiln.compiler.frontend.graph.model import Graph, Value
 from kiln.compiler.frontend.graph.scopes import unique_name
-from kiln.compiler.frontend.partition.model_file import may_need_data_file
 from kiln.compiler.frontend.partition.partitioning import Partitioning
 from kiln.compiler.frontend.partition.replacement import CustomNode, unused_prefix
 from kiln.compiler.ir import dims
@@ -32,7 +31,12 @@ class Guard:
 def guard_for(
     graph: Graph, plan: Partitioning, programs: Sequence[Program], options: Options
 ) -> Guard | None:
-    """None where it would have nothing to do. `programs` are those of the plan's groups."""
+    """None where it would have nothing to do. `programs` are those of the plan's groups.
+
+    With nothing compiled there is none, so that the model loads without the library.
+    """
+    if not programs:
+        return None
     always_run = [each for each, group in zip(programs, plan.groups, strict=True) if not group.body]
     if graph.falls_back:
         always_run = []
@@ -46,8 +50,8 @@ def guard_for(
     if len(always_run) == 1 == len(plan.steps):
         is_needed = not varying <= _logged_axes(graph, checked).keys()
     else:
-        is_needed = bool(programs and (varying or options.run_timeout_ms))
-    if not (is_needed or ranged or (not always_run and (programs or may_need_data_file(graph)))):
+        is_needed = bool(varying or options.run_timeout_ms)
+    if not (is_needed or ranged or not always_run):
         return None
     seen = {*ranged, *(name for name, _ in logged.values())}
     taken: set[str] = set()

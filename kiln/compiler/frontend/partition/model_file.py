@@ -17,6 +17,7 @@ from kiln.compiler.frontend.graph.protos import all_nodes, bodies_of, declaratio
 from kiln.compiler.frontend.graph.text import SAVED_METADATA
 
 LARGE_MODEL_BYTES = 1 << 20  # Above this, mapping the weights saves ORT two copies of them.
+_LARGEST_FILE_BYTES = (2 << 30) - (64 << 20)  # protobuf's limit, less room for the small tensors
 PAGE_BYTES = 4096  # Tensors are mapped in place, so this is their alignment in memory.
 _SMALL_TENSOR_BYTES = 1024  # ORT's shape inference cannot read a shape or axes from another file.
 _OWN_OPSET = 13  # For the nodes that Kiln adds to a model that imports only other domains.
@@ -41,6 +42,7 @@ class Contents:
     value_info: tuple[onnx.ValueInfoProto, ...]
     # By the name of an If node, the constants that hold only inside its else branch.
     branch_initializers: Mapping[str, Mapping[str, ir.TensorProtocol]] = field(default_factory=dict)
+    prefers_one_file: bool = False  # if it fits in one
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,6 @@ class _TensorBytes:
             self.tensor.tofile(file)
         elif self.nbytes:
             file.write(self.tensor.tobytes())
-
-
-def may_need_data_file(graph: Graph) -> bool:
-    """Whether the original's own weights would go into one."""
-    scopes = list(graph.source.graphs())
-    tensors = [value.const_value for scope in scopes for value in scope.initializers.values()]
-    tensors += [each.value for scope in scopes for node in scope for each in node.attributes.values()]
-    return sum(each.nbytes for each in tensors if isinstance(each, ir.TensorProtocol)) > LARGE_MODEL_BYTES
 
 
 def write_model(graph: Graph, contents: Contents, directory: Path, data_file: str = DATA_FILE) -> None:
@@ -94,7 +88,8 @@ def write_model(graph: Graph, contents: Contents, directory: Path, data_file: st
         _list_initializers_as_inputs(model.graph)
 
     movable = sum(blob.nbytes for _, blob in (*payloads, *stamped) if blob.nbytes > _SMALL_TENSOR_BYTES)
-    with (directory / data_file).open("wb") if movable > LARGE_MODEL_BYTES else nullcontext() as data:
+    most_inside = _LARGEST_FILE_BYTES - model.ByteSize() if contents.prefers_one_file else LARGE_MODEL_BYTES
+    with (directory / data_file).open("wb") if movable > most_inside else nullcontext() as data:
         for proto, blob in payloads:
             _store(proto, blob, data if blob.nbytes > _SMALL_TENSOR_BYTES else None)
         for proto, blob in stamped:  # However small, since their stamps vouch for the file.

@@ -54,7 +54,8 @@ def contract(
     if graph.falls_back and not plan.is_original:
         contents = with_fallback(graph, contents, unchanged(graph), unused_prefix(graph))
     if guard is None:
-        return contents
+        # With no op of Kiln's, nothing would notice another artifact's data file.
+        return replace(contents, prefers_one_file=not calls)
     (node,), blobs = _call_nodes(graph, [guard], "guard")
     # Of the nodes whose outputs nothing reads, ONNX Runtime runs the last one first.
     is_read = any(call.clock for call in calls)

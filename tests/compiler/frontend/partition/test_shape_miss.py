@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 from kiln.base.errors import InvalidOptionsError
+from kiln.compiler.frontend.ort.sessions import open_session
 from tests.support import compile_artifact, model
 
 CHAIN = "g (float[n, 3] x) => (float[n, 3] y) { a = Relu (x)  b = Tanh (a)  y = Neg (b) }"
@@ -38,12 +39,24 @@ def assert_falls_back(artifact, tmp_path, inside, outside):
             assert kernels_ran(artifact, feeds, tmp_path) == expected
 
 
-def test_a_range_holds_when_nothing_is_compiled(tmp_path):
-    text = "g (float[n, 3] x, float[4, 3] z) => (float[4, 3] y) { a = Relu (x)  y = Add (a, z) }"
-    artifact = compile_artifact(model(text), tmp_path, hints="n=1..4", blocklist_nodes=["0-1"])
-    assert not artifact.report.partitions
+def test_with_nothing_compiled_the_model_is_one_file_that_needs_no_library(tmp_path):
+    text = "g (float[n, 600] x) => (float[n, 600] y) { a = Relu (x)  y = MatMul (a, w) }"
+    network = model(text, initializers={"w": normal(600, 600)})
+    artifact = compile_artifact(
+        network, tmp_path, hints="n=1..4", blocklist_nodes=["0-1"], run_timeout_ms=999
+    )
+    assert not artifact.report.partitions and not (artifact.dir / "model.onnx.data").exists()
+    feeds, files = {"x": normal(4, 600)}, (artifact.dir / "model.onnx", artifact.original)
+    ours, theirs = (open_session(each.read_bytes()).run(None, feeds) for each in files)
+    np.testing.assert_array_equal(ours, theirs)
+    artifact.assert_matches(feeds)
+
+
+def test_a_range_is_checked_before_the_nodes_on_onnxruntime(tmp_path):
+    text = "g (float[n, 3] x, float[4, 3] z) => (float[4, 3] y) { a = Relu (z)  y = Add (a, x) }"
+    artifact = compile_artifact(model(text), tmp_path, hints="n=1..4", blocklist_ops=["Add"])
     artifact.assert_matches({"x": normal(4, 3), "z": normal(4, 3)})
-    # The Add would fail too, so this shows that the range is checked first.
+    # The Add would fail too.
     with pytest.raises(Exception, match=r"'n'.*5.*1.*4"):
         artifact.run({"x": normal(5, 3), "z": normal(4, 3)})
 
