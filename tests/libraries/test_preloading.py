@@ -18,7 +18,8 @@ NODE = """
 const ort = require("onnxruntime-node");
 const row = (values) => new ort.Tensor("int64", BigInt64Array.from(values, BigInt), [1, values.length]);
 const ids = [101, 1037, 18989, 8769, 5726, 102];
-const feeds = { input_ids: row(ids), attention_mask: row(ids.map(() => 1)), token_type_ids: row(ids.map(() => 0)) };
+const filled = (value) => row(ids.map(() => value));
+const feeds = { input_ids: row(ids), attention_mask: filled(1), token_type_ids: filled(0) };
 const [file, way] = process.argv.slice(2);
 ort.InferenceSession.create(way === "bytes" ? require("fs").readFileSync(file) : file)
   .then((session) => session.run(feeds))
@@ -42,10 +43,13 @@ int main(int, char **arguments) {
 """
 SHERPA = """
 import sys, sherpa_onnx
-model, tokens, espeak, text = sys.argv[1:]
-vits = sherpa_onnx.OfflineTtsVitsModelConfig(model, tokens=tokens, data_dir=espeak, noise_scale=0, noise_scale_w=0)
+from piper.phonemize_espeak import EspeakPhonemizer
+vits = sherpa_onnx.OfflineTtsVitsModelConfig(sys.argv[1], tokens="tokens.txt", noise_scale=0, noise_scale_w=0)
 voice = sherpa_onnx.OfflineTts(sherpa_onnx.OfflineTtsConfig(sherpa_onnx.OfflineTtsModelConfig(vits=vits)))
-print(*voice.generate(text).samples)
+speech = sherpa_onnx.GenerationConfig()
+sentences = EspeakPhonemizer().phonemize("en-us", sys.argv[2])
+speech.phoneme_codepoints = [list(map(ord, each)) for each in sentences]
+print(*voice.generate(sys.argv[2], speech).samples)
 """
 
 
@@ -94,7 +98,6 @@ def test_a_cpp_program(minilm, tmp_path):
 def test_sherpa_onnx(tmp_path):
     """It takes a Piper voice with its settings as metadata, and its phonemes in a file."""
     import onnx
-    import piper
 
     voice = next(Path(snapshot("rhasspy/piper-voices", f"{VOICE}/*.onnx*"), VOICE).glob("*.onnx"))
     config, model = json.loads(Path(f"{voice}.json").read_bytes()), onnx.load(voice)
@@ -104,6 +107,7 @@ def test_sherpa_onnx(tmp_path):
     onnx.save(model, tmp_path / "voice.onnx")
     phonemes = (f"{name} {ids[0]}\n" for name, ids in config["phoneme_id_map"].items())
     (tmp_path / "tokens.txt").write_text("".join(phonemes), encoding="utf-8")
-    arguments = ["tokens.txt", Path(piper.__file__).with_name("espeak-ng-data"), SENTENCES[1]]
     models = compiled(tmp_path / "voice.onnx", tmp_path)
-    assert_same_results(lambda file: [sys.executable, "-c", SHERPA, file, *arguments], models, tmp_path, 1e-3)
+    assert_same_results(
+        lambda file: [sys.executable, "-c", SHERPA, file, SENTENCES[1]], models, tmp_path, 1e-3
+    )
