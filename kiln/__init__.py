@@ -32,7 +32,24 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'kiln' has no attribute {name!r}")
+        from kiln.base import errors, installation
+
+        try:
+            if name in ("compile", "LocalJob"):
+                installation.require_compiler(f"kiln.{name}", "kiln.Client compiles on a server. ")
+            elif name in ("autoload", "load"):
+                installation.require_onnxruntime(f"kiln.{name}")
+        except errors.KilnError as lack:
+            return _raising_when_called(name, lack)
         return getattr(import_module(f"kiln.{_MODULES[name]}"), name)
+
+    def _raising_when_called(name: str, lack: Exception) -> type:
+        """Importing the name still works, as do `help(kiln)` and `isinstance(job, kiln.LocalJob)`."""
+
+        def refuse(*arguments: object, **named: object) -> None:
+            raise lack
+
+        return type(name, (), {"__new__": refuse, "__doc__": str(lack)})
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.environments import ROOT, environment, uv
 from tests.support.service import (
     HINTS,
     assert_compiled_and_right,
@@ -22,20 +23,7 @@ from tests.support.service import (
 
 pytestmark = pytest.mark.install
 
-ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "service/kiln_service/page"
-
-
-def uv(*arguments):
-    subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], cwd=ROOT, check=True)
-
-
-def environment(folder, *installs):
-    """Make a virtual environment, run each `pip install` in it, and return its folder of commands."""
-    uv("venv", "--python", sys.executable, folder)
-    for arguments in installs:
-        uv("pip", "install", "--python", folder, "--constraint", "constraints.txt", *arguments)
-    return folder / "bin"
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,13 @@ import json
 import os
 import stat
 from collections.abc import Collection, Iterable
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 from pydantic import AfterValidator
 
-from kiln.base.errors import ArtifactError
+from kiln.base.errors import ArtifactError, quote
+from kiln.base.file_names import suits_this_system
 from kiln.spec.report import Record
 
 OWN_PREFIX = ".kiln-"  # of the lock, the scratch folder and unfinished downloads
@@ -19,10 +20,12 @@ _CHUNK = 1 << 20
 
 
 def _inside(name: str) -> str:
-    path = PurePath(name)  # On Windows, a backslash or a drive leads out too.
+    path = PurePosixPath(name)
     if path.anchor or ".." in path.parts or not path.parts or not name.isprintable():
         raise ValueError("a file's name must lie inside the artifact")
-    if any(part.startswith(OWN_PREFIX) for part in path.parts):
+    if not suits_this_system(path.as_posix()):
+        raise ValueError(f"Windows allows no file named {quote(name)}")
+    if any(part.lower().startswith(OWN_PREFIX) for part in path.parts):
         raise ValueError(f"a file's name must not start with {OWN_PREFIX}")
     return path.as_posix()
 

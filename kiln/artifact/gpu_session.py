@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 def cuda_providers(*, allows_tf32: bool) -> list[Any]:
     """To open a session with. Its provider needs libraries that pip puts where the loader does not look."""
     with redirect_stdout(io.StringIO()) as complaints:  # They would spoil a command's JSON output.
-        onnxruntime.preload_dlls()
+        if hasattr(onnxruntime, "preload_dlls"):  # From 1.21 on.
+            onnxruntime.preload_dlls()
     if text := complaints.getvalue().strip():
         log.warning("ONNX Runtime's CUDA provider lacks libraries: %s", text)
     return [(CUDA.provider, {"device_id": device_number(), "use_tf32": int(allows_tf32)}), CPU.provider]

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from kiln.artifact.checksums import OWN_PREFIX, Checksum
 from kiln.artifact.ownership import Earlier, make_way
 from kiln.base.errors import ArtifactError
 from kiln.spec.job import WAITING
+from kiln.spec.origin import HAS_MODES
 from kiln.spec.submission import Progress, no_progress
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _LOCK = f"{OWN_PREFIX}install.lock"
 _PARTIAL = re.compile(rf"{re.escape(OWN_PREFIX)}[0-9a-f]{{16}}\.part")
+_IN_USE = re.compile(rf"{re.escape(OWN_PREFIX)}[0-9a-f]{{32}}\.old")
 _PATIENCE_SECONDS = 0.25
 _MOST_MISSES = 20
 
@@ -36,7 +38,9 @@ class OutputFolder:
 
     def scratch(self) -> Path:
         """A new, private folder on the same file system. It goes when the turn ends."""
-        return Path(tempfile.mkdtemp(dir=self.directory / journal.SCRATCH)).absolute()
+        folder = (self.directory / journal.SCRATCH / uuid.uuid4().hex[:8]).absolute()
+        folder.mkdir(0o700 if HAS_MODES else 0o777)
+        return folder
 
     def partial_download(self, key: str) -> Path:
         """A file that outlasts the turn, until anything is installed. The key does not choose its path."""
@@ -47,9 +51,7 @@ class OutputFolder:
     ) -> None:
         """Move `files` in from the scratch folder `source`, and the earlier ones out. Once in a turn."""
         journal.swap(self.directory, source, make_way(self.directory, files, earlier, inputs), files)
-        for name in filter(_PARTIAL.fullmatch, os.listdir(self.directory)):
-            with suppress(OSError):
-                (self.directory / name).unlink()
+        _remove_all(self.directory, _PARTIAL)
 
 
 @contextmanager
@@ -122,7 +124,22 @@ def _settle(directory: Path) -> None:
             f"{directory} is half replaced, and its earlier files cannot be put back: {error}. "
             "Mend that, and run this again."
         ) from None
-    shutil.rmtree(directory / journal.SCRATCH, ignore_errors=True)
+    _remove_all(directory, _IN_USE)
+
+    def move_out(failed: object, path: str, _: object) -> None:
+        """Windows lets a file that a process has mapped be moved, but not removed. A later turn does that."""
+        if failed is os.unlink:
+            with suppress(OSError):
+                os.rename(path, directory / f"{OWN_PREFIX}{uuid.uuid4().hex}.old")
+
+    shutil.rmtree(directory / journal.SCRATCH, onerror=move_out)
+
+
+def _remove_all(directory: Path, names: re.Pattern[str]) -> None:
+    for path in directory.glob(f"{OWN_PREFIX}*"):
+        if names.fullmatch(path.name):
+            with suppress(OSError):
+                path.unlink()
 
 
 def _to_the_end(step: Callable[[], None]) -> None:

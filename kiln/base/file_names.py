@@ -1,10 +1,15 @@
 """The one rule for file names that come from a caller or from a model."""
 
+import os
+import re
 from pathlib import PurePosixPath
 
 _MAX_PART_BYTES = 255
 _MAX_NAME_BYTES = 1024
 _MAX_ARTIFACT_NAME_BYTES = 200
+_DEVICE = re.compile(
+    r"(?:CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(?:COM|LPT)[0-9\u00b9\u00b2\u00b3]) *", re.IGNORECASE
+)
 
 
 def safe_name(name: str) -> str | None:
@@ -14,7 +19,18 @@ def safe_name(name: str) -> str | None:
         return None
     if len(name.encode()) > _MAX_NAME_BYTES or any(len(p.encode()) > _MAX_PART_BYTES for p in path.parts):
         return None
-    return str(path)
+    return str(path) if suits_this_system(str(path)) else None
+
+
+def suits_this_system(name: str) -> bool:
+    return os.name != "nt" or suits_windows(name)
+
+
+def suits_windows(name: str) -> bool:
+    """Whether Windows takes it as written, and not as a drive, a stream, a device or another name."""
+    return not re.search(r'[\\:*?"<>|]', name) and not any(
+        part.endswith((".", " ")) or _DEVICE.fullmatch(part.partition(".")[0]) for part in name.split("/")
+    )
 
 
 def is_artifact_name(name: str) -> bool:

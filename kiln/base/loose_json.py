@@ -4,10 +4,10 @@ import json
 import re
 
 # Word processors and chat programs curl quotes, whichever way round they like.
-QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*+'|[\u201c-\u201e][^\u201c-\u201e]*+[\u201c-\u201e]"""
-QUOTED += r"|[\u2018-\u201a][^\u2018-\u201a]*+[\u2018-\u201a]"
+QUOTED = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^']*'|[\u201c-\u201e][^\u201c-\u201e]*[\u201c-\u201e]"""
+QUOTED += r"|[\u2018-\u201a][^\u2018-\u201a]*[\u2018-\u201a]"
 
-_LOOSE = re.compile(rf"{QUOTED}|(?<![\[{{,\s])\s*+,(?=\s*+(?:[\]}}]|\Z))|\b(?:True|False|None)\b|\u00a0")
+_LOOSE = re.compile(rf"{QUOTED}|(?<![\[{{,\s])\s*,(?=\s*(?:[\]}}]|\Z))|\b(?:True|False|None)\b|\u00a0")
 _WORDS = {"True": "true", "False": "false", "None": "null", "\u00a0": " "}
 
 

@@ -1,12 +1,14 @@
 """The `kiln` command. Only the subcommand that runs is imported, so that `--help` is quick."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from kiln.cli.failures import Command
+from kiln.cli.failures import Command, CompilerCommand
 
 # Each with its module in this package, and its function or Typer there.
 _COMMANDS = {
@@ -21,6 +23,7 @@ _COMMANDS = {
     "worker": ("service_commands", "worker", "Run one worker alone."),
     "adopt": ("service_commands", "adopt", "Give the service's blob store to another database."),
 }
+_FOR_A_CLIENT = ("compile", "jobs")  # The others need the whole of Kiln.
 
 
 class _Kiln(TyperGroup):
@@ -32,16 +35,16 @@ class _Kiln(TyperGroup):
             if isinstance(found, typer.Typer):
                 app = found
             else:
-                app.command(args[0], cls=Command)(found)
+                app.command(args[0], cls=Command if args[0] in _FOR_A_CLIENT else CompilerCommand)(found)
             self.commands[args[0]] = typer.main.get_command(app)
         return super().resolve_command(ctx, args)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from kiln.base.versions import package_version
+        from kiln.base.installation import kiln_version
 
-        typer.echo(f"kiln {package_version('onnx-kiln')}")
+        typer.echo(f"kiln {kiln_version()}")
         raise typer.Exit
 
 
@@ -55,6 +58,10 @@ def _own_options(
 
 
 def main() -> None:
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A pipe on Windows has a code page, which lacks most letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     own = typer.Typer(add_completion=False, rich_markup_mode=None)
     own.command()(_own_options)
     listed = [
@@ -69,4 +76,4 @@ def main() -> None:
         rich_markup_mode=None,  # Rich's help takes as long to import as all the rest.
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    kiln(prog_name="kiln")
+    kiln(prog_name="kiln", windows_expand_args=False)  # Patterns, as for --only, are Kiln's to match.

@@ -7,6 +7,7 @@ import typer
 
 from kiln import artifact
 from kiln.base.errors import InvalidRequestError, KilnError
+from kiln.base.installation import require_compiler
 from kiln.cli import flags
 from kiln.cli.folder_command import compile_folder
 from kiln.cli.interruption import saying_what_is_left
@@ -51,6 +52,8 @@ def compile_(
     **option_flags: Any,
 ) -> None:
     """Compile a model, or each in a folder, and leave the unpacked result in a folder."""
+    if not server:  # Before anything is fetched or exported.
+        require_compiler("`kiln compile`", "Name a server with --server or KILN_SERVER to compile there. ")
     chosen, hints = flags.read_options(options, option_flags), flags.read_shapes(shapes)
     output = output.expanduser()
     if detach and (not server or min_speedup):

@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from kiln.base.errors import KilnError
+from kiln.base.installation import require_compiler
 from kiln.cli.terminal import say, say_json
 
 
@@ -41,9 +42,13 @@ class ResultError(KilnError):
 
 
 class Command(TyperCommand):
+    def require_parts(self) -> None:
+        """Raises if something that the command needs is not installed."""
+
     def invoke(self, ctx: Any) -> Any:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # It is how CI presses Ctrl-C.
         try:
+            self.require_parts()
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # As in `| head`, which Typer ends quietly.
@@ -61,3 +66,8 @@ class Command(TyperCommand):
             err=True,
         )
         raise typer.Exit(_EXIT_CODES.get(error.code, ExitCode.FAILED))
+
+
+class CompilerCommand(Command):
+    def require_parts(self) -> None:
+        require_compiler(f"`kiln {self.name}`")

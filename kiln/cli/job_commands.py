@@ -1,7 +1,6 @@
 """`kiln jobs`: what a server has been sent."""
 
 import re
-import shlex
 import time
 from collections.abc import Iterator
 from datetime import datetime
@@ -16,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kiln.base.errors import KilnError
+from kiln.base.shell import shell_words
 from kiln.cli import flags
 from kiln.cli.failures import Command, ResultError
 from kiln.cli.progress import showing_progress
@@ -145,10 +145,10 @@ def collect(
             code, lines = error.code, [error.message]
         else:
             code, lines = "interrupted", ["Stopped here, but the server keeps the job."]
-        where = shlex.join([job.id, "--server", client.url])
+        where = shell_words(job.id, "--server", client.url)
         if code in ("interrupted", "server_unreachable", "unavailable"):
             gate = f" --min-speedup {min_speedup:g}" if min_speedup else ""
-            lines.append(f"To resume:  kiln jobs download {where} -o {shlex.quote(str(output))}{gate}")
+            lines.append(f"To resume:  kiln jobs download {where} -o {shell_words(str(output))}{gate}")
             lines += [] if job.state.ended else [f"To cancel:  kiln jobs cancel {where}"]
         elif job.error:
             lines.append(f"For its log:  kiln jobs logs {where}")

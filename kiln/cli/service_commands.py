@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kiln.base.logs import log_to_stderr
-
 if TYPE_CHECKING:
     from kiln.spec.settings import Settings
 
@@ -55,6 +53,7 @@ def worker(data_dir: DataDir = None) -> None:
 
 def adopt(data_dir: DataDir = None, yes: Yes = False) -> None:
     """Give the blob store of KILN_STORAGE_URL to the database of KILN_DATABASE_URL, whoever had it."""
+    from kiln.base.logs import log_to_stderr
     from kiln.spec.settings import Settings
     from kiln.store import Store
 
@@ -73,6 +72,7 @@ def adopt(data_dir: DataDir = None, yes: Yes = False) -> None:
 
 
 def _start(**flags: object) -> "Settings":
+    from kiln.base.logs import log_to_stderr
     from kiln.spec.settings import Settings
 
     settings = Settings.load(**flags)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import subprocess
 import sys
 from collections.abc import Collection
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from kiln import artifact
 from kiln.base.errors import InvalidModelError, quote
+from kiln.base.shell import shell_words
 from kiln.spec.origin import narrow, withheld_by
 
 _SCRIPT = Path(__file__).with_name("optimum_script.py")
@@ -43,7 +43,7 @@ def export(root: Path, weights: Collection[str], name: str, directory: Path) -> 
     _log.warning("%s has no ONNX file, so Optimum exports it.", quote(name, 200))
     done = subprocess.run(
         [sys.executable, os.fspath(_SCRIPT), os.fspath(root.absolute()), os.fspath(directory)],
-        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONSAFEPATH": "1", "HF_HUB_OFFLINE": "1"},
+        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -64,4 +64,4 @@ def export(root: Path, weights: Collection[str], name: str, directory: Path) -> 
 
 
 def _commands(name: str) -> str:
-    return f"  optimum-cli export onnx --model {shlex.quote(name)} exported\n  kiln compile exported -o out"
+    return f"  optimum-cli export onnx --model {shell_words(name)} exported\n  kiln compile exported -o out"

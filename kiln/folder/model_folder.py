@@ -11,7 +11,7 @@ from kiln import artifact
 from kiln.base.errors import ArtifactError, KilnError
 from kiln.folder import genai
 from kiln.folder.index import FORMAT_VERSION, INDEX_FILE, Index, artifact_at, read_index
-from kiln.spec.origin import narrow, withheld_by
+from kiln.spec.origin import copy_mode, narrow, withheld_by
 from kiln.spec.submission import Progress, Submission, no_progress
 
 
@@ -95,7 +95,7 @@ class ModelFolder:
             (staged / config).write_bytes(genai.with_libraries(self.root, config, libraries, self.stand_ins))
         checksums = {file: artifact.Checksum.of(staged / file) for file in self.copies}
         for file in self.copies:
-            (staged / file).chmod((self.root / file).stat().st_mode & 0o777)
+            copy_mode(self.root / file, staged / file)
         index = Index(
             format_version=FORMAT_VERSION, models=self.models, copies=self.copies, checksums=checksums
         )

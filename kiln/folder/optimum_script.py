@@ -39,4 +39,6 @@ def main(root: str, output: str) -> None:
 
 
 if __name__ == "__main__":
+    # Python puts a script's folder first, where Kiln's modules would hide packages of the same names.
+    sys.path[:] = [each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent]
     main(*sys.argv[1:])

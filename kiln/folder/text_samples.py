@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kiln.base.errors import InvalidSamplesError, quote
 from kiln.folder.interface import Input, Interface
@@ -80,7 +81,8 @@ def _write_samples(
         for name in filter(_is_past, names):
             arrays[name] = np.zeros(_empty_past(interface, interface.tensors[name], size, hints), np.float32)
         path = stem.with_name(f"{stem.name}.{number + 1}.npz")
-        np.savez(path, allow_pickle=False, **{name: arrays[name] for name in sorted(names)})
+        taken: dict[str, Any] = {name: arrays[name] for name in sorted(names)}
+        np.savez(path, **taken)
         yield path
 
 

@@ -69,22 +69,23 @@ ShapeHints: TypeAlias = Mapping[str, Hint]
 
 _EXAMPLES = 'Write hints like {"input_ids": [1, 128]}, input_ids:1x128 or batch_size=1..8.'
 
-_TO = r"\s*+(?:\.{2,3}+|[-\u2013\u2026])\s*+"
-_TIMES = r"\s*+[xX*\u00d7]\s*+"
-_DIMENSION = rf"(?:-1|\?|None|null|\d++(?:{_TO}\d++){{0,2}})"
-_RECORD = r"\{[^{}]*+\}"
-_LIST = r"\[[^\[\]]*+\]|\([^()]*+\)"
+# No two neighbouring repeats match the same character, so a failed match takes linear time.
+_TO = r"\s*(?:\.{2,3}|[-\u2013\u2026])\s*"
+_TIMES = r"\s*[xX*\u00d7]\s*"
+_DIMENSION = rf"(?:-1|\?|None|null|\d+(?:{_TO}\d+){{0,2}})"
+_RECORD = r"\{[^{}]*\}"
+_LIST = r"\[[^\[\]]*\]|\([^()]*\)"
 
 # A bare name may hold colons (`x:0`, `onnx::Conv_1`), so it is the shortest one that a whole value follows.
 _ENTRY = re.compile(
     rf"""(?P<name>{QUOTED}|[^\s,;=\[\](){{}}"']+?)
-         \s*+(?:[:=]\s*+|(?=[\[(]))
+         \s*(?:[:=]\s*|(?=[\[(]))
          (?P<value>{_LIST}|{_RECORD}|{QUOTED}|scalar|{_DIMENSION}(?:{_TIMES}{_DIMENSION})*)
-         (?=[\s,;]|\Z)(?!\s*+[:=\[(])""",
+         (?=[\s,;]|\Z)(?!\s*[:=\[(])""",
     re.VERBOSE,
 )
-_BETWEEN_ENTRIES = re.compile(r"[\s,;]*+")
-_LIST_ITEM = re.compile(rf"\s*+({_RECORD}|[^,{{}}]++)\s*+(?:,|\Z)")
+_BETWEEN_ENTRIES = re.compile(r"[\s,;]*")
+_LIST_ITEM = re.compile(rf"\s*({_RECORD}\s*|[^\s,{{}}][^,{{}}]*)(?:,|\Z)")
 
 
 class _Pairs(tuple[tuple[object, object], ...]):
@@ -220,7 +221,7 @@ def _dimension(value: object) -> DimensionHint:
         value = _unquote(value.strip()).strip()
         if re.fullmatch(_RECORD, value):
             return _record(_entries(value))
-        if ends := re.fullmatch(rf"(\d++)(?:{_TO}(\d++))?{_TO}(\d++)", value):
+        if ends := re.fullmatch(rf"(\d+)(?:{_TO}(\d+))?{_TO}(\d+)", value):
             return Extent(_size(ends[1]), _size(ends[2]) if ends[2] else None, _size(ends[3]))
     if value in (None, -1, "-1", "?", "None", "null"):
         return None

@@ -1,7 +1,7 @@
 """A job as the HTTP API shows it."""
 
 from datetime import datetime
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -11,7 +11,7 @@ from kiln.spec.report import Summary
 WAITING = "waiting"  # the stage of a compile while another one has its host
 
 
-class State(StrEnum):
+class State(str, Enum):
     """A job is queued, then running, and ends in one of the other three."""
 
     QUEUED = "queued"
@@ -19,6 +19,9 @@ class State(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+    def __str__(self) -> str:  # as in StrEnum, which Python 3.10 lacks
+        return self.value
 
     @property
     def ended(self) -> bool:
