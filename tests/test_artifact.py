@@ -8,6 +8,7 @@ import pytest
 
 from kiln.artifact import HostRequirements, ShapeRange, pack, unpack, verify_checksums, write_manifest
 from kiln.base.errors import ArtifactError
+from kiln.base.file_names import suits_windows
 from kiln.spec.report import Check, FallbackNode, Report, Summary
 
 FILES = {"model.onnx": b"graph", "kernels.so": b"machine code", "debug/lowered.txt": b"ir"}
@@ -111,3 +112,20 @@ def test_a_report_is_strict_json_and_tolerates_newer_fields():
     )
     document = json.loads(report.model_dump_json(), parse_constant=pytest.fail)
     assert Report.model_validate({**document, "added_later": 1}) == report
+
+
+def test_names_that_windows_would_misread_are_known():
+    misread = [
+        "..\\x",
+        "\\\\host\\x",
+        "C:x",
+        "a:stream",
+        "a/NUL",
+        "com1.onnx",
+        "aux .bin",
+        "a./b",
+        "a ",
+        "a?",
+    ]
+    assert not any(map(suits_windows, misread))
+    assert all(map(suits_windows, ["a b/console.onnx", ".hidden", "com10", "model.nul", "\u6a21\u578b.onnx"]))

@@ -66,6 +66,12 @@ def roll_back(directory: Path) -> None:
     (directory / _JOURNAL).unlink()
 
 
+def replaced_files(directory: Path) -> list[Path]:
+    """Those that a swap moved aside, once it has ended or been rolled back."""
+    is_own = os.path.isdir(directory / _OLD) and is_reached_directly(directory, f"{_OLD}/_")
+    return [path for path in (directory / _OLD).iterdir() if path.is_file()] if is_own else []
+
+
 def is_half_replaced(path: Path) -> bool:
     """Whether a swap that has not ended, here or in a folder above, moves this file or any in this folder."""
     real = Path(os.path.realpath(path))

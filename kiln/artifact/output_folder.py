@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 
 _LOCK = f"{OWN_PREFIX}install.lock"
 _PARTIAL = re.compile(rf"{re.escape(OWN_PREFIX)}[0-9a-f]{{16}}\.part")
-_IN_USE = re.compile(rf"{re.escape(OWN_PREFIX)}[0-9a-f]{{32}}\.old")
+_REPLACED = re.compile(rf"{re.escape(OWN_PREFIX)}[0-9a-f]{{32}}\.old")
 _PATIENCE_SECONDS = 0.25
 _MOST_MISSES = 20
+_SHARING_VIOLATION = 32  # of Windows
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class OutputFolder:
 
     def scratch(self) -> Path:
         """A new, private folder on the same file system. It goes when the turn ends."""
-        folder = (self.directory / journal.SCRATCH / uuid.uuid4().hex[:8]).absolute()
+        folder = (self.directory / journal.SCRATCH / f"tmp{uuid.uuid4().hex[:8]}").absolute()
         folder.mkdir(0o700 if HAS_MODES else 0o777)
         return folder
 
@@ -50,7 +51,14 @@ class OutputFolder:
         self, source: Path, files: Mapping[str, Checksum], earlier: Earlier, inputs: Iterable[Path]
     ) -> None:
         """Move `files` in from the scratch folder `source`, and the earlier ones out. Once in a turn."""
-        journal.swap(self.directory, source, make_way(self.directory, files, earlier, inputs), files)
+        try:
+            journal.swap(self.directory, source, make_way(self.directory, files, earlier, inputs), files)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) != _SHARING_VIOLATION:
+                raise
+            raise ArtifactError(
+                f"{error.filename} is open in a program. Close it there, or use another folder."
+            ) from None
         _remove_all(self.directory, _PARTIAL)
 
 
@@ -124,15 +132,13 @@ def _settle(directory: Path) -> None:
             f"{directory} is half replaced, and its earlier files cannot be put back: {error}. "
             "Mend that, and run this again."
         ) from None
-    _remove_all(directory, _IN_USE)
-
-    def move_out(failed: object, path: str, _: object) -> None:
-        """Windows lets a file that a process has mapped be moved, but not removed. A later turn does that."""
-        if failed is os.unlink:
+    if os.name == "nt":
+        # A file that a process has mapped can be moved, but outlasts its removal and would keep the scratch.
+        for path in journal.replaced_files(directory):
             with suppress(OSError):
-                os.rename(path, directory / f"{OWN_PREFIX}{uuid.uuid4().hex}.old")
-
-    shutil.rmtree(directory / journal.SCRATCH, onerror=move_out)
+                path.rename(directory / f"{OWN_PREFIX}{uuid.uuid4().hex}.old")
+        _remove_all(directory, _REPLACED)
+    shutil.rmtree(directory / journal.SCRATCH, ignore_errors=True)
 
 
 def _remove_all(directory: Path, names: re.Pattern[str]) -> None:

@@ -7,7 +7,8 @@ import re
 QUOTED = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^']*'|[\u201c-\u201e][^\u201c-\u201e]*[\u201c-\u201e]"""
 QUOTED += r"|[\u2018-\u201a][^\u2018-\u201a]*[\u2018-\u201a]"
 
-_LOOSE = re.compile(rf"{QUOTED}|(?<![\[{{,\s])\s*,(?=\s*(?:[\]}}]|\Z))|\b(?:True|False|None)\b|\u00a0")
+# Escapes are stepped over, or in a string without an end each \" would start another search for one.
+_LOOSE = re.compile(rf"{QUOTED}|\\.|(?<![\[{{,\s])\s*,(?=\s*(?:[\]}}]|\Z))|\b(?:True|False|None)\b|\u00a0")
 _WORDS = {"True": "true", "False": "false", "None": "null", "\u00a0": " "}
 
 
@@ -18,6 +19,6 @@ def strict_json(text: str) -> str:
         token = match[0]
         if token in _WORDS or token.lstrip() == ",":
             return _WORDS.get(token, "")
-        return token if token.startswith('"') else json.dumps(token[1:-1])
+        return token if token.startswith(('"', "\\")) else json.dumps(token[1:-1])
 
     return _LOOSE.sub(mend, text)
