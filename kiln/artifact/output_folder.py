@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from kiln.artifact.checksums import OWN_PREFIX, Checksum
 from kiln.artifact.ownership import Earlier, make_way
 from kiln.base.errors import ArtifactError
 from kiln.spec.job import WAITING
+from kiln.spec.origin import HAS_MODES
 from kiln.spec.submission import Progress, no_progress
 
 if TYPE_CHECKING:
@@ -23,8 +24,10 @@ if TYPE_CHECKING:
 
 _LOCK = f"{OWN_PREFIX}install.lock"
 _PARTIAL = re.compile(rf"{re.escape(OWN_PREFIX)}[0-9a-f]{{16}}\.part")
+_REPLACED = re.compile(rf"{re.escape(OWN_PREFIX)}[0-9a-f]{{32}}\.old")
 _PATIENCE_SECONDS = 0.25
 _MOST_MISSES = 20
+_SHARING_VIOLATION = 32  # of Windows
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class OutputFolder:
 
     def scratch(self) -> Path:
         """A new, private folder on the same file system. It goes when the turn ends."""
-        return Path(tempfile.mkdtemp(dir=self.directory / journal.SCRATCH)).absolute()
+        folder = (self.directory / journal.SCRATCH / f"tmp{uuid.uuid4().hex[:8]}").absolute()
+        folder.mkdir(0o700 if HAS_MODES else 0o777)
+        return folder
 
     def partial_download(self, key: str) -> Path:
         """A file that outlasts the turn, until anything is installed. The key does not choose its path."""
@@ -46,10 +51,15 @@ class OutputFolder:
         self, source: Path, files: Mapping[str, Checksum], earlier: Earlier, inputs: Iterable[Path]
     ) -> None:
         """Move `files` in from the scratch folder `source`, and the earlier ones out. Once in a turn."""
-        journal.swap(self.directory, source, make_way(self.directory, files, earlier, inputs), files)
-        for name in filter(_PARTIAL.fullmatch, os.listdir(self.directory)):
-            with suppress(OSError):
-                (self.directory / name).unlink()
+        try:
+            journal.swap(self.directory, source, make_way(self.directory, files, earlier, inputs), files)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) != _SHARING_VIOLATION:
+                raise
+            raise ArtifactError(
+                f"{error.filename} is open in a program. Close it there, or use another folder."
+            ) from None
+        _remove_all(self.directory, _PARTIAL)
 
 
 @contextmanager
@@ -122,7 +132,20 @@ def _settle(directory: Path) -> None:
             f"{directory} is half replaced, and its earlier files cannot be put back: {error}. "
             "Mend that, and run this again."
         ) from None
+    if os.name == "nt":
+        # A file that a process has mapped can be moved, but outlasts its removal and would keep the scratch.
+        for path in journal.replaced_files(directory):
+            with suppress(OSError):
+                path.rename(directory / f"{OWN_PREFIX}{uuid.uuid4().hex}.old")
+        _remove_all(directory, _REPLACED)
     shutil.rmtree(directory / journal.SCRATCH, ignore_errors=True)
+
+
+def _remove_all(directory: Path, names: re.Pattern[str]) -> None:
+    for path in directory.glob(f"{OWN_PREFIX}*"):
+        if names.fullmatch(path.name):
+            with suppress(OSError):
+                path.unlink()
 
 
 def _to_the_end(step: Callable[[], None]) -> None:
