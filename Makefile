@@ -4,14 +4,14 @@ BIN := $(VENV)/bin
 # Or else importing ONNX Runtime starts an uploader.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-slow test-kernels test-gpu require-gpu conformance fuzz demo lint test-install test-libraries test-faults chaos benchmark benchmark-decoders benchmark-trees benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
+.PHONY: test test-slow test-kernels test-gpu require-gpu conformance fuzz demo lint test-install test-libraries test-windows test-faults chaos benchmark benchmark-decoders benchmark-trees benchmark-precision benchmark-compile benchmark-shapes benchmark-scaling benchmark-service benchmark-large benchmark-gpu-build benchmark-gpu-race models constraints
 
 test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # The browser, whole deployments, the docs' examples and a slice of the fuzzer.
 test-slow: $(VENV)/.extra-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'slow and not faults' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'slow and not faults and not windows' $(ARGS)
 
 # Every node case of the onnx package that Kiln compiles, more generated graphs, and each backend's schedules.
 test-kernels: $(VENV)/.extra-dev
@@ -57,6 +57,10 @@ test-libraries: $(VENV)/.extra-dev $(VENV)/.extra-benchmark
 	$(BIN)/uv pip install --quiet --python $(VENV)-libraries/bin/python --editable '.[hub]' --group libraries
 	GENAI_FOLDER="$$($(BIN)/python -c 'from benchmarks.language_models import build_original; print(build_original())')" \
 		$(VENV)-libraries/bin/python -m pytest --noconftest -m libraries tests/libraries $(ARGS)
+
+# Runs artifacts in ONNX Runtime's Windows build, under Wine. The hook's test also needs micromamba.
+test-windows: $(VENV)/.extra-dev
+	$(BIN)/python -m pytest -m '' tests/windows $(ARGS)
 
 test-faults: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest -m faults $(ARGS)

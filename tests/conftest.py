@@ -24,6 +24,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "windows: compiles many models for Wine; run by `make test-windows`")
+
+
 def pytest_report_header():
     return describe_device()
 

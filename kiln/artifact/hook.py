@@ -9,15 +9,21 @@ and before the model is opened:
 import functools
 import os
 import re
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnxruntime
 from onnxruntime.capi import _pybind_state
 
+SYSTEM = {"win32": "windows", "darwin": "macOS"}.get(sys.platform, sys.platform)
+
 _MARK = "_loads_kiln_artifacts"
-_LIBRARY = "kernels.so"
+_LIBRARIES = {"linux": "kernels.so", "windows": "kernels.dll"}
+_COPY_PREFIX = "kiln-copy-"
 _DOMAIN = re.compile(rb"ai\.kiln\.[0-9a-f]{20}")
 _OPSET_IMPORT, _NUMBER, _SIZED = 8, 0, 2  # a field of ModelProto, and two of protobuf's wire types
 # An ONNX model of IR 7 and opset 13, in which Identity turns a float x into y.
@@ -39,10 +45,16 @@ def autoload() -> None:
     def with_library(
         self: Any, path_or_bytes: Any, sess_options: Any = None, *more: Any, **named: Any
     ) -> None:
-        if isinstance(path_or_bytes, (str, os.PathLike)) and (library := _library_of(Path(path_or_bytes))):
+        model = Path(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
+        if library := model and _library_of(model, SYSTEM):
             sess_options = _copy(sess_options) if sess_options else onnxruntime.SessionOptions()
-            register_anew(sess_options, library)
-        original(self, path_or_bytes, sess_options, *more, **named)
+            register_anew(sess_options, *library)
+        try:
+            original(self, path_or_bytes, sess_options, *more, **named)
+        except Exception as error:  # Not before, as the caller's options may bring a library.
+            if model and not library and SYSTEM != "linux" and _library_of(model, "linux"):
+                raise RuntimeError(no_library_message(model)) from error
+            raise
 
     setattr(with_library, _MARK, True)
     # On the class itself, so that it holds under every name that the class was imported by, and in
@@ -50,27 +62,60 @@ def autoload() -> None:
     onnxruntime.InferenceSession.__init__ = with_library
 
 
-def register_anew(options: Any, code: bytes) -> None:
-    """The dynamic loader answers a name or an inode that it knows with the code that it loaded then.
+def register_anew(options: Any, library: Path, code: bytes) -> None:
+    """A loader answers a name or a file that it knows with the code that it loaded then.
 
-    So this loads a copy. That is in memory, since a temporary folder may not allow execution.
+    So this loads a copy of the library's `code`, which also leaves the original free to be replaced.
     """
-    with open(os.memfd_create(_LIBRARY), "wb") as copy, tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-        copy.write(code)
-        copy.flush()
-        link = Path(folder, _LIBRARY)
-        link.symlink_to(f"/proc/self/fd/{copy.fileno()}")
-        options.register_custom_ops_library(str(link))
+    try:
+        with _copied(code) as copy:
+            options.register_custom_ops_library(copy)
+    except Exception:  # ONNX Runtime's errors share no narrower base.
+        if SYSTEM == "windows":
+            raise
+        # A temporary folder may forbid execution. That does not bind the target of a link.
+        with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+            Path(folder, library.name).symlink_to(library.absolute())
+            options.register_custom_ops_library(os.path.join(folder, library.name))
 
 
-def _library_of(model: Path) -> "bytes | None":
+@contextmanager
+def _copied(code: bytes) -> Iterator[str]:
+    """Windows deletes no file that is open or loaded. So there, each call clears away the earlier copies."""
+    suffix = f".{_LIBRARIES[SYSTEM]}"
+    descriptor, path = tempfile.mkstemp(suffix, _COPY_PREFIX)
+    try:
+        # Windows loads no file that is open for writing. The reader keeps others from clearing it away.
+        with open(descriptor, "wb") as writer, open(path, "rb"):
+            writer.write(code)
+            writer.close()
+            yield path
+    finally:
+        earlier = Path(path).parent.glob(f"{_COPY_PREFIX}*{suffix}") if SYSTEM == "windows" else ()
+        for each in (Path(path), *earlier):
+            with suppress(OSError):
+                each.unlink()
+
+
+def no_library_message(model: Path) -> str:
+    advice = f'Compile it with the option os at "{SYSTEM}".' if SYSTEM in _LIBRARIES else "Run it on Linux."
+    return f"The artifact of {model} has no library for this system ({SYSTEM}). {advice}"
+
+
+def needs_library(model: Path) -> bool:
+    return _kiln_domain(model) is not None
+
+
+def _library_of(model: Path, system: str) -> "tuple[Path, bytes] | None":
     """A hub's cache holds a whole folder as links, and a deployment may link to a model alone."""
+    if not (file := _LIBRARIES.get(system)):
+        return None
     folders = (model.parent, Path(os.path.realpath(model)).parent)
-    beside = [path for folder in folders for path in sorted(folder.glob(f"*{_LIBRARY}")) if path.is_file()]
+    beside = [path for folder in folders for path in sorted(folder.glob(f"*{file}")) if path.is_file()]
     if not (beside and model.is_file() and (domain := _kiln_domain(model))):
         return None
-    beside.sort(key=lambda path: path.name != f"{model.stem}.{_LIBRARY}")
-    return next((code for code in map(Path.read_bytes, beside) if domain in code), None)
+    beside.sort(key=lambda path: path.name != f"{model.stem}.{file}")
+    return next(((path, code) for path in beside if domain in (code := path.read_bytes())), None)
 
 
 def _kiln_domain(model: Path) -> "bytes | None":

@@ -8,13 +8,15 @@ from pathlib import Path
 
 from kiln.artifact.journal import require_whole
 from kiln.base.errors import ArtifactError, quote
+from kiln.target.record import LINUX, WINDOWS
 
 DEFAULT_NAME = "model"
 
 # The files of an artifact of the default name.
 MODEL_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
-LIBRARY_FILE = "kernels.so"
+LIBRARY_FILE = "kernels.so"  # Every artifact has it, as the checks run on it.
+LIBRARY_FILES = {LINUX: LIBRARY_FILE, WINDOWS: "kernels.dll"}
 TVM_MODULE_FILE = "module.so"
 MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.json"
@@ -75,14 +77,15 @@ class Artifact:
 
 
 def artifacts_in(directory: Path) -> list[Artifact]:
-    """Those directly in the folder: each a manifest beside its library."""
+    """Those directly in the folder: each a manifest beside a library."""
     suffix = f".{MANIFEST_FILE}"
     names = {DEFAULT_NAME, *(path.name.removesuffix(suffix) for path in directory.glob(f"*{suffix}"))}
     names |= {name.removesuffix(_LAST_RESORT) for name in names}
     return [
         each
         for each in (Artifact(directory, name) for name in sorted(names))
-        if os.path.isfile(each / MANIFEST_FILE) and os.path.isfile(each / LIBRARY_FILE)
+        if os.path.isfile(each / MANIFEST_FILE)
+        and any(os.path.isfile(each / file) for file in LIBRARY_FILES.values())
     ]
 
 

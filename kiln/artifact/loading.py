@@ -8,8 +8,8 @@ from typing import Any
 import onnxruntime
 
 from kiln import artifact
+from kiln.artifact import hook
 from kiln.artifact.gpu_session import GpuSession, cuda_providers
-from kiln.artifact.hook import register_anew
 from kiln.base.errors import ArtifactError
 from kiln.spec.submission import StrPath
 from kiln.target import CPU, CUDA
@@ -29,13 +29,17 @@ def load(
     where that works.
     """
     where = artifact.locate(Path(directory).expanduser())
-    folder, own = where.directory, where / artifact.LIBRARY_FILE
+    folder, model = where.directory, where / artifact.MODEL_FILE
+    own = where / artifact.LIBRARY_FILES.get(hook.SYSTEM, artifact.LIBRARY_FILE)
     # Hashing the weights would take long.
     manifest = artifact.verify_checksums(folder, where.name, only=[own.name])
-    model = where / artifact.MODEL_FILE
+    has_library = hook.SYSTEM in manifest.requires.os
+    if not has_library and model.is_file() and hook.needs_library(model):
+        raise ArtifactError(hook.no_library_message(model))
     options = options or onnxruntime.SessionOptions()
     try:
-        register_anew(options, own.read_bytes())
+        if has_library:
+            hook.register_anew(options, own, own.read_bytes())
         may_use_gpu = providers is None and CUDA.provider in manifest.requires.providers
         if may_use_gpu and (session := _under_cuda_provider(model, options)):
             return session

@@ -24,6 +24,7 @@ from kiln.spec.external_data import locations
 from kiln.spec.report import Record
 from kiln.spec.request import Asked, CompileRequest
 from kiln.target import CPU, Device, Target
+from kiln.target.record import LINUX
 
 FORMAT_VERSION = 2  # Format 1 is the same, without a name.
 
@@ -46,6 +47,8 @@ class HostRequirements(Record):
     """Of several levels, the lowest."""
     levels: tuple[str, ...] = ()
     """Where there are several, all of them, the best last. A host needs one."""
+    os: tuple[str, ...] = (LINUX,)
+    """The systems that it has a library for. A host needs one."""
     glibc: str = "2.17"
     onnxruntime: str = "1.17"
     processor: str | None = None

@@ -1,11 +1,12 @@
 """A report in a few lines, and the gate on its speed-up."""
 
 import json
+import platform
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kiln.artifact import LIBRARY_FILE, MODEL_FILE, REPORT_FILE, named
+from kiln.artifact import LIBRARY_FILE, LIBRARY_FILES, MODEL_FILE, REPORT_FILE, named
 from kiln.base.errors import quote
 from kiln.cli.causes import Cause, by_cause
 from kiln.cli.failures import ResultError
@@ -28,9 +29,8 @@ def conclude(report: Report, directory: Path, job_id: str | None, least: float |
     document = {"directory": str(directory), "job_id": job_id, **as_data(report)}
     if not as_json:
         say_rows([*summary_rows(report), ("Artifact", str(directory))])
-        library, model = (
-            _literal(f"{directory}/{named(file, report.name)}") for file in (LIBRARY_FILE, MODEL_FILE)
-        )
+        files = (_library_for_this_host(report), MODEL_FILE)
+        library, model = (_literal(f"{directory}/{named(file, report.name)}") for file in files)
         say(
             "\noptions = onnxruntime.SessionOptions()\n"
             f"options.register_custom_ops_library({library})\n"
@@ -39,6 +39,11 @@ def conclude(report: Report, directory: Path, job_id: str | None, least: float |
     require_speedup(report.summary.speedup, least, document)
     if as_json:
         say_json(document)
+
+
+def _library_for_this_host(report: Report) -> str:
+    own = (each.os for each in report.systems if each.os == platform.system().lower())
+    return next(map(LIBRARY_FILES.__getitem__, own), LIBRARY_FILE)
 
 
 def require_speedup(speedup: float | None, least: float | None, document: Mapping[str, object]) -> None:
@@ -58,6 +63,8 @@ def summary_rows(report: Report) -> Iterator[Row]:
             "Levels",
             ", ".join(f"{each.target} ({'' if each.verified else 'not '}verified)" for each in report.levels),
         )
+    for system in report.systems if len(report.systems) > 1 else ():
+        yield system.os.capitalize(), f"verified. {system.detail}" if system.verified else "not verified"
     yield from precision_rows(report)
     yield from map(_candidate_row, report.candidates)
     causes = by_cause(report.fallback_nodes)

@@ -20,6 +20,7 @@ from kiln.compiler.measure.stopwatch import HOST_STOPWATCH, Stopwatch
 from kiln.compiler.output.precision_section import with_precision
 from kiln.compiler.output.reporting import assemble_report
 from kiln.compiler.output.sealing import add_portable_check, gather, seal
+from kiln.compiler.output.systems import verify_systems, with_systems
 from kiln.compiler.output.tvm_format import add_tvm_module
 from kiln.compiler.output.vectors import write_vectors
 from kiln.compiler.search import autotuning, precision
@@ -35,7 +36,7 @@ from kiln.compiler.support import nvcc
 from kiln.compiler.support.progress import Progress, StageClock
 from kiln.spec.options import AUTO, Options
 from kiln.spec.report import Candidate, Report, ReportWarning
-from kiln.spec.request import CompileRequest, require_precision
+from kiln.spec.request import CompileRequest, require_precision, require_systems
 from kiln.target import (
     CPU,
     Target,
@@ -46,6 +47,7 @@ from kiln.target import (
     outdated_driver,
     resolve_target,
 )
+from kiln.target.record import WINDOWS
 
 
 def compile_model(
@@ -87,8 +89,9 @@ def compile_model(
 
         with stage("write"):
             result = _write(result, scratch / "artifact")
+            systems = verify_systems(result, scratch / "artifact", scratch)
 
-        report = assemble_report(result, stage.durations())
+        report = with_systems(assemble_report(result, stage.durations()), systems)
         report = with_precision(report, search.original.selection, result.state, result)
         report = report.model_copy(
             update={"warnings": (*warnings, *report.warnings), "candidates": candidates}
@@ -174,6 +177,8 @@ def _write(result: Result, directory: Path) -> Result:
     builder, checker = result.builder, result.checker
     gather(result.built, directory, builder.options.name)
     write_vectors(checker, result.whole, directory)
+    if WINDOWS in builder.options.os:
+        builder.add_library(result.plan, result.built, WINDOWS, directory)
     if builder.options.format == "tvm":
         add_tvm_module(builder, checker if result.whole else None, result.plan, directory)
     if builder.target.device != CPU:
@@ -199,6 +204,7 @@ def _targets(request: CompileRequest, needs: str | None) -> list[Target]:
     targets = [resolve_target(target, needs) for target in request.targets]
     toolkit = nvcc.toolkit() if request.options.verify and request.device.needs_nvcc else None
     require_precision(targets, request.options.precision)
+    require_systems(targets, request.options.os)
     if problem := outdated_driver(targets[0], toolkit):
         raise InvalidTargetError(
             f"{problem} Upgrade the driver, install an older nvcc, or set the option verify to false."

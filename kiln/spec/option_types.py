@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from kiln.base.file_names import is_artifact_name
 from kiln.spec.hints import CONTROL_CHARACTER, MAX_SIZE
+from kiln.target.record import LINUX, WINDOWS
 
 _HIGHEST_RANK = 8
 _PRECISION_SPELLINGS = {
@@ -19,6 +20,7 @@ _PRECISION_SPELLINGS = {
     "int8": ("i8", "qint8"),
     "int4": ("i4", "q4"),
 }
+_SYSTEM_SPELLINGS = {LINUX: (), WINDOWS: ("win", "win32", "win64")}
 
 
 def _not_boolean(value: object) -> object:
@@ -37,9 +39,13 @@ def lowercase(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def canonical_precision(value: object) -> object:
+def _canonical(spellings: Mapping[str, tuple[str, ...]], value: object) -> object:
     name = lowercase(value)
-    return next((known for known, others in _PRECISION_SPELLINGS.items() if name in others), name)
+    return next((known for known, others in spellings.items() if name in others), name)
+
+
+def canonical_precision(value: object) -> object:
+    return _canonical(_PRECISION_SPELLINGS, value)
 
 
 def as_list(value: object) -> object:
@@ -47,11 +53,21 @@ def as_list(value: object) -> object:
 
 
 def _comma_separated(value: object) -> object:
-    """Split "Conv, Relu". Only for op types and passes: a node's or tensor's name may hold a comma."""
+    """Split "Conv, Relu". Only for fixed words: a node's or tensor's name may hold a comma."""
     items = as_list(value)
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         return items
     return [word.strip() for item in items for word in item.split(",") if word.strip()]
+
+
+def _systems(value: object) -> object:
+    """Linux is always among them, as the checks run on its library."""
+    if not isinstance(words := _comma_separated(value), list):
+        return words
+    names = [_canonical(_SYSTEM_SPELLINGS, word) for word in words]
+    if not all(name in list(_SYSTEM_SPELLINGS) for name in names):
+        raise ValueError(f'Kiln builds for "{LINUX}" and "{WINDOWS}"')
+    return [system for system in _SYSTEM_SPELLINGS if system in (LINUX, *names)]
 
 
 def _node(value: object) -> str | int:
@@ -111,4 +127,5 @@ Constants = Annotated[
     BeforeValidator(as_assignments),
     AfterValidator(lambda values: dict(sorted(values.items()))),
 ]
+Systems = Annotated[tuple[Literal["linux", "windows"], ...], BeforeValidator(_systems)]
 Words = Annotated[tuple[Name, ...], BeforeValidator(_comma_separated)]

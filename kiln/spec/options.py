@@ -25,6 +25,7 @@ from kiln.spec.option_types import (
     NodeRef,
     Number,
     Profile,
+    Systems,
     Tolerance,
     Words,
     as_list,
@@ -160,6 +161,11 @@ class Options(BaseModel):
     format: Annotated[Literal["onnx", "tvm"], BeforeValidator(lowercase)] = Field(
         default="onnx",
         description='"tvm" adds a Relax VM module for TVM\'s own runtime. It implies require_full.',
+    )
+    os: Systems = Field(
+        default=("linux",),
+        description='The systems to build a library for. "windows" adds kernels.dll, for x86-64 targets. '
+        "kernels.so is always built.",
     )
     name: ArtifactName | None = Field(
         default=None,

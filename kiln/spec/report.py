@@ -402,6 +402,23 @@ class Level(Record):
     """Whether it ran in the checks. The summary says how much of the model those compared."""
 
 
+class System(Record):
+    """An operating system that the artifact has a library for."""
+
+    os: str
+    """As in the option of that name."""
+    verified: bool
+    """Whether its library gave the original's values."""
+    method: Literal["native", "wine"] | None = None
+    """Either "native" for the report's checks, or "wine" for the test vectors under Wine; null if none ran."""
+    detail: str
+    """How it was verified, or why not, for people."""
+    onnxruntime_version: str | None = None
+    """The release that ran it."""
+    max_error: float | None = None
+    """As in the summary, over what ran there."""
+
+
 class Report(Record):
     """What a compile did, how that was checked, and how fast the result is."""
 
@@ -416,6 +433,8 @@ class Report(Record):
     """
     levels: tuple[Level, ...] = ()
     """Every level that the artifact holds, the best last."""
+    systems: tuple[System, ...] = ()
+    """Every system that it has a library for. All timings are from Linux."""
     name: str | None = None
     """The option of that name, which starts the names of the artifact's files."""
     rtol: float | None = None

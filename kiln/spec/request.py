@@ -19,7 +19,8 @@ from kiln.spec.hints import ShapeHints, hints_to_json, parse_hints
 from kiln.spec.options import Options
 from kiln.spec.report import Record
 from kiln.spec.shape_log import hints_from_log, is_shape_log
-from kiln.target import DEFAULT_TARGET, Device, Target, canonical_target, joined_name, targets_in
+from kiln.target import CPU, DEFAULT_TARGET, Device, Target, canonical_target, joined_name, targets_in
+from kiln.target.record import WINDOWS
 
 JOB_OPTIONS = {"model_id", "timeout_seconds", "cache"}  # They steer or label a job, and change no build.
 
@@ -66,6 +67,7 @@ class CompileRequest(BaseModel):
     @model_validator(mode="after")
     def _check_target(self) -> Self:
         require_precision(self.targets, self.options.precision)
+        require_systems(self.targets, self.options.os)
         if self.options.format == "tvm" and len(self.targets) > 1:
             raise InvalidTargetError('A module of format "tvm" holds one level. Name one as the target.')
         if self.options.run_timeout_ms and not self.device.stops_at_deadline:
@@ -91,6 +93,16 @@ class CompileRequest(BaseModel):
         if isinstance(shape_hints, str) and is_shape_log(shape_hints):
             shape_hints = hints_from_log(shape_hints, [chosen.name, model_name])
         return cls(shape_hints=parse_hints(shape_hints), target=canonical_target(target), options=chosen)
+
+
+def require_systems(targets: Sequence[Target], systems: Sequence[str]) -> None:
+    """Raises if the target has no library for one of them. `cpu` passes, until it is resolved."""
+    first = targets[0]
+    if WINDOWS in systems and (first.device != CPU or (first.is_resolved and first.processor != "x86_64")):
+        raise InvalidTargetError(
+            f"A library for Windows needs an x86-64 target, and this is {joined_name(targets)}. Choose one, "
+            "such as x86-64-v3, or remove windows from the option os."
+        )
 
 
 def require_precision(targets: Sequence[Target], precision: str) -> None:

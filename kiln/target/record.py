@@ -11,6 +11,8 @@ from kiln.target.features import LEVELS, NEON, SSE4, WGMMA, Feature
 _CUDA_PREFIX = "cuda-sm_"
 _HOPPER = 90
 
+LINUX, WINDOWS = "linux", "windows"  # the systems, as the option `os` names them
+
 
 @dataclass(frozen=True)
 class Device:
@@ -45,7 +47,7 @@ class Target:
     device: Device = CPU
     features: tuple[Feature, ...] = ()
     architecture: int = 0  # of a GPU: 90 for sm_90
-    os: str = "linux"
+    os: str = LINUX
 
     def __str__(self) -> str:
         return self.name
@@ -96,6 +98,14 @@ class Target:
     @property
     def triple(self) -> str:
         return f"{self.processor}-{self.os}-gnu"
+
+    @property
+    def llvm_triple(self) -> str:
+        """LLVM takes the second part for a vendor, and writes ELF unless the third is Windows."""
+        return f"{self.processor}-pc-{self.os}-gnu" if self.os == WINDOWS else self.triple
+
+    def on(self, os: str) -> Self:
+        return replace(self, os=os)
 
     @property
     def converts_float16(self) -> bool:

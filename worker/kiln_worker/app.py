@@ -50,6 +50,7 @@ _PASSED_NAMES = {
     "HOME",
     "KILN_CACHE_DIR",
     "KILN_CUDA_DEVICE",
+    "KILN_WINDOWS_ONNXRUNTIME",
     "LANG",
     "LD_LIBRARY_PATH",
     "PATH",

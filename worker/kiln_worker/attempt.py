@@ -30,6 +30,7 @@ from kiln.store.database import is_away
 from kiln.store.files import JobFile, Role
 from kiln.store.leases import Lease, Leases, Standing
 from kiln.store.sweeper import delete_unnamed, repeating
+from kiln.target.record import WINDOWS
 from kiln_worker import kernel_cache
 from kiln_worker.health import Health
 from kiln_worker.transfers import StoppedError, fetch_upload, store_result, watched
@@ -156,6 +157,8 @@ class Attempts:
     ) -> Report:
         blobs, task = self.store.blobs, self._fetch_task(lease, request, workspace, check)
         before = watched(lambda _: kernel_cache.fetch_shared(blobs), check)
+        if WINDOWS in request.options.os and request.options.verify:
+            watched(lambda _: kernel_cache.fetch_windows_onnxruntime(), check)
         report = self.supervisor.compile(task, workspace, check)
         for role, path in ((Role.ARTIFACT, workspace.archive), (Role.REPORT, workspace.report)):
             results.append(store_result(blobs, role, path, check))

@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from kiln.compiler.support import cache
+from kiln.compiler.support import cache, windows_onnxruntime, wine
 from kiln.store.blobs import Blobs
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,15 @@ def share_new(blobs: Blobs, before: set[Path]) -> None:
     with _only_logging_failure():
         if new := {path for path in _entries() - before if cache.is_cached(path.name)}:
             _upload(blobs, new)
+
+
+def fetch_windows_onnxruntime() -> None:
+    """Into the cache, for the compile's own process, which is not told how to reach a package index."""
+    try:
+        if wine.is_installed():
+            windows_onnxruntime.locate()
+    except (wine.WineError, OSError) as error:
+        logger.warning("Libraries for Windows cannot be checked: %s", error)
 
 
 @contextmanager

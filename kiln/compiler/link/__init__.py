@@ -1,4 +1,4 @@
-"""Builds programs into one library of ONNX Runtime custom ops, which needs only glibc to run."""
+"""Builds programs into one library of ONNX Runtime custom ops, which needs only the system's C library."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from kiln.compiler.link.plan import Plan, guard_ports, make_plan
 from kiln.compiler.link.weights import Weights, lay_out_weights
 from kiln.compiler.support.cache import compiler_fingerprint
 from kiln.target import Target, best_last, levels_here
+from kiln.target.record import LINUX
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class BuildSettings:
     also_disabled: Mapping[int, Set[str]] = field(default_factory=dict)  # passes, by a program's position
     other_levels: tuple[Target, ...] = ()  # more targets in the library, which take no variants
     started: float = field(default_factory=time.time)  # kernels that were cached before this count as reused
+    os: str = LINUX  # It changes the object code alone, and no schedule or plan.
 
     @property
     def tuning(self) -> Tuning:
@@ -115,13 +117,15 @@ def build_library(
     }
     named = list(chain(*kernels_of.values()))
     names = {id(kernel): name for name, kernel in named}
-    built = {target: backend.objects(dict(each), target) for target, each in kernels_of.items()}
+    built = {
+        target: backend.objects(dict(each), target.on(settings.os)) for target, each in kernels_of.items()
+    }
     files = dict.fromkeys(path for each in built.values() for path in each.values())
     ports = guard_ports(guard) if guard else None
     source = plans_source(plans, ports, names)
     # A library and a model from different builds then fail to load, instead of running the wrong kernels.
     domain = "ai.kiln." + _digest(compiler_fingerprint(), source)
-    toolchain.link(source, domain, list(files), settings.target, path)
+    toolchain.link(source, domain, list(files), settings.target.on(settings.os), path)
     if settings.debug_dir:
         settings.debug_dir.mkdir(parents=True, exist_ok=True)
         (settings.debug_dir / "plans.c").write_text(source)

@@ -33,7 +33,10 @@ class Backend:
 
 
 def _cpu_objects(kernels: Mapping[str, Any], target: Target) -> dict[str, Path]:
-    writers = {f"{name}.o": partial(cpu_codegen.write_object, each, name) for name, each in kernels.items()}
+    writers = {
+        f"{name}-{target.os}.o": partial(cpu_codegen.write_object, each, name, os=target.os)
+        for name, each in kernels.items()
+    }
     return dict(zip(kernels, cached_files(writers).values(), strict=True))
 
 

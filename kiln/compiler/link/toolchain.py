@@ -12,20 +12,27 @@ from pathlib import Path
 
 import ziglang
 
+from kiln.artifact import LIBRARY_FILES
 from kiln.base.errors import CompileError
-from kiln.compiler.support.cache import cache_dir, cached_files
+from kiln.compiler.support.cache import cache_dir, cached_file, cached_files
 from kiln.target import Target
+from kiln.target.record import LINUX, WINDOWS
 
 HOST_SOURCES = Path(__file__).parent.with_name("runtime")
 OLDEST_GLIBC = "2.17"
 # The host is built for the baseline processor, so that it can say when the kernels are too new.
 _FLAGS = ("-mcpu=baseline", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden")
+_LINK_FLAGS = {
+    LINUX: ("-Wl,-z,defs", f"-Wl,--version-script={HOST_SOURCES / 'os' / 'linux.map'}", "-lm", "-ldl"),
+    WINDOWS: (str(HOST_SOURCES / "os" / "windows.def"),),
+}
 
 
 def zig_cc(
     target: Target, arguments: Sequence[str | Path], cwd: Path | None = None, cache: Path | None = None
 ) -> None:
-    zig, triple = Path(ziglang.__file__).with_name("zig"), f"{target.triple}.{OLDEST_GLIBC}"
+    zig = Path(ziglang.__file__).with_name("zig")
+    triple = f"{target.triple}.{OLDEST_GLIBC}" if target.os == LINUX else target.triple
     with tempfile.TemporaryDirectory() as local:
         caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache or _zig_cache()), "ZIG_LOCAL_CACHE_DIR": local}
         done = subprocess.run(
@@ -82,8 +89,18 @@ def link(plans_source: str, domain: str, kernels: Sequence[Path], target: Target
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         folder = Path(name).absolute()
         (folder / "plans.c").write_text(f'#define KILN_DOMAIN "{domain}"\n{plans_source}')
-        exports = f"-Wl,--version-script={HOST_SOURCES / 'os' / target.os}.map"
-        flags = ["-shared", "-s", "-Wl,-z,defs", exports]
-        _mending_cache(target, [*flags, "plans.c", *objects, "-lm", "-ldl", "-o", "kernels.so"], folder)
+        output = LIBRARY_FILES[target.os]
+        _mending_cache(
+            target, ["-shared", "-s", "plans.c", *objects, *_LINK_FLAGS[target.os], "-o", output], folder
+        )
         # A library that is loaded crashes its process when it is overwritten in place.
-        (folder / "kernels.so").replace(path)
+        (folder / output).replace(path)
+
+
+def windows_program(source: Path) -> Path:
+    """A console program for x86-64, from one of the host's sources."""
+
+    def build(path: Path) -> None:
+        _mending_cache(Target.named("x86-64-v2").on(WINDOWS), ["-s", "-municode", source, "-o", path])
+
+    return cached_file(f"{source.stem}.exe", build)

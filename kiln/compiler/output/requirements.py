@@ -20,13 +20,15 @@ _RELEASES = {
 }
 
 
-def host_requirements(targets: Sequence[Target], directory: Path) -> HostRequirements:
+def host_requirements(
+    targets: Sequence[Target], systems: tuple[str, ...], directory: Path
+) -> HostRequirements:
     model = onnx.load(directory / MODEL_FILE, format="protobuf", load_external_data=False)
     onnxruntime = oldest_onnxruntime(model)
     target = targets[0]
     if not target.device.needs_nvcc:
         levels = tuple(each.name for each in targets) if len(targets) > 1 else ()
-        return HostRequirements(target=target.name, levels=levels, onnxruntime=onnxruntime)
+        return HostRequirements(target=target.name, levels=levels, os=systems, onnxruntime=onnxruntime)
     toolkit = nvcc.toolkit()
     return HostRequirements(
         target=target.name,

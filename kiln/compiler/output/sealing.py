@@ -46,7 +46,7 @@ def seal(
 ) -> None:
     """`source` and `request` are the caller's own, and not what the compile made of them."""
     graph, name = builder.graph, builder.options.name or artifact.DEFAULT_NAME
-    requires = host_requirements(builder.targets, directory)
+    requires = host_requirements(builder.targets, builder.options.os, directory)
     if report.partitions and all(warning.code != CPU_PROVIDER_ONLY for warning in report.warnings):
         providers = dict.fromkeys((builder.target.device.provider, *requires.providers))
         requires = requires.model_copy(update={"providers": tuple(providers)})

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from kiln.artifact import DATA_FILE, LIBRARY_FILE, named
+from kiln.artifact import DATA_FILE, LIBRARY_FILES, named
 from kiln.base.disk import write_problem
 from kiln.base.errors import CompileError, DiskError, InvalidOptionsError, did_you_mean, quote
 from kiln.compiler.check import Edges
@@ -29,13 +29,13 @@ from kiln.compiler.frontend.partition import (
 from kiln.compiler.ir.program import Program
 from kiln.compiler.measure.stopwatch import Stopwatch
 from kiln.compiler.support import cache, nvcc
-from kiln.compiler.support.disposable import Failure, in_background
+from kiln.compiler.support.disposable import Failure, attempt, in_background
 from kiln.spec.options import Options
 from kiln.target import Target, best_last, can_run
 
 if TYPE_CHECKING:
     from kiln.compiler.fusion.tuning import Variant
-    from kiln.compiler.link import BuildSettings, KernelInfo
+    from kiln.compiler.link import BuildSettings, KernelInfo, Library
 
 # A build has hung once it takes this long, plus so much for each node and each byte of weights.
 BUILD_SECONDS = 180.0
@@ -43,6 +43,8 @@ SECONDS_PER_NODE = 1.0
 SECONDS_PER_BYTE = 1e-7
 
 TENSOR_CORES, WGMMA = "tensor_cores", "wgmma"  # the passes
+
+_Product = TypeVar("_Product")
 
 
 def weight_bytes(nodes: Iterable[Node]) -> int:
@@ -58,6 +60,7 @@ class Built:
     edges: tuple[Edges, ...]
     kernels: tuple[tuple["KernelInfo", ...], ...]
     size_bytes: int
+    domain: str
 
 
 @dataclass(frozen=True)
@@ -152,16 +155,11 @@ class ArtifactBuilder:
         seconds = BUILD_SECONDS + SECONDS_PER_NODE * len(nodes) + SECONDS_PER_BYTE * weight_bytes(nodes)
 
         def build() -> Built:
-            from kiln.compiler import link
-
             programs = self.programs(groups)
-            guard = guard_for(self.graph, whole, programs, self.options) if whole else None
             if whole and debug_dir:
                 debug_dir.mkdir()
                 write_listings(self.graph, whole, programs, debug_dir)
-            lost = dict(enumerate(map(self.lost_passes, groups)))
-            settings = replace(self.settings(debug_dir), also_disabled=lost)
-            library = link.build_library(programs, settings, directory / LIBRARY_FILE, guard)
+            library = self._library(groups, programs, whole, self.settings(debug_dir), directory)
             calls = [library.node(op, group.outputs) for op, group in zip(library.ops, groups, strict=True)]
             if whole:
                 calls, guard_node = with_timeout_and_shape_log(self.graph, calls, library.guard, self.options)
@@ -177,12 +175,43 @@ class ArtifactBuilder:
                 ),
                 tuple(op.kernels for op in library.ops),
                 sum(file.stat().st_size for file in directory.iterdir() if file.is_file()),
+                library.domain,
             )
 
         with in_background(build, max(min(seconds, self.deadline - time.monotonic()), 0.0)) as result:
             yield lambda: self._unless_disk_is_full(result())
 
-    def _unless_disk_is_full(self, built: Built | Failure) -> Built | Failure:
+    def add_library(self, plan: Partitioning, built: Built, os: str, directory: Path) -> None:
+        """Writes the library that serves the model of `built` on another system."""
+
+        def build() -> str:
+            settings = replace(self.settings(), os=os)
+            return self._library(plan.groups, self.programs(plan.groups), plan, settings, directory).domain
+
+        # Only the job's own limit applies, as zig's first link for a system builds its C library.
+        with self.stopwatch.sharing():
+            domain = self._unless_disk_is_full(attempt(build, self.options.timeout_seconds))
+        if domain != built.domain:  # It is a hash of the plans, with their kernels and weights' offsets.
+            why = domain.message if isinstance(domain, Failure) else "its plans differ from the checked ones"
+            raise CompileError(
+                f"{LIBRARY_FILES[os]} could not be built: {why}. Remove {os} from the option os."
+            )
+
+    def _library(
+        self,
+        groups: Sequence[Group],
+        programs: Sequence[Program],
+        whole: Partitioning | None,
+        settings: "BuildSettings",
+        directory: Path,
+    ) -> "Library":
+        from kiln.compiler import link
+
+        guard = guard_for(self.graph, whole, programs, self.options) if whole else None
+        settings = replace(settings, also_disabled=dict(enumerate(map(self.lost_passes, groups))))
+        return link.build_library(programs, settings, directory / LIBRARY_FILES[settings.os], guard)
+
+    def _unless_disk_is_full(self, built: _Product | Failure) -> _Product | Failure:
         """No node is to blame for that."""
         if isinstance(built, Failure):
             cache.require_space()

@@ -27,9 +27,10 @@ from kiln.compiler.backends.cpu.matmul.tiles import ContractionWriter, TaskShare
 from kiln.compiler.backends.tir.builder import Span, Tir, int64, nth_block
 from kiln.compiler.ir import dims
 from kiln.compiler.ir.dims import Axis, Dim
+from kiln.target.record import LINUX
 
 
-def prim_func(kernel: Kernel, name: str) -> Tir:
+def prim_func(kernel: Kernel, name: str, os: str = LINUX) -> Tir:
     """The function has a C signature: the host has checked every size, once for each shape."""
     code, split = CpuEmitter(kernel.machine), kernel.split
     arguments, task, scratch = (tirx.Var(label, "int64") for label in ("arguments", "task", "scratch"))
@@ -59,7 +60,7 @@ def prim_func(kernel: Kernel, name: str) -> Tir:
     dots = kernel.machine.instruction("bfloat16"), kernel.machine.instruction("int8")
     body = with_definitions(code.finish(), *dots, kernel.machine.lanes)
     function = tirx.PrimFunc([arguments, task, scratch], body, ir.PrimType("int32"))
-    return function.with_attr({"global_symbol": name, "target": _target(kernel), "calling_conv": 0})
+    return function.with_attr({"global_symbol": name, "target": _target(kernel, os), "calling_conv": 0})
 
 
 def _write_stages(
@@ -96,16 +97,17 @@ def _write_stages(
             code.emit(code.block(partial(write_loops, code, stage, spans)))
 
 
-def _target(kernel: Kernel) -> tvm.target.Target:
+def _target(kernel: Kernel, os: str) -> tvm.target.Target:
     machine = kernel.machine
     extensions = [f"+{name}" for name in machine.extensions]
-    settings = {"kind": "llvm", "mtriple": machine.target.triple, "mcpu": machine.cpu, "mattr": extensions}
+    triple = machine.target.on(os).llvm_triple
+    settings = {"kind": "llvm", "mtriple": triple, "mcpu": machine.cpu, "mattr": extensions}
     if isinstance(kernel, ForestKernel):  # LLVM would join its scalar walks into gathers, at half the speed.
         settings["cl-opt"] = ["-slp-threshold:int=1000000"]
     return tvm.target.Target(settings)
 
 
-def write_object(kernel: Kernel, name: str, path: Path) -> None:
+def write_object(kernel: Kernel, name: str, path: Path, os: str = LINUX) -> None:
     # The function is already flat, unrolled and vectorised, so TVM's passes have nothing to do.
-    module = tvm.IRModule({name: prim_func(kernel, name)})
-    tvm.get_global_func("target.build.llvm")(module, _target(kernel)).write_to_file(str(path), "o")
+    module = tvm.IRModule({name: prim_func(kernel, name, os)})
+    tvm.get_global_func("target.build.llvm")(module, _target(kernel, os)).write_to_file(str(path), "o")

@@ -13,7 +13,6 @@
 #include "core/plan.h"
 #include "os.h"
 
-enum { LARGEST_FILE = 1 << 20 };
 _Static_assert(sizeof(pthread_mutex_t) <= sizeof(Lock), "a Lock holds a mutex");
 
 void os_lock(Lock *lock) { pthread_mutex_lock((pthread_mutex_t *)lock); }
@@ -65,7 +64,7 @@ char *os_absolute_path(const char *path) {
 }
 
 static const char *rewrite(int file, char *old, Editor *edit, void *data) {
-  ssize_t length = pread(file, old, LARGEST_FILE, 0);
+  ssize_t length = pread(file, old, LARGEST_EDITED_FILE, 0);
   if (length < 0) return strerror(errno);
   old[length] = 0;
   char *edited = NULL;
@@ -74,7 +73,7 @@ static const char *rewrite(int file, char *old, Editor *edit, void *data) {
   if (!text) return strerror(errno);
   const char *problem = edit(data, old, text);
   if (fclose(text)) problem = strerror(errno);
-  if (!problem && size >= LARGEST_FILE) problem = "it is full";
+  if (!problem && size >= LARGEST_EDITED_FILE) problem = "it is full";
   if (!problem && (pwrite(file, edited, size, 0) != size || ftruncate(file, size))) problem = "it cannot be written";
   free(edited);
   return problem;
@@ -86,7 +85,7 @@ bool os_edit_file(const char *path, int attempts, Editor *edit, void *data, cons
   while (flock(file, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
     if (--attempts) usleep(1000);
     else return close(file), false;
-  char *old = malloc(LARGEST_FILE + 1);
+  char *old = malloc(LARGEST_EDITED_FILE + 1);
   *problem = old ? rewrite(file, old, edit, data) : NULL;
   free(old);
   close(file);

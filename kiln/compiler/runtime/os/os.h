@@ -24,6 +24,7 @@ void *os_symbol(void *library, const char *name);
 
 FILE *os_open_to_append(const char *path);
 char *os_absolute_path(const char *path); /* which the caller frees */
+enum { LARGEST_EDITED_FILE = 1 << 20 };
 /* Writes a file's new text from its old, and returns what went wrong, if anything. */
 typedef const char *Editor(void *data, char *old, FILE *edited);
 /* Under a lock between processes, for which it tries each millisecond. False if it never got that. */

@@ -7,6 +7,18 @@ import { card, copyButton, muted } from "../widgets.js";
 const snippet = (text) =>
   html("div", { class: "snippet" }, html("pre", { tabindex: "0" }, text), copyButton("Copy", text));
 
+const SYSTEMS = { linux: ["Linux", "kernels.so"], windows: ["Windows", "kernels.dll"] };
+
+/** Which library each system takes, and how that was checked. */
+function systemList(systems, prefix) {
+  const item = ({ os, verified, detail }) => {
+    const [name, library] = SYSTEMS[os] ?? [os, ""];
+    const outcome = `, which is ${verified ? "" : "not "}verified. ${detail}`;
+    return html("li", {}, `${name} takes `, html("code", {}, prefix + library), outcome);
+  };
+  return html("ul", { "aria-label": "Systems" }, ...systems.map(item));
+}
+
 export function usageCard(job, report) {
   const header = currentKey() ? ' -H "Authorization: Bearer $KILN_API_KEY"' : "";
   const url = new URL(`jobs/${job.id}/artifact`, location);
@@ -22,6 +34,7 @@ export function usageCard(job, report) {
 options = onnxruntime.SessionOptions()
 options.register_custom_ops_library(${path(`${prefix}kernels.so`)})
 model = onnxruntime.InferenceSession(${path(`${prefix || "model."}onnx`)}, options)`),
+    report.systems?.length > 1 && systemList(report.systems, prefix),
     muted(
       levels && `It is built for ${levels}. `,
       "The zip's SHA-256 is ",
