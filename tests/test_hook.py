@@ -1,7 +1,9 @@
 """`kiln.autoload()` loads a library only for a model that has its ops, and always the current one."""
 
+import os
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -71,3 +73,20 @@ def test_a_damaged_model_gets_onnxruntimes_own_error(artifacts, tmp_path, conten
     (folder / "model.onnx").write_bytes(content)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         run(folder / "model.onnx")
+
+
+def test_a_temporary_folder_may_forbid_execution(artifacts, tmp_path):
+    """A mount of its own needs a namespace of its own."""
+    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o noexec none "$TMPDIR" && "$@"', "-"]
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    if not shutil.which("unshare") or subprocess.call([*mount, "true"], env=environment):
+        pytest.skip("this host allows no private mount")
+    program = (
+        "import kiln_autoload, numpy, onnxruntime, os, tempfile\n"
+        "session = onnxruntime.InferenceSession('model.onnx')\n"
+        "print(session.run(None, {'x': numpy.float32([[-1, 2]])})[0].tolist())\n"
+        "assert os.path.abspath('kernels.so') in open('/proc/self/maps').read()\n"
+        "assert not [name for name in os.listdir(tempfile.gettempdir()) if name.startswith('kiln')]"
+    )
+    command = [*mount, sys.executable, "-B", "-c", program]
+    assert subprocess.check_output(command, cwd=artifacts[0], env=environment) == b"[[1.0, -2.0]]\n"

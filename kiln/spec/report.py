@@ -410,7 +410,7 @@ class System(Record):
     verified: bool
     """Whether its library gave the original's values."""
     method: Literal["native", "wine"] | None = None
-    """Either "native" for the report's checks, or "wine" for the test vectors under Wine; null if none ran."""
+    """Either "native" for the report's checks, or "wine" for the test vectors there; null if none ran."""
     detail: str
     """How it was verified, or why not, for people."""
     onnxruntime_version: str | None = None

@@ -98,7 +98,7 @@ def _check_windows(runner: WindowsRunner, result: Result, directory: Path) -> Sy
             )
         if fault:
             doubt = (
-                f"Under Wine, {fault}. As ONNX Runtime fails these vectors on Linux too, that shows no fault."
+                f"Under Wine, {fault}. That shows no fault, as ONNX Runtime fails so on Linux too."
             )
             break
     else:

@@ -12,9 +12,8 @@ from pathlib import Path
 
 _STARTING_SECONDS = 300.0
 _LONGEST_MESSAGE = 600
-# Wine would offer to download the first two. The others make menu entries, windows and a debugger.
-_NEVER_LOADED = "mscoree,mshtml,winemenubuilder.exe,winex11.drv,winewayland.drv,winedbg.exe"
-_SOCKETS = "ws2_32"
+_DOWNLOADING = "mscoree,mshtml,winhttp,wininet"  # Wine offers to fetch what the first two need.
+_SHOWING = "winemenubuilder.exe,winex11.drv,winewayland.drv,winedbg.exe"
 
 
 class WineError(Exception):
@@ -53,10 +52,12 @@ class Wine:
         seconds: float,
         variables: Mapping[str, str] = {},
         *,
-        disabled: str = f"{_NEVER_LOADED},{_SOCKETS}",
+        overrides: str = "",
     ) -> Ending:
+        """`overrides` say where further DLLs come from, as in WINEDLLOVERRIDES."""
         words = [windows_path(word) if isinstance(word, Path) else word for word in command]
-        return self._call(["wine", *words], seconds, {"WINEDLLOVERRIDES": f"{disabled}=d", **variables})
+        overrides = f"{_DOWNLOADING},{_SHOWING}=d;{overrides}"
+        return self._call(["wine", *words], seconds, {"WINEDLLOVERRIDES": overrides, **variables})
 
     def stop(self) -> None:
         """Ends every process of this prefix, and no other."""
@@ -71,6 +72,7 @@ class Wine:
             "WINEPREFIX": str(self.folder / "prefix"),
             "WINEDEBUG": "-all",
             "LC_ALL": "C.UTF-8",
+            "RES_OPTIONS": "attempts:0",  # Wine looks up the host's name, and may ask no server.
             "ORT_DISABLE_TELEMETRY": "1",
         }
         # A file, as Wine's own services would hold a pipe open.
@@ -95,14 +97,13 @@ class Wine:
 
 @contextmanager
 def started(scratch: Path) -> Iterator[Wine]:
-    """The prefix takes 0.7 GB in `scratch`. If this process is killed, Wine's own end with its last program."""
+    """The prefix takes 0.7 GB in `scratch`. After a kill, Wine's processes end with its last program."""
     if not is_installed():
         raise WineError("this host has no Wine for x86-64")
     with tempfile.TemporaryDirectory(dir=scratch.absolute(), prefix="wine-") as folder:
         wine = Wine(Path(folder))
         try:
-            # The program that fills a prefix links to the sockets' library.
-            if problem := wine.run(["wineboot", "--init"], _STARTING_SECONDS, disabled=_NEVER_LOADED).problem:
+            if problem := wine.run(["wineboot", "--init"], _STARTING_SECONDS).problem:
                 raise WineError(f"Wine does not start ({problem})")
             yield wine
         finally:

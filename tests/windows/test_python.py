@@ -1,0 +1,88 @@
+"""The hook and `kiln.load` in CPython for Windows, which comes from conda-forge."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import uv
+
+import kiln
+from kiln.base.versions import package_version
+from kiln.compiler.support.wine import windows_path
+from tests.support import compile_artifact, model
+
+pytestmark = [pytest.mark.slow, pytest.mark.windows]
+
+PYTHON = "3.11"
+PROGRAM = """
+import shutil, sys
+import numpy as np, onnxruntime
+
+how, folder, recompiled = sys.argv[1:]
+if how == "hook":
+    sys.path.insert(0, folder)
+    import kiln_autoload
+    load = lambda: onnxruntime.InferenceSession(folder + "/model.onnx")
+else:
+    import kiln
+    load = lambda: kiln.load(folder)
+
+earlier = load()
+shutil.copytree(recompiled, folder, dirs_exist_ok=True)
+for session in (earlier, load()):
+    print(session.run(None, {"x": np.float32([-1, 2])})[0].tolist())
+"""
+
+
+@pytest.fixture(scope="module")
+def python(needs_wine, tmp_path_factory):
+    if not shutil.which("micromamba"):
+        pytest.skip("micromamba is not installed")
+    root = tmp_path_factory.mktemp("python")
+    create = ["micromamba", "create", "-qy", "-r", root, "-p", root / "env", "--platform", "win-64"]
+    conda = {**os.environ, "CONDA_OVERRIDE_WIN": "10"}
+    subprocess.run([*create, "-c", "conda-forge", f"python={PYTHON}"], env=conda, check=True)
+    install = [uv.find_uv_bin(), "pip", "install", "-q", "--target", root / "env/Lib/site-packages"]
+    platform = ["--python-platform", "windows", "--python-version", PYTHON]
+    packages = [f"onnxruntime=={package_version('onnxruntime')}", "filelock", "pydantic"]
+    subprocess.run([*install, *platform, *packages], check=True)
+    return root / "env/python.exe"
+
+
+@pytest.fixture(scope="module")
+def artifacts(needs_wine, tmp_path_factory):
+    def compiled(op, systems):
+        graph = model(f"g (float[2] x) => (float[2] y) {{ y = {op}(x) }}")
+        return compile_artifact(graph, tmp_path_factory.mktemp(op), os=systems, verify=False).dir
+
+    return compiled("Neg", "windows"), compiled("Abs", "windows"), compiled("Relu", "linux")
+
+
+@pytest.fixture
+def run(windows, python, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    variables = {"PYTHONPATH": windows_path(Path(kiln.__file__).parents[1]), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def run(how, first, second):
+        folder = shutil.copytree(first, tmp_path / "modèle 模型", dirs_exist_ok=True)
+        command = [python, tmp_path / "program.py", how, folder, second]
+        # numpy needs more of the C library than Wine 8 has, and this Python brings Microsoft's.
+        return windows.wine.run(command, 300, variables, overrides="ucrtbase=n")
+
+    return run
+
+
+@pytest.mark.parametrize("how", ["hook", "load"])
+def test_a_recompiled_artifact_loads_anew_and_copies_do_not_pile_up(windows, run, artifacts, how):
+    for _ in range(3):
+        ending = run(how, *artifacts[:2])
+        assert ending.output.splitlines()[-2:] == ["[1.0, -2.0]", "[1.0, 2.0]"], ending.output
+        assert ending.status == 0
+    assert len(list((windows.wine.folder / "prefix/drive_c").rglob("kiln-copy-*"))) == 2, "the last process's"
+
+
+@pytest.mark.parametrize("how", ["hook", "load"])
+def test_an_artifact_for_linux_alone_says_so(run, artifacts, how):
+    assert "has no library for this system (windows)" in run(how, artifacts[2], artifacts[2]).problem
