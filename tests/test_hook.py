@@ -77,7 +77,15 @@ def test_a_damaged_model_gets_onnxruntimes_own_error(artifacts, tmp_path, conten
 
 def test_a_temporary_folder_may_forbid_execution(artifacts, tmp_path):
     """A mount of its own needs a namespace of its own."""
-    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o noexec none "$TMPDIR" && "$@"', "-"]
+    mount = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o noexec none "$TMPDIR" && "$@"',
+        "-",
+    ]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     if not shutil.which("unshare") or subprocess.call([*mount, "true"], env=environment):
         pytest.skip("this host allows no private mount")

@@ -67,7 +67,9 @@ def test_the_dll_is_of_the_final_state(tmp_path, options):
 def test_strings_pass_through_a_model_of_which_nothing_is_compiled(tmp_path):
     text = """g (string[n] words) => (string[n] same, int64[n] ids) { same = Identity(words)
         ids = ai.onnx.ml.LabelEncoder <keys_strings = ["a", "é"], values_int64s = [1, 2]> (words) }"""
-    built = compile_artifact(model(text), tmp_path, os="windows")
+    graph = model(text)
+    graph.opset_import[-1].version = 2
+    built = compile_artifact(graph, tmp_path, os="windows", blocklist_ops="LabelEncoder")
     assert not built.report.partitions
     assert_verified_under_wine(built)
 

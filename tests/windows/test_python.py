@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -63,13 +64,16 @@ def artifacts(needs_wine, tmp_path_factory):
 @pytest.fixture
 def run(windows, python, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
+    said = tmp_path / "said.txt"
     variables = {"PYTHONPATH": windows_path(Path(kiln.__file__).parents[1]), "PYTHONDONTWRITEBYTECODE": "1"}
 
     def run(how, first, second):
         folder = shutil.copytree(first, tmp_path / "modèle 模型", dirs_exist_ok=True)
-        command = [python, tmp_path / "program.py", how, folder, second]
+        # Python does not start on a file that Linux has opened for it.
+        command = ["cmd", "/c", python, tmp_path / "program.py", how, folder, second, ">", said, "2>&1"]
         # numpy needs more of the C library than Wine 8 has, and this Python brings Microsoft's.
-        return windows.wine.run(command, 300, variables, overrides="ucrtbase=n")
+        ending = windows.wine.run(command, 300, variables, overrides="ucrtbase=n")
+        return replace(ending, output=said.read_text(errors="replace"))
 
     return run
 

@@ -82,6 +82,7 @@ def _check_windows(runner: WindowsRunner, result: Result, directory: Path) -> Sy
     vectors = read_vectors(Artifact(directory), files_in(directory), Report())
     calls, levels = [Call(each.feeds, list(each.outputs)) for each in vectors], result.checker.levels
     threads, verdicts, version = max(result.builder.threads, _FEWEST_THREADS), [], None
+    doubt: str | None
     for level in levels:
         settings = {"KILN_CPU_LEVEL": level, "KILN_THREADS": str(threads), "KILN_RUN_TIMEOUT_MS": "0"}
         try:
@@ -97,9 +98,7 @@ def _check_windows(runner: WindowsRunner, result: Result, directory: Path) -> Sy
                 "blocklist the nodes at fault."
             )
         if fault:
-            doubt = (
-                f"Under Wine, {fault}. That shows no fault, as ONNX Runtime fails so on Linux too."
-            )
+            doubt = f"Under Wine, {fault}. That shows no fault, as ONNX Runtime fails so on Linux too."
             break
     else:
         doubt = _doubt(verdicts)
@@ -128,11 +127,12 @@ def _loadable(directory: Path, name: str | None) -> Iterator[None]:
 
 
 def _judged(vectors: Sequence[Vector], found: Sequence[Mapping[str, np.ndarray]]) -> _Verdicts:
-    return [
-        (f"{quote(name)} in {vector.folder.name}", *vector.allowances[name].judge(outputs[name], expected))
-        for vector, outputs in zip(vectors, found, strict=True)
-        for name, expected in vector.outputs.items()
-    ]
+    verdicts: _Verdicts = []
+    for vector, outputs in zip(vectors, found, strict=True):
+        for name, expected in vector.outputs.items():
+            verdict, difference = vector.allowances[name].judge(outputs[name], expected)
+            verdicts.append((f"{quote(name)} in {vector.folder.name}", verdict, difference))
+    return verdicts
 
 
 def _first(verdicts: _Verdicts, wanted: str) -> str | None:

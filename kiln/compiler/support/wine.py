@@ -12,7 +12,8 @@ from pathlib import Path
 
 _STARTING_SECONDS = 300.0
 _LONGEST_MESSAGE = 600
-_DOWNLOADING = "mscoree,mshtml,winhttp,wininet"  # Wine offers to fetch what the first two need.
+# Wine offers to download what the first two need, and the last asks for printers.
+_CONNECTING = "mscoree,mshtml,winhttp,wininet,winspool.drv"
 _SHOWING = "winemenubuilder.exe,winex11.drv,winewayland.drv,winedbg.exe"
 
 
@@ -56,7 +57,7 @@ class Wine:
     ) -> Ending:
         """`overrides` say where further DLLs come from, as in WINEDLLOVERRIDES."""
         words = [windows_path(word) if isinstance(word, Path) else word for word in command]
-        overrides = f"{_DOWNLOADING},{_SHOWING}=d;{overrides}"
+        overrides = f"{_CONNECTING},{_SHOWING}=d;{overrides}"
         return self._call(["wine", *words], seconds, {"WINEDLLOVERRIDES": overrides, **variables})
 
     def stop(self) -> None:
