@@ -72,7 +72,7 @@ def run(windows, python, tmp_path):
         # Python does not start on a file that Linux has opened for it.
         command = ["cmd", "/c", python, tmp_path / "program.py", how, folder, second, ">", said, "2>&1"]
         # numpy needs more of the C library than Wine 8 has, and this Python brings Microsoft's.
-        ending = windows.wine.run(command, 300, variables, overrides="ucrtbase=n")
+        ending = windows.wine.run(command, 300, variables, overrides="ucrtbase=n,b")
         return replace(ending, output=said.read_text(errors="replace"))
 
     return run
