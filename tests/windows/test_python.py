@@ -11,12 +11,21 @@ import uv
 
 import kiln
 from kiln.base.versions import package_version
+from kiln.compiler.link import toolchain
 from kiln.compiler.support.wine import windows_path
+from kiln.target import Target
 from tests.support import compile_artifact, model
 
 pytestmark = [pytest.mark.slow, pytest.mark.windows]
 
 PYTHON = "3.11"
+# pydantic's core imports this from a system library that Wine 8 lacks.
+RANDOM_BYTES = """
+unsigned char SystemFunction036(void *bytes, unsigned long count);
+__declspec(dllexport) int ProcessPrng(void *bytes, unsigned long long count) {
+  return SystemFunction036(bytes, count);
+}
+"""
 PROGRAM = """
 import shutil, sys
 import numpy as np, onnxruntime
@@ -49,6 +58,9 @@ def python(needs_wine, tmp_path_factory):
     platform = ["--python-platform", "windows", "--python-version", PYTHON]
     packages = [f"onnxruntime=={package_version('onnxruntime')}", "filelock", "pydantic"]
     subprocess.run([*install, *platform, *packages], check=True)
+    (root / "random.c").write_text(RANDOM_BYTES)
+    library = ["-shared", root / "random.c", "-ladvapi32", "-o", root / "env/bcryptprimitives.dll"]
+    toolchain.zig_cc(Target.named("x86-64-v2").on("windows"), library)
     return root / "env/python.exe"
 
 
@@ -84,7 +96,7 @@ def test_a_recompiled_artifact_loads_anew_and_copies_do_not_pile_up(windows, run
         ending = run(how, *artifacts[:2])
         assert ending.output.splitlines()[-2:] == ["[1.0, -2.0]", "[1.0, 2.0]"], ending.output
         assert ending.status == 0
-    assert len(list((windows.wine.folder / "prefix/drive_c").rglob("kiln-copy-*"))) == 2, "the last process's"
+    assert len(list(windows.wine.folder.rglob("kiln-copy-*"))) == 2, "the last process's"
 
 
 @pytest.mark.parametrize("how", ["hook", "load"])
