@@ -75,6 +75,7 @@ def test_a_damaged_model_gets_onnxruntimes_own_error(artifacts, tmp_path, conten
         run(folder / "model.onnx")
 
 
+@pytest.mark.slow
 def test_a_temporary_folder_may_forbid_execution(artifacts, tmp_path):
     """A mount of its own needs a namespace of its own."""
     mount = [
@@ -90,7 +91,8 @@ def test_a_temporary_folder_may_forbid_execution(artifacts, tmp_path):
     if not shutil.which("unshare") or subprocess.call([*mount, "true"], env=environment):
         pytest.skip("this host allows no private mount")
     program = (
-        "import kiln_autoload, numpy, onnxruntime, os, tempfile\n"
+        "import numpy, onnxruntime, os, runpy, tempfile\n"
+        "runpy.run_path('kiln_autoload.py')\n"
         "session = onnxruntime.InferenceSession('model.onnx')\n"
         "print(session.run(None, {'x': numpy.float32([[-1, 2]])})[0].tolist())\n"
         "assert os.path.abspath('kernels.so') in open('/proc/self/maps').read()\n"
