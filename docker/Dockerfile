@@ -30,7 +30,11 @@ RUN apt-get update \
     && localedef --inputfile en_US --charmap UTF-8 en_US.UTF-8 \
     && rm -rf /var/lib/apt/lists/*
 
+# Wine checks artifacts for Windows.
 FROM compiler AS worker
+RUN if [ "$(uname -m)" = x86_64 ]; then apt-get update \
+    && apt-get install --yes --no-install-recommends wine wine64 \
+    && rm -rf /var/lib/apt/lists/*; fi
 RUN pip install --constraint /install/constraints.txt /install/*.whl
 USER 10001
 CMD ["kiln", "worker"]

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from kiln.compiler.support.startup import quick_imports  # The package turns off ORT's telemetry.
-from tests.support.devices import describe_device, rerun_behind_the_stand_in
+from tests.support.devices import rerun_behind_the_stand_in
 from tests.support.emulated_gpu import AnotherDriver
 
 pytest_plugins = ["tests.support.fixtures", "tests.support.telling_reports"]
@@ -22,14 +22,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda_device" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "windows: compiles many models for Wine; run by `make test-windows`")
-
-
-def pytest_report_header():
-    return describe_device()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -138,4 +139,14 @@ def test_a_program_without_onnxruntime_is_untouched(artifacts):
     symbols = subprocess.check_output(
         ["nm", "-D", "--defined-only", "--format=just-symbols", hook], text=True
     )
-    assert sorted(symbols.split()) == ["OrtGetApiBase", "kiln_autoload_folder"]
+    assert sorted(symbols.split()) == ["OrtGetApiBase", "PyInit_kiln_autoload", "kiln_autoload_folder"]
+
+
+def test_importing_its_name_in_the_artifacts_folder_gives_the_python_hook(artifacts):
+    script = """if True:
+        import kiln_autoload, numpy, onnxruntime
+        kiln_autoload.autoload()
+        print(*onnxruntime.InferenceSession("model.onnx").run(None, {"x": numpy.float32([[-1, 2]])})[0][0])
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=artifacts["neg"].dir, text=True)
+    assert_results(printed, artifacts["neg"].original)

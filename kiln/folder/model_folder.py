@@ -13,6 +13,9 @@ from kiln.folder import genai
 from kiln.folder.index import FORMAT_VERSION, INDEX_FILE, Index, artifact_at, read_index
 from kiln.spec.origin import copy_mode, narrow, withheld_by
 from kiln.spec.submission import Progress, Submission, no_progress
+from kiln.target.record import LINUX, WINDOWS
+
+_SYSTEM = WINDOWS if os.name == "nt" else LINUX
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,13 @@ class ModelFolder:
 
 
 def _libraries(directory: Path, models: Iterable[str]) -> dict[str, str]:
-    return {model: (artifact_at(directory, model) / artifact.LIBRARY_FILE).name for model in models}
+    """Each model's for this system, if it has one."""
+
+    def library(where: artifact.Artifact) -> Path:
+        own = where / artifact.LIBRARY_FILES[_SYSTEM]
+        return own if own.is_file() else where / artifact.LIBRARY_FILE
+
+    return {model: library(artifact_at(directory, model)).name for model in models}
 
 
 def _under(folder: str, files: Iterable[str]) -> set[str]:

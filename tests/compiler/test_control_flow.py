@@ -19,6 +19,8 @@ from kiln.spec.request import CompileRequest
 from tests.support import assert_equal_values, compile_artifact, model
 from tests.support.graphs import normal
 
+pytestmark = pytest.mark.slow
+
 # Each rate takes its own length, and both branches use the same names.
 RATES = """g (float[n, length] x, int64 rate) => (float[n, 8] y) <int64 high = {16000}> {
     is_high = Equal (rate, high)

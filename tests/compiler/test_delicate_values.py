@@ -11,6 +11,8 @@ from tests.support import build, compile_artifact, model
 from tests.support.graphs import normal
 from tests.support.targets import resolved
 
+pytestmark = pytest.mark.slow
+
 on_x86 = pytest.mark.skipif(
     not resolved("cpu").name.startswith("x86"), reason="ORT has other float16 kernels on Arm"
 )

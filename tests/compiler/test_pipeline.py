@@ -55,7 +55,7 @@ def test_the_artifact_is_sealed_with_its_report_and_test_vectors(tmp_path):
     artifact = assert_pipeline_compiles(model(CHAIN), tmp_path, hints="n=1..40")
     manifest = artifacts.verify_checksums(artifact.dir)
     top_level = {"kernels.so", "manifest.json", "model.onnx", "report.json", "test_vectors", "usual_inputs"}
-    top_level |= {"config.pbtxt", "kiln_autoload.py"}
+    top_level |= {"config.pbtxt", "kiln_autoload.py", "kiln_autoload.so"}
     assert {path.name for path in artifact.dir.iterdir()} == top_level
     assert (manifest.shape_ranges["n"].min, manifest.shape_ranges["n"].max) == (1, 40)
     assert Report.model_validate_json((artifact.dir / "report.json").read_text()) == artifact.report

@@ -133,3 +133,16 @@ def test_genais_config_names_a_compiled_model(tmp_path, others, variant, models,
     decoder = json.loads((tmp_path / "out/genai_config.json").read_text())["model"]["decoder"]
     assert Path(decoder["filename"]) == Path(f"{opened}.onnx")
     assert decoder["session_options"] == {"custom_ops_library": f"{opened}.kernels.so"}
+
+
+@pytest.mark.parametrize(("system", "library"), [("windows", "kernels.dll"), ("linux", "kernels.so")])
+def test_genais_config_names_this_systems_library(tmp_path, monkeypatch, system, library):
+    monkeypatch.setattr("kiln.folder.model_folder._SYSTEM", system)
+    files = {"model.onnx": "1", "genai_config.json": '{"model": {"decoder": {"filename": "model.onnx"}}}'}
+
+    def place(member, folder):
+        seal(write(folder, {"kernels.dll": "code"}), "compiled")
+
+    assemble(write(tmp_path / "source", files), tmp_path / "out", place)
+    decoder = json.loads((tmp_path / "out/genai_config.json").read_text())["model"]["decoder"]
+    assert decoder["session_options"] == {"custom_ops_library": library}

@@ -21,6 +21,8 @@ from kiln.store import Store
 from tests.support.service import KILN, eventually, serving
 from tests.support.stand_in import MODEL, accepted, stored_blobs, succeed
 
+pytestmark = pytest.mark.slow
+
 KEY = {"Authorization": "Bearer s3cret"}
 UPLOAD = httpx2.Request("POST", "/", files=[MODEL, ("data", ("w.bin", bytes(5000)))])
 BODY = UPLOAD.read()

@@ -22,6 +22,8 @@ from tests.support import assert_equal_values, build, compile_artifact, model
 from tests.support.graphs import integers, normal
 from tests.support.targets import resolved
 
+pytestmark = pytest.mark.kernels
+
 WIDTH, LENGTH = 32, 21
 FLOATS = "f = Cast<to=1>(mask)  wide = Unsqueeze(f, a12)"
 # Each hides the keys of `s` in `m`.
@@ -155,7 +157,6 @@ def test_both_forms_share_their_weights(tmp_path):
     assert sizes[0] == sizes[1]
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
 def test_lower_precisions_skip_it_too(tmp_path, precision):
     artifact = compile_artifact(encoder(head=HEADS["mean"]), tmp_path, hints="b=6,n=21", precision=precision)
@@ -165,7 +166,6 @@ def test_lower_precisions_skip_it_too(tmp_path, precision):
     assert not any(times[0][: len(artifact.report.partitions[0].calls)]) and any(times[0])
 
 
-@pytest.mark.kernels
 def test_on_a_gpu(tmp_path, cuda_device, monkeypatch):
     monkeypatch.setattr(phases, "FEWEST_TOKENS_ON_A_GPU", 1)
 

@@ -15,6 +15,8 @@ from tests.support import assert_compiles, assert_equal_values, compile_artifact
 from tests.support.graphs import normal
 from tests.support.targets import runnable_names
 
+pytestmark = pytest.mark.kernels
+
 
 def perceptron(activation, seed):
     return model(

@@ -12,6 +12,8 @@ from kiln.spec.request import CompileRequest
 from tests.support import compile_artifact, fixed_timer, model
 from tests.support.precision_models import codes, error_of, layers, names, normal, save_samples, size_of
 
+pytestmark = pytest.mark.slow
+
 
 def encoder(opset=20):
     network = model(

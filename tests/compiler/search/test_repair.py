@@ -16,6 +16,8 @@ from kiln.compiler.frontend.ort.sessions import open_session
 from kiln.compiler.frontend.partition import model_file, verdicts
 from tests.support import compile_artifact, model
 
+pytestmark = pytest.mark.slow
+
 CHAIN = """g (float[n, 5] x) => (float[n, 5] y) {
     a = Neg (x)  b = Exp (a)  [faulty] c = Tanh (b)  [next] d = Add (c, x)  y = Abs (d) }"""
 X = np.linspace(-3, 3, 20, dtype=np.float32).reshape(4, 5)

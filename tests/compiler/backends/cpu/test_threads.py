@@ -12,6 +12,8 @@ from tests.support import assert_compiles, compile_artifact, model
 from tests.support.decoders import grouped_attention, step
 from tests.support.graphs import normal
 
+pytestmark = pytest.mark.kernels
+
 COUNTS = (1, 2, 3, 7, 32, 65, 128)
 HINTS = "rows=1..600..700"
 

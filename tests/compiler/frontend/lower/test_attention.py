@@ -4,6 +4,8 @@ import pytest
 from tests.support import assert_compiles
 from tests.support.graphs import cases, integers, normal
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("opset", [24, 25])
 def test_attention_with_masks_shared_heads_and_a_cache(tmp_path, opset):

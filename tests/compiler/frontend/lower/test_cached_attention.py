@@ -8,6 +8,8 @@ from tests.support import assert_equal_values, build, model
 from tests.support.decoders import grouped_attention, run_in_place, step
 from tests.support.graphs import normal
 
+pytestmark = pytest.mark.kernels
+
 # New tokens, each sequence's length, and the past's.
 PROMPTS = [(1, [1], 0), (5, [5, 2], 0), (130, [130], 200)]
 STEPS = [(1, [8], 7), (1, [150, 33], 160), (3, [110], 107), (20, [140], 300)]

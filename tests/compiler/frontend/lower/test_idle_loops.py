@@ -8,6 +8,8 @@ from tests.compiler.output.test_tvm_format import run_in_tvm
 from tests.support import assert_compiles, build, compile_artifact, model
 from tests.support.graphs import normal
 
+pytestmark = pytest.mark.kernels
+
 HOISTED = """g (float[n] x, int64 k, int64[m] table, int64[p] other) => (int64[m] y)
         <bool go = {{1}}, int64 hundred = {{100}}> {{
     trips = Size (x)

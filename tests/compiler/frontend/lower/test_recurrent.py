@@ -10,6 +10,8 @@ from tests.support import assert_compiles, assert_equal_values, assert_pipeline_
 from tests.support.graphs import cases, normal
 from tests.support.networks import recurrent
 
+pytestmark = pytest.mark.kernels
+
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 BOTH = 'direction = "bidirectional"'
 

@@ -8,6 +8,8 @@ from tests.support import assert_compiles, assert_equal_values, build, compile_a
 from tests.support.decoders import hybrid_decoder, run_in_place
 from tests.support.graphs import cases, normal
 
+pytestmark = pytest.mark.kernels
+
 DEPTH, WIDTH, HEADS = 8, 20, 4
 
 
@@ -121,7 +123,6 @@ def test_on_a_gpu(tmp_path, cuda_device):
     cuda_device(test)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["", "local_window_size = 5, sliding_window_cache = 1", None])
 def test_a_decoder_with_states_is_checked_and_raced_in_both_phases(tmp_path, attention):
     report = compile_artifact(hybrid_decoder(attention), tmp_path).report

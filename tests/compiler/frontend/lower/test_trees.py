@@ -23,6 +23,8 @@ from tests.support.trees import (
     random_tree,
 )
 
+pytestmark = pytest.mark.kernels
+
 REGRESSOR, CLASSIFIER = "TreeEnsembleRegressor", "TreeEnsembleClassifier"
 FEATURES = 5
 FLOAT64 = pytest.param("float64", marks=pytest.mark.kernels)
@@ -76,7 +78,6 @@ def test_every_mode_gives_the_bits_of_onnxruntime(tmp_path, dtype):
     assert_same_bits(assert_compiles(proto, tmp_path, *feeds), feeds)
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"])
 def test_every_vector_width(tmp_path, target, dtype):
@@ -93,7 +94,6 @@ def test_every_vector_width(tmp_path, target, dtype):
             assert_equal_values(np.frombuffer(data, array.dtype, array.size).reshape(array.shape), array)
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_on_a_gpu(tmp_path, cuda_device, dtype):
     proto, feeds = every_path(dtype)
@@ -103,7 +103,6 @@ def test_on_a_gpu(tmp_path, cuda_device, dtype):
     cuda_device(lambda _: assert_compiles(classifier, tmp_path, *feeds, target="cuda"))
 
 
-@pytest.mark.kernels
 def test_a_forest_that_overflows_the_cache_takes_several_panels_in_a_task(tmp_path):
     trees = forest(always(0), [3000] * 12, modes=MODES[:4])
     built = build(regressor(*trees), tmp_path)

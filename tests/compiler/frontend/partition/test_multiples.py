@@ -31,7 +31,7 @@ def test_a_profile_must_be_a_multiple(tmp_path):
         compile_artifact(model(CHAIN), tmp_path, hints=HINTS, profiles=[{"n": 40}])
 
 
-@pytest.mark.parametrize("blocked", [[], ["Relu", "Tanh"]], ids=["a partition", "the guard"])
+@pytest.mark.parametrize("blocked", [[], ["Relu"]], ids=["a partition", "the guard"])
 def test_only_multiples_are_checked_and_accepted(tmp_path, blocked):
     artifact = compile_artifact(model(CHAIN), tmp_path, hints=HINTS, blocklist_ops=blocked)
     assert {check.dimensions["n"] for check in artifact.report.checks} == {32, 64, 128, 192}
