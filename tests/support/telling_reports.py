@@ -65,7 +65,7 @@ def near_zero(tmp_path_factory):
 
 def with_candidates(report):
     """An int8 report as if "auto" had chosen it."""
-    summary, usual = report.summary.model_copy(update={"rank_correlation": 0.9987}), report.timings[0]
+    summary, usual = report.summary, report.timings[0]
     even = usual.model_copy(
         update={"speedup": 1.01, "speedup_interval": (0.96, 1.05), "verdict": "within_noise"}
     )
@@ -77,4 +77,4 @@ def with_candidates(report):
         Candidate(precision="int8", chosen=True, timing=usual, size_bytes=1_100_000, **accuracy),
         Candidate(precision="int4", code="accuracy", reason="It <b>ranks</b> badly.", rank_correlation=0.91),
     )
-    return report.model_copy(update={"summary": summary, "candidates": candidates})
+    return report.model_copy(update={"candidates": candidates})

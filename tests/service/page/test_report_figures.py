@@ -28,11 +28,12 @@ def test_a_quantised_models_checks_and_candidates(visit, idle, quantised):
     shown = checks.locator("table").first.locator("td.number").all_inner_texts()
     assert max(float(text.split()[-1]) for text in shown) == pytest.approx(report.summary.max_error, rel=0.05)
     expect(page.get_by_label("Selected box")).to_contain_text("Error against the quantised model")
-    expect(page.get_by_label("Precision", exact=True).last).to_contain_text("Rank correlation0.9987")
+    ranks = f"Rank correlation{report.summary.rank_correlation:.4f}"
+    expect(page.get_by_label("Precision", exact=True).last).to_contain_text(ranks)
     expect(page.get_by_label("Candidates").get_by_role("listitem")).to_have_text(
         [
             re.compile(r"^fp32.*1\.01. 0\.96. to 1\.05., within noise.*4\.2 MB.*int8 is faster"),
-            re.compile(r"^int8. Chosen.*1\.1 MB.*Lowest cosine.*Rank correlation0\.9987"),
+            re.compile(rf"^int8. Chosen.*1\.1 MB.*Lowest cosine.*{ranks}"),
             re.compile(r"^int4accuracy.*0\.9100It <b>ranks</b> badly"),
         ]
     )

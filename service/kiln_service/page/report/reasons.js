@@ -55,10 +55,9 @@ export function fallbackCard({ fallback_nodes }) {
   return card("Left on ONNX Runtime", groups(fallback_nodes), note(key));
 }
 
-export function precisionCard({ precision, summary }) {
+export function precisionCard({ precision }) {
   if (!precision) return null;
   const { name, calibration, low_precision_io, nodes, fp32_nodes, max_error, rtol, atol } = precision;
-  const rank_correlation = precision.rank_correlation ?? summary.rank_correlation;
   return card(
     "Precision",
     facts([
@@ -66,7 +65,7 @@ export function precisionCard({ precision, summary }) {
       ["Calibration", calibration],
       ["Inputs and outputs", low_precision_io && "float16"],
       ["Error against fp32", max_error != null && format.error(max_error)],
-      ...agreement({ ...precision, rank_correlation }),
+      ...agreement(precision),
       ["Tolerance", `rtol ${format.error(rtol)}, atol ${format.error(atol)}`],
       [`In ${name}`, nodes.length ? format.opTypes(nodes, 6) : "no node"],
       ["Kept in fp32", format.plural(fp32_nodes.length, "node")],
