@@ -70,7 +70,7 @@ def test_sliding_windows_at_every_border(tmp_path, width):
     assert_compiles(graph, tmp_path, *({"x": normal(2, 19, 5, each)} for each in widths))
 
 
-@pytest.mark.parametrize("hints", ["n=2,h=37,w=29", "n=1..3,h=1..40..50,w=1..30..50"])
+@pytest.mark.parametrize("hints", ["n=2,h=37,w=29", "n=1..3,h=1..50,w=1..50"])
 def test_statistics_of_a_channels_last_image_are_taken_in_strips(tmp_path, hints):
     graph = cases(
         "float[n, 3, h, w] x",
