@@ -138,3 +138,18 @@ def test_a_fault_that_needs_one_buffer_for_past_and_present_is_caught(tmp_path):
         return lambda feeds: runner.run(dict(feeds))  # which clears the unused slots
 
     assert "in place" in str(checker.outputs_of(copies_first).fault)
+
+
+def test_a_mask_whose_length_is_named_as_a_sum_gets_that_length(tmp_path):
+    """As in Optimum's exports, the mask is only indexed, so no broadcast says how long it is."""
+    decoder = model(
+        """g (float[batch, 2, new, 8] k, float[batch, 2, past, 8] past_key, float[batch, total] mask)
+        => (float[?, ?, ?, ?] key, float[?, ?] seen) <int64 zero = {0}, int64 one = {1}, int64 two = {2}> {
+        key = Concat <axis = 2> (past_key, k)  shape = Shape (key)  length = Gather (shape, two)
+        places = Range (zero, length, one)  seen = Gather <axis = 1> (mask, places) }"""
+    )
+    decoder.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "past + new"
+    answers = checker_of(decoder, tmp_path).reference.answers
+    sizes = {each.case.label: each.case.dimensions for each in answers}
+    assert {"usual", "smallest", "prefill", "decode"} <= sizes.keys()
+    assert all(each["past + new"] == each["past"] + each["new"] for each in sizes.values())

@@ -134,7 +134,7 @@ def find_decoder(graph: Graph) -> Decoder | None:
         frozenset(each.past.name for each in found if each.past and each.room is None),
         next((total for total in _totals(graph) if given.issuperset(dims.symbols((total,)))), None),
         {} if first.layout == "growing" else _roles(graph, fed),
-        tuple(_mask_lengths(graph)),
+        (*_mask_lengths(graph), *_named_sums(graph)),
     )
 
 
@@ -197,6 +197,15 @@ def _mask_lengths(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
         key, mask, past = (_operand(node, position) for position in (1, 3, 4))
         if (node.op_type, node.domain) == ("Attention", "") and key and key.shape and mask and mask.shape:
             yield mask.shape[-1], key.shape[-2] + (past.shape[2] if past and past.shape else 0)
+
+
+def _named_sums(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
+    """Optimum calls a mask's length "past_sequence_length + sequence_length". No op need hold it to that."""
+    named = {symbol.name: symbol.dim for symbol in graph.input_symbols}
+    for name, total in named.items():
+        first, _, second = map(str.strip, name.partition("+"))
+        if first in named and second in named:
+            yield total, named[first] + named[second]
 
 
 def _roles(graph: Graph, fed: set[Value]) -> dict[str, Role]:
