@@ -97,6 +97,16 @@ def link(plans_source: str, domain: str, kernels: Sequence[Path], target: Target
         (folder / output).replace(path)
 
 
+def native_hook(target: Target) -> Path:
+    """kiln_autoload.so, which is the same for every artifact of one processor."""
+
+    def build(path: Path) -> None:
+        sources = sorted(HOST_SOURCES.glob("autoload/*.c"))
+        _mending_cache(target, ["-shared", "-s", "-Wl,-z,defs", *sources, "-ldl", "-lpthread", "-o", path])
+
+    return cached_file(f"autoload-{target.triple}.so", build)
+
+
 def windows_program(source: Path) -> Path:
     """A console program for x86-64, from one of the host's sources."""
 

@@ -8,7 +8,6 @@ from kiln.base.versions import package_version
 from kiln.compiler.check.judge import compare
 from kiln.compiler.frontend.listings import DEBUG_FOLDER
 from kiln.compiler.ir import dims
-from kiln.compiler.link.autoload import native_hook
 from kiln.compiler.output import portable_check
 from kiln.compiler.output.report_warnings import CPU_PROVIDER_ONLY
 from kiln.compiler.output.requirements import host_requirements
@@ -46,6 +45,8 @@ def seal(
     request: CompileRequest,
 ) -> None:
     """`source` and `request` are the caller's own, and not what the compile made of them."""
+    from kiln.compiler.link.toolchain import native_hook  # Its package imports TVM.
+
     graph, name = builder.graph, builder.options.name or artifact.DEFAULT_NAME
     requires = host_requirements(builder.targets, builder.options.os, directory)
     if report.partitions and all(warning.code != CPU_PROVIDER_ONLY for warning in report.warnings):

@@ -64,9 +64,17 @@ def visit(browser, site_of):
 
 
 @pytest.fixture(scope="session")
-def idle(tmp_path_factory):
-    """A real API with no worker, and its store, through which a test takes the worker's place."""
+def api_without_worker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("idle")
     with serving([*KILN, "api"], folder / "api.log", KILN_MAX_UPLOAD_BYTES="100000") as (_, http):
         settings = Settings(data_dir=folder / "kiln-data", lease_seconds=600)
         yield SimpleNamespace(http=http, store=Store.open(settings), settings=settings)
+
+
+@pytest.fixture
+def idle(api_without_worker):
+    """A real API with no worker, and its store, through which a test takes the worker's place."""
+    yield api_without_worker
+    # Or else their results would answer the next test's jobs.
+    for job in api_without_worker.http.get("/jobs?state=succeeded").json()["jobs"]:
+        api_without_worker.http.delete(f"/jobs/{job['id']}")
