@@ -58,9 +58,8 @@ def _own_options(
 
 
 def main() -> None:
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A pipe on Windows has a code page, which lacks most letters.
+    # A pipe on Windows has a code page, which lacks most letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     own = typer.Typer(add_completion=False, rich_markup_mode=None)
     own.command()(_own_options)

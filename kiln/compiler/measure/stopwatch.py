@@ -89,7 +89,7 @@ class Stopwatch:
                 seconds[side].append(self.timer(side, runs[side]))
                 spent += seconds[side][-1]
             ratios.append(seconds["original"][-1] / seconds["compiled"][-1])
-        interval = confidence_interval(ratios)
+        interval = _confidence_interval(ratios)
         return Timing(
             label=case.label,
             dimensions=case.dimensions,
@@ -106,7 +106,7 @@ class Stopwatch:
 HOST_STOPWATCH = Stopwatch()
 
 
-def confidence_interval(ratios: list[float]) -> tuple[float, float] | None:
+def _confidence_interval(ratios: list[float]) -> tuple[float, float] | None:
     """Of the median, by order statistics, which assume nothing about the shape of the noise."""
     count = len(ratios)
     if count < _FEWEST_PAIRS:

@@ -51,7 +51,7 @@ def guard_for(
         is_needed = not varying <= _logged_axes(graph, checked).keys()
     else:
         is_needed = bool(varying or options.run_timeout_ms)
-    if not (is_needed or ranged or not always_run):
+    if always_run and not (is_needed or ranged):
         return None
     seen = {*ranged, *(name for name, _ in logged.values())}
     taken: set[str] = set()
