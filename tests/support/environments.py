@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,14 +26,14 @@ def install(commands, *arguments):
 
 
 def find_python(version, folder):
-    """One that this host has, or else conda-forge's in `folder`."""
+    """For uv's --python: one that this host has, or conda-forge's in `folder`, or else one to download."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     for request in (version, *pyenv.glob(f"versions/{version}.*/bin/python")):
         command = [sys.executable, "-m", "uv", "python", "find", "--no-project", request]
         if (found := subprocess.run(command, capture_output=True, text=True)).returncode == 0:
             return Path(found.stdout.strip())
     if not shutil.which("micromamba"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Python {version} or micromamba is needed")
+        return version
     create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix", folder]
     subprocess.run([*create, f"python={version}"], check=True)
     return folder / "bin/python"
